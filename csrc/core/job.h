@@ -89,14 +89,15 @@ struct Job {
   // Sums: out = rule(in, sum of weight[k] * z[k]).
   const double* weights_at;  // replaces `weights` unless null
   double weights[kInlineWeights];
-  const double* enabled_at;  // unless null, a zero there turns the rule into a copy
+  double enabled_value = 1;  // a zero turns the rule into a copy
+  const double* enabled_at;  // replaces `enabled_value` unless null
   RuleId rule;
   double coefficients[kMaxCoefficients];
 
   ZOGX_INLINE uint64_t key() const { return seed_at ? uint64_t(*seed_at) : seed; }
   ZOGX_INLINE double factor() const { return scale_at ? *scale_at : scale; }
   ZOGX_INLINE double weight(int64_t k) const { return weights_at ? weights_at[k] : weights[k]; }
-  ZOGX_INLINE bool enabled() const { return !enabled_at || *enabled_at != 0; }
+  ZOGX_INLINE bool enabled() const { return (enabled_at ? *enabled_at : enabled_value) != 0; }
 
   // The row of `out` for the job's k-th sample with a plus (side 0) or a minus, or -1 if none.
   ZOGX_INLINE int64_t row(int64_t k, int side) const {

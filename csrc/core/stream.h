@@ -8,12 +8,12 @@ namespace zogx {
 constexpr int64_t kElementLimit = int64_t(1) << 56;
 constexpr int64_t kSampleLimit = int64_t(1) << 32;
 constexpr int64_t kLeafLimit = int64_t(1) << 32;
+constexpr int64_t kStepLimit = int64_t(1) << 56;
 
 // Weighted sums are taken in blocks of so many samples, and then over the blocks in order.
 constexpr int kSampleBlock = 32;
 
 enum class Purpose : uint32_t { kNoise, kLeftFactor, kRightFactor, kRounding, kStepSeed };
-constexpr int kPurposes = 5;
 
 // The endless sequence of 32-bit words that one tensor's draws are made from, four to a call.
 struct Stream {

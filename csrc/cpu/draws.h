@@ -67,7 +67,8 @@ class Draws {
                                           const Prefetch prefetch) {
     const uint64_t call = uint64_t(first) / kAlign;
     for (int batch = 0; batch * kPerBatch < count; ++batch) {
-      if (D::kPerWord == 2) prefetch(batch * kPerBatch, int(smaller((batch + 1) * kPerBatch, count)));
+      if (D::kPerWord == 2)
+        prefetch(batch * kPerBatch, int(smaller((batch + 1) * kPerBatch, count)));
       Lanes::words(stream, uint32_t(call >> 32), uint32_t(call) + batch * Lanes::kCalls,
                    words_ + batch * kVectors);
     }

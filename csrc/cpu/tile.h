@@ -64,7 +64,8 @@ struct Tile {
       const T* from = in() + at;
       int i = 0;
       if constexpr (kIsHalf<T>) {
-        for (; stride == 1 && i + kWidth <= n; i += kWidth) store(buffer + done + i, load(from + i));
+        for (; stride == 1 && i + kWidth <= n; i += kWidth)
+          store(buffer + done + i, load(from + i));
       }
       for (; i < n; ++i) buffer[done + i] = widen(from[i * stride]);
     });

@@ -76,7 +76,7 @@ class DefaultArithmetic {
   uint64_t saved_;
 };
 
-constexpr int64_t kUnit = 128;           // elements: whole calls and whole cache lines
+constexpr int64_t kUnit = 128;              // elements: whole calls and whole cache lines
 constexpr int64_t kDrawsPerThread = 32768;  // some 15 microseconds
 
 }  // namespace

@@ -1,0 +1,1 @@
+"""Zero-order estimates as autograd Functions."""

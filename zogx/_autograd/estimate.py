@@ -1,0 +1,146 @@
+"""One call of a zero-order function: its value now, and its estimated gradient later."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zogx import _ambient, _checks
+from zogx._autograd.arguments import Arguments
+from zogx._autograd.points import Points, SampledPoints, StreamPoints
+from zogx._autograd.settings import Settings
+from zogx._directions import Directions
+from zogx._resolution import ResolutionCheck
+
+
+def as_value(output: Any, scalar: bool) -> Tensor:
+    """A copy of the objective's output, in a type that a gradient can pass through."""
+    if not isinstance(output, Tensor):
+        raise TypeError(
+            f"the objective must return a tensor, but returned {_checks.describe(output)}; wrap a"
+            " number or an array in torch.as_tensor()"
+        )
+    if scalar and output.ndim != 0:
+        raise RuntimeError(
+            f"the objective must return a scalar (0-dim) tensor, but returned shape"
+            f" {list(output.shape)}; reduce it, or pass scalar_output=False"
+        )
+    if output.is_complex():
+        raise TypeError("the objective returned a complex tensor; use torch.view_as_real()")
+    dtype = output.dtype if output.is_floating_point() else torch.get_default_dtype()
+    return output.detach().to(dtype, copy=True)
+
+
+class Estimate:
+    """It holds no argument's tensor: autograd keeps those, and checks that they do not change."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        seed: int,
+        arguments: Arguments,
+        functions: tuple[Callable[..., Any], Callable[..., Any]],
+        resolution: ResolutionCheck,
+    ) -> None:
+        self.settings = settings
+        self.seed = seed
+        self.arguments = arguments
+        self._original, self._repeat = functions
+        self._resolution = resolution
+
+    def value(self, tensors: Sequence[Tensor]) -> Tensor:
+        self._random = _ambient.RandomState(_ambient.generators_for(tensors))
+        self._autocast = _ambient.AutocastState()
+        output = self.arguments.call(self._original, [tensor.detach() for tensor in tensors])
+        value = as_value(output, self.settings.scalar_output)
+        self._shape = output.shape
+        self._baseline = output.detach().clone() if self.settings.method.baseline else None
+        return value
+
+    def gradient(self, tensors: Sequence[Tensor], cotangent: Tensor) -> list[Tensor]:
+        settings, count = self.settings, len(self.arguments.leaves)
+        tensors = [tensor.detach() for tensor in tensors]
+        variables, others = tensors[:count], tensors[count:]
+        scale = settings.sigma * settings.spread
+        if self._resolution.is_due(scale):
+            self._resolution((variable, scale) for variable in variables)
+
+        points: Points
+        if isinstance(settings.source, str):
+            directions = Directions(settings.method, self.seed, settings.source)
+            points = StreamPoints(settings, variables, self.arguments.leaves, directions)
+        else:
+            points = SampledPoints(settings, variables, settings.source)
+        cotangent = cotangent.detach().double()
+        with self._autocast.applied():
+            losses = self._losses(points, others, cotangent)
+        incoming = cotangent if cotangent.ndim == 0 else cotangent.new_ones(())
+        return points.gradient(losses, incoming / (settings.sigma * settings.num_samples))
+
+    def _losses(self, points: Points, others: Sequence[Tensor], cotangent: Tensor) -> Tensor:
+        """The one loop of all methods. A loss is the output's product with the cotangent."""
+        members = self.settings.method.members(self.settings.num_samples)
+        losses = cotangent.new_empty(members)
+        project = _projection(cotangent)
+        done = 0
+        if self._baseline is not None and self.settings.chunk_size is None:
+            losses[0], done = project(self._baseline), 1
+
+        def evaluate(*point: Tensor) -> Tensor:
+            self._random.restore()
+            output = self.arguments.call(self._repeat, (*point, *others))
+            if not isinstance(output, Tensor) or output.shape != self._shape:
+                raise RuntimeError(
+                    f"the objective returned shape {list(self._shape)} at the call, and"
+                    f" {_checks.describe(output)} at a perturbed point; keep the shape fixed"
+                )
+            return project(output)
+
+        views: list[tuple[Tensor, ...]] = []
+        for start in range(done, members, points.rows):
+            stop = min(start + points.rows, members)
+            block = points.make(start, stop)  # a custom sampler draws from the caller's state
+            with _ambient.forked(self._random.generators):
+                if self.settings.chunk_size is not None:
+                    with _advice_on_vmap():
+                        losses[start:stop] = torch.vmap(evaluate, randomness="same")(*block)
+                else:
+                    views = views or list(zip(*(rows.unbind() for rows in block)))
+                    _record(losses, start, views[: stop - start], evaluate)
+            points.absorb(losses, stop)
+        return losses
+
+
+def _projection(cotangent: Tensor) -> Callable[[Tensor], Tensor]:
+    if cotangent.ndim == 0:
+        return lambda output: output  # the cotangent scales the weights instead
+    unused = cotangent == 0  # so that an infinite output there, such as a mask, does no harm
+    return lambda output: (output * cotangent).masked_fill(unused, 0).sum()
+
+
+def _record(
+    losses: Tensor, start: int, points: list[tuple[Tensor, ...]], evaluate: Callable[..., Tensor]
+) -> None:
+    # Each loss is copied out at once, since it may be a view of memory that the next one reuses.
+    if losses.is_cpu:
+        values = losses.new_tensor([evaluate(*point).item() for point in points])
+    else:
+        values = torch.stack([evaluate(*point).to(losses, copy=True) for point in points])
+    losses[start : start + len(points)] = values
+
+
+@contextlib.contextmanager
+def _advice_on_vmap() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise RuntimeError(
+            f"with chunk_size the objective runs under torch.vmap, where it failed: {error}\n"
+            "If it cannot be vectorised, as NumPy code cannot, leave chunk_size at None."
+        ) from error

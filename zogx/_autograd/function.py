@@ -1,0 +1,168 @@
+"""The decorator, and the autograd Function behind it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, ParamSpec
+
+import torch
+from torch import Tensor
+
+from zogx import _ambient, _checks
+from zogx._autograd.arguments import Arguments
+from zogx._autograd.estimate import Estimate, as_value
+from zogx._autograd.settings import Samplable, Sampler, Settings
+from zogx._noise import draw_seed
+from zogx._resolution import ResolutionCheck
+
+P = ParamSpec("P")
+
+
+def _refuse_vmap(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "a zero_order gradient cannot be taken under torch.vmap or jacrev; loop over the batch, or"
+        " let the objective take all of it, with scalar_output=False"
+    )
+
+
+class _ZeroOrder(torch.autograd.Function):
+    vmap = staticmethod(_refuse_vmap)
+
+    @staticmethod
+    def forward(estimate: Estimate, *tensors: Tensor) -> Tensor:
+        return estimate.value(tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.estimate = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        tensors = ctx.saved_tensors
+        gradients = _differentiate(ctx.estimate, cotangent, *tensors)
+        return None, *gradients, *[None] * (len(tensors) - len(gradients))
+
+
+class _Gradient(torch.autograd.Function):
+    """A Function of its own, so that torch.func unwraps its tensors, and so that it can refuse."""
+
+    vmap = staticmethod(_refuse_vmap)
+
+    @staticmethod
+    def forward(estimate: Estimate, cotangent: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(estimate.gradient(tensors, cotangent))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """There is nothing to keep."""
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "zero_order has no second derivative. Detach its gradient, or estimate the gradient of"
+            " the outer objective with zero_order too."
+        )
+
+
+@_ambient.uncompiled
+def _differentiate(estimate: Estimate, *tensors: Tensor) -> tuple[Tensor, ...]:
+    return _Gradient.apply(estimate, *tensors)
+
+
+def call(
+    settings: Settings,
+    resolution: ResolutionCheck,
+    functions: tuple[Callable[..., Any], Callable[..., Any]],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    argnums: Sequence[int],
+) -> Tensor:
+    """Calls the first of `functions` now, and the second at the perturbed points."""
+    arguments, tensors = Arguments.split(args, kwargs, argnums)
+    seed = draw_seed(settings.generator)  # in any grad mode, or checkpointing would go wrong
+    if not arguments.leaves:
+        with torch.no_grad():
+            return as_value(functions[0](*args, **kwargs), settings.scalar_output)
+    return _ZeroOrder.apply(Estimate(settings, seed, arguments, functions, resolution), *tensors)
+
+
+def _positions(argnums: Sequence[int], count: int) -> list[int]:
+    if not all(-count <= number < count for number in argnums):
+        raise ValueError(
+            f"argnums is {tuple(argnums)}, but the call has {count} positional argument(s); pass"
+            " those that it names by position"
+        )
+    positions = [number % count for number in argnums]
+    if len(set(positions)) < len(positions):
+        raise ValueError(f"argnums is {tuple(argnums)}; name each argument once")
+    return positions
+
+
+def zero_order(
+    distribution: str | Samplable | Sampler = "normal",
+    method: str = "naive",
+    argnums: int | Sequence[int] = (0,),
+    num_samples: int = 1,
+    sigma: float = 1.0,
+    *,
+    generator: torch.Generator | None = None,
+    chunk_size: int | None = None,
+    scalar_output: bool = True,
+) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]]:
+    """Returns a decorator that gives any function an estimated gradient.
+
+    A call evaluates the function once. Backward evaluates it at perturbed points, with the call's
+    random and autocast state, and takes the mean over the samples of ``w * z``::
+
+        naive       w = f(x + sigma z) / sigma
+        forward     w = (f(x + sigma z) - f(x)) / sigma
+        antithetic  w = (f(x + sigma z) - f(x - sigma z)) / (2 sigma)
+
+    Args:
+        distribution: ``"normal"``, ``"rademacher"``, ``"uniform"`` or a scalar
+            ``torch.distributions.Normal`` of mean 0, all of which are fused. Or else a
+            :class:`Samplable` or a function of a shape, whose draws are used as they come.
+        method: ``"naive"``, ``"forward"`` or ``"antithetic"``.
+        argnums: The positional arguments to differentiate. Each may be a pytree.
+        num_samples: The number of directions.
+        sigma: The size of a perturbation.
+        generator: Where each call's seed is drawn from; by default, torch's own generator.
+        chunk_size: Evaluate so many points at a time, under ``torch.vmap``.
+        scalar_output: If false, allow any tensor, and estimate its vector-Jacobian product.
+
+    Example:
+        >>> @zogx.zero_order("rademacher", "antithetic", sigma=0.5)
+        ... def staircase(x):
+        ...     return x.round().sum()
+        >>> x = torch.tensor([0.25], requires_grad=True)
+        >>> staircase(x).backward()
+        >>> x.grad
+        tensor([1.])
+    """
+    options = (distribution, method, num_samples, sigma, generator, chunk_size, scalar_output)
+    Settings(*options)  # now, for its errors, and at each call, since a Normal's scale may change
+    given = argnums if isinstance(argnums, (tuple, list, range)) else [argnums]
+    numbers = [_checks.integer("argnums", number, -(1 << 31), 31) for number in given]
+    if not numbers or len(set(numbers)) < len(numbers):
+        raise ValueError(f"argnums is {argnums}; name at least one argument, and each only once")
+
+    def decorate(function: Callable[P, Tensor], /, *extra: Any) -> Callable[P, Tensor]:
+        if extra or not callable(function):
+            raise TypeError(
+                f"zero_order(...) decorates a function, but got {_checks.describe(function)}; write"
+                " @zogx.zero_order() with its parentheses"
+            )
+        resolution = ResolutionCheck()
+
+        @_ambient.uncompiled
+        def estimated(*args: Any, **kwargs: Any) -> Tensor:
+            positions = _positions(numbers, len(args))
+            functions = function, function
+            return call(Settings(*options), resolution, functions, args, kwargs, positions)
+
+        # A module's attributes are not copied onto the wrapper.
+        return functools.update_wrapper(estimated, function, updated=())
+
+    return decorate

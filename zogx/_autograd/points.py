@@ -1,0 +1,127 @@
+"""Where an estimate's points come from, and how their losses go back into a gradient.
+
+Both sources are asked for the members in order, in runs of at most `rows`.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from zogx import _checks, _native
+from zogx._autograd.settings import Sampler, Settings
+from zogx._directions import Directions
+from zogx._noise import DISTRIBUTIONS, compute_dtype, signed
+
+_BUFFER_BYTES = 1 << 20
+_MAX_ROWS = 64
+_ALIGNMENT = 64  # elements, so that library kernels treat every row alike
+
+
+def _padded(tensor: Tensor) -> int:
+    return -(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT
+
+
+def _rows_like(tensor: Tensor, rows: int) -> Tensor:
+    layout = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
+    return tensor.new_empty_strided((rows, *tensor.shape), (_padded(tensor), *layout.stride()))
+
+
+class Points:
+    def __init__(self, settings: Settings, variables: list[Tensor], rows: int) -> None:
+        self.settings = settings
+        self.variables = variables
+        self.rows = min(rows, settings.method.members(settings.num_samples))
+        self._buffers = [_rows_like(variable, self.rows) for variable in variables]
+
+    def make(self, start: int, stop: int) -> list[Tensor]:
+        """For each variable, those members on axis 0, in memory that the next call reuses."""
+        full = stop - start == self.rows
+        out = self._buffers if full else [buffer[: stop - start] for buffer in self._buffers]
+        self._fill(out, start)
+        _native.mark_written(out)
+        return out
+
+    def _fill(self, out: list[Tensor], start: int) -> None:
+        raise NotImplementedError
+
+    def absorb(self, losses: Tensor, stop: int) -> None:
+        """Learns that the losses before `stop` are known."""
+
+    def gradient(self, losses: Tensor, factor: Tensor) -> list[Tensor]:
+        """`factor` times the sum of slope[k] * z[k]."""
+        raise NotImplementedError
+
+
+class StreamPoints(Points):
+    """The fused path. Small variables get many points from one kernel call."""
+
+    def __init__(
+        self, settings: Settings, variables: list[Tensor], leaves: list[int], directions: Directions
+    ) -> None:
+        size = sum(_padded(variable) * variable.element_size() for variable in variables)
+        rows = min(max(_BUFFER_BYTES // max(size, 1), 1), _MAX_ROWS)
+        super().__init__(settings, variables, settings.chunk_size or rows)
+        self._leaves = leaves
+        self._directions = directions
+
+    def _fill(self, out: list[Tensor], start: int) -> None:
+        scale = self.settings.sigma * self.settings.spread
+        self._directions.write(out, self.variables, self._leaves, scale, start)
+
+    def gradient(self, losses: Tensor, factor: Tensor) -> list[Tensor]:
+        self._buffers = []  # their memory can now hold the gradient
+        weights = self.settings.method.slopes(losses) * (factor * self.settings.spread)
+        out = [torch.empty_like(variable) for variable in self.variables]
+        seed, distribution = self._directions.seed, DISTRIBUTIONS[self._directions.distribution]
+        _native.accumulate(
+            out, signed(seed), None, [], weights, 0, distribution, self._leaves, [], True
+        )
+        return out
+
+
+class SampledPoints(Points):
+    """A custom sampler cannot repeat its draws, so each is kept until its losses are in."""
+
+    def __init__(self, settings: Settings, variables: list[Tensor], sampler: Sampler) -> None:
+        super().__init__(settings, variables, settings.chunk_size or 1)
+        self._sampler = sampler
+        self._draws: dict[int, list[Tensor]] = {}
+        self._absorbed = 0
+        self._sums = [torch.zeros_like(x, dtype=compute_dtype(x)) for x in variables]
+
+    def _draw(self, variable: Tensor) -> Tensor:
+        draw = self._sampler(variable.shape)
+        if not isinstance(draw, Tensor):
+            draw = torch.tensor(_checks.real("a sampler's result", draw), dtype=torch.float64)
+        draw = draw.detach().to(variable.device, compute_dtype(variable), copy=True)
+        try:
+            return draw.expand_as(variable)
+        except RuntimeError:
+            raise ValueError(
+                f"the sampler was asked for shape {list(variable.shape)} and returned"
+                f" {list(draw.shape)}, which does not broadcast to it; use a scalar distribution"
+            ) from None
+
+    def _fill(self, out: list[Tensor], start: int) -> None:
+        method = self.settings.method
+        for row, member in enumerate(range(start, start + len(out[0]))):
+            point = self.variables
+            if member >= method.baseline:
+                k, sign = method.locate(member)
+                if k not in self._draws:
+                    self._draws[k] = [self._draw(variable) for variable in self.variables]
+                scale = sign * self.settings.sigma
+                point = [x.to(z.dtype).add(z, alpha=scale) for x, z in zip(point, self._draws[k])]
+            for rows, value in zip(out, point):
+                rows[row] = value
+
+    def absorb(self, losses: Tensor, stop: int) -> None:
+        method = self.settings.method
+        first, self._absorbed = self._absorbed, method.directions(stop)
+        for k, slope in enumerate(method.slopes(losses, first, self._absorbed), first):
+            for total, z in zip(self._sums, self._draws.pop(k)):
+                total.addcmul_(z, slope.to(total))
+
+    def gradient(self, losses: Tensor, factor: Tensor) -> list[Tensor]:
+        return [t.mul_(factor.to(t)).to(x.dtype) for t, x in zip(self._sums, self.variables)]

@@ -1,0 +1,94 @@
+"""Checks of arguments. Each error names the value and what would do instead."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+
+FLOATING = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+def describe(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"a {value.dtype} tensor of shape {list(value.shape)}"
+    text = repr(value)
+    return f"{text if len(text) <= 60 else text[:57] + '...'} ({type(value).__name__})"
+
+
+def integer(name: str, value: Any, low: int = 0, bits: int = 63) -> int:
+    """An int in [low, 2**bits)."""
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} must be an int, but is {describe(value)}")
+        value = operator.index(value)
+    if not low <= value < 1 << bits:
+        raise ValueError(f"{name} is {value}; it must be at least {low} and below 2**{bits}")
+    return value
+
+
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else integer(name, value, 1, 31)
+
+
+def real(name: str, value: Any) -> float:
+    if isinstance(value, torch.Tensor):
+        if value.ndim == 0 and not value.is_complex():
+            return float(value.detach())
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return float(value)
+    raise TypeError(f"{name} must be a real number, but is {describe(value)}")
+
+
+def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+    number = real(name, value)
+    if not (math.isfinite(number) and (number > 0 or (or_zero and number == 0))):
+        bound = "at least 0" if or_zero else "above 0"
+        raise ValueError(f"{name} is {number}; it must be finite and {bound}")
+    return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, but is {describe(value)}")
+    return value
+
+
+def choice(name: str, value: Any, options: Collection[str | None]) -> Any:
+    if not (value is None or isinstance(value, str)) or value not in options:
+        raise ValueError(f"{name} is {value!r}; choose one of {', '.join(map(repr, options))}")
+    return value
+
+
+def kernel_operands(name: str, values: Iterable[object]) -> None:
+    """Refuses what the kernels cannot take, with more detail than they can give themselves."""
+    for index, value in enumerate(values):
+        if not isinstance(value, torch.Tensor):
+            hint = "; wrap it in list()" if isinstance(value, Iterable) else ""
+            raise TypeError(
+                f"{name} must be a tensor or a pytree of tensors, but holds {describe(value)}{hint}"
+            ) from None
+        where = f"tensor {index} of {name}"
+        if value.dtype not in FLOATING:
+            raise TypeError(
+                f"{where} has dtype {value.dtype}; convert it to float32, float64, bfloat16 or"
+                " float16"
+            ) from None
+        if value.layout != torch.strided or value.is_nested:
+            kind = "is nested" if value.is_nested else f"has layout {value.layout}"
+            raise ValueError(
+                f"{where} {kind}; pass a dense tensor, from .to_dense() or .unbind()"
+            ) from None
+        if value.device.type not in ("cpu", "cuda"):
+            raise ValueError(
+                f"{where} is on the {value.device.type} device, for which zogx has no kernels; move"
+                " it to the CPU or a CUDA device"
+            ) from None
+        if hasattr(value, "to_local"):
+            raise TypeError(
+                f"{where} is a DTensor, which zogx does not support; use plain tensors"
+            ) from None
