@@ -16,10 +16,27 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        fixtures = getattr(item, "fixturenames", ())
+        if "cuda" in (params.get("device"), params.get("backend")) or "cuda" in fixtures:
+            item.add_marker(pytest.mark.gpu)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("ZOGX_REQUIRE_GPU") == "1":
+        report.outcome = "failed"
+    return report
+
+
 def need_gpu():
     problem = _native.cuda_problem or (not torch.cuda.is_available() and "there is no GPU")
     if problem:
-        (pytest.fail if os.environ.get("ZOGX_REQUIRE_GPU") == "1" else pytest.skip)(problem)
+        pytest.skip(problem)
 
 
 @pytest.fixture(params=["cpu", "cuda"])

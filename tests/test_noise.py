@@ -26,8 +26,8 @@ def check_all(tensors, seed, weights, distribution="normal", sample=0, leaves=No
         dtype = str(tensors[i].dtype).removeprefix("torch.")
         place = leaves[i] if leaves else i, offsets[i] if offsets else 0
 
-        def draw(k, count=len(x), place=place):
-            return reference.noise(count, seed, sample + k, distribution, *place)
+        def draw(k, x=x, place=place):
+            return reference.noise(len(x), seed, sample + k, distribution, *place)
 
         assert_bits(drawn[i], reference.rounded(draw(0), dtype))
         moved = reference.perturb(x, 0.3, draw(0), dtype)

@@ -1,9 +1,39 @@
 """Training without backpropagation, on fused kernels whose noise is never stored."""
 
+from zogx import diff, hook, nn
 from zogx._autograd.function import zero_order
 from zogx._autograd.settings import Samplable
+from zogx._backward_graph import make_backward_graph
+from zogx._flat import (
+    apply_update,
+    compute_gradient,
+    flat_grad,
+    flatten,
+    get_device,
+    get_flat_params,
+    set_flat_params,
+)
+from zogx._hooks import register_hook
 from zogx._noise import accumulate, noise, perturb
 
 __version__ = "0.1.0"
 
-__all__ = ["Samplable", "accumulate", "noise", "perturb", "zero_order"]
+__all__ = [
+    "Samplable",
+    "accumulate",
+    "apply_update",
+    "compute_gradient",
+    "diff",
+    "flat_grad",
+    "flatten",
+    "get_device",
+    "get_flat_params",
+    "hook",
+    "make_backward_graph",
+    "nn",
+    "noise",
+    "perturb",
+    "register_hook",
+    "set_flat_params",
+    "zero_order",
+]

@@ -160,8 +160,7 @@ def perturb(
         raise
     if out is None:
         return rebuild(targets)
-    if not compiling:  # a compiled graph does this itself
-        _native.mark_written(targets)
+    _native.mark_written(targets)
     return out
 
 
@@ -215,6 +214,5 @@ def accumulate(
     except Exception:
         _checks.kernel_operands("out", tensors)
         raise
-    if not is_compiling():
-        _native.mark_written(tensors)
+    _native.mark_written(tensors)
     return out

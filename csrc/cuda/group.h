@@ -170,6 +170,7 @@ struct Source<LowRank> {
     Eight<float> z;
     ZOGX_UNROLL
     for (int i = 0; i < kGroup; ++i) z.at[i] = left[row[i]] * right[column[i]];
+    ZOGX_ROLLED
     for (int64_t j = 1; j < f.rank; ++j) {
       left += f.rows, right += f.columns;
       ZOGX_UNROLL

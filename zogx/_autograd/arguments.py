@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -73,10 +73,14 @@ def wants_gradient(tensor: Tensor) -> bool:
     return tensor.requires_grad
 
 
+def refuse_forward_mode(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "zero_order has no forward-mode derivative; use backward(), torch.func.grad or"
+        " torch.func.vjp"
+    )
+
+
 def _needs_gradient(tensor: Tensor) -> bool:
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-        raise RuntimeError(
-            "zero_order has no forward-mode derivative; use backward(), torch.func.grad or"
-            " torch.func.vjp"
-        )
+        refuse_forward_mode()
     return torch.is_grad_enabled() and wants_gradient(tensor)

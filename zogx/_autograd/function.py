@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from zogx import _ambient, _checks
-from zogx._autograd.arguments import Arguments
+from zogx._autograd.arguments import Arguments, refuse_forward_mode
 from zogx._autograd.estimate import Estimate, as_value
 from zogx._autograd.settings import Samplable, Sampler, Settings
 from zogx._noise import draw_seed
@@ -28,6 +28,7 @@ def _refuse_vmap(*_: Any) -> NoReturn:
 
 class _ZeroOrder(torch.autograd.Function):
     vmap = staticmethod(_refuse_vmap)
+    jvp = staticmethod(refuse_forward_mode)
 
     @staticmethod
     def forward(estimate: Estimate, *tensors: Tensor) -> Tensor:

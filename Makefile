@@ -1,0 +1,73 @@
+# Each target sets up what it needs in $(VENV). TORCH picks the version: `make test TORCH=2.10.0`,
+# or `TORCH=` for whichever the environment has, or else the newest.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= 2.13.0
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+PY := $(VENV)/bin/python
+PIP := $(PY) -m pip --disable-pip-version-check install --quiet
+TOOLS := $(VENV)/.tools-$(TORCH)
+SOURCES := setup.py pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+NATIVE := $(wildcard csrc/*/*.h csrc/*/*.cpp csrc/*/*.cu tests/*/*.h tests/*/*.cpp)
+
+.PHONY: demo test test-slow bench lint format gpu-check release-check clean
+.PRECIOUS: $(VENV)/.extra-%
+
+demo: $(VENV)/.extra-examples
+	$(PY) -m zogx
+	$(PY) examples/digits.py
+
+test: $(VENV)/.extra-test
+	$(PY) -m pytest -q
+
+# Needs nvcc, the network, and Debian's qemu-user, g++-aarch64-linux-gnu and libsimde-dev.
+test-slow: $(VENV)/.extra-test
+	$(PY) -m pytest -q -m 'slow or download'
+
+bench: $(VENV)/.extra-bench
+	$(PY) -m bench
+
+lint: $(VENV)/.extra-lint
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE)
+	$(PY) -m mypy
+
+format: $(VENV)/.extra-lint
+	$(PY) -m ruff format .
+	$(VENV)/bin/clang-format -i $(NATIVE)
+
+# For a GPU machine. It uses $(PYTHON) and its packages as they are, and needs no network.
+GPU_ARCHITECTURE = $(shell $(PYTHON) -c 'import torch; print("%d%d" % torch.cuda.get_device_capability())')
+SANITIZED := tests/test_stream.py tests/test_noise.py tests/optim/test_kernels.py
+gpu-check: export PATH := $(subst $(abspath $(VENV))/bin:,,$(PATH))
+gpu-check: export ZOGX_REQUIRE_GPU = 1
+gpu-check:
+	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
+	ZOGX_CUDA=1 ZOGX_CUDA_ARCHITECTURES=$(GPU_ARCHITECTURE) $(PYTHON) setup.py -q build_ext --inplace
+	$(PYTHON) -m zogx
+	$(PYTHON) -m pytest -q -m gpu
+	for tool in memcheck racecheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    --kernel-name kns=zogx $(PYTHON) -m pytest -q -m 'gpu and not slow' $(SANITIZED) || exit 1; \
+	done
+	$(PYTHON) -m bench --device cuda
+
+clean:
+	rm -rf build dist out zogx/*.so *.egg-info $(VENV)/.built
+
+$(TOOLS):
+	test -x $(PY) || $(PYTHON) -m venv $(VENV)
+	$(PIP) '$(if $(TORCH),torch==$(TORCH),torch>=2.10)' 'setuptools>=70.1' pybind11 cmake ninja numpy
+	rm -f $(VENV)/.tools-*
+	touch $@
+
+$(VENV)/.built: $(TOOLS) $(SOURCES)
+	@echo "building zogx; where there is nvcc this takes a few minutes, unless ZOGX_CUDA=0"
+	$(PIP) --no-build-isolation --no-deps --editable .
+	touch $@
+
+$(VENV)/.extra-%: $(TOOLS) pyproject.toml | $(VENV)/.built
+	$(PIP) --no-build-isolation --editable '.[$*]'
+	touch $@

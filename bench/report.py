@@ -1,0 +1,62 @@
+"""Results as a table and as a plot."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from bench.harness import OURS
+
+
+def _duration(seconds: float) -> str:
+    unit, factor = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{seconds * factor:.3g} {unit}"
+
+
+def table(result: dict[str, Any]) -> str:
+    lines = [result["name"]]
+    for name, entry in result["contenders"].items():
+        if "missing" in entry:
+            lines.append(f"  {name:<26} missing: {entry['missing']}")
+            continue
+        seconds, notes = entry["seconds"], []
+        spread = (seconds["high"] - seconds["low"]) / 2 / seconds["median"]
+        if name == OURS and result["moved"]:
+            notes.append(f"{result['moved'] / seconds['median'] / 1e9:.1f} GB/s")
+        if ratio := entry.get("ratio"):
+            notes.append(
+                f"zogx is {ratio['median']:.3g}x ({ratio['low']:.3g} to {ratio['high']:.3g})"
+            )
+        if target := entry.get("target"):
+            notes.append(f"target {target:.3g}x {'met' if ratio['median'] >= target else 'MISSED'}")
+        if "bytes" in entry:
+            notes.append(f"peak {entry['bytes'] / 1e6:.1f} MB")
+        timing = f"{_duration(seconds['median']):>9} +-{spread:<4.0%}"
+        lines.append(f"  {name:<26}{timing} {', '.join(notes)}".rstrip())
+    return "\n".join(lines)
+
+
+def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = [
+        (f"{result['name']}  |  {name}", entry)
+        for result in reversed(results)
+        for name, entry in reversed(result["contenders"].items())
+        if "ratio" in entry
+    ]
+    figure = Figure(figsize=(10, 1.3 + 0.24 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for y, (_, entry) in enumerate(rows):
+        ratio = entry["ratio"]
+        axes.barh(y, ratio["median"] - 1, left=1, color="C0" if ratio["median"] >= 1 else "C1")
+        axes.plot([ratio["low"], ratio["high"]], [y, y], color="black", linewidth=1)
+        end = max(ratio["high"], 1)
+        axes.text(end * 1.08, y, f"{ratio['median']:.3g}×", va="center", fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log")
+    axes.margins(x=0.15, y=0.01)
+    axes.set_yticks(range(len(rows)), [label for label, _ in rows], fontsize=8)
+    axes.set_xlabel("the peer's time over zogx's (median and quartiles)")
+    figure.suptitle(title, fontsize=9)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,2 @@
+add_executable(run_jobs run_jobs.cpp)
+target_link_libraries(run_jobs PRIVATE zogx_cpu)

@@ -1,0 +1,157 @@
+"""Jobs for run_jobs.cpp, each with the memory that the reference says it should leave."""
+
+import functools
+import itertools
+import struct
+
+import numpy as np
+
+from tests import reference
+
+RULES = {
+    "assign": (),
+    "add": (),
+    "sgd": (0.1, 0.01),
+    "momentum": (0.1, 0.0, 0.9),
+    "adam": (0.05, 0.999, 0.9, 0.99, 3.0, 1e-8),
+}
+NULL = (-1, 0)
+SEED = 0xFEDCBA9876543210
+
+
+def pack(*values):
+    flat = itertools.chain.from_iterable(v if isinstance(v, tuple) else [v] for v in values)
+    return b"".join(
+        struct.pack("<d", v) if isinstance(v, float) else struct.pack("<Q", v % 2**64) for v in flat
+    )
+
+
+def stored(values, dtype):
+    if dtype == "bfloat16":
+        return (values.view(np.uint32) >> 16).astype(np.uint16)
+    return values.astype(dtype)
+
+
+class Job:
+    """A layout is a shape, strides, a shift in memory and an offset in the stream."""
+
+    def __init__(self, dtype, distribution, layouts, *, rank=0, indirect=False, **kind):
+        self.name = f"{dtype} {distribution} {layouts[:2]} rank={rank} {kind}"
+        self.dtype, self.distribution, self.rank = dtype, distribution, rank
+        self.random = np.random.default_rng(len(self.name))
+        self.before, self.after = [], []
+        self.rule, self.points = kind.get("rule"), kind.get("points", 1)
+        self.reads, self.enabled = kind.get("reads", True), kind.get("enabled", True)
+        self.mirrored, self.skipped = kind.get("mirrored", False), kind.get("skipped", 0)
+        self.samples = kind.get("samples", -(-(self.points + self.skipped) // (1 + self.mirrored)))
+        self.weights = self.random.normal(size=self.samples)
+        self.weights[1::5] = 0
+        self.factors = (*NULL, *NULL, 0, 0, 0, 0.0)
+        pieces = [self.piece(leaf, *layout) for leaf, layout in enumerate(layouts)]
+
+        inline = self.samples <= 16 and not indirect
+        job = pack(
+            *((0, self.buffer(np.array([SEED], np.uint64))) if indirect else (SEED, NULL)),
+            *(0, reference.DISTRIBUTIONS.index(distribution), 5, self.samples, bool(self.rule)),
+            *((0.0, self.buffer(np.array([0.3]))) if indirect else (0.3, NULL)),
+            *(self.points, self.mirrored, self.skipped),
+            NULL if inline else self.buffer(self.weights),
+            self.buffer(np.array([float(self.enabled)])),
+            list(RULES).index(self.rule or "assign"),
+            (*(self.weights.tolist() if inline else ()), *[0.0] * 16)[:16],
+            (*RULES.get(self.rule, ()), *[0.0] * 8)[:8],
+            self.factors,
+            *(reference.DTYPES.index(dtype), len(pieces)),
+        )
+        memory = b"".join(pack(buffer.nbytes) + buffer.tobytes() for buffer in self.before)
+        self.message = pack(len(self.before)) + memory + job + b"".join(pieces)
+
+    def buffer(self, before, after=None, shift=0):
+        self.before.append(before)
+        self.after.append(before if after is None else after)
+        return len(self.before) - 1, shift * before.itemsize
+
+    def drawer(self, leaf, shape, offset):
+        count, address = int(np.prod(shape)), {"distribution": self.distribution, "leaf": leaf}
+        if not self.rank:
+            return lambda k: reference.noise(count, SEED, 5 + k, offset=offset, **address)
+        whole = (shape[0] + offset // shape[1], shape[1])
+        pairs = [
+            reference.factors(whole, self.rank, SEED, 5 + k, **address) for k in range(self.samples)
+        ]
+        left, right = (self.buffer(np.stack(side)) for side in zip(*pairs))
+        self.factors = (*left, *right, self.rank, *whole, self.rank**-0.5)
+        return lambda k: reference.low_rank_noise(whole, self.rank, SEED, 5 + k, **address)[offset:]
+
+    def piece(self, leaf, shape, strides, shift, offset):
+        places = shift + np.tensordot(strides, np.indices(shape), 1).ravel()
+        span, count, dtype = int(places.max()) + 1, len(places), self.dtype
+        memory = reference.rounded(self.random.normal(size=span * self.points), dtype)
+        x, draw, result = memory[places], self.drawer(leaf, shape, offset), memory.copy()
+        source, moments = None, [NULL, NULL]
+        if self.rule:
+            result[places], moments = self.summed(x, draw, leaf, offset)
+        else:
+            x = x if self.reads else np.full_like(x, -0.0)
+            source = self.buffer(stored(memory[:span], dtype), shift=shift) if self.reads else NULL
+            for row in range(self.points):
+                k, side = divmod(row + self.skipped, 1 + self.mirrored)
+                scale = -0.3 if side else 0.3
+                result[row * span + places] = reference.perturb(x, scale, draw(k), dtype)
+        out = self.buffer(stored(memory, dtype), stored(result, dtype), shift)
+        source = source or (NULL if self.rule == "assign" else out)
+        head = pack(source, out, *moments, count, offset, span, leaf)
+        if np.array_equal(places, shift + np.arange(count)):
+            return head + pack(0)
+        steps = (*strides[::-1], 0, 0, 0)[:4]
+        return head + pack(1, (*shape[::-1], 1, 1, 1)[:4], steps, steps)
+
+    def summed(self, x, draw, leaf, offset):
+        total = reference.weighted_sum(self.weights, draw, len(x), self.dtype)
+        if self.rule in ("assign", "add"):
+            value = total if self.rule == "assign" else x + total
+            return reference.rounded(value, self.dtype), [NULL, NULL]
+        count = list(RULES).index(self.rule) - 2
+        before = after = [self.random.random(len(x)).astype(x.dtype) for _ in range(count)]
+        if self.enabled:
+            x, after = reference.apply_rule(self.rule, RULES[self.rule], x, total, before)
+            x = reference.rounded_randomly(x, self.dtype, SEED, leaf, offset)
+        return x, [*map(self.buffer, before, after), NULL, NULL][:2]
+
+
+def flat(count, shift=0, offset=0):
+    return (count,), (1,), shift, offset
+
+
+LAYOUTS = [
+    *(flat(count) for count in (1, 7, 8, 129, 4096, 17_000)),
+    flat(9000, shift=1),
+    flat(9000, shift=3, offset=3),
+    *(flat(4500, offset=edge - 2003) for edge in (2**31, 2**32, 2**35, 2**39)),
+    flat(8200, offset=2**56 - 8200),
+    ((70, 61), (1, 70), 0, 5),
+    ((2, 3, 5, 40), (1000, 41, 130, 1), 2, 0),
+]
+SMALL = [flat(5), flat(70, shift=1, offset=2**35 - 21), ((3, 9), (1, 4), 0, 0)]
+MANY = [flat(i + 1) if i % 4 and i < 90 else ((2, i + 1), (1, 2), 0, i) for i in range(110)]
+
+
+@functools.cache
+def all_jobs():
+    jobs = []
+    for dtype, distribution in itertools.product(reference.DTYPES, reference.DISTRIBUTIONS):
+        job = functools.partial(Job, dtype, distribution)
+        jobs += [job(LAYOUTS), job(LAYOUTS, reads=False), job(LAYOUTS, indirect=True)]
+        jobs += [job(LAYOUTS, points=4, mirrored=True, skipped=1), job(SMALL, points=70)]
+        jobs += [job(SMALL, mirrored=True, skipped=1), job(SMALL, points=3, reads=False)]
+        jobs += [job(LAYOUTS, rule=rule, samples=3) for rule in RULES]
+        jobs += [job(SMALL, rule="add", samples=n, indirect=True) for n in (1, 32, 33, 200)]
+        jobs += [job(SMALL, rule="adam", samples=70), job(SMALL, rule="adam", enabled=False)]
+        for rank, layout in ((1, ((45, 203), (203, 1), 0, 0)), (3, ((7, 5), (1, 7), 0, 15))):
+            jobs += [job([layout], rank=rank), job([layout], rank=rank, points=3, mirrored=True)]
+            jobs += [job([layout], rank=rank, rule="momentum", samples=n) for n in (2, 40)]
+    jobs += [Job("float32", "normal", MANY), Job("bfloat16", "normal", MANY, rule="sgd")]
+    # More blocks of samples than a CUDA block has threads, and then more groups than a GPU has.
+    jobs.append(Job("float32", "normal", [flat(20)], rule="add", samples=20_000))
+    jobs.append(Job("float32", "rademacher", [flat(2**21 + 5)], rule="add", samples=34))
+    return jobs

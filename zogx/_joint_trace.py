@@ -1,0 +1,156 @@
+"""Traces a function and its backward together, on fake tensors, into a graph without writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+
+
+def trace_joint(
+    fn: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    requires_grad: Sequence[bool],
+    has_grad: Sequence[bool],
+) -> tuple[fx.GraphModule, list[bool]]:
+    """Returns (inputs, output gradients) -> (outputs, gradients), and which inputs get one."""
+    devices = [x.device for x in inputs]
+    try:
+        try:
+            return _trace(fn, inputs, devices, requires_grad, has_grad)
+        except RuntimeError as error:
+            if not ("meta" in str(error) and "cpu" in str(error)):
+                raise
+        # The function holds real tensors, such as a module's weights, which meta ones cannot meet.
+        devices = [torch.device("cpu") if device.type == "meta" else device for device in devices]
+        return _trace(fn, inputs, devices, requires_grad, has_grad)
+    except (
+        fake_tensor.DataDependentOutputException,
+        fake_tensor.DynamicOutputShapeException,
+    ) as error:
+        raise RuntimeError(
+            f"fn branches on its data, or takes a shape from it ({error.func}), so no one graph is"
+            " its backward; use torch.where or a mask instead"
+        ) from error
+
+
+class _CopyOnWrite(TorchDispatchMode):
+    """Even among fake tensors, torch really adds a number to a real one, such as a counter."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._copies: dict[Tensor, Tensor] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        first = args[0] if args else None
+        if func._schema.is_mutable and type(first) in (Tensor, torch.nn.Parameter):
+            self._copies.setdefault(first, first.clone())
+        args = _pytree.tree_map_only(Tensor, lambda x: self._copies.get(x, x), args)
+        return func(*args, **(kwargs or {}))
+
+
+def _outputs(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
+    with _CopyOnWrite():
+        outputs = _pytree.tree_leaves(fn(*(x.clone() for x in inputs)))  # it may write to them
+    if not all(isinstance(output, Tensor) for output in outputs):
+        kinds = ", ".join(type(output).__name__ for output in outputs)
+        raise TypeError(f"fn must return tensors only, but returned {kinds}")
+    return outputs
+
+
+def _trace(
+    fn: Callable[..., Any],
+    examples: Sequence[Tensor],
+    devices: list[torch.device],
+    requires_grad: Sequence[bool],
+    has_grad: Sequence[bool],
+) -> tuple[fx.GraphModule, list[bool]]:
+    count = len(examples)
+    output_mask = [False] * count
+
+    def joint(*values: Tensor) -> list[Tensor]:
+        outputs = _outputs(fn, values[:count])
+        wanted = [i for i in range(count) if values[i].requires_grad]
+        flowing = [i for i, y in enumerate(outputs) if has_grad[i] and y.requires_grad]
+        if not wanted or not flowing:
+            return outputs
+        gradients = torch.autograd.grad(
+            [outputs[i] for i in flowing],
+            [values[i] for i in wanted],
+            [values[count + i] for i in flowing],
+            allow_unused=True,
+        )
+        for i, gradient in zip(wanted, gradients):
+            output_mask[i] = gradient is not None
+        return outputs + [gradient for gradient in gradients if gradient is not None]
+
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.backends.cudnn.flags(enabled=False),  # its batch norm hides its writes as well
+        fake_tensor.FakeTensorMode(allow_non_fake_inputs=True),
+    ):
+        inputs = [torch.empty(x.shape, dtype=x.dtype, device=d) for x, d in zip(examples, devices)]
+        for x, flag in zip(inputs, requires_grad):
+            x.requires_grad_(bool(flag) and (x.is_floating_point() or x.is_complex()))
+        outputs = _outputs(fn, inputs)
+        if len(has_grad) != len(outputs):
+            raise ValueError(
+                f"output_has_grad has {len(has_grad)} flags; give one for each of fn's"
+                f" {len(outputs)} outputs"
+            )
+        values = inputs + [torch.empty(y.shape, dtype=y.dtype, device=y.device) for y in outputs]
+        honest = {aten.native_batch_norm.default: _batch_norm_that_declares_its_writes}
+        module = make_fx(joint, honest)(*values)
+        _refuse_randomness(module.graph)
+        _shield_constants(module)
+        with torch.no_grad():
+            pure = make_fx(torch.func.functionalize(module))(*(value.detach() for value in values))
+    return pure, output_mask
+
+
+def _batch_norm_that_declares_its_writes(*args: Any) -> Any:
+    if args[3] is None:
+        return aten._native_batch_norm_legit.no_stats(*args[:3], *args[5:])
+    return aten._native_batch_norm_legit.default(*args)
+
+
+def _refuse_randomness(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+            continue
+        arguments = node.target._schema.arguments
+        given = {argument.name: argument.default_value for argument in arguments}
+        given |= dict(zip(given, node.args)) | node.kwargs
+        switches = (given.get(name, 1) for name in ("dropout_p", "train", "training"))
+        if not any(switch == 0 for switch in switches):
+            raise RuntimeError(
+                f"fn draws random numbers ({node.target}), which its backward could not draw again;"
+                " pass them in as inputs"
+            )
+
+
+def _shield_constants(module: fx.GraphModule) -> None:
+    """Lets functionalization take out the writes to tensors that the function holds, too."""
+    copies: dict[Any, fx.Node] = {}
+    for node in list(module.graph.find_nodes(op="get_attr")):
+        if node.target not in copies:
+            with module.graph.inserting_after(node):
+                source = module.graph.call_function(_functional_copy, (node,))
+            copies[node.target] = source
+        copy = copies[node.target]
+        node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
+    module.recompile()
+
+
+def _functional_copy(tensor: Tensor) -> Tensor:
+    level = torch._C._functorch.current_level()
+    return torch._C._functorch._wrap_functional_tensor(tensor, level).clone()
