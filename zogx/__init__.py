@@ -1,6 +1,6 @@
 """Training without backpropagation, on fused kernels whose noise is never stored."""
 
-from zogx import diff, hook, nn
+from zogx import diff, hook, nn, optim
 from zogx._autograd.function import zero_order
 from zogx._autograd.settings import Samplable
 from zogx._backward_graph import make_backward_graph
@@ -15,6 +15,7 @@ from zogx._flat import (
 )
 from zogx._hooks import register_hook
 from zogx._noise import accumulate, noise, perturb
+from zogx._optim.replay import replay
 
 __version__ = "0.1.0"
 
@@ -32,8 +33,10 @@ __all__ = [
     "make_backward_graph",
     "nn",
     "noise",
+    "optim",
     "perturb",
     "register_hook",
+    "replay",
     "set_flat_params",
     "zero_order",
 ]

@@ -1,10 +1,12 @@
-"""The state that torch keeps outside of tensors: random generators, autocast and the compiler."""
+"""The state that lives outside of tensors: generators, autocast, the compiler, signals."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -72,3 +74,20 @@ def uncompiled(function: Function) -> Function:
         return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     return cast(Function, run)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back until the block is done."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[Any] = []
+    try:
+        signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -64,8 +64,13 @@ def choice(name: str, value: Any, options: Collection[str | None]) -> Any:
     return value
 
 
-def kernel_operands(name: str, values: Iterable[object]) -> None:
-    """Refuses what the kernels cannot take, with more detail than they can give themselves."""
+def kernel_operands(
+    name: str, values: Iterable[object], skip: Callable[[torch.Tensor], bool] = lambda _: False
+) -> None:
+    """Refuses what the kernels cannot take, with more detail than they can give themselves.
+
+    Tensors that `skip` picks never reach them, and may be of any dtype, layout and device.
+    """
     for index, value in enumerate(values):
         if not isinstance(value, torch.Tensor):
             hint = "; wrap it in list()" if isinstance(value, Iterable) else ""
@@ -73,6 +78,12 @@ def kernel_operands(name: str, values: Iterable[object]) -> None:
                 f"{name} must be a tensor or a pytree of tensors, but holds {describe(value)}{hint}"
             ) from None
         where = f"tensor {index} of {name}"
+        if hasattr(value, "to_local"):
+            raise TypeError(
+                f"{where} is a DTensor, which zogx does not support; use plain tensors"
+            ) from None
+        if skip(value):
+            continue
         if value.dtype not in FLOATING:
             raise TypeError(
                 f"{where} has dtype {value.dtype}; convert it to float32, float64, bfloat16 or"
@@ -87,8 +98,4 @@ def kernel_operands(name: str, values: Iterable[object]) -> None:
             raise ValueError(
                 f"{where} is on the {value.device.type} device, for which zogx has no kernels; move"
                 " it to the CPU or a CUDA device"
-            ) from None
-        if hasattr(value, "to_local"):
-            raise TypeError(
-                f"{where} is a DTensor, which zogx does not support; use plain tensors"
             ) from None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,16 +32,59 @@ class Directions:
 
     def factors(self, matrix: Tensor, leaf: int, start: int, stop: int) -> list[Tensor]:
         """A and B transposed, each as [direction, rank, length]."""
-        assert self.rank is not None
-        pair = []
-        for purpose, length in zip((_LEFT, _RIGHT), matrix.shape):
-            shape = (stop - start, self.rank, length)
-            pair.append(torch.empty(shape, dtype=torch.float32, device=matrix.device))
+        pair = [self._empty_factor(matrix, axis, stop - start) for axis in (0, 1)]
+        for factor, purpose in zip(pair, (_LEFT, _RIGHT)):
+            self._draw_factor(factor, purpose, leaf, start)
+        return pair
+
+    def member_factors(
+        self, matrix: Tensor, leaf: int, scale: float, members: range
+    ) -> list[Tensor]:
+        """Likewise by member, with A times `scale` and the member's sign."""
+        pair = [self._empty_factor(matrix, axis, len(members)) for axis in (0, 1)]
+        (left, right), first, sides = pair, members.start - self.method.baseline, self.method.sides
+        if first < 0:
+            left[0], right[0] = 0, 0
+            left, right, first = left[1:], right[1:], 0
+        self._draw_factor(left, _LEFT, leaf, first, scale, mirrored=sides == 2)
+        self._draw_factor(right[::sides], _RIGHT, leaf, first // sides)
+        if sides == 2 and first % 2:
+            self._draw_factor(right[1::2], _RIGHT, leaf, first // 2 + 1)
+        elif sides == 2:
+            right[1::2] = right[:-1:2]
+        return pair
+
+    def _empty_factor(self, matrix: Tensor, axis: int, count: int) -> Tensor:
+        shape = count, self.rank or 0, matrix.shape[axis]
+        return torch.empty(shape, dtype=torch.float32, device=matrix.device)
+
+    def _draw_factor(
+        self,
+        out: Tensor,
+        purpose: int,
+        leaf: int,
+        first: int,
+        scale: float = 1.0,
+        mirrored: bool = False,
+    ) -> None:
+        if rows := out.shape[0]:
             _native.stack(
-                pair[-1:], [], signed(self.seed), 1.0, start, stop - start, False,
+                [out], [], signed(self.seed), scale, first, rows, mirrored,
                 DISTRIBUTIONS[self.distribution], purpose, [leaf], [], [],
             )  # fmt: skip
-        return pair
+
+    def batches(
+        self, tensors: Sequence[Tensor], leaves: Sequence[int], start: int, stop: int
+    ) -> Iterator[tuple[list[int], list[Tensor]]]:
+        """Which tensors can share a kernel call, with their factors for those directions."""
+        full = []
+        for i, tensor in enumerate(tensors):
+            if self.is_low_rank(tensor):
+                yield [i], self.factors(tensor, leaves[i], start, stop)
+            else:
+                full.append(i)
+        if full:
+            yield full, []
 
     def write(
         self,
@@ -100,16 +143,11 @@ class Directions:
         start: int,
         rows: int,
     ) -> None:
-        if self.rank is not None:
-            first, _ = self.method.locate(start)
-            last, _ = self.method.locate(start + max(rows, 1) - 1)
-            full = []
-            for i, tensor in enumerate(x):
-                if self.is_low_rank(tensor):
-                    pair = self.factors(tensor, leaves[i], first, last + 1)
-                    self.write_part([out[i]], [tensor], [leaves[i]], sigma, start, (), pair, rows)
-                else:
-                    full.append(i)
-            out, x, leaves = [out[i] for i in full], [x[i] for i in full], [leaves[i] for i in full]
-        if out:
-            self.write_part(out, x, leaves, sigma, start, rows=rows)
+        if self.rank is None and out:
+            return self.write_part(out, x, leaves, sigma, start, rows=rows)
+        first, _ = self.method.locate(start)
+        last, _ = self.method.locate(start + max(rows, 1) - 1)
+        for chosen, factors in self.batches(x, leaves, first, last + 1):
+            targets, sources = [out[i] for i in chosen], [x[i] for i in chosen]
+            numbers = [leaves[i] for i in chosen]
+            self.write_part(targets, sources, numbers, sigma, start, (), factors, rows)

@@ -50,7 +50,7 @@ class _CopyOnWrite(TorchDispatchMode):
         self._copies: dict[Tensor, Tensor] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         if func._schema.is_mutable and type(first) in (Tensor, torch.nn.Parameter):
             self._copies.setdefault(first, first.clone())
         args = _pytree.tree_map_only(Tensor, lambda x: self._copies.get(x, x), args)

@@ -42,6 +42,10 @@ def compiled(x: Tensor, out: Tensor) -> Run:
 def stateless(x: Tensor, out: Tensor) -> Run:
     random = importlib.import_module("torch.func._random")
     key, kept = random.key(0, device=x.device), torch.empty_like(x)
+    try:
+        random.normal_(key, kept)
+    except NotImplementedError:
+        raise ImportError(f"torch {torch.__version__} lacks it on this device") from None
     return lambda: torch.add(x, random.normal_(key, kept), alpha=0.1, out=out)
 
 

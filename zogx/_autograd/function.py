@@ -28,7 +28,7 @@ def _refuse_vmap(*_: Any) -> NoReturn:
 
 class _ZeroOrder(torch.autograd.Function):
     vmap = staticmethod(_refuse_vmap)
-    jvp = staticmethod(refuse_forward_mode)
+    jvp: Any = staticmethod(refuse_forward_mode)
 
     @staticmethod
     def forward(estimate: Estimate, *tensors: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ class _ZeroOrder(torch.autograd.Function):
         ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         gradients = _differentiate(ctx.estimate, cotangent, *tensors)
         return None, *gradients, *[None] * (len(tensors) - len(gradients))

@@ -122,7 +122,9 @@ def _estimated(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
 class _ModuleCall:
     """Runs a module's forward as a function of its parameters, in the state that a call found."""
 
-    def __init__(self, module: nn.Module, forward: Callable[..., Tensor], params: list[Tensor]):
+    def __init__(
+        self, module: nn.Module, forward: Callable[..., Tensor], params: list[Any]
+    ) -> None:
         self.buffers = list(module.buffers())
         self._module, self._forward = module, forward
         parts = list(module.modules())

@@ -1,0 +1,1 @@
+"""The optimizers, their populations, and their logs."""

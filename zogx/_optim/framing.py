@@ -1,0 +1,79 @@
+"""A log's bytes: a header, and records that each carry a checksum. See docs/replay.md."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from pathlib import Path
+
+MAGIC = b"zogx log"
+FORMAT = 1
+HEADER = MAGIC + struct.pack("<I", FORMAT)
+
+
+def varint(number: int) -> bytes:
+    digits = [number >> shift & 0x7F | 0x80 for shift in range(0, max(number.bit_length(), 1), 7)]
+    digits[-1] &= 0x7F
+    return bytes(digits)
+
+
+def read_varint(data: bytes, at: int, stop: int) -> tuple[int, int]:
+    """The number and where it ends, which is past `stop` if it does not end before."""
+    number = 0
+    for i in range(at, min(stop, len(data))):
+        number |= (data[i] & 0x7F) << 7 * (i - at)
+        if data[i] < 0x80:
+            return number, i + 1
+    return number, stop + 1
+
+
+def frame(before: bytes, payload: bytes) -> bytes:
+    """The checksum covers the four bytes before too, so that records cannot be dropped or moved."""
+    body = varint(len(payload)) + payload
+    return body + struct.pack("<I", zlib.crc32(before[-4:] + body))
+
+
+def _extent(data: bytes, at: int) -> tuple[int, int]:
+    length, start = read_varint(data, at, at + 5)
+    return start, start + length + 4
+
+
+def _is_sound(data: bytes, at: int) -> bool:
+    start, end = _extent(data, at)
+    if not start + 4 < end <= len(data):
+        return False
+    return zlib.crc32(memoryview(data)[at - 4 : end - 4]) == int.from_bytes(
+        data[end - 4 : end], "little"
+    )
+
+
+def read_frames(path: Path) -> tuple[list[bytes], bytes, bool]:
+    """The payloads, the bytes that they take with the header, and whether a torn record follows."""
+    with path.open("rb") as file:
+        data = file.read(len(HEADER))
+        if len(data) < len(HEADER) or not data.startswith(MAGIC):
+            raise ValueError(f"{path} is not a zogx log; give the file that log= wrote")
+        if data != HEADER:
+            raise ValueError(
+                f"{path} has format {int.from_bytes(data[-4:], 'little')}, and this zogx reads up"
+                f" to {FORMAT}; a newer release wrote it, so upgrade zogx"
+            )
+        data += file.read()
+    payloads, at = [], len(HEADER)
+    while _is_sound(data, at):
+        start, at = _extent(data, at)
+        payloads.append(data[start : at - 4])
+    if at < len(data) and not _is_torn(data, at):
+        raise ValueError(
+            f"{path} is damaged at byte {at} of {len(data)}. Restore it from a copy, or replay a"
+            f" copy that is cut to {at} bytes."
+        )
+    return payloads, data[:at], at < len(data)
+
+
+def _is_torn(data: bytes, at: int) -> bool:
+    written = len(data.rstrip(b"\0"))  # a machine that lost power may leave zeros
+    if _extent(data, at)[1] < written:
+        return False
+    # A damaged length may reach past the end too, but then sound records follow.
+    return not any(_is_sound(data, later) for later in range(at + 1, written))

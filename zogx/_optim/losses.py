@@ -1,0 +1,61 @@
+"""Losses as users give them, into fp64 tensors, and the check that they are finite."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zogx import _checks
+
+
+def one_loss(loss: Any, name: str = "the closure's loss") -> Tensor | float:
+    """A copy, since the loss may be a view of memory that the next member reuses."""
+    if not isinstance(loss, Tensor):
+        return _checks.real(name, loss.item() if getattr(loss, "size", None) == 1 else loss)
+    if loss.numel() != 1 or loss.is_complex():
+        raise ValueError(f"{name} is {_checks.describe(loss)}; reduce it to one real number")
+    return (
+        float(loss.item()) if loss.is_cpu else loss.detach().to(torch.float64, copy=True).view(())
+    )
+
+
+def joined(losses: list[Tensor | float]) -> Tensor:
+    device = next((loss.device for loss in losses if isinstance(loss, Tensor)), None)
+    if device is None:
+        return torch.tensor(losses, dtype=torch.float64, device="cpu")
+    return torch.stack(
+        [
+            loss.to(device)
+            if isinstance(loss, Tensor)
+            else torch.full((), loss, dtype=torch.float64, device=device)
+            for loss in losses
+        ]
+    )
+
+
+def all_losses(losses: Any, local: range) -> Tensor:
+    if isinstance(losses, (list, tuple)):
+        losses = joined([v if type(v) is float else one_loss(v, "each loss") for v in losses])
+    elif not isinstance(losses, Tensor):
+        if not hasattr(losses, "tolist"):
+            raise TypeError(
+                f"losses must be a tensor, an array or a list, but is {_checks.describe(losses)}"
+            )
+        losses = torch.tensor(losses.tolist(), dtype=torch.float64, device="cpu")
+    if losses.shape != (len(local),) or losses.is_complex():
+        raise ValueError(
+            f"tell() needs {len(local)} real losses, one for each member of population.local, but"
+            f" got shape {list(losses.shape)} of {losses.dtype}"
+        )
+    return losses.detach().double().contiguous()
+
+
+def refuse_nonfinite(losses: Tensor) -> None:
+    if bad := (~losses.isfinite()).nonzero().flatten().tolist():
+        raise ValueError(
+            f"{len(bad)} of {len(losses)} losses are not finite: member {bad[0]}'s is"
+            f" {losses[bad[0]].item()}. Nothing has changed. Mend the objective, or pass"
+            " nonfinite='skip' or nonfinite='worst'."
+        )

@@ -1,0 +1,117 @@
+"""Rebuilds trained weights from the initial ones and a log."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zogx import _ambient, _checks, _native
+from zogx._directions import Directions
+from zogx._estimators import METHODS
+from zogx._optim import records
+from zogx._optim.fingerprint import describe, fingerprint
+from zogx._optim.parameters import tensors_of
+from zogx._optim.update import Group, Update, check_writable
+
+
+def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | None = None) -> int:
+    """Turns a run's initial weights into its trained ones, in place and bit for bit.
+
+    It needs no data and no forward pass. Wrong weights and a damaged or foreign file are refused
+    before any write. A torn last record, as a killed run leaves, is dropped with a warning.
+
+    Args:
+        params: The parameters, or groups of them, in the optimizer's order and on any device.
+        path: The file that the optimizer's ``log`` named.
+        steps: Stop after so many.
+
+    Returns:
+        The number of steps applied.
+
+    Example:
+        >>> x, again = torch.nn.Parameter(torch.ones(3)), torch.ones(3)
+        >>> optimizer = zogx.optim.Adam([x], lr=0.1, sigma=0.1, log="run.log")
+        >>> for _ in range(5):
+        ...     loss = optimizer.step(x.norm)
+        >>> zogx.replay([again], "run.log"), torch.equal(again, x)
+        (5, True)
+    """
+    tensors, path = tensors_of(params), Path(path)
+    log = records.read(path)
+    history = log.entries[-1].history()
+    first, total = history[0].step, history[-1].step - history[0].step
+    if steps is not None and (steps := _checks.integer("steps", steps)) > total:
+        raise ValueError(f"steps is {steps}, but {path} holds {total}; ask for at most so many")
+    _check_parameters(tensors, history, path)
+    if log.torn:
+        message = f"{path} ends in a torn record, as a killed run leaves; {total} steps are whole"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    state: dict[Tensor, dict[str, Any]] = {}
+    for entry in history:
+        if entry.slopes is not None:
+            _apply(log, entry, tensors, state)
+        elif entry.added is None and entry.fingerprint is not None:
+            _check_mark(entry, tensors, entry.step - first)
+        if entry.step - first == steps:
+            return steps
+    return total
+
+
+def _check_mark(entry: records.Entry, tensors: list[Tensor], done: int) -> None:
+    if fingerprint(tensors[: sum(entry.layout.groups)]) != entry.fingerprint:
+        raise RuntimeError(
+            f"at its checkpoint after {done} steps, the run's weights were not those that its log"
+            " gives: something other than the optimizer edited them. The parameters now hold the"
+            f" result of those {done} steps without that edit; start from a checkpoint instead."
+        )
+
+
+def _check_parameters(tensors: list[Tensor], history: list[records.Entry], path: Path) -> None:
+    layouts = [entry for entry in history if entry.added is not None]
+    expected = [text for entry in layouts for text in entry.added or ()]
+    remedy = "pass the run's initial weights, in the optimizer's order"
+    if len(tensors) != len(expected):
+        raise ValueError(f"{path} is of {len(expected)} parameters, not {len(tensors)}; {remedy}")
+    for leaf, (tensor, text) in enumerate(zip(tensors, expected)):
+        if describe(tensor) != text:
+            raise ValueError(f"parameter {leaf} is {describe(tensor)}, not {text}; {remedy}")
+    live = {leaf for entry in layouts for group in _leaves(entry.layout) for leaf in group}
+    if live:
+        check_writable([tensors[leaf] for leaf in sorted(live)])
+    for entry in layouts:
+        stop = sum(entry.layout.groups)
+        if fingerprint(tensors[stop - len(entry.added or ()) : stop]) != entry.fingerprint:
+            raise ValueError(f"the run of {path} began from other weights than these; {remedy}")
+
+
+def _leaves(layout: records.Layout) -> list[list[int]]:
+    frozen, edges = set(layout.frozen), itertools.accumulate(layout.groups, initial=0)
+    return [[i for i in range(*edge) if i not in frozen] for edge in itertools.pairwise(edges)]
+
+
+def _apply(
+    log: records.Log,
+    entry: records.Entry,
+    tensors: list[Tensor],
+    state: dict[Tensor, dict[str, Any]],
+) -> None:
+    layout, width = entry.layout, len(log.rule.names)
+    settings = [entry.settings[at : at + width] for at in range(0, len(entry.settings), width)]
+    groups = [
+        Group([tensors[leaf] for leaf in leaves], leaves, values[1])
+        for leaves, values in zip(_leaves(layout), settings)
+    ]
+    seed, _ = _native.library.step_seeds(log.seed, entry.step - 1, 0)
+    directions = Directions(METHODS["naive"], seed, layout.distribution, layout.low_rank)
+    slopes = torch.tensor(entry.slopes or [0.0], dtype=torch.float64, device="cpu")
+    update = Update(log.rule, groups, settings, state)
+    with _ambient.uninterrupted():
+        update.apply(directions, slopes, slopes.new_tensor(bool(entry.slopes)))

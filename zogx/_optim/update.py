@@ -1,0 +1,92 @@
+"""One step's update. The optimizers and replay both come through here."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zogx import _checks, _native
+from zogx._directions import Directions
+from zogx._noise import DISTRIBUTIONS, compute_dtype, signed
+from zogx._optim.rules import Kernel, Rule
+
+
+class Group(NamedTuple):
+    """The parameters of a group that are not frozen."""
+
+    params: list[Tensor]
+    leaves: list[int]
+    sigma: float
+
+
+def check_writable(params: list[Tensor]) -> None:
+    """Runs all of the kernels' checks, over all groups together, and writes nothing."""
+    try:
+        _native.accumulate(params, 0, None, [], None, 0, 0, [], [], False)
+    except Exception as error:
+        _checks.kernel_operands("the parameters", params)
+        if isinstance(error, ValueError):
+            raise ValueError(str(error).replace("of out ", "of the parameters ")) from None
+        raise
+
+
+def _moment(state: Mapping[str, Any], name: str, param: Tensor) -> Tensor:
+    if name in state:  # the model may have moved since
+        return state[name].to(param.device, compute_dtype(param)).contiguous()
+    with torch.inference_mode(False):
+        return torch.zeros(param.shape, dtype=compute_dtype(param), device=param.device)
+
+
+class Update:
+    """Making one allocates the moments, and changes nothing."""
+
+    def __init__(
+        self,
+        rule: Rule,
+        groups: Sequence[Group],
+        settings: Sequence[Sequence[float]],
+        state: MutableMapping[Tensor, dict[str, Any]],
+    ) -> None:
+        self._state = state
+        self._after: dict[Tensor, dict[str, Any]] = {}
+        self._parts: list[tuple[Kernel, Group]] = []
+        for group, values in zip(groups, settings):
+            by_step = defaultdict(list)  # a parameter that was frozen for a while lags behind
+            for param, leaf in zip(group.params, group.leaves):
+                by_step[state.get(param, {}).get("step", 0) + 1].append((param, leaf))
+            for step, pairs in by_step.items():
+                kernel = rule.kernel(values, step)
+                params, leaves = map(list, zip(*pairs))
+                self._parts.append((kernel, Group(params, leaves, group.sigma)))
+                for param in params:
+                    before = state.get(param, {})
+                    moments = {name: _moment(before, name, param) for name in kernel.moments}
+                    self._after[param] = {**before, "step": step, **moments}
+
+    def apply(
+        self,
+        directions: Directions,
+        slopes: Tensor,
+        enabled: Tensor,
+        originals: Mapping[int, Tensor] | None = None,
+    ) -> None:
+        """`originals` holds the weights, by leaf, where the parameters still hold a member."""
+        seed, distribution = signed(directions.seed), DISTRIBUTIONS[directions.distribution]
+        for kernel, group in self._parts:
+            weights = slopes * (1 / group.sigma)
+            for chosen, factors in directions.batches(group.params, group.leaves, 0, len(slopes)):
+                params = [group.params[i] for i in chosen]
+                leaves = [group.leaves[i] for i in chosen]
+                moments = [self._after[p][name] for p in params for name in kernel.moments]
+                sources = [originals[leaf] for leaf in leaves] if originals else []
+                _native.update(
+                    params, sources, moments, seed, weights, enabled, kernel.rule,
+                    kernel.coefficients, distribution, leaves, factors,
+                )  # fmt: skip
+                _native.mark_written(params + moments)
+        self._state.update(self._after)
+        torch.clear_autocast_cache()
