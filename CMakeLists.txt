@@ -30,7 +30,8 @@ endfunction()
 add_instruction_set(scalar)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
-  add_instruction_set(avx2 ${avx2})
+  # Without this, gcc leaves Philox's independent chains one after another: 10% slower.
+  add_instruction_set(avx2 ${avx2} "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
   if(ZOGX_AVX512_EMULATION) # a header that stands in for the intrinsics
     add_compile_definitions(ZOGX_INTRINSICS="${ZOGX_AVX512_EMULATION}")
     add_instruction_set(avx512 ${avx2})

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from bench import flat, harness, kernels, report, zero_order
+from bench import evolution, flat, harness, kernels, language, report, zero_order
 from zogx import _native
 
-SUBJECTS = (kernels, zero_order, flat)
+SUBJECTS = (kernels, zero_order, flat, evolution, language)
 
 
 def hardware(device: torch.device) -> str:

@@ -44,6 +44,7 @@ class Case:
     moved: int = 0  # bytes that ours must read and write, at scale 1
     weigh: bool = False
     threads: int | None = None
+    rounds: int | None = None  # for a case so slow that the usual number would take too long
 
     @property
     def contenders(self) -> dict[str, Setup]:
@@ -81,7 +82,7 @@ def measure(case: Case, config: Config) -> dict[str, Any]:
         runs[name] = run, math.ceil(0.01 * config.rounds / _clock(run, 1, config.device))
 
     times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(config.rounds):  # in turn, so that a slow spell of the machine hits all alike
+    for _ in range(case.rounds or config.rounds):  # in turn, so a slow spell hits all alike
         for name, (run, repeats) in runs.items():
             times[name].append(_clock(run, repeats, config.device))
     torch.set_num_threads(threads)

@@ -58,7 +58,8 @@ def accumulate_case(distribution: str, samples: int, count: int, size: str, targ
         return generators.draw_then_add_each(out, weights, distribution)
 
     name = f"accumulate, {distribution}, {size} x {samples} samples"
-    return Case(name, on_pair(ours, count), {peer: on_pair(theirs, count)}, {peer: target})
+    peers, rounds = {peer: on_pair(theirs, count)}, 3 if samples * count > 2**29 else None
+    return Case(name, on_pair(ours, count), peers, {peer: target}, rounds=rounds)
 
 
 def listed(tensors: int, count: int, in_place: bool) -> Setup:

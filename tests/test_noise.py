@@ -81,6 +81,13 @@ def test_layouts_act_as_their_contiguous_copies_and_touch_nothing_else(backend, 
     assert_bits(memory, expected)
 
 
+@each_dtype
+def test_memory_at_an_odd_address_as_in_a_mapped_file(backend, dtype):
+    x = torch.frombuffer(bytearray(40_001), dtype=getattr(torch, dtype), offset=1)
+    x.copy_(randn(len(x), dtype))
+    check_all([x[:4500], x[4500::3]], 3, [1.0, 0.5])
+
+
 def test_input_and_output_may_differ_in_layout(device):
     x = randn((1, 70), device=device).expand(50, 70)
     out = torch.empty(70, 50, device=device).t()

@@ -48,9 +48,10 @@ def test_a_bad_tensor_anywhere_stops_the_whole_list(device, make, error, message
 def test_memory_that_the_kernels_cannot_use(device):
     with pytest.raises(ValueError, match="needs 16 bytes of storage and has 0"):
         zogx.perturb(freed(device), 1, 1.0)
-    odd = torch.frombuffer(bytearray(17), dtype=torch.float32, offset=1)
-    with pytest.raises(ValueError, match="no multiple of 4"):
-        zogx.accumulate(odd, 1, [1.0])
+    memory = bytearray(32)
+    views = [torch.frombuffer(memory, dtype=torch.float32, offset=at, count=2) for at in (1, 8)]
+    with pytest.raises(ValueError, match="overlaps"):  # by one byte
+        zogx.accumulate(views, 1, [1.0])
 
 
 @pytest.mark.parametrize(

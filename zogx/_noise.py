@@ -41,12 +41,6 @@ def _seed(seed: int | Tensor) -> tuple[int, Tensor | None]:
     return signed(_checks.integer("seed", seed, 0, 64)), None
 
 
-def _distribution(name: str) -> int:
-    if type(name) is str and name in DISTRIBUTIONS:
-        return DISTRIBUTIONS[name]
-    return DISTRIBUTIONS[_checks.choice("distribution", name, DISTRIBUTIONS)]
-
-
 def _per_tensor(name: str, values: Iterable[int] | int, count: int, bits: int) -> list[int]:
     numbers = list(values) if isinstance(values, Iterable) else [values]
     if len(numbers) != count:
@@ -62,9 +56,14 @@ def _address(
     offsets: Iterable[int] | int | None,
     sample_name: str = "sample",
 ) -> tuple[int, int, list[int], list[int]]:
+    # The usual values are let through here, since a small call's time is all overhead.
+    if type(sample) is not int or not 0 <= sample < 1 << 32:
+        sample = _checks.integer(sample_name, sample, 0, 32)
+    if type(distribution) is not str or distribution not in DISTRIBUTIONS:
+        _checks.choice("distribution", distribution, DISTRIBUTIONS)
     return (
-        _checks.integer(sample_name, sample, 0, 32),
-        _distribution(distribution),
+        sample,
+        DISTRIBUTIONS[distribution],
         [] if leaves is None else _per_tensor("leaves", leaves, count, 32),
         [] if offsets is None else _per_tensor("offsets", offsets, count, 56),
     )
@@ -148,7 +147,8 @@ def perturb(
         number = scale if type(scale) is float else _checks.real("scale", scale)
         factor = (0.0, _traced(number)) if compiling else (number, None)
 
-    targets = tensors if out is None or out is params else _tree.flatten_as("out", out, params)
+    separate = out is not None and out is not params
+    targets = _tree.flatten_as("out", out, params, rebuild) if separate else tensors
     try:
         if out is None:
             targets = [torch.empty_like(tensor) for tensor in tensors]

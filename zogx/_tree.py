@@ -37,12 +37,11 @@ def flatten(tree: Any) -> tuple[list[Any], Rebuild]:
     return leaves, spec.unflatten
 
 
-def flatten_as(name: str, tree: Any, model: Any) -> list[Any]:
-    """The leaves of `tree` in the order of `model`'s, which must have the same structure."""
-    if isinstance(model, torch.Tensor):
+def flatten_as(name: str, tree: Any, model: Any, rebuild: Rebuild) -> list[Any]:
+    """The leaves of `tree` in the order of `model`'s, for which `flatten` gave `rebuild`."""
+    if rebuild is _only:
         return [tree]
-    sequences = isinstance(tree, (list, tuple)) and isinstance(model, (list, tuple))
-    if sequences and len(tree) == len(model) and _are_tensors(model):
+    if rebuild is type(model) and isinstance(tree, (list, tuple)) and len(tree) == len(model):
         return list(tree)
     try:
         return _pytree.tree_structure(model).flatten_up_to(tree)

@@ -38,6 +38,18 @@ ZOGX_INLINE To bit_cast(const From& from) {
   return to;
 }
 
+template <class T>
+ZOGX_INLINE T load_unaligned(const void* from) {
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+ZOGX_INLINE void store_unaligned(void* to, const T& value) {
+  memcpy(to, &value, sizeof value);
+}
+
 ZOGX_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 ZOGX_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -93,11 +105,18 @@ ZOGX_INLINE float widen(Float16 x) {
 template <class T>
 using Compute = decltype(widen(T{}));
 
-// Rounds to the nearest bf16, ties to even, and leaves it in the upper half of each lane.
+// Rounds to the nearest bf16, ties to even, and leaves it in the upper half of each lane. A NaN
+// stays one only if its lower half is zero.
+template <class U>
+ZOGX_INLINE U round_bits(U bits) {
+  return bits + 0x7fffu + ((bits >> 16) & 1u);
+}
+
+// Likewise, for any NaN.
 template <class U, class F>
 ZOGX_INLINE U round_to_upper_half(F x) {
   const U bits = bit_cast<U>(x);
-  return x != x ? bits | 0x00400000u : bits + 0x7fffu + ((bits >> 16) & 1u);
+  return x != x ? bits | 0x00400000u : round_bits(bits);
 }
 
 // Rounds to nearest, ties to even.

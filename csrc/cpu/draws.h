@@ -17,13 +17,6 @@ constexpr int kStep = 2 * kWidth;
 // A tile's sums and words stay in the first-level cache.
 constexpr int kTile = 4096;
 
-template <class V, class T>
-ZOGX_INLINE V load_vector(const T* from) {
-  V v;
-  memcpy(&v, from, sizeof v);
-  return v;
-}
-
 // Fetches a tile's memory while its words are computed, which would leave the memory bus idle.
 struct Prefetch {
   const char* in = nullptr;
@@ -50,18 +43,32 @@ class Draws {
                     Prefetch prefetch = {})
       : Draws(job.stream(job.key(), k, leaf), first, count, prefetch) {}
 
-  ZOGX_INLINE Pair<F> at(int i) const {
+  ZOGX_INLINE Pair<F> at(unsigned i) const {
     if constexpr (D::kPerWord == 2) {
-      return Lanes::interleave(D::template pair<Lanes>(words_[unsigned(i) / kStep]));
+      return Lanes::interleave(apart(i));
     } else {
-      const auto* bits = reinterpret_cast<const unsigned char*>(words_);
-      return {Lanes::signs(bits, i), Lanes::signs(bits, i + kWidth)};
+      return {Lanes::signs(bytes(), i), Lanes::signs(bytes(), i + kWidth)};
+    }
+  }
+
+  // The same draws as `at`, but the even elements in one vector and the odd in the other.
+  ZOGX_INLINE Pair<F> apart(unsigned i) const {
+    if constexpr (D::kPerWord == 2) {
+      return D::template pair<Lanes>(words_[i / kStep]);
+    } else {
+      const uint32_t word = load_unaligned<uint32_t>(bytes() + i / 32 * 4) >> i % 32;
+      const U odd = (U{} + word) << (30u - 2u * Lanes::indices());
+      return {D::template from_top_bit<F>(odd + odd), D::template from_top_bit<F>(odd)};
     }
   }
 
  private:
   static constexpr int kPerBatch = Lanes::kCalls * kAlign;
   static constexpr int kVectors = Lanes::kCalls * 4 / kWidth;
+
+  ZOGX_INLINE const unsigned char* bytes() const {
+    return reinterpret_cast<const unsigned char*>(words_);
+  }
 
   __attribute__((noinline)) void generate(const Stream stream, int64_t first, int count,
                                           const Prefetch prefetch) {
@@ -103,7 +110,7 @@ class Draws<LowRank> {
   }
 
   ZOGX_INLINE Pair<F> at(int i) const {
-    return {load_vector<F>(z_ + i) * scale_, load_vector<F>(z_ + i + kWidth) * scale_};
+    return {load_unaligned<F>(z_ + i) * scale_, load_unaligned<F>(z_ + i + kWidth) * scale_};
   }
 
  private:

@@ -34,6 +34,15 @@ struct Register {
   }
 };
 
+// The eight draws of each byte. One load takes the place of four vector instructions.
+struct Signs {
+  alignas(32) float of[256][8] = {};
+  constexpr Signs() {
+    for (int i = 0; i < 256 * 8; ++i) of[i / 8][i % 8] = (i / 8 >> i % 8) & 1 ? -1 : 1;
+  }
+};
+constexpr Signs kSigns;
+
 struct Lanes : VectorLanes<F32, U32, I32, Register, 3> {
   static ZOGX_INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
   static ZOGX_INLINE F sqrt(F x) { return _mm256_sqrt_ps(x); }
@@ -44,10 +53,7 @@ struct Lanes : VectorLanes<F32, U32, I32, Register, 3> {
   }
 
   static ZOGX_INLINE F signs(const unsigned char* bits, unsigned i) {
-    uint32_t word;
-    memcpy(&word, bits + i / 32 * 4, sizeof word);
-    const U shifts = U{31, 30, 29, 28, 27, 26, 25, 24} - uint32_t(i % 32);
-    return Rademacher::from_top_bit<F>((U{} + word) << shifts);
+    return load_unaligned<F>(kSigns.of[bits[i / 8]]);
   }
 
   static ZOGX_INLINE F load(const BFloat16* from) {

@@ -63,8 +63,7 @@ struct Lanes : VectorLanes<F32, U32, I32, Register, 4> {
   }
 
   static ZOGX_INLINE F load(const BFloat16* from) {
-    U16 bits;
-    memcpy(&bits, from, sizeof bits);
+    const U16 bits = load_unaligned<U16>(from);
 #ifdef __AVX512F__  // one instruction, where the generic conversion takes three
     return F(U(_mm512_cvtepu16_epi32(__m256i(bits))) << 16);
 #else
@@ -77,7 +76,7 @@ struct Lanes : VectorLanes<F32, U32, I32, Register, 4> {
     const Halves upper =
         __builtin_shufflevector(both, both, 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29,
                                 31, 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31);
-    memcpy(to, &upper, sizeof(U16));
+    store_unaligned(to, load_unaligned<U16>(&upper));
   }
 
   static ZOGX_INLINE F load(const Float16* from) {

@@ -51,7 +51,7 @@ struct Lanes : VectorLanes<F32, U32, I32, Register, 4> {
   static ZOGX_INLINE F load(const BFloat16* from) { return F(vshll_n_u16(halves(from), 16)); }
   static ZOGX_INLINE void store(BFloat16* to, F x) {
     const uint16x4_t bits = vshrn_n_u32(round_to_upper_half<U>(x), 16);
-    memcpy(to, &bits, sizeof bits);
+    store_unaligned(to, bits);
   }
 
   static ZOGX_INLINE F load(const Float16* from) {
@@ -59,14 +59,12 @@ struct Lanes : VectorLanes<F32, U32, I32, Register, 4> {
   }
   static ZOGX_INLINE void store(Float16* to, F x) {
     const float16x4_t bits = vcvt_f16_f32(x);
-    memcpy(to, &bits, sizeof bits);
+    store_unaligned(to, bits);
   }
 
  private:
   static ZOGX_INLINE uint16x4_t halves(const void* from) {
-    uint16x4_t bits;
-    memcpy(&bits, from, sizeof bits);
-    return bits;
+    return load_unaligned<uint16x4_t>(from);
   }
 };
 

@@ -16,6 +16,7 @@ struct Lanes : OneLane {
     for (int i = 0; i < 4; ++i) to[i] = output.word[i];
   }
 
+  static ZOGX_INLINE U indices() { return 0; }
   static ZOGX_INLINE Pair<F> interleave(Pair<F> z) { return z; }
   static ZOGX_INLINE F signs(const unsigned char* bits, unsigned i) {
     return Rademacher::from_top_bit<F>(U(bits[i / 8] >> (i % 8)) << 31);
@@ -23,11 +24,13 @@ struct Lanes : OneLane {
 
   template <class Half>
   static ZOGX_INLINE F load(const Half* from) {
-    return widen(*from);
+    return widen(load_unaligned<Half>(from));
   }
   template <class Half>
   static ZOGX_INLINE void store(Half* to, F x) {
-    narrow(x, *to);
+    Half value;
+    narrow(x, value);
+    store_unaligned(to, value);
   }
 };
 

@@ -22,7 +22,7 @@ ZOGX_INLINE F load(const T* from) {
   if constexpr (kIsHalf<T>) {
     return Lanes::load(from);
   } else {
-    return load_vector<F>(from);
+    return load_unaligned<F>(from);
   }
 }
 
@@ -31,7 +31,7 @@ ZOGX_INLINE void store(T* to, F x) {
   if constexpr (kIsHalf<T>) {
     Lanes::store(to, x);
   } else {
-    memcpy(to, &x, sizeof x);
+    store_unaligned(to, x);
   }
 }
 
@@ -58,7 +58,7 @@ struct Tile {
   // The tile's input: the tensor's own memory where that will do, or else `buffer`.
   const C* read(C* buffer) const {
     if constexpr (!kIsHalf<T>) {
-      if (!shape) return in() + start;
+      if (is_array(in())) return in() + start;
     }
     runs(kIn, [&](int done, int64_t at, int64_t stride, int n) {
       const T* from = in() + at;
@@ -67,7 +67,7 @@ struct Tile {
         for (; stride == 1 && i + kWidth <= n; i += kWidth)
           store(buffer + done + i, load(from + i));
       }
-      for (; i < n; ++i) buffer[done + i] = widen(from[i * stride]);
+      for (; i < n; ++i) buffer[done + i] = widen(load_unaligned<T>(from + i * stride));
     });
     return buffer;
   }
@@ -75,24 +75,33 @@ struct Tile {
   // Where to put the tile's output before `write`: likewise.
   C* destination(int64_t row, C* buffer) const {
     if constexpr (!kIsHalf<T>) {
-      if (!shape) return out(row) + start;
+      if (is_array(out(row))) return out(row) + start;
     }
     return buffer;
   }
 
   void write(int64_t row, const C* values) const {
-    if (!kIsHalf<T> && !shape) return;
+    if (!kIsHalf<T> && is_array(out(row))) return;
     runs(kOut, [&](int done, int64_t at, int64_t stride, int n) {
       T* to = out(row) + at;
       int i = 0;
       if constexpr (kIsHalf<T>) {
         for (; stride == 1 && i + kWidth <= n; i += kWidth) store(to + i, load(values + done + i));
       }
-      for (; i < n; ++i) narrow(values[done + i], to[i * stride]);
+      for (; i < n; ++i) {
+        T value;
+        narrow(values[done + i], value);
+        store_unaligned(to + i * stride, value);
+      }
     });
   }
 
  private:
+  // Weights that are mapped from a file may start at any byte.
+  bool is_array(const T* base) const {
+    return !shape && reinterpret_cast<uintptr_t>(base) % sizeof(T) == 0;
+  }
+
   // Visits the tile as runs along the innermost axis.
   template <class Visit>
   void runs(Side side, const Visit& visit) const {

@@ -66,6 +66,11 @@ struct VectorLanes {
     }
   }
 
+  static ZOGX_INLINE U indices() {
+    U lanes{};
+    for (int i = 0; i < kWidth; ++i) lanes[i] = i;
+    return lanes;
+  }
   static ZOGX_INLINE F splat(float x) { return x - F{}; }
   static ZOGX_INLINE F to_float(U x) { return __builtin_convertvector(Signed(x), F); }
   static ZOGX_INLINE F exponent(F x) { return to_float((U(x) >> 23) - 127u); }

@@ -124,7 +124,7 @@ class Checked {
     const Operand& moment = *read((*call_.moments)[i], {"moments", int64_t(i)}, true);
     const Dtype wanted = out.dtype() == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
     if (moment.dtype() != wanted || moment.device != out.device || !moment.contiguous ||
-        !same_sizes(moment, out, 0)) {
+        !moment.is_aligned() || !same_sizes(moment, out, 0)) {
       refuse(moment.name, " is ", moment.describe(), ", and does not fit a parameter that is ",
              out.describe(), "; it must be contiguous, and float32 unless that is float64");
     }
@@ -139,8 +139,8 @@ class Checked {
       const Operand& f =
           *(sides[side] = read((*call_.factors)[at], {"factors", int64_t(at)}, false));
       if (f.dtype() != Dtype::kFloat32 || f.device != entry.out->device || !f.contiguous ||
-          f.dims != 3 || f.sizes[0] != call_.job.samples || f.sizes[1] != sides[0]->sizes[1] ||
-          f.sizes[1] < 1 || f.sizes[2] > INT32_MAX) {
+          !f.is_aligned() || f.dims != 3 || f.sizes[0] != call_.job.samples ||
+          f.sizes[1] != sides[0]->sizes[1] || f.sizes[1] < 1 || f.sizes[2] > INT32_MAX) {
         refuse(f.name, " is ", f.describe(), "; it must be contiguous float32 of shape [",
                call_.job.samples, ", rank, length] on its matrix's device");
       }

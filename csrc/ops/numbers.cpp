@@ -41,6 +41,9 @@ const T* Numbers::place(const Tensor& tensor, T* room, int64_t capacity) {
   Tensor ready = tensor;
   if (ready.scalar_type() != kType) ready = torch::stable::to(ready, kType);
   if (!ready.is_contiguous()) ready = torch::stable::contiguous(ready);
+  if (reinterpret_cast<uintptr_t>(ready.const_data_ptr()) % sizeof(T)) {
+    ready = torch::stable::clone(ready);
+  }
   const int32_t home = ready.is_cpu() ? kHost : ready.get_device_index();
   if (home == kHost && ready.numel() <= capacity) {
     std::copy_n(static_cast<const T*>(ready.const_data_ptr()), ready.numel(), room);

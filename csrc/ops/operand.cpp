@@ -70,7 +70,7 @@ Operand::Operand(const Tensor& tensor, Name name, bool written) : name(name), wr
                                 : get(torch_get_const_data_ptr, tensor, name);
   data = static_cast<char*>(const_cast<void*>(address));
   if (!data) refuse(name, " has no memory; pass an ordinary dense tensor");
-  if (reinterpret_cast<uintptr_t>(data) & uintptr_t(width - 1)) {
+  if (device != kHost && !is_aligned()) {
     refuse(name, " starts at an address that is no multiple of ", width, "; pass a .clone() of it");
   }
 }

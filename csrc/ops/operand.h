@@ -46,6 +46,7 @@ struct Operand {
 
   Operand(const Tensor& tensor, Name name, bool written);
 
+  bool is_aligned() const { return reinterpret_cast<uintptr_t>(data) % width == 0; }
   // Refuses all but the four floating types.
   Dtype dtype() const;
   std::string describe() const;

@@ -43,7 +43,9 @@ bool any_element(const Operand& operand, int64_t axis, uintptr_t at, const Visit
 void check_elements(Span* first, Span* last, uintptr_t end) {
   const uintptr_t begin = first->begin;
   int64_t cell = 8;
-  for (const Span* span = first; span != last; ++span) cell = smaller(cell, span->operand->width);
+  for (const Span* span = first; span != last; ++span) {
+    cell = smaller(cell, span->operand->is_aligned() ? span->operand->width : 1);
+  }
   std::vector<bool> taken((end - begin) / cell);
   std::stable_partition(first, last, [](const Span& span) { return span.operand->written; });
   for (const Span* span = first; span != last; ++span) {

@@ -81,7 +81,8 @@ def test_every_way_to_read_a_weight(device, read, mode, rank):
 
 
 def test_parameters_in_one_buffer_and_in_odd_layouts(device):
-    memory = randn(900, "float64", device)
+    memory = torch.frombuffer(bytearray(7203), dtype=torch.float64, offset=3)  # as a mapped file
+    memory = memory.copy_(randn(900, "float64")).to(device)
     views = memory[:400].view(20, 20).t(), memory[401:600:2], memory[402:600:2], memory[700:]
     params = [nn.Parameter(view) for view in views]
     params[2].requires_grad_(False)

@@ -101,7 +101,8 @@ class MemberWeights:
 
     def _from_a_copy_of_memory(self, tensor: Tensor, found: list[Weight]) -> Tensor:
         spans = [_addresses(tensor), *((weight.begin, weight.end) for weight in found)]
-        begin = min(span[0] for span in spans) // 16 * 16
+        begin = min(span[0] for span in spans)
+        begin -= (begin - found[0].begin) % 16  # in the copy, the parameters are aligned
         size = -(-(max(span[1] for span in spans) - begin) // 16) * 16
         memory = torch.empty(size, dtype=torch.uint8, device=tensor.device)
 

@@ -1,0 +1,76 @@
+"""A generation without its objective, an update, and a low-rank population's forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+import zogx
+from bench.harness import Case, Config, Run, Setup
+from bench.peers import evolution
+
+CHUNK_BYTES = 16 << 20
+PEERS = {"EvoTorch PGPE": evolution.evotorch_pgpe, "evosax Open_ES": evolution.evosax_open_es}
+
+
+def generation(center: Tensor, losses: Tensor) -> Run:
+    params, members = [center.requires_grad_()], len(losses)
+    optimizer = zogx.optim.Adam(params, 0.01, sigma=0.1, num_samples=members // 2, shaping="rank")
+    chunk = max(CHUNK_BYTES // center.nbytes // 2, 1) * 2
+
+    def run() -> None:
+        population = optimizer.ask()
+        for start in range(0, members, chunk):
+            population.stack(start, min(start + chunk, members))
+        optimizer.tell(losses)
+
+    return run
+
+
+def on_problem(make: Callable[[Tensor, Tensor], Run], count: int, members: int) -> Setup:
+    def setup(config: Config) -> Run:
+        center = torch.zeros(config.size(count), device=config.device)
+        return make(center, torch.randn(members, device=config.device))
+
+    return setup
+
+
+def adam_tell(x: Tensor, losses: Tensor) -> Run:
+    optimizer = zogx.optim.Adam([x.requires_grad_()], 1e-3, sigma=0.1, weight_decay=0.01)
+    return lambda: (optimizer.ask(), optimizer.tell(losses))
+
+
+def on_mlp(make: Callable[[nn.Module, Tensor], Run]) -> Setup:
+    def setup(config: Config) -> Run:
+        width = config.size(1024)
+        layers = nn.Linear(256, width), nn.Linear(width, width), nn.Linear(width, 16)
+        model = nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
+        x = torch.randn(256, 256, device=config.device)
+        return torch.no_grad()(make(model.to(config.device), x))
+
+    return setup
+
+
+def low_rank_call(model: nn.Module, x: Tensor) -> Run:
+    optimizer = zogx.optim.SGD(model.parameters(), 0.1, sigma=0.01, num_samples=128, low_rank=1)
+    return lambda: optimizer.ask().call(model, x)
+
+
+def cases(device: torch.device) -> Iterator[Case]:
+    for label, count, members, target in (("1M", 10**6, 128, 8), ("10,000", 10**4, 1024, 4)):
+        peers = {name: on_problem(make, count, members) for name, make in PEERS.items()}
+        ours, name = on_problem(generation, count, members), f"{label} x {members:,} members"
+        targets = dict.fromkeys(peers, float(target))
+        yield Case(f"generation, {name}", ours, peers, targets, weigh=members == 128)
+    ours, fewer = on_problem(generation, 10**6, 1280), on_problem(generation, 10**6, 128)
+    yield Case("generation, 1M x 1,280 members", ours, {"128 members": fewer}, weigh=True)
+
+    adamw = {"normal_, mul_, AdamW": on_problem(lambda x, _: evolution.fused_adamw(x), 2**24, 2)}
+    ours = on_problem(adam_tell, 2**24, 2)
+    yield Case("Adam tell, 16M x 1 direction", ours, adamw, dict.fromkeys(adamw, 3), 6 * 2**26)
+
+    plain = {"batched inference": on_mlp(lambda model, x: lambda: model(x))}
+    name = "call, low_rank=1, MLP x 256 members"
+    yield Case(name, on_mlp(low_rank_call), plain, dict.fromkeys(plain, 0.8))

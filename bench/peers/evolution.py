@@ -1,0 +1,58 @@
+"""A generation of other evolution strategies: ask, the population in memory, and tell."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from bench.harness import Run
+
+
+def evotorch_pgpe(center: Tensor, losses: Tensor) -> Run:
+    """Its class, which reuses the population's memory, with sigma fixed as zogx has it."""
+    import logging
+
+    import evotorch
+
+    logging.getLogger("evotorch").setLevel(logging.ERROR)
+    problem = evotorch.Problem(
+        "min", lambda _: losses, solution_length=len(center), initial_bounds=(-1, 1),
+        vectorized=True, device=center.device, store_solution_stats=False,
+    )  # fmt: skip
+    searcher = evotorch.algorithms.PGPE(
+        problem, popsize=len(losses), center_learning_rate=0.01, stdev_learning_rate=0.0,
+        stdev_init=0.1, optimizer="adam", center_init=center,
+    )  # fmt: skip
+    searcher.step()  # the first one only asks
+    return searcher.step
+
+
+def evosax_open_es(center: Tensor, losses: Tensor) -> Run:
+    import jax
+    import optax
+    from evosax.algorithms import Open_ES
+
+    mean, fitness = (jax.numpy.asarray(t.cpu().numpy()) for t in (center, losses))
+    strategy = Open_ES(len(losses), mean, optimizer=optax.adam(0.01))
+    settings, key = strategy.default_params, jax.random.key(0)
+    state = strategy.init(key, mean, settings)
+    # Apart, or the compiler could drop a population that no objective reads.
+    ask, tell = jax.jit(strategy.ask), jax.jit(strategy.tell)
+
+    def run() -> None:
+        nonlocal state
+        population, state = ask(key, state, settings)
+        state, _ = jax.block_until_ready(tell(key, population, fitness, state, settings))
+
+    return run
+
+
+def fused_adamw(x: Tensor) -> Run:
+    optimizer, gradient = torch.optim.AdamW([x], 1e-3, fused=True), torch.empty_like(x)
+    x.grad = gradient
+
+    def run() -> None:
+        gradient.normal_().mul_(0.5)
+        optimizer.step()
+
+    return run
