@@ -38,6 +38,12 @@ format: $(VENV)/.extra-lint
 	$(PY) -m ruff format .
 	$(VENV)/bin/clang-format -i $(NATIVE)
 
+# One wheel on the CPU build, the oldest and the newest torch, and then the sdist and a git URL.
+RELEASE ?= torch==2.13.0 torch==2.10.0 torch
+release-check: $(TOOLS)
+	$(PIP) build
+	$(PY) tests/release.py $(RELEASE)
+
 # For a GPU machine. It uses $(PYTHON) and its packages as they are, and needs no network.
 GPU_ARCHITECTURE = $(shell $(PYTHON) -c 'import torch; print("%d%d" % torch.cuda.get_device_capability())')
 SANITIZED := tests/test_stream.py tests/test_noise.py tests/optim/test_kernels.py

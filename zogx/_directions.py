@@ -32,17 +32,17 @@ class Directions:
 
     def factors(self, matrix: Tensor, leaf: int, start: int, stop: int) -> list[Tensor]:
         """A and B transposed, each as [direction, rank, length]."""
-        pair = [self._empty_factor(matrix, axis, stop - start) for axis in (0, 1)]
+        shapes = [(stop - start, self.rank or 0, length) for length in matrix.shape]
+        pair = [matrix.new_empty(shape, dtype=torch.float32) for shape in shapes]
         for factor, purpose in zip(pair, (_LEFT, _RIGHT)):
             self._draw_factor(factor, purpose, leaf, start)
         return pair
 
-    def member_factors(
-        self, matrix: Tensor, leaf: int, scale: float, members: range
-    ) -> list[Tensor]:
-        """Likewise by member, with A times `scale` and the member's sign."""
-        pair = [self._empty_factor(matrix, axis, len(members)) for axis in (0, 1)]
-        (left, right), first, sides = pair, members.start - self.method.baseline, self.method.sides
+    def write_member_factors(
+        self, pair: Sequence[Tensor], leaf: int, scale: float, start: int
+    ) -> None:
+        """Likewise for the members from `start` on, with A times `scale` and the member's sign."""
+        (left, right), first, sides = pair, start - self.method.baseline, self.method.sides
         if first < 0:
             left[0], right[0] = 0, 0
             left, right, first = left[1:], right[1:], 0
@@ -52,11 +52,6 @@ class Directions:
             self._draw_factor(right[1::2], _RIGHT, leaf, first // 2 + 1)
         elif sides == 2:
             right[1::2] = right[:-1:2]
-        return pair
-
-    def _empty_factor(self, matrix: Tensor, axis: int, count: int) -> Tensor:
-        shape = count, self.rank or 0, matrix.shape[axis]
-        return torch.empty(shape, dtype=torch.float32, device=matrix.device)
 
     def _draw_factor(
         self,

@@ -123,6 +123,19 @@ def test_call_shares_dropout_masks_across_chunks(device):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_calls_reuse_their_memory_unless_an_output_holds_it(device):
+    model, addresses = nn.Linear(2, 3).to(device), []
+    model.forward = lambda: (
+        addresses.append(torch._C._functorch.get_unwrapped(model.bias).data_ptr()) or model.bias
+    )
+    population = zogx.optim.SGD(model.parameters(), 0.1, sigma=0.1, num_samples=3).ask()
+    held = [population.call(model, (), start=start, stop=start + 2) for start in (0, 2, 4)]
+    assert_bits(torch.cat(held), population.stack()[1])
+    del held
+    population.call(model, (), stop=2)
+    assert addresses[3] == addresses[2] or device.type == "cuda"
+
+
 def test_chunks_bound_the_memory_by_default(device, monkeypatch):
     monkeypatch.setitem(batched._CHUNK_BYTES, device.type, 10_000)
     model, sizes = nn.Linear(10, 30, bias=False).to(device), []

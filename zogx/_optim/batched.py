@@ -13,16 +13,19 @@ from torch.utils import _pytree
 from zogx import _checks, _tree
 from zogx._directions import Directions
 from zogx._optim import low_rank
+from zogx._optim.scratch import Lease, Scratch
 from zogx._optim.update import Group
 
 _CHUNK_BYTES = {"cpu": 64 << 20, "cuda": 1 << 30}
 
 
-def stack(directions: Directions, groups: Sequence[Group], members: range) -> dict[int, Tensor]:
+def stack(
+    directions: Directions, groups: Sequence[Group], members: range, lease: Lease
+) -> dict[int, Tensor]:
     """By leaf."""
     stacked: dict[int, Tensor] = {}
     for params, leaves, sigma in groups:
-        out = [param.new_empty((len(members), *param.shape)) for param in params]
+        out = [lease.empty((len(members), *p.shape), p.dtype, p.device) for p in params]
         if members:
             directions.write(out, params, leaves, sigma, members.start)
         stacked.update(zip(leaves, out))
@@ -78,6 +81,7 @@ def call(
     groups: Sequence[Group],
     members: range,
     chunk_size: int | None,
+    scratch: Scratch,
     seeded: Callable[[], contextlib.AbstractContextManager[None]],
 ) -> Any:
     if not isinstance(model, nn.Module):
@@ -106,10 +110,11 @@ def call(
     outputs: list[Tensor] = []
     for at in range(0, len(members), chunk_size):
         part = members[at : at + chunk_size]
-        with seeded():  # anew for each chunk, so that all members share their dropout masks
+        # Seeded anew for each chunk, so that all members share their dropout masks.
+        with scratch.lease() as lease, seeded():
             result = torch.vmap(run, randomness="same")(
-                list(stack(directions, full, part).values()),
-                low_rank.member_factors(directions, thin, part),
+                list(stack(directions, full, part, lease).values()),
+                low_rank.member_factors(directions, thin, part, lease),
                 inputs.part(at, at + len(part)),
             )
         if len(part) == len(members):

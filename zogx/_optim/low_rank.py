@@ -9,19 +9,24 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C import _functorch
 from torch.utils import _pytree
 
 from zogx._directions import Directions
+from zogx._optim.scratch import Lease
 from zogx._optim.update import Group
 
 
-def member_factors(directions: Directions, groups: Sequence[Group], members: range) -> list[Tensor]:
+def member_factors(
+    directions: Directions, groups: Sequence[Group], members: range, lease: Lease
+) -> list[Tensor]:
     """For each matrix, a left and a right [member, rank, length] whose product is its change."""
-    factors = []
+    factors, rank = [], directions.rank or 0
     for params, leaves, sigma in groups:
-        scale = sigma / math.sqrt(directions.rank or 1)
         for matrix, leaf in zip(params, leaves):
-            pair = directions.member_factors(matrix, leaf, scale, members)
+            shapes = [(len(members), rank, length) for length in matrix.shape]
+            pair = [lease.empty(shape, torch.float32, matrix.device) for shape in shapes]
+            directions.write_member_factors(pair, leaf, sigma / math.sqrt(rank), members.start)
             factors += [factor.to(matrix.dtype) for factor in pair]
     return factors
 
@@ -71,14 +76,22 @@ def _transposed(m: Matrix, dim0: int = 0, dim1: int = 1) -> Matrix | None:
     return Matrix(m.base.t(), m.right, m.left) if (dim0 - dim1) % 2 else None
 
 
-def _add(total: Tensor, term: Tensor) -> Tensor:
-    """In place, unless only the term differs from member to member."""
-    return total.add_(term) if torch._C._functorch.is_batchedtensor(total) else total + term
+def _corrected(total: Tensor, shares: Tensor, factor: Tensor) -> Tensor:
+    """total + shares @ factor, in place where each member has a total of its own."""
+    level = _functorch.maybe_get_level(factor)
+    if len(factor) > 1 or not (
+        level == _functorch.maybe_get_level(total) == _functorch.current_level()
+    ):
+        return total + shares @ factor
+    # At rank 1 it is one pass, for which vmap has no rule.
+    out, own, row = (_members_first(tensor, level) for tensor in (total, shares, factor))
+    out.addcmul_(own, row.view(len(row), *[1] * (out.ndim - 2), -1))
+    return total
 
 
-def _combine(shares: Tensor, factor: Tensor) -> Tensor:
-    """shares @ factor. A batch of matmuls is slow to do what is a product at rank 1."""
-    return shares * factor[0] if len(factor) == 1 else shares @ factor
+def _members_first(tensor: Tensor, level: int) -> Tensor:
+    plain, axis = _functorch._unwrap_batched(tensor, level)
+    return plain.movedim(axis, 0) if axis else plain
 
 
 def _is_plain(*values: Any) -> bool:
@@ -89,7 +102,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if not isinstance(weight, Matrix) or not _is_plain(input, bias):
         return None
     shares = F.linear(input, weight.right)
-    out = _add(F.linear(input, weight.base), _combine(shares, weight.left))
+    out = _corrected(F.linear(input, weight.base), shares, weight.left)
     return out if bias is None else out.add_(bias)
 
 
@@ -110,8 +123,8 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **keywords: Any) -> Tensor
 def _embedding(input: Tensor, weight: Matrix, **keywords: Any) -> Tensor | None:
     if keywords.get("max_norm") is not None:
         return None
-    correction = _combine(F.embedding(input, weight.left.t()), weight.right)
-    return _add(F.embedding(input, weight.base), correction)
+    shares = F.embedding(input, weight.left.t())
+    return _corrected(F.embedding(input, weight.base), shares, weight.right)
 
 
 _THIN: dict[Any, Callable[..., Tensor | None]] = {

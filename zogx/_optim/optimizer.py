@@ -24,6 +24,7 @@ from zogx._optim.population import Population
 from zogx._optim.ranks import Alone, Together
 from zogx._optim.records import Layout
 from zogx._optim.rules import Rule
+from zogx._optim.scratch import Scratch
 from zogx._optim.update import Update
 from zogx._resolution import ResolutionCheck
 
@@ -58,6 +59,7 @@ class Optimizer(torch.optim.Optimizer):
 
         self._options, self._step = options, 0
         self._keeper = Keeper() if memory == "copy" else None
+        self._scratch = Scratch()
         self._ranks = Alone() if process_group is None else Together(process_group, parallel)
         self._seed = self._ranks.first(draw_seed() if seed is None else seed)
         self._journal = journal if self._ranks.rank == 0 else None
@@ -102,7 +104,14 @@ class Optimizer(torch.optim.Optimizer):
         directions = Directions(options.estimator, seed, options.distribution, options.low_rank)
         local = self._ranks.local(options.members)
         self._pending = Population(
-            params, groups, directions, options.members, local, torch_seed, self._keeper
+            params,
+            groups,
+            directions,
+            options.members,
+            local,
+            torch_seed,
+            self._keeper,
+            self._scratch,
         )
         return self._pending
 
@@ -258,7 +267,8 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError("an optimizer with a log or a group cannot be copied; use state_dict()")
         names = "_options _seed _step _parallel _ranks _journal _logs _resolution _agreed"
         own = {name: getattr(self, name) for name in names.split()}
-        return {**super().__getstate__(), **own, "_keeper": self._keeper and Keeper()}
+        buffers = {"_keeper": self._keeper and Keeper(), "_scratch": Scratch()}
+        return {**super().__getstate__(), **own, **buffers}
 
     def _outside_members(self, action: str) -> None:
         if self._pending is not None:

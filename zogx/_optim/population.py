@@ -14,6 +14,7 @@ from zogx._directions import Directions
 from zogx._optim import batched
 from zogx._optim.inference import perturbing_reads
 from zogx._optim.keeper import Keeper
+from zogx._optim.scratch import Lease, Scratch
 from zogx._optim.update import Group
 
 
@@ -43,11 +44,13 @@ class Population:
         local: range,
         torch_seed: int,
         keeper: Keeper | None,
+        scratch: Scratch,
     ) -> None:
         self.seed = directions.seed
         self.local = local
         self._params, self._groups, self._directions = params, groups, directions
         self._members, self._torch_seed, self._keeper = members, torch_seed, keeper
+        self._scratch = scratch
         self._generators = _ambient.generators_for(params)
         self._stale = self._inside = False
 
@@ -87,7 +90,7 @@ class Population:
         """
         self._check("stack()")
         members = self._range(start, stop)
-        out = batched.stack(self._directions, self._groups, members)
+        out = batched.stack(self._directions, self._groups, members, Lease([]))
         return [
             out[leaf] if leaf in out else param.detach().expand(len(members), *param.shape)
             for leaf, param in enumerate(self._params)
@@ -129,7 +132,14 @@ class Population:
         inputs = batched.Inputs(args, kwargs, len(members), _checks.flag("shared", shared))
         with torch.no_grad():
             return batched.call(
-                model, inputs, self._directions, self._groups, members, chunk_size, self._seeded
+                model,
+                inputs,
+                self._directions,
+                self._groups,
+                members,
+                chunk_size,
+                self._scratch,
+                self._seeded,
             )
 
     def _check(self, action: str) -> None:

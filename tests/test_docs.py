@@ -1,0 +1,59 @@
+"""Every example in the docstrings and the manual runs, and the public names are the listed ones."""
+
+import doctest
+import inspect
+import pkgutil
+import re
+
+import pytest
+import torch
+
+import zogx
+from tests.helpers import ROOT
+from zogx._optim.optimizer import Optimizer
+from zogx._optim.population import Population
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODULES = [zogx, zogx.diff, zogx.hook, zogx.nn, zogx.optim]
+
+
+def public():
+    found = {getattr(module, name) for module in MODULES for name in module.__all__} | {Population}
+    for owner in (Optimizer, Population, zogx.nn.ZeroOrderGradientModule):
+        found |= {v for name, v in vars(owner).items() if name[0] != "_" and inspect.isfunction(v)}
+    return sorted((v for v in found if not inspect.ismodule(v)), key=lambda v: v.__qualname__)
+
+
+def snippets(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("thing", public(), ids=lambda thing: thing.__qualname__)
+def test_each_public_docstring_has_an_example_that_runs(thing, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"torch": torch, "zogx": zogx}
+    test = doctest.DocTestParser().get_doctest(thing.__doc__, names, thing.__qualname__, None, None)
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted and not failed
+    assert re.search(rf"\b{thing.__name__}\b", (ROOT / "docs/api.md").read_text())
+
+
+@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+def test_the_manuals_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(snippets(page)), str(page), "exec"), names := {})
+    assert names["zogx"] is zogx
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
+
+
+def test_no_other_name_is_public():
+    for module in MODULES:
+        assert {name for name in vars(module) if name[0] != "_"} == set(module.__all__)
+    files = {info.name for info in pkgutil.iter_modules(zogx.__path__) if info.name[0] != "_"}
+    assert files - {"libzogx_cuda"} == {"diff", "hook", "nn", "optim"}
+    assert (ROOT / "zogx/py.typed").exists()

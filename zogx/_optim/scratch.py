@@ -1,0 +1,53 @@
+"""Memory for a chunk of members, reused: on the CPU, fresh pages cost more than their noise."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+_KEPT_BYTES = 128 << 20
+
+
+class Lease:
+    """Hands out the tensors of the lease before it again, as long as the requests are the same."""
+
+    def __init__(self, earlier: list[Tensor]) -> None:
+        self._earlier = earlier[::-1]
+        self.tensors: list[Tensor] = []
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        if device.type != "cpu":  # torch's own allocator keeps a GPU's memory
+            return torch.empty(shape, dtype=dtype, device=device)
+        if self._earlier and (self._earlier[-1].shape, self._earlier[-1].dtype) == (shape, dtype):
+            self.tensors.append(self._earlier.pop())
+        else:
+            self._earlier.clear()
+            with torch.inference_mode(False):
+                self.tensors.append(torch.empty(shape, dtype=dtype, device=device))
+        return self.tensors[-1].detach()  # an alias, which counts as a use while anything holds it
+
+
+def _is_unshared(tensor: Tensor) -> bool:
+    # The two uses are the tensor's own, and that of the storage object which is asked.
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2
+
+
+class Scratch:
+    def __init__(self) -> None:
+        self._free: list[list[Tensor]] = []  # one set for each thread that is at work
+
+    @contextlib.contextmanager
+    def lease(self) -> Iterator[Lease]:
+        try:
+            earlier = self._free.pop()
+        except IndexError:
+            earlier = []
+        # An output, or a hook, may have kept a view.
+        lease = Lease(earlier if all(map(_is_unshared, earlier)) else [])
+        del earlier
+        yield lease
+        if sum(tensor.nbytes for tensor in lease.tensors) <= _KEPT_BYTES:
+            self._free.append(lease.tensors)
