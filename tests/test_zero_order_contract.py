@@ -119,6 +119,14 @@ def test_the_callers_tensors_are_not_written(x):
     assert x._version == version
 
 
+def test_an_objective_that_moves_its_points_as_cudnn_does(x):
+    def gradient(f):
+        torch.manual_seed(1)
+        return torch.autograd.grad(zogx.zero_order(num_samples=200)(f)(x), x)
+
+    assert_bits(gradient(lambda x: x.set_(x.clone()).sum()), gradient(torch.sum))
+
+
 def test_containers_and_the_output_may_change_afterwards(x):
     f = zogx.zero_order("rademacher", "forward", num_samples=3)(lambda x, b: x[0] * b.pop("slope"))
     batch = {"slope": 4.0}

@@ -27,17 +27,22 @@ struct Add {
   ZOGX_INLINE C apply(C x, C sum, C&, C&) const { return x + sum; }
 };
 
-// x - rate * direction, where a rate of zero keeps even the sign of a zero.
+// An infinite element, such as a mask, is left as it is, and so never turns into a NaN.
 template <class C>
-ZOGX_INLINE C descend(C x, C rate, C direction) {
-  const C moved = fused(-rate, direction, x);
-  return rate == 0 ? x : moved;
+ZOGX_INLINE C if_finite(C x, C then, C otherwise) {
+  return x - x == 0 ? then : otherwise;
 }
 
-// Without decay an infinite element, such as a mask, must not turn into 0 * inf.
+// from - rate * direction, where a rate of zero keeps even the sign of a zero.
+template <class C>
+ZOGX_INLINE C descend(C x, C from, C rate, C direction) {
+  const C moved = fused(-rate, direction, from);
+  return if_finite(x, rate == 0 ? from : moved, x);
+}
+
 template <class C>
 ZOGX_INLINE C with_decay(C gradient, C decay, C x) {
-  const C decayed = fused(decay, x, gradient);
+  const C decayed = if_finite(x, fused(decay, x, gradient), gradient);
   return decay == 0 ? gradient : decayed;
 }
 
@@ -48,7 +53,7 @@ struct Sgd {
   C lr, decay;
   ZOGX_INLINE explicit Sgd(const double* c) : lr(C(c[0])), decay(C(c[1])) {}
   ZOGX_INLINE C apply(C x, C gradient, C&, C&) const {
-    return descend(x, lr, with_decay(gradient, decay, x));
+    return descend(x, x, lr, with_decay(gradient, decay, x));
   }
 };
 
@@ -60,7 +65,7 @@ struct Momentum {
   ZOGX_INLINE explicit Momentum(const double* c) : lr(C(c[0])), decay(C(c[1])), momentum(C(c[2])) {}
   ZOGX_INLINE C apply(C x, C gradient, C& velocity, C&) const {
     velocity = fused(momentum, velocity, with_decay(gradient, decay, x));
-    return descend(x, lr, velocity);
+    return descend(x, x, lr, velocity);
   }
 };
 
@@ -82,7 +87,7 @@ struct Adam {
   ZOGX_INLINE C apply(C x, C gradient, C& mean, C& square) const {
     mean = fused(beta1, mean, rest1 * gradient);
     square = fused(beta2, square, (rest2 * gradient) * gradient);
-    return descend(x * shrink, rate, mean / fused(root(square), correction, eps));
+    return descend(x, x * shrink, rate, mean / fused(root(square), correction, eps));
   }
 };
 

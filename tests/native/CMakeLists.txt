@@ -1,2 +1,3 @@
 add_executable(run_jobs run_jobs.cpp)
 target_link_libraries(run_jobs PRIVATE zogx_cpu)
+add_executable(words words.cpp)

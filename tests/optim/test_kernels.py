@@ -1,5 +1,6 @@
 """The update and stack kernels, against torch's optimizers and the reference's bits."""
 
+import itertools
 import math
 
 import numpy as np
@@ -133,6 +134,6 @@ def test_small_updates_are_not_rounded_away(device, dtype, start):
 
 def test_an_infinite_weight_stays_as_it_is(device):
     x = torch.nn.Parameter(torch.tensor([-math.inf, 1.0], device=device))
-    for kind in (zogx.optim.SGD, zogx.optim.Adam):
-        kind([x], 0.1, sigma=0.1).step(lambda: x[1])
-    assert x[0] == -math.inf and x[1] < 1
+    for kind, decay in itertools.product((zogx.optim.SGD, zogx.optim.Adam), (0, 0.1, 10)):
+        kind([x], 0.1, sigma=0.1, weight_decay=decay).step(lambda: x[1])
+    assert x[0] == -math.inf and -9 < x[1] < 1

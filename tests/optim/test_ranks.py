@@ -4,7 +4,9 @@ import datetime
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -83,6 +85,12 @@ def scenarios(rank, device, folder):
     results["settings"] = error_of(fresh(num_samples=1 + (rank == 1))[1].ask)
     results["lr"] = error_of(lambda: fresh(lr=0.1 * (1 + rank))[1].step(lambda: 1.0))
 
+    params, optimizer = fresh(momentum=0.5)
+    with mock.patch("torch.zeros", side_effect=MemoryError) if rank == 1 else nullcontext():
+        results["moments"] = error_of(lambda: optimizer.step(params[0].sum))
+    optimizer.param_groups[0]["sigma"] = -1 if rank == 1 else 0.1
+    results["ask"] = error_of(lambda: optimizer.step(params[0].sum))
+
     from torch.distributed.tensor import distribute_module, init_device_mesh
 
     sharded = distribute_module(torch.nn.Linear(2, 2), init_device_mesh("cpu", (world.size(),)))
@@ -150,6 +158,7 @@ def test_one_ranks_error_is_everyones_and_the_step_can_be_repeated(ranks, device
     assert ranks[0]["log"].startswith("FileExistsError")
     assert ranks[0]["unwritable"][0].startswith("FileNotFoundError")
     for rank in ranks[::2]:
+        assert "rank(s) [1]" in rank["moments"] and "failed on rank(s) [1]" in rank["ask"]
         assert "failed on rank(s) [1]" in rank["closure"] and "rank(s) [1]" in rank["tell"]
     for rank in ranks[1:]:
         assert "failed on rank(s) [0]" in rank["log"] and "rank(s) [0]" in rank["unwritable"][0]

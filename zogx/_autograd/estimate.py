@@ -100,7 +100,6 @@ class Estimate:
                 )
             return project(output)
 
-        views: list[tuple[Tensor, ...]] = []
         for start in range(done, members, points.rows):
             stop = min(start + points.rows, members)
             block = points.make(start, stop)  # a custom sampler draws from the caller's state
@@ -109,8 +108,8 @@ class Estimate:
                     with _advice_on_vmap():
                         losses[start:stop] = torch.vmap(evaluate, randomness="same")(*block)
                 else:
-                    views = views or list(zip(*(rows.unbind() for rows in block)))
-                    _record(losses, start, views[: stop - start], evaluate)
+                    # New views each time: cuDNN's recurrent layers point theirs elsewhere.
+                    _record(losses, start, list(zip(*(rows.unbind() for rows in block))), evaluate)
             points.absorb(losses, stop)
         return losses
 

@@ -92,11 +92,8 @@ class Optimizer(torch.optim.Optimizer):
         """
         if self._pending is not None:
             return self._pending
+        self._agree()
         params, options = all_of(self.param_groups), self._options
-        if not self._agreed:
-            facts = self._rule.name, options, self._parallel, self._seed, self._step
-            self._ranks.agree({"settings": facts, "weights": fingerprint(params)})
-            self._agreed = True
         groups = live_groups(self.param_groups, self._rule)
         self._check_resolution(on_gpu=False)
         seed, _ = _native.library.step_seeds(self._seed, self._step, 0)
@@ -149,21 +146,30 @@ class Optimizer(torch.optim.Optimizer):
             )
         self._outside_members("tell()" if isinstance(closure, _Told) else "step()")
         asked = self._pending is not None
-        population = self.ask()
+        self._agree()
         try:
             # The weights are restored by the update itself, or else on the way out.
             with contextlib.ExitStack() as borrowed, torch.no_grad():
                 try:
+                    population = self.ask()
                     settings = self._settings(population)
+                    update = Update(self._rule, population._groups, settings, self.state)
                     self._prepare_log(population)
                     losses = self._evaluate(population, closure, borrowed)
                 except BaseException:
-                    self._ranks.fail(len(population))
+                    self._ranks.fail(self._options.members)
                     raise
-                return self._learn(population, settings, losses)
+                return self._learn(population, settings, update, losses)
         finally:
             if not asked:
                 self._move_on()
+
+    def _agree(self) -> None:
+        if not self._agreed:
+            facts = self._rule.name, self._options, self._parallel, self._seed, self._step
+            weights = fingerprint(all_of(self.param_groups))
+            self._ranks.agree({"settings": facts, "weights": weights})
+            self._agreed = True
 
     def _settings(self, population: Population) -> list[list[float]]:
         """As they are now, but with the sigma that the members were made with."""
@@ -192,7 +198,9 @@ class Optimizer(torch.optim.Optimizer):
                 losses.append(_losses.one_loss(closure()))
         return _losses.joined(losses)
 
-    def _learn(self, population: Population, settings: list[list[float]], own: Tensor) -> Tensor:
+    def _learn(
+        self, population: Population, settings: list[list[float]], update: Update, own: Tensor
+    ) -> Tensor:
         options, groups = self._options, population._groups
         facts = self._step, settings, [group.leaves for group in groups]
         losses = self._ranks.losses(own, len(population), facts)
@@ -208,7 +216,6 @@ class Optimizer(torch.optim.Optimizer):
                 " Nothing has changed. Scale the losses down, or pass shaping='rank'."
             )
         enabled &= fits
-        update = Update(self._rule, groups, settings, self.state)
 
         with _ambient.uninterrupted():
             with self._ranks.together() if self._logs else contextlib.nullcontext():
@@ -279,6 +286,7 @@ class Optimizer(torch.optim.Optimizer):
             self._pending._stale, self._pending = True, None
         if recheck and hasattr(self, "_ranks"):
             self._agreed = not isinstance(self._ranks, Together)
+            self._check_resolution(on_gpu=True)
 
     def _check_resolution(self, on_gpu: bool) -> None:
         if self._resolution.is_due(min(float(group["sigma"]) for group in self.param_groups)):
