@@ -90,10 +90,10 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--lora", type=int, metavar="RANK", help="train adapters only")
     parser.add_argument("--memory", choices=["inference", "copy"], default="inference")
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--samples", type=int, default=1, help="directions in a step")
-    parser.add_argument("--lr", type=float, help="by default 1e-6, or 3e-4 with --lora")
+    parser.add_argument("--lr", type=float, help="by default 6e-6, or 3e-4 with --lora")
     parser.add_argument("--sigma", type=float, help="by default 1e-3, or 1e-2 with --lora")
     parser.add_argument("--save-every", type=int, default=100)
     parser.set_defaults(out=Path("out/finetune"))
@@ -129,7 +129,7 @@ def main() -> None:
     trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
     optimizer = zogx.optim.SGD(
         trained.values(),
-        args.lr or (3e-4 if args.lora else 1e-6),
+        args.lr or (3e-4 if args.lora else 6e-6),
         sigma=args.sigma or (1e-2 if args.lora else 1e-3),
         num_samples=args.samples,
         distribution="rademacher",
