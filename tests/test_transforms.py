@@ -24,6 +24,7 @@ def test_every_operator_passes_opcheck(device):
         (_native.noise, [make(3), make(2, 2)], -5, None, 1, 0, [], []),
         (_native.perturb, [make(3)], [make(3)], 0, seed, 0.0, make(), 1, 1, [4], [9]),
         (_native.perturb, [make(3)], [], 5, None, 0.5, None, 1, 0, [], []),
+        (_native.perturb_one, make(3), make(3), 5, 0.5, 1, 0),
         (_native.accumulate, [make(3)], 5, None, [1.0, 2.0], None, 0, 2, [], [], False),
         (_native.accumulate, [make(3)], 0, seed, [], weights, 0, 0, [], [], True),
         (_native.stack, [make(4, 3)], [make(3)], 5, 0.5, 1, 4, True, 0, 0, [], [], []),

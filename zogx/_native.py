@@ -67,13 +67,14 @@ _select_instruction_set()
 cuda_problem = _load_cuda()
 
 _registrations = torch.library.Library("zogx", "IMPL")
-for _name in ("noise", "perturb", "accumulate", "stack", "update"):
+for _name in ("noise", "perturb", "perturb_one", "accumulate", "stack", "update"):
     torch.library.register_fake(f"zogx::{_name}", _trace, lib=_registrations)
     # They record no graph, and write to parameters in any grad mode.
     _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 
 noise = torch.ops.zogx.noise.default
 perturb = torch.ops.zogx.perturb.default
+perturb_one = torch.ops.zogx.perturb_one.default
 accumulate = torch.ops.zogx.accumulate.default
 stack = torch.ops.zogx.stack.default
 update = torch.ops.zogx.update.default

@@ -152,7 +152,10 @@ def perturb(
     try:
         if out is None:
             targets = [torch.empty_like(tensor) for tensor in tensors]
-        if tensors:
+        plain = key[1] is None and factor[1] is None and leaves is None and offsets is None
+        if plain and len(tensors) == 1:
+            _native.perturb_one(targets[0], tensors[0], key[0], factor[0], address[0], address[1])
+        elif tensors:
             _native.perturb(targets, [] if out is params else tensors, *key, *factor, *address)
     except Exception:
         _checks.kernel_operands("params", tensors)

@@ -33,6 +33,12 @@ void perturb(Tensors out, Tensors x, int64_t seed, MaybeTensor seed_at, double s
   run(call);
 }
 
+// The same for one tensor. A small one's time goes to passing arguments, and lists cost the most.
+void perturb_one(Tensor out, Tensor x, int64_t seed, double scale, int64_t sample,
+                 int64_t distribution) {
+  perturb({std::move(out)}, {std::move(x)}, seed, {}, scale, {}, sample, distribution, {}, {});
+}
+
 // out += sum of weights[k] * z[first_sample + k], or = if `assign`
 void accumulate(Tensors out, int64_t seed, MaybeTensor seed_at, std::vector<double> weights,
                 MaybeTensor weights_at, int64_t first_sample, int64_t distribution, Integers leaves,
@@ -107,6 +113,9 @@ STABLE_TORCH_LIBRARY(zogx, m) {
       "perturb(Tensor(a!)[] out, Tensor[] x, SymInt seed, Tensor? seed_at, float scale, "
       "Tensor? scale_at, SymInt sample, int distribution, int[] leaves, int[] offsets) -> ()");
   m.def(
+      "perturb_one(Tensor(a!) out, Tensor x, int seed, float scale, int sample, int distribution) "
+      "-> ()");
+  m.def(
       "accumulate(Tensor(a!)[] out, SymInt seed, Tensor? seed_at, float[] weights, "
       "Tensor? weights_at, SymInt first_sample, int distribution, int[] leaves, int[] offsets, "
       "bool assign) -> ()");
@@ -124,6 +133,7 @@ STABLE_TORCH_LIBRARY(zogx, m) {
 STABLE_TORCH_LIBRARY_IMPL(zogx, CompositeExplicitAutograd, m) {
   m.impl("noise", TORCH_BOX(&noise));
   m.impl("perturb", TORCH_BOX(&perturb));
+  m.impl("perturb_one", TORCH_BOX(&perturb_one));
   m.impl("accumulate", TORCH_BOX(&accumulate));
   m.impl("stack", TORCH_BOX(&stack));
   m.impl("update", TORCH_BOX(&update));

@@ -108,8 +108,7 @@ class Estimate:
                     with _advice_on_vmap():
                         losses[start:stop] = torch.vmap(evaluate, randomness="same")(*block)
                 else:
-                    # New views each time: cuDNN's recurrent layers point theirs elsewhere.
-                    _record(losses, start, list(zip(*(rows.unbind() for rows in block))), evaluate)
+                    _record(losses, start, points.one_by_one()[: stop - start], evaluate)
             points.absorb(losses, stop)
         return losses
 

@@ -27,12 +27,18 @@ def _rows_like(tensor: Tensor, rows: int) -> Tensor:
     return tensor.new_empty_strided((rows, *tensor.shape), (_padded(tensor), *layout.stride()))
 
 
+def _addresses(rows: list[tuple[Tensor, ...]]) -> list[int]:
+    return [view.data_ptr() for row in rows for view in row]
+
+
 class Points:
     def __init__(self, settings: Settings, variables: list[Tensor], rows: int) -> None:
         self.settings = settings
         self.variables = variables
         self.rows = min(rows, settings.method.members(settings.num_samples))
         self._buffers = [_rows_like(variable, self.rows) for variable in variables]
+        self._views: list[tuple[Tensor, ...]] = []
+        self._addresses: list[int] = []
 
     def make(self, start: int, stop: int) -> list[Tensor]:
         """For each variable, those members on axis 0, in memory that the next call reuses."""
@@ -41,6 +47,13 @@ class Points:
         self._fill(out, start)
         _native.mark_written(out)
         return out
+
+    def one_by_one(self) -> list[tuple[Tensor, ...]]:
+        """Views of each row. They are kept, unless moved: cuDNN's recurrent layers do that."""
+        if not self._views or self._addresses != _addresses(self._views):
+            self._views = list(zip(*(buffer.unbind() for buffer in self._buffers)))
+            self._addresses = _addresses(self._views)
+        return self._views
 
     def _fill(self, out: list[Tensor], start: int) -> None:
         raise NotImplementedError
@@ -70,7 +83,7 @@ class StreamPoints(Points):
         self._directions.write(out, self.variables, self._leaves, scale, start)
 
     def gradient(self, losses: Tensor, factor: Tensor) -> list[Tensor]:
-        self._buffers = []  # their memory can now hold the gradient
+        self._buffers, self._views = [], []  # their memory can now hold the gradient
         weights = self.settings.method.slopes(losses) * (factor * self.settings.spread)
         out = [torch.empty_like(variable) for variable in self.variables]
         seed, distribution = self._directions.seed, DISTRIBUTIONS[self._directions.distribution]
