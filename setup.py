@@ -68,8 +68,7 @@ def cuda_architectures() -> str:
 
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        self.folder = Path(os.environ.get("ZOGX_BUILD_DIR") or ROOT / "build/cmake").resolve()
-        self.folder /= sys.implementation.cache_tag
+        self.folder = ROOT / "build/cmake" / sys.implementation.cache_tag
         problem = self.build_cuda()
         if problem and os.environ.get("ZOGX_CUDA") == "1":
             sys.exit(f"ZOGX_CUDA=1 demands the CUDA kernels, but {problem}")
