@@ -38,7 +38,7 @@ def test_each_public_docstring_has_an_example_that_runs(thing, tmp_path, monkeyp
     assert re.search(rf"\b{thing.__name__}\b", (ROOT / "docs/api.md").read_text())
 
 
-@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_the_manuals_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(snippets(page)), str(page), "exec"), names := {})

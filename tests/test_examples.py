@@ -31,6 +31,7 @@ def test_black_box_layer(device, tmp_path):
     assert (tmp_path / "plot.png").exists()
 
 
+@pytest.mark.slow
 def test_control_alone_and_under_torchrun(tmp_path):
     alone = example("control.py", "CartPole-v1", "--out", tmp_path / "1")
     assert number("held-out return: #", alone) == 500
@@ -54,6 +55,7 @@ def test_control_with_an_mlp_normalisation_and_a_resume(tmp_path):
     assert curve[:2] == first and [steps for steps, _ in curve] == [3200, 6400, 9600, 12800]
 
 
+@pytest.mark.slow
 def test_swingup_resumes_to_the_same_bits(device, tmp_path):
     for name, generations, more in (("a", 6, []), ("b", 3, []), ("b", 6, ["--resume"])):
         options = "--device", device, "--members", 32, "--generations", generations
