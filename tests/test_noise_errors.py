@@ -167,6 +167,6 @@ def test_the_private_operators_guard_their_own_arguments(device):
         "reaches past the 2 x 2": lambda: update(factors=[a, a]),
         "factors has 1 entries": lambda: update(factors=[a]),
     }.items():
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises((ValueError, RuntimeError), match=message):  # by torch's version
             call()
     assert x.eq(1).all() and rows.eq(1).all()

@@ -63,6 +63,13 @@ def _trace(*arguments: Any) -> None:
                 )
 
 
+def raise_refusal(error: Exception, out_name: str = "out") -> None:
+    """Raises a ValueError if the error is an operator's refusal of its arguments."""
+    message, ending, _ = str(error).partition(". Nothing was written.")
+    if ending:
+        raise ValueError(message.replace("of out ", f"of {out_name} ") + ending) from None
+
+
 _select_instruction_set()
 cuda_problem = _load_cuda()
 

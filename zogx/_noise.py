@@ -105,8 +105,9 @@ def noise(
         out = [torch.empty_like(tensor) for tensor in tensors]
         if out:
             _native.noise(out, *key, *address)
-    except Exception:
+    except Exception as error:
         _checks.kernel_operands("like", tensors)
+        _native.raise_refusal(error)
         raise
     return rebuild(out)
 
@@ -157,9 +158,10 @@ def perturb(
             _native.perturb_one(targets[0], tensors[0], key[0], factor[0], address[0], address[1])
         elif tensors:
             _native.perturb(targets, [] if out is params else tensors, *key, *factor, *address)
-    except Exception:
+    except Exception as error:
         _checks.kernel_operands("params", tensors)
         _checks.kernel_operands("out", targets)
+        _native.raise_refusal(error)
         raise
     if out is None:
         return rebuild(targets)
@@ -214,8 +216,9 @@ def accumulate(
     try:
         if tensors:
             _native.accumulate(tensors, *key, *factors, *address, False)
-    except Exception:
+    except Exception as error:
         _checks.kernel_operands("out", tensors)
+        _native.raise_refusal(error)
         raise
     _native.mark_written(tensors)
     return out

@@ -15,11 +15,11 @@ using torch::stable::Tensor;
 using Tensors = std::vector<Tensor>;
 using Integers = std::vector<int64_t>;
 
-// Arrives in Python as a ValueError.
+// Newer releases of torch drop the exception's type, so zogx/_native.py knows it by its ending.
 template <class... Parts>
 [[noreturn]] __attribute__((cold, noinline)) void refuse(const Parts&... parts) {
   std::ostringstream message;
-  (message << ... << parts);
+  (message << ... << parts) << ". Nothing was written.";
   throw std::invalid_argument(message.str());
 }
 

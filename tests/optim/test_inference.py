@@ -132,7 +132,8 @@ def test_compiled_and_scripted_models_see_the_member(device, memory):
     layer, x = nn.Linear(20, 20).to(device), randn((2, 20), device=device)
     population = zogx.optim.SGD(layer.parameters(), 0.1, sigma=0.1, memory=memory).ask()
     expected = population.call(layer, x, shared=True)[1]
-    for model in (torch.compile(layer, backend="aot_eager"), torch.jit.script(layer)):
+    scripted = [torch.jit.script(layer)] if hasattr(torch.jit, "script") else []
+    for model in (torch.compile(layer, backend="aot_eager"), *scripted):
         with torch.no_grad():
             model(x)
             with population.member(1):

@@ -29,8 +29,7 @@ def check_writable(params: list[Tensor]) -> None:
         _native.accumulate(params, 0, None, [], None, 0, 0, [], [], False)
     except Exception as error:
         _checks.kernel_operands("the parameters", params)
-        if isinstance(error, ValueError):
-            raise ValueError(str(error).replace("of out ", "of the parameters ")) from None
+        _native.raise_refusal(error, "the parameters")
         raise
 
 
