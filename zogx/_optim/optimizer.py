@@ -37,6 +37,7 @@ class _Told(NamedTuple):
 
 class Optimizer(torch.optim.Optimizer):
     _rule: Rule
+    _agreed: bool
     _pending: Population | None = None
 
     def __init__(
@@ -65,8 +66,7 @@ class Optimizer(torch.optim.Optimizer):
         self._journal = journal if self._ranks.rank == 0 else None
         self._logs = bool(self._ranks.first(journal is not None))
         self._resolution = ResolutionCheck()
-        self._check_resolution(on_gpu=True)  # now, so that no step has to wait for the GPU
-        self._agreed = process_group is None
+        self._start_over()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, whose parameters are numbered after all others.
@@ -80,7 +80,8 @@ class Optimizer(torch.optim.Optimizer):
         """
         self._outside_members("add_param_group()")
         super().add_param_group(checked_group(param_group, self.defaults, self._rule))
-        self._move_on(recheck=True)
+        if hasattr(self, "_ranks"):  # torch's constructor comes here too, before there are any
+            self._start_over()
 
     def ask(self) -> Population:
         """Returns this step's members. Until ``tell``, it returns the same ones.
@@ -266,7 +267,7 @@ class Optimizer(torch.optim.Optimizer):
             self._seed, self._step, self._options = loaded.seed, loaded.step, loaded.options
             if self._journal:
                 self._journal.resume()
-            self._move_on(recheck=True)
+            self._start_over()
 
     def __getstate__(self) -> dict[str, Any]:
         self._outside_members("a copy of the optimizer")
@@ -281,12 +282,15 @@ class Optimizer(torch.optim.Optimizer):
         if self._pending is not None:
             self._pending._check(action)
 
-    def _move_on(self, recheck: bool = False) -> None:
+    def _move_on(self) -> None:
         if self._pending is not None:
             self._pending._stale, self._pending = True, None
-        if recheck and hasattr(self, "_ranks"):
-            self._agreed = not isinstance(self._ranks, Together)
-            self._check_resolution(on_gpu=True)
+
+    def _start_over(self) -> None:
+        """The parameters or the settings are new, so what was checked of them no longer holds."""
+        self._move_on()
+        self._agreed = not isinstance(self._ranks, Together)
+        self._check_resolution(on_gpu=True)  # now, so that no step has to wait for the GPU
 
     def _check_resolution(self, on_gpu: bool) -> None:
         if self._resolution.is_due(min(float(group["sigma"]) for group in self.param_groups)):
