@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx import _ambient, _checks
+from zogx import _ambient, _checks, _vmap
 from zogx._autograd.arguments import Arguments
 from zogx._autograd.points import Points, SampledPoints, StreamPoints
 from zogx._autograd.settings import Settings
@@ -106,7 +106,7 @@ class Estimate:
             with _ambient.forked(self._random.generators):
                 if self.settings.chunk_size is not None:
                     with _advice_on_vmap():
-                        losses[start:stop] = torch.vmap(evaluate, randomness="same")(*block)
+                        losses[start:stop] = _vmap.over_members(evaluate, *block)
                 else:
                     _record(losses, start, points.one_by_one()[: stop - start], evaluate)
             points.absorb(losses, stop)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-from zogx import _checks, _tree
+from zogx import _checks, _tree, _vmap
 from zogx._directions import Directions
 from zogx._optim import low_rank
 from zogx._optim.scratch import Lease, Scratch
@@ -112,7 +112,8 @@ def call(
         part = members[at : at + chunk_size]
         # Seeded anew for each chunk, so that all members share their dropout masks.
         with scratch.lease() as lease, seeded():
-            result = torch.vmap(run, randomness="same")(
+            result = _vmap.over_members(
+                run,
                 list(stack(directions, full, part, lease).values()),
                 low_rank.member_factors(directions, thin, part, lease),
                 inputs.part(at, at + len(part)),
