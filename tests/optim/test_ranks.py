@@ -183,11 +183,41 @@ def test_differences_are_noticed_by_all(ranks):
         assert "is a DTensor" in rank["dtensor"]
 
 
-def test_nccl(cuda, tmp_path):
+@pytest.fixture
+def nccl(cuda, tmp_path):
     dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
-    try:
-        assert_bits(
-            trained(SETTINGS["uneven"], cuda, dist.group.WORLD), trained(SETTINGS["uneven"], cuda)
-        )
-    finally:
-        dist.destroy_process_group()
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_nccl_uses_the_gpu_of_the_parameters(nccl):
+    last = torch.device("cuda", torch.cuda.device_count() - 1)
+    with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as all_gather:
+        found = trained(SETTINGS["uneven"], last, nccl)
+    assert {call.args[1].device for call in all_gather.call_args_list} == {last}
+    assert_bits(found, trained(SETTINGS["uneven"], last))
+
+
+def test_nccl_serves_parameters_on_the_cpu(nccl):
+    assert_bits(trained({}, "cpu", nccl), trained({}, "cpu"))
+
+
+class OnGpu3(torch.nn.Parameter):
+    device, is_cuda = torch.device("cuda:3"), True
+
+
+class SentError(Exception):
+    pass
+
+
+@pytest.mark.parametrize(("bound", "expected"), [(None, "cuda:3"), ("cuda:2", "cuda:2")])
+def test_a_group_without_a_cpu_backend_ignores_the_current_gpu(bound, expected, monkeypatch):
+    def send(tensor, device, **_):
+        raise SentError(torch.device(device))
+
+    group = mock.Mock(dist.ProcessGroup, bound_device_id=bound and torch.device(bound))
+    params = [torch.nn.Parameter(torch.ones(1)), OnGpu3(torch.ones(1), requires_grad=False)]
+    monkeypatch.setattr(dist, "get_backend_config", lambda _: "cuda:nccl")
+    monkeypatch.setattr(torch.Tensor, "to", send)
+    with pytest.raises(SentError, match=expected):
+        SGD(params, 0.1, sigma=0.1, process_group=group)

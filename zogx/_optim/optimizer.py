@@ -61,7 +61,11 @@ class Optimizer(torch.optim.Optimizer):
         self._options, self._step = options, 0
         self._keeper = Keeper() if memory == "copy" else None
         self._scratch = Scratch()
-        self._ranks = Alone() if process_group is None else Together(process_group, parallel)
+        self._ranks = (
+            Alone()
+            if process_group is None
+            else Together(process_group, parallel, all_of(self.param_groups))
+        )
         self._seed = self._ranks.first(draw_seed() if seed is None else seed)
         self._journal = journal if self._ranks.rank == 0 else None
         self._logs = bool(self._ranks.first(journal is not None))

@@ -50,13 +50,14 @@ class Alone:
 
 
 class Together(Alone):
-    def __init__(self, group: Any, parallel: str) -> None:
+    def __init__(self, group: Any, parallel: str, params: Sequence[Tensor]) -> None:
         if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise TypeError(
                 f"process_group is {_checks.describe(group)}; pass a group that this process"
                 " belongs to, such as torch.distributed.group.WORLD"
             )
         self._group, self._splits = group, parallel == "members"
+        self._params = params
         self.rank, self._size = group.rank(), group.size()
         self.stream = 0 if self._splits else self.rank
 
@@ -71,10 +72,18 @@ class Together(Alone):
     def local(self, members: int) -> range:
         return self._share(self.rank, members)
 
+    def _device(self) -> torch.device:
+        """Where the numbers travel from. Without `set_device`, every rank's current GPU is 0."""
+        if "cpu" in dist.get_backend_config(self._group):
+            return torch.device("cpu")
+        gpus = (param.device for param in self._params if param.is_cuda)
+        return self._group.bound_device_id or next(gpus, torch.device("cuda"))
+
     def _gather(self, numbers: Tensor | Sequence[float]) -> Tensor:
         """As [rank, number], on the CPU."""
-        device = "cpu" if "cpu" in dist.get_backend_config(self._group) else "cuda"
-        row = torch.as_tensor(numbers, dtype=torch.float64).to(device, non_blocking=device != "cpu")
+        device = self._device()
+        row = torch.as_tensor(numbers, dtype=torch.float64)
+        row = row.to(device, non_blocking=device.type != "cpu")
         table = row.new_empty((self._size, len(row)))
         dist.all_gather(list(table.unbind()), row, self._group)
         return table.cpu()
