@@ -12,6 +12,7 @@ from torch import Tensor
 from zogx import _ambient, _checks
 from zogx._autograd.arguments import Arguments, refuse_forward_mode
 from zogx._autograd.estimate import Estimate, as_value
+from zogx._autograd.relay import Relay
 from zogx._autograd.settings import Samplable, Sampler, Settings
 from zogx._noise import draw_seed
 from zogx._resolution import ResolutionCheck
@@ -26,24 +27,33 @@ def _refuse_vmap(*_: Any) -> NoReturn:
     )
 
 
+def _needs_relay(value: Tensor) -> bool:
+    return not value.is_cpu
+
+
 class _ZeroOrder(torch.autograd.Function):
     vmap = staticmethod(_refuse_vmap)
     jvp: Any = staticmethod(refuse_forward_mode)
 
     @staticmethod
-    def forward(estimate: Estimate, *tensors: Tensor) -> Tensor:
+    def forward(estimate: Estimate, relay: Relay, *tensors: Tensor) -> Tensor:
         return estimate.value(tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.estimate = inputs[0]
-        ctx.save_for_backward(*inputs[1:])
+        ctx.estimate, ctx.relay = inputs[0], inputs[1] if _needs_relay(output) else None
+        if ctx.relay is None:
+            ctx.save_for_backward(*inputs[2:])
+        else:
+            ctx.set_materialize_grads(False)  # the cotangent goes to the relay
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        gradients = _differentiate(ctx.estimate, cotangent, *tensors)
-        return None, *gradients, *[None] * (len(tensors) - len(gradients))
+        if ctx.relay is None:
+            gradients = _differentiate(ctx.estimate, cotangent, *ctx.saved_tensors)
+        else:
+            gradients = ctx.relay.collect()
+        return None, None, *gradients, *[None] * (len(ctx.needs_input_grad) - 2 - len(gradients))
 
 
 class _Gradient(torch.autograd.Function):
@@ -86,7 +96,10 @@ def call(
     if not arguments.leaves:
         with torch.no_grad():
             return as_value(functions[0](*args, **kwargs), settings.scalar_output)
-    return _ZeroOrder.apply(Estimate(settings, seed, arguments, functions, resolution), *tensors)
+    estimate = Estimate(settings, seed, arguments, functions, resolution)
+    relay = Relay(functools.partial(_differentiate, estimate))
+    value = _ZeroOrder.apply(estimate, relay, *tensors)
+    return relay.attach(value, tensors) if _needs_relay(value) else value
 
 
 def _positions(argnums: Sequence[int], count: int) -> list[int]:
