@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import json
 import platform
 import re
+import sys
 from pathlib import Path
 
 import torch
 
-from bench import evolution, flat, harness, kernels, language, report, zero_order
+from bench import evolution, flat, harness, kernels, language, llama, report, updates, zero_order
 from zogx import _native
 
-SUBJECTS = (kernels, zero_order, flat, evolution, language)
+SUBJECTS = (kernels, updates, zero_order, flat, evolution, language, llama)
 
 
 def hardware(device: torch.device) -> str:
@@ -29,6 +29,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regular expression for the names")
     parser.add_argument("--quick", action="store_true", help="small sizes, few rounds, no targets")
+    parser.add_argument("--check", action="store_true", help="the GPU check's cases, on any device")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--scale", type=float, help="multiplies the sizes")
@@ -39,7 +40,10 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     scale = args.scale or (1 / 64 if args.quick else 1)
     config = harness.Config(args.device, scale, rounds=3 if args.quick else 9)
-    cases = {case.name: case for subject in SUBJECTS for case in subject.cases(args.device)}
+    gpu = args.check or args.device.type == "cuda"
+    cases = {case.name: case for subject in SUBJECTS for case in subject.cases(gpu)}
+    if args.check:
+        cases = {name: case for name, case in cases.items() if case.in_check}
     if args.weigh:
         print(harness.weigh(cases[args.weigh[0]].contenders[args.weigh[1]], config))
         return
@@ -50,20 +54,25 @@ def main() -> None:
     title = f"{hardware(args.device)}; torch {torch.__version__}"
     title += "" if scale == 1 else f"; sizes times {scale:g}"
     print(title, flush=True)
+    args.out.mkdir(parents=True, exist_ok=True)
     results = []
-    for case in chosen:
+    for case, following in zip(chosen, [*chosen[1:], None]):
         if scale != 1:
             case.targets.clear()  # they hold for the sizes in the names
         results.append(harness.measure(case, config))
         print(report.table(results[-1]), flush=True)
+        report.save(results, title, args.out / "bench.json")
+        if case.shared and not (following and following.shared is case.shared):
+            case.shared.release()
+        harness.free_memory()
 
-    args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "bench.json").write_text(json.dumps({"title": title, "cases": results}, indent=1))
     try:
         report.plot(results, title, args.out / "bench.png")
     except ImportError:
         print("there is no plot, since matplotlib is missing")
     print(f"written to {args.out}")
+    if failed := [r["name"] for r in results if harness.problem(r["contenders"][harness.OURS])]:
+        sys.exit(f"zogx failed in: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A generation without its objective, an update, and a low-rank population's forward pass."""
+"""A generation without its objective, and a low-rank population's forward pass."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import zogx
 from bench.harness import Case, Config, Run, Setup
 from bench.peers import evolution
+from bench.updates import without_waiting
 
 CHUNK_BYTES = 16 << 20
 PEERS = {"EvoTorch PGPE": evolution.evotorch_pgpe, "evosax Open_ES": evolution.evosax_open_es}
@@ -17,7 +18,14 @@ PEERS = {"EvoTorch PGPE": evolution.evotorch_pgpe, "evosax Open_ES": evolution.e
 
 def generation(center: Tensor, losses: Tensor) -> Run:
     params, members = [center.requires_grad_()], len(losses)
-    optimizer = zogx.optim.Adam(params, 0.01, sigma=0.1, num_samples=members // 2, shaping="rank")
+    optimizer = zogx.optim.Adam(
+        params,
+        0.01,
+        sigma=0.1,
+        num_samples=members // 2,
+        shaping="rank",
+        nonfinite=without_waiting(losses),
+    )
     chunk = max(CHUNK_BYTES // center.nbytes // 2, 1) * 2
 
     def run() -> None:
@@ -37,11 +45,6 @@ def on_problem(make: Callable[[Tensor, Tensor], Run], count: int, members: int) 
     return setup
 
 
-def adam_tell(x: Tensor, losses: Tensor) -> Run:
-    optimizer = zogx.optim.Adam([x.requires_grad_()], 1e-3, sigma=0.1, weight_decay=0.01)
-    return lambda: (optimizer.ask(), optimizer.tell(losses))
-
-
 def on_mlp(make: Callable[[nn.Module, Tensor], Run]) -> Setup:
     def setup(config: Config) -> Run:
         width = config.size(1024)
@@ -58,7 +61,7 @@ def low_rank_call(model: nn.Module, x: Tensor) -> Run:
     return lambda: optimizer.ask().call(model, x)
 
 
-def cases(device: torch.device) -> Iterator[Case]:
+def cases(gpu: bool) -> Iterator[Case]:
     for label, count, members, target in (("1M", 10**6, 128, 8), ("10,000", 10**4, 1024, 4)):
         peers = {name: on_problem(make, count, members) for name, make in PEERS.items()}
         ours, name = on_problem(generation, count, members), f"{label} x {members:,} members"
@@ -67,9 +70,9 @@ def cases(device: torch.device) -> Iterator[Case]:
     ours, fewer = on_problem(generation, 10**6, 1280), on_problem(generation, 10**6, 128)
     yield Case("generation, 1M x 1,280 members", ours, {"128 members": fewer}, weigh=True)
 
-    adamw = {"normal_, mul_, AdamW": on_problem(lambda x, _: evolution.fused_adamw(x), 2**24, 2)}
-    ours = on_problem(adam_tell, 2**24, 2)
-    yield Case("Adam tell, 16M x 1 direction", ours, adamw, dict.fromkeys(adamw, 3), 6 * 2**26)
+    by_hand = {"plain torch": on_problem(evolution.plain_generation, 100, 32)}
+    ours, name = on_problem(generation, 100, 32), "generation, 100 x 32 members"
+    yield Case(name, ours, by_hand, dict.fromkeys(by_hand, 2), in_check=True)
 
     plain = {"batched inference": on_mlp(lambda model, x: lambda: model(x))}
     name = "call, low_rank=1, MLP x 256 members"

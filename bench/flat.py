@@ -34,7 +34,7 @@ def add_in_a_loop(model: nn.Module, update: Tensor) -> None:
         at += param.numel()
 
 
-def cases(device: torch.device) -> Iterator[Case]:
+def cases(gpu: bool) -> Iterator[Case]:
     for name, ours, peer, theirs in (
         (
             "get_flat_params",

@@ -1,7 +1,8 @@
-"""Times contenders in turn, and weighs each in a process of its own."""
+"""Times contenders in turn, and weighs them. One that fails is recorded, and the rest go on."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
 import gc
@@ -12,7 +13,8 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,28 @@ Run = Callable[[], Any]
 Setup = Callable[[Config], Run]  # raises ImportError if its peer is not installed
 
 
+def _allocated(config: Config) -> int:
+    return torch.cuda.memory_allocated() if config.device.type == "cuda" else 0
+
+
+class Shared:
+    """What is built once for all contenders of consecutive cases, such as a large model."""
+
+    def __init__(self, build: Callable[[Config], Any]) -> None:
+        self._build, self._built = build, None
+        self.gpu_bytes = 0  # counted in each contender's peak
+
+    def get(self, config: Config) -> Any:
+        if self._built is None:
+            before = _allocated(config)
+            self._built = self._build(config)
+            self.gpu_bytes = _allocated(config) - before
+        return self._built
+
+    def release(self) -> None:
+        self._built = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     name: str
@@ -45,6 +69,8 @@ class Case:
     weigh: bool = False
     threads: int | None = None
     rounds: int | None = None  # for a case so slow that the usual number would take too long
+    shared: Shared | None = None
+    in_check: bool = False  # whether the GPU check runs it
 
     @property
     def contenders(self) -> dict[str, Setup]:
@@ -66,42 +92,85 @@ def _summary(values: list[float]) -> dict[str, float]:
     return {"median": median, "low": low, "high": high}
 
 
+@contextlib.contextmanager
+def _recording_failure(entry: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        entry["missing"] = str(error)
+    except Exception as error:
+        traceback.print_exc()
+        entry["failed"] = f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def _start(case: Case, name: str, config: Config, entry: dict[str, Any]) -> tuple[Run, int]:
+    """Returns a warm run, and how many of it fill a round. On a GPU, it also weighs the run."""
+    on_gpu = config.device.type == "cuda"
+    torch.manual_seed(0)
+    if case.shared:
+        case.shared.get(config)
+    others = _allocated(config) - (case.shared.gpu_bytes if case.shared else 0)
+    run = case.contenders[name](config)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    run()  # compiles, and touches its memory
+    seconds = _clock(run, 1, config.device)
+    if on_gpu and case.weigh:
+        entry["bytes"] = torch.cuda.max_memory_allocated() - others
+    return run, math.ceil(0.01 * config.rounds / seconds)
+
+
+def _time(case: Case, config: Config, results: dict[str, dict[str, Any]]) -> dict[str, list[float]]:
+    """The seconds of each round, for the contenders that got through all of them."""
+    runs = {}
+    for name in case.contenders:
+        with _recording_failure(results[name]):
+            runs[name] = _start(case, name, config, results[name])
+
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(case.rounds or config.rounds):  # in turn, so a slow spell hits all alike
+        for name in list(times):
+            with _recording_failure(results[name]):
+                times[name].append(_clock(*runs[name], config.device))
+            if problem(results[name]):
+                del times[name], runs[name]
+    return times
+
+
+def problem(entry: dict[str, Any]) -> str:
+    """Why a contender has no result, or nothing if it has one."""
+    return next((f"{kind}: {entry[kind]}" for kind in ("missing", "failed") if kind in entry), "")
+
+
 def measure(case: Case, config: Config) -> dict[str, Any]:
     results: dict[str, dict[str, Any]] = {name: {} for name in case.contenders}
     threads = torch.get_num_threads()
     torch.set_num_threads(case.threads or threads)
-    runs = {}
-    for name, setup in case.contenders.items():
-        try:
-            torch.manual_seed(0)
-            run = setup(config)
-        except ImportError as error:
-            results[name]["missing"] = str(error)
-            continue
-        run()  # compiles, and touches its memory
-        runs[name] = run, math.ceil(0.01 * config.rounds / _clock(run, 1, config.device))
-
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(case.rounds or config.rounds):  # in turn, so a slow spell hits all alike
-        for name, (run, repeats) in runs.items():
-            times[name].append(_clock(run, repeats, config.device))
+    times = _time(case, config, results)
     torch.set_num_threads(threads)
-    runs.clear()
 
+    # Another process would have to build again what is shared.
+    weighs_apart = config.device.type == "cpu" and sys.platform == "linux" and not case.shared
     for name, seconds in times.items():
         results[name]["seconds"] = _summary(seconds)
         if name != OURS and OURS in times:
             results[name]["ratio"] = _summary([a / b for a, b in zip(seconds, times[OURS])])
             results[name]["target"] = case.targets.get(name)
-        if case.weigh and sys.platform == "linux":
-            results[name]["bytes"] = _weigh_apart(case, name, config)
+        if case.weigh and weighs_apart:
+            with _recording_failure(results[name]):
+                results[name]["bytes"] = _weigh_apart(case, name, config)
     return {"name": case.name, "moved": case.moved * config.scale, "contenders": results}
+
+
+def free_memory() -> None:
+    gc.collect()
+    with contextlib.suppress(RuntimeError):  # a broken context, which the next case reports
+        torch.cuda.empty_cache()
 
 
 def _weigh_apart(case: Case, name: str, config: Config) -> int:
     command = [sys.executable, "-m", "bench", "--weigh", case.name, name]
-    command += ["--device", str(config.device), "--scale", str(config.scale)]
-    command += ["--threads", str(torch.get_num_threads())]
+    command += ["--scale", str(config.scale), "--threads", str(torch.get_num_threads())]
     # With a fixed threshold, glibc gives large blocks back when they are freed.
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "131072"}
     return int(subprocess.check_output(command, env=environment, text=True).split()[-1])
@@ -117,17 +186,13 @@ def weigh(setup: Setup, config: Config) -> int:
     """The peak of a run, with all that its setup holds, beyond the code that a tiny run loads."""
     setup(dataclasses.replace(config, scale=config.scale / 1000))()
     gc.collect()
-    on_gpu = config.device.type == "cuda"
     trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
     trim(0)
-    before = torch.cuda.memory_allocated() if on_gpu else _resident("VmRSS")
+    before = _resident("VmRSS")
     run = setup(config)
     gc.collect()
     trim(0)
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    else:
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     run()
     run()
-    return (torch.cuda.max_memory_allocated() if on_gpu else _resident("VmHWM")) - before
+    return _resident("VmHWM") - before

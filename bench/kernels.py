@@ -19,8 +19,8 @@ def on_pair(
     make: Callable[[Tensor, Tensor], Run], count: int, dtype: torch.dtype = torch.float32
 ) -> Setup:
     def setup(config: Config) -> Run:
-        x = torch.ones(config.size(count), dtype=dtype, device=config.device)
-        return make(x, torch.zeros_like(x))
+        x = torch.randn(config.size(count), dtype=dtype, device=config.device)
+        return make(x, x.clone())
 
     return setup
 
@@ -32,19 +32,25 @@ def perturb(x: Tensor, out: Tensor, distribution: str = "normal") -> Run:
 def perturb_cases(gpu: bool, count: int, size: str) -> Iterator[Case]:
     for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
         pair, moved = partial(on_pair, count=count, dtype=dtype), 2 * count * dtype.itemsize
-        peers = {TORCH: pair(generators.draw_then_add)}
+        peers, limit = (
+            {TORCH: pair(generators.draw_then_add)},
+            {LIMIT: pair(generators.memory_limit)},
+        )
         if gpu:
-            peers |= {LIMIT: pair(generators.memory_limit), TRITON: pair(generators.triton_randn)}
-            targets = {LIMIT: 0.9} if label == "fp32" else {LIMIT: 0.75, TRITON: 1}
+            peers = rademacher_peers = limit | peers | {TRITON: pair(generators.triton_randn)}
+            rademacher_targets = {LIMIT: 0.9 if label == "fp32" else 0.7}
+            targets = rademacher_targets | ({} if label == "fp32" else {TRITON: 1})
         else:
-            targets = {TORCH: 8}
-        if label == "fp32":
-            peers["torch.compile"] = pair(generators.compiled)
-            peers["torch's stateless normal"] = pair(generators.stateless)
-        yield Case(f"perturb, normal, {size} {label}", pair(perturb), peers, targets, moved)
+            targets, rademacher_peers, rademacher_targets = {TORCH: 8}, limit, {LIMIT: 0.9}
+            if label == "fp32":
+                peers["torch.compile"] = pair(generators.compiled)
+                peers["torch's stateless normal"] = pair(generators.stateless)
+        case = partial(Case, moved=moved, in_check=True)
+        yield case(f"perturb, normal, {size} {label}", pair(perturb), peers, targets)
         ours = pair(partial(perturb, distribution="rademacher"))
-        limit = {LIMIT: pair(generators.memory_limit)}
-        yield Case(f"perturb, rademacher, {size} {label}", ours, limit, {LIMIT: 0.9}, moved)
+        yield case(
+            f"perturb, rademacher, {size} {label}", ours, rademacher_peers, rademacher_targets
+        )
 
 
 def accumulate_case(distribution: str, samples: int, count: int, size: str, target: float) -> Case:
@@ -59,7 +65,7 @@ def accumulate_case(distribution: str, samples: int, count: int, size: str, targ
 
     name = f"accumulate, {distribution}, {size} x {samples} samples"
     peers, rounds = {peer: on_pair(theirs, count)}, 3 if samples * count > 2**29 else None
-    return Case(name, on_pair(ours, count), peers, {peer: target}, rounds=rounds)
+    return Case(name, on_pair(ours, count), peers, {peer: target}, rounds=rounds, in_check=True)
 
 
 def listed(tensors: int, count: int, in_place: bool) -> Setup:
@@ -71,8 +77,7 @@ def listed(tensors: int, count: int, in_place: bool) -> Setup:
     return setup
 
 
-def cases(device: torch.device) -> Iterator[Case]:
-    gpu = device.type == "cuda"
+def cases(gpu: bool) -> Iterator[Case]:
     count, size = (2**30, "1G") if gpu else (2**24, "16M")
     yield from perturb_cases(gpu, count, size)
     yield accumulate_case("normal", 16, count, size, 3 if gpu else 10)

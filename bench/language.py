@@ -38,10 +38,10 @@ def step(model: nn.Module, closure: Closure, **keywords: Any) -> Run:
 
 
 def two_passes(_: nn.Module, closure: Closure) -> Run:
-    return torch.no_grad()(lambda: (closure(), closure()))
+    return torch.no_grad()(lambda: (closure() + closure()) / 2)
 
 
-def cases(device: torch.device) -> Iterator[Case]:
+def cases(gpu: bool) -> Iterator[Case]:
     for memory in ("copy", "inference"):
         for rows, length, target in ((4, 32, 3.5), (1, 16, 5)):
             ours = on_model(partial(step, memory=memory), rows, length)

@@ -1,11 +1,12 @@
-"""Results as a table and as a plot."""
+"""Results as a table, as JSON and as a plot."""
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
-from bench.harness import OURS
+from bench.harness import OURS, problem
 
 
 def _duration(seconds: float) -> str:
@@ -16,8 +17,8 @@ def _duration(seconds: float) -> str:
 def table(result: dict[str, Any]) -> str:
     lines = [result["name"]]
     for name, entry in result["contenders"].items():
-        if "missing" in entry:
-            lines.append(f"  {name:<26} missing: {entry['missing']}")
+        if reason := problem(entry):
+            lines.append(f"  {name:<26} {reason}")
             continue
         seconds, notes = entry["seconds"], []
         spread = (seconds["high"] - seconds["low"]) / 2 / seconds["median"]
@@ -34,6 +35,13 @@ def table(result: dict[str, Any]) -> str:
         timing = f"{_duration(seconds['median']):>9} +-{spread:<4.0%}"
         lines.append(f"  {name:<26}{timing} {', '.join(notes)}".rstrip())
     return "\n".join(lines)
+
+
+def save(results: list[dict[str, Any]], title: str, path: Path) -> None:
+    """Atomically: a run that is killed leaves the cases that it finished."""
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps({"title": title, "cases": results}, indent=1))
+    partial.replace(path)
 
 
 def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:

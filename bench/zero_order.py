@@ -41,8 +41,7 @@ def on_problem(make: Callable[..., Run], leaves: int, count: int, samples: int) 
     return setup
 
 
-def cases(device: torch.device) -> Iterator[Case]:
-    gpu = device.type == "cuda"
+def cases(gpu: bool) -> Iterator[Case]:
     for name, problem, chunk_size, target in (
         ("10M x 16 samples", (1, 10**7, 16), None, 10),
         ("200 leaves of 1,000 x 16 samples", (200, 1000, 16), None, 4),

@@ -47,12 +47,16 @@ def evosax_open_es(center: Tensor, losses: Tensor) -> Run:
     return run
 
 
-def fused_adamw(x: Tensor) -> Run:
-    optimizer, gradient = torch.optim.AdamW([x], 1e-3, fused=True), torch.empty_like(x)
-    x.grad = gradient
+def plain_generation(center: Tensor, losses: Tensor) -> Run:
+    """Mirrored members, centred ranks and torch's Adam, as one would write them."""
+    optimizer, members, sigma = torch.optim.Adam([center], 0.01), len(losses), 0.1
 
-    def run() -> None:
-        gradient.normal_().mul_(0.5)
+    def run() -> Tensor:
+        noise = torch.randn(members // 2, len(center), device=center.device)
+        population = center.add(torch.cat([noise, -noise]), alpha=sigma)
+        plus, minus = (losses.argsort().argsort() / (members - 1) - 0.5).chunk(2)
+        center.grad = (plus - minus) @ noise / (members * sigma)
         optimizer.step()
+        return population
 
     return run

@@ -23,7 +23,7 @@ def mezo(model: nn.Module, closure: Callable[[], Tensor], lr: float, sigma: floa
             param.add_(z.normal_(generator=generator), alpha=scale)
 
     @torch.no_grad()
-    def step() -> None:
+    def step() -> Tensor:
         seed = next(seeds)
         add_noise(seed, sigma)
         plus = closure()
@@ -31,5 +31,6 @@ def mezo(model: nn.Module, closure: Callable[[], Tensor], lr: float, sigma: floa
         minus = closure()
         add_noise(seed, sigma)
         add_noise(seed, -lr * float(plus - minus) / (2 * sigma))
+        return (plus + minus) / 2
 
     return step

@@ -1,0 +1,132 @@
+"""The benchmark when contenders fail, and its reading of Nsight Compute's output."""
+
+import itertools
+import json
+import re
+import sys
+import types
+import weakref
+
+import pytest
+import torch
+
+from bench import __main__ as command_line
+from bench import instructions, llama
+from bench.harness import Case, Config, Shared
+
+CPU = Config(torch.device("cpu"), scale=1, rounds=3)
+
+
+def idle(config):
+    return lambda: None
+
+
+def out_of_memory(config):
+    raise torch.OutOfMemoryError("no room\nand much advice")
+
+
+def failing_later(config):
+    calls = itertools.count(-4)
+    return lambda: 1 / next(calls)
+
+
+@pytest.fixture
+def run_cases(monkeypatch, tmp_path):
+    def run(*cases):
+        subject = types.SimpleNamespace(cases=lambda gpu: cases)
+        monkeypatch.setattr(command_line, "SUBJECTS", [subject])
+        monkeypatch.setattr(sys, "argv", ["bench", "--quick", "--out", str(tmp_path)])
+        command_line.main()
+
+    return run
+
+
+def saved(folder):
+    cases = json.loads((folder / "bench.json").read_text())["cases"]
+    return {case["name"]: case["contenders"] for case in cases}
+
+
+def test_a_failing_peer_is_recorded_and_stops_nothing(run_cases, tmp_path):
+    run_cases(Case("a", idle, {"large": out_of_memory, "later": failing_later, "sound": idle}))
+    contenders = saved(tmp_path)["a"]
+    assert contenders["large"] == {"failed": "OutOfMemoryError: no room"}
+    assert contenders["later"] == {"failed": "ZeroDivisionError: division by zero"}
+    assert "ratio" in contenders["sound"]
+
+
+def test_a_failure_of_zogx_is_the_exit_status_after_all_cases(run_cases, tmp_path):
+    with pytest.raises(SystemExit, match=r"zogx failed in: a$"):
+        run_cases(Case("a", failing_later, {"sound": idle}), Case("b", idle, {"sound": idle}))
+    assert "ratio" in saved(tmp_path)["b"]["sound"]
+
+
+def test_an_interrupted_run_leaves_the_finished_cases(run_cases, tmp_path):
+    def interrupted(config):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_cases(Case("a", idle, {}), Case("b", interrupted, {}))
+    assert list(saved(tmp_path)) == ["a"]
+
+
+def test_what_is_shared_is_built_once_and_freed_after_its_last_case(run_cases):
+    built = []
+
+    def build(config):
+        built.append(weakref.ref(model := torch.nn.Identity()))
+        return model
+
+    def afterwards(config):
+        assert [model() for model in built] == [None]
+        return idle(config)
+
+    shared = Shared(build)
+    sharing = [Case(name, idle, {"peer": idle}, shared=shared) for name in "ab"]
+    run_cases(*sharing, Case("c", afterwards, {}))
+
+
+def test_a_language_models_loss_has_to_be_finite():
+    model = Shared(lambda _: types.SimpleNamespace(config=types.SimpleNamespace(vocab_size=9)))
+    run = llama.on_model(lambda *_: lambda: torch.tensor(torch.nan), model, 4)(CPU)
+    with pytest.raises(FloatingPointError):
+        run()
+
+
+def ncu_rows(workload, warp_instructions, registers):
+    launch = (
+        f'"0","7","python3","7  ""<default domain>:workload_{workload}_:none:none"" ","k(a, b)"'
+    )
+    return [
+        f'{launch},"Command line profiler metrics","{metric}","{unit}","{value:,}"'
+        for metric, unit, value in (
+            ("gpu__time_duration.sum", "ns", 150_000),
+            ("launch__registers_per_thread", "register/thread", registers),
+            ("smsp__inst_executed.sum", "inst", warp_instructions),
+        )
+    ]
+
+
+def count_with(tmp_path, lines, status=0):
+    (tmp_path / "output").write_text("\n".join(["==PROF== Connected to process 7", *lines, ""]))
+    ncu = tmp_path / "ncu"
+    ncu.write_text(f"#!/bin/sh\ncat '{tmp_path}/output'\nexit {status}\n")
+    ncu.chmod(0o755)
+    return instructions.count(str(ncu), CPU)
+
+
+def test_all_launches_of_a_workload_count(tmp_path, capsys):
+    lines = []
+    for number, workload in enumerate(instructions.workloads()):
+        warps = workload.units // 32
+        lines += ncu_rows(number, 30 * warps, 64) + ncu_rows(number, 10 * warps, 32)
+    assert count_with(tmp_path, lines)
+    table = capsys.readouterr().out
+    assert re.search(r"normal, bf16 +40.00  launches 2, registers 64, 300 us, target 60 met", table)
+    assert "target 35 MISSED" in table and lines[0] in table
+    assert not count_with(tmp_path, lines, status=1)
+    assert not count_with(tmp_path, lines[6:])
+
+
+def test_forbidden_counters_are_no_failure(tmp_path, capsys):
+    assert count_with(tmp_path, ["==ERROR== ERR_NVGPUCTRPERM - no permission"], status=1)
+    assert "nothing was counted" in capsys.readouterr().out
