@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
 import runs
@@ -45,6 +46,23 @@ def episode(weights: list[Tensor], start: Tensor) -> tuple[Tensor, Tensor]:
     return reward.mean(1) / TICKS, upright.float().mean(1)
 
 
+def as_graph(weights: list[Tensor], start: Tensor) -> Callable[..., tuple[Tensor, Tensor]]:
+    """`episode` for these shapes, as a CUDA graph: one launch in place of some 12,000 tiny ones."""
+    inputs = [tensor.clone() for tensor in (*weights, start)]
+    episode(inputs[:-1], inputs[-1])  # libraries cannot start up during a capture
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = episode(inputs[:-1], inputs[-1])
+
+    def replay(weights: list[Tensor], start: Tensor) -> tuple[Tensor, Tensor]:
+        for kept, given in zip(inputs, (*weights, start)):
+            kept.copy_(given)
+        graph.replay()
+        return outputs
+
+    return replay
+
+
 def hanging(count: int, seed: int, device: torch.device) -> Tensor:
     start = 0.1 * zogx.noise(torch.empty(4, count, device=device), seed, leaves=[99])
     start[2] += torch.pi
@@ -77,10 +95,15 @@ def main() -> None:
     if saved:
         optimizer.load_state_dict(saved["optimizer"])
 
+    run: Callable[..., tuple[Tensor, Tensor]] = episode
+    if args.device.type == "cuda":
+        torch.cuda.set_device(policy[0].device)
+        run = as_graph(optimizer.ask().stack(), hanging(4, 0, args.device))
+
     own = [weight.detach() for weight in policy]
     for generation in (progress := trange(len(curve), args.generations)):
         population = optimizer.ask()
-        rewards, _ = episode(population.stack(), hanging(4, population.seed, args.device))
+        rewards, _ = run(population.stack(), hanging(4, population.seed, args.device))
         curve.append((generation, optimizer.tell(rewards).item()))
         progress.set_postfix_str(f"mean reward {curve[-1][1]:.3f}", refresh=False)
         if len(curve) % 10 == 0 or len(curve) == args.generations:
