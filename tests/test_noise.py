@@ -13,6 +13,10 @@ from tests import reference
 from tests.helpers import assert_bits, each_distribution, each_dtype, randn, values
 
 
+def sanitized(value):
+    return pytest.param(value, marks=pytest.mark.sanitized)
+
+
 def check_all(tensors, seed, weights, distribution="normal", sample=0, leaves=None, offsets=None):
     """Runs each operation on the list, the last two in place."""
     where = {"distribution": distribution, "leaves": leaves, "offsets": offsets}
@@ -35,6 +39,7 @@ def check_all(tensors, seed, weights, distribution="normal", sample=0, leaves=No
         assert_bits(tensors[i], reference.accumulate(moved, weights, draw, dtype))
 
 
+@pytest.mark.sanitized
 @each_dtype
 @each_distribution
 def test_sizes_around_every_boundary(backend, dtype, distribution):
@@ -43,7 +48,7 @@ def test_sizes_around_every_boundary(backend, dtype, distribution):
 
 
 @each_distribution
-@pytest.mark.parametrize("count", [16, 17, 32, 33, 64, 100, 1025])
+@pytest.mark.parametrize("count", [16, 17, 32, 33, 64, sanitized(100), sanitized(1025)])
 def test_samples_are_summed_in_blocks(backend, distribution, count):
     weights = np.random.default_rng(count).normal(size=count).tolist()
     check_all([randn(150, device=backend)], 3, weights, distribution, sample=7)
@@ -81,11 +86,31 @@ def test_layouts_act_as_their_contiguous_copies_and_touch_nothing_else(backend, 
     assert_bits(memory, expected)
 
 
+@pytest.mark.sanitized
+@each_dtype
+def test_input_and_output_may_start_anywhere_in_a_vector(backend, dtype):
+    count = 20_000
+    x = randn(count + 8, dtype, backend)
+    z = reference.noise(count, 3)
+    for shift in range(1, 8):
+        check_all([x[shift : shift + count]], 3, [1.0, 0.5])
+        for source, target in ((shift, 0), (0, shift)):
+            given, out = x[source : source + count], torch.empty_like(x)[target : target + count]
+            expected = reference.perturb(values(given), 0.3, z, dtype)
+            assert_bits(zogx.perturb(given, 3, 0.3, out=out), expected)
+
+
 @each_dtype
 def test_memory_at_an_odd_address_as_in_a_mapped_file(backend, dtype):
-    x = torch.frombuffer(bytearray(40_001), dtype=getattr(torch, dtype), offset=1)
-    x.copy_(randn(len(x), dtype))
-    check_all([x[:4500], x[4500::3]], 3, [1.0, 0.5])
+    storage = torch.zeros(40_001, dtype=torch.uint8, device=backend).untyped_storage()
+    x = torch.empty(0, dtype=getattr(torch, dtype), device=backend).set_(storage[1:])
+    assert x.data_ptr() % 2 and len(x) >= 5000
+    if x.is_cuda:  # where any access to it is a fault that ends the context
+        with pytest.raises(ValueError, match="no multiple of"):
+            zogx.accumulate(x, 3, [1.0])
+    else:
+        x.copy_(randn(len(x), dtype))
+        check_all([x[:4500], x[4500::3]], 3, [1.0, 0.5])
 
 
 def test_input_and_output_may_differ_in_layout(device):

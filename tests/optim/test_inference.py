@@ -119,8 +119,20 @@ def test_multihead_attention_also_with_gradients(device):
     )
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, lambda: torch.autocast("cpu")])
-def test_half_types_round_no_more_than_one_matmul_does(device, mode):
+@pytest.fixture
+def _full_precision_sums():
+    """By default cuBLAS may round partial sums to bf16, which is more than one rounding."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.allow_bf16_reduced_precision_reduction
+    matmul.allow_bf16_reduced_precision_reduction = False
+    yield
+    matmul.allow_bf16_reduced_precision_reduction = before
+
+
+@pytest.mark.usefixtures("_full_precision_sums")
+@pytest.mark.parametrize("autocast", [False, True])
+def test_half_types_round_no_more_than_one_matmul_does(device, autocast):
+    mode = (lambda: torch.autocast(device.type, torch.bfloat16)) if autocast else torch.no_grad
     w, x = nn.Parameter(randn((400, 20), "bfloat16", device)), randn((3, 400), "bfloat16", device)
     copied, inferred = both([w], lambda: x @ w, mode)
     torch.testing.assert_close(inferred, copied, rtol=2**-7, atol=1e-4)

@@ -53,7 +53,12 @@ def test_a_step_is_accumulate_and_then_torchs_optimizer(device, rule, method, dt
 @each_rule
 @each_dtype
 @pytest.mark.parametrize(
-    ("distribution", "rank"), [("normal", None), ("rademacher", None), ("uniform", 3)]
+    ("distribution", "rank"),
+    [
+        ("normal", None),
+        ("rademacher", None),
+        pytest.param("uniform", 3, marks=pytest.mark.sanitized),
+    ],
 )
 def test_updates_have_the_references_bits(backend, rule, dtype, distribution, rank):
     params = parameters(backend, dtype, [(70, 90), (130,), (3, 4, 5)])
