@@ -11,7 +11,7 @@ TOOLS := $(VENV)/.tools-$(TORCH)
 SOURCES := setup.py pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 NATIVE := $(wildcard csrc/*/*.h csrc/*/*.cpp csrc/*/*.cu tests/*/*.h tests/*/*.cpp)
 
-.PHONY: demo test test-slow bench lint format gpu-check release-check clean
+.PHONY: demo test test-slow bench lint format gpu-check gpu-rehearsal release-check clean
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.extra-examples
@@ -45,20 +45,12 @@ release-check: $(TOOLS)
 	$(PY) tests/release.py $(RELEASE)
 
 # For a GPU machine. It uses $(PYTHON) and its packages as they are, and needs no network.
-GPU_ARCHITECTURE = $(shell $(PYTHON) -c 'import torch; print("%d%d" % torch.cuda.get_device_capability())')
-SANITIZED := tests/test_stream.py tests/test_noise.py tests/optim/test_kernels.py
 gpu-check: export PATH := $(subst $(abspath $(VENV))/bin:,,$(PATH))
-gpu-check: export ZOGX_REQUIRE_GPU = 1
 gpu-check:
-	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
-	ZOGX_CUDA=1 ZOGX_CUDA_ARCHITECTURES=$(GPU_ARCHITECTURE) $(PYTHON) setup.py -q build_ext --inplace
-	$(PYTHON) -m zogx
-	$(PYTHON) -m pytest -q -m gpu
-	for tool in memcheck racecheck; do \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --kernel-name kns=zogx $(PYTHON) -m pytest -q -m 'gpu and not slow' $(SANITIZED) || exit 1; \
-	done
-	$(PYTHON) -m bench --device cuda
+	$(PYTHON) tests/gpu_check.py
+
+gpu-rehearsal: $(VENV)/.extra-test
+	$(PY) tests/gpu_check.py --device cpu
 
 clean:
 	rm -rf build dist out zogx/*.so *.egg-info $(VENV)/.built

@@ -1,0 +1,158 @@
+"""Builds, times and tests zogx on a GPU in under 9 minutes, with this Python and no network.
+
+With `--device cpu` it rehearses every stage at a tiny size, and compiles nothing.
+"""
+
+import argparse
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+from tests.stages import Command, Stage, run  # noqa: E402
+
+LIMITS = {"build": 115, "bench": 220, "tests": 125, "sanitizers": 75}  # in seconds
+WORKERS = 12
+PEER_OF = {"tests/test_torchopt.py": "torchopt"}  # files that are skipped whole without it
+PYTHON = sys.executable
+TESTING = {"ZOGX_REQUIRE_GPU": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+
+
+def is_installed(name):
+    return importlib.util.find_spec(name) is not None
+
+
+def architectures():
+    if given := os.environ.get("ZOGX_CUDA_ARCHITECTURES"):
+        return given
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    try:
+        return " ".join(sorted(set(subprocess.check_output(query, text=True, timeout=30).split())))
+    except (OSError, subprocess.SubprocessError) as error:
+        sys.exit(
+            f"nvidia-smi names no GPU ({error}). Set ZOGX_CUDA_ARCHITECTURES if there is one, or"
+            " rehearse with --device cpu."
+        )
+
+
+def build(device):
+    setup = [PYTHON, "setup.py", "build_ext", "--inplace"]
+    if device == "cuda":
+        settings = {"ZOGX_CUDA": "1", "ZOGX_CUDA_ARCHITECTURES": architectures()}
+        compiling = Command("compile", setup, settings)
+    else:  # a build would replace the checkout's libraries
+        compiling = Command("load setup.py", [*setup, "--help"])
+    answered = rf"known answers on {device}.* ok"
+    return [compiling, Command("known answers", [PYTHON, "-m", "zogx"], expected=answered)]
+
+
+def bench(device, out, scratch):
+    swingup = [PYTHON, "examples/swingup.py", "--device", device, "--out", scratch]
+    instructions = [PYTHON, "-m", "bench.instructions", "--device", device]
+    cases = [PYTHON, "-m", "bench", "--check", "--device", device, "--out", out]
+    learned = r" (9\d|100)\.\d% of episodes end upright"
+    if device == "cpu":
+        swingup += ["--members", 16, "--generations", 2]
+        instructions += ["--scale", 2**-12]
+        cases += ["--quick", "--scale", 2**-12, "--threads", 1]
+        learned = "of episodes end upright"
+    return [
+        Command("swing-up", swingup, {"TQDM_MININTERVAL": "2"}, learned, limit=50),
+        Command("instructions", instructions, limit=50),
+        Command("cases", cases),
+    ]
+
+
+def pytest(device, marks):
+    command = [PYTHON, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
+    if device == "cpu":  # the small subset, on one instruction set
+        return [*command, "-m", "sanitized and not gpu and not slow", "-k", "scalar or cpu"]
+    return [*command, "-m", f"{marks} and not slow and not download"]
+
+
+def tests(device):
+    command = pytest(device, "gpu")
+    command += ["--durations", 15]
+    if is_installed("xdist"):
+        command += ["-n", min(WORKERS, os.cpu_count() or 1), "--dist", "worksteal"]
+    if is_installed("pytest_timeout"):
+        command += ["--timeout", 80]
+    for path, peer in PEER_OF.items():
+        if not is_installed(peer):
+            print(f"{path} is left out, since {peer} is not installed")
+            command += ["--ignore", path]
+    return [Command("pytest", command, TESTING)]
+
+
+def sanitizers(device):
+    marked = [
+        path
+        for path in Path("tests").rglob("test_*.py")
+        if "mark.sanitized" in path.read_text("utf-8")
+    ]
+    subset = [*pytest(device, "gpu and sanitized"), *sorted(marked)]
+    # Within a block of torch's allocator, memcheck sees no access as out of bounds.
+    settings = {"memcheck": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, "racecheck": {}}
+    commands = []
+    for tool, environment in settings.items():
+        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", 1]
+        sanitizer += ["--kernel-name", "kns=zogx", "--launch-timeout", 60, "--print-limit", 20]
+        sanitizer += ["--report-api-errors", "no"]  # torch's libraries probe with calls that fail
+        arguments = [*sanitizer, *subset] if device == "cuda" else subset
+        commands.append(Command(tool, arguments, TESTING | environment, expected=r"\d+ passed"))
+    return commands
+
+
+def limit(text):
+    name, _, seconds = text.partition("=")
+    if name not in LIMITS or not float(seconds) > 0:
+        raise ValueError(text)
+    return name, float(seconds)
+
+
+def main():
+    defaults = " ".join(f"{name}={seconds}" for name, seconds in LIMITS.items())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument(
+        "--stages", nargs="+", choices=LIMITS, default=LIMITS, help="all by default"
+    )
+    parser.add_argument("--out", type=Path, default=ROOT / "out/gpu-check", help="for the results")
+    parser.add_argument(
+        "--limits",
+        nargs="+",
+        type=limit,
+        default=[],
+        metavar="STAGE=SECONDS",
+        help=f"by default {defaults}",
+    )
+    args = parser.parse_args()
+    out, limits = args.out.resolve(), LIMITS | dict(args.limits)
+
+    os.chdir(ROOT)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+    for number in (signal.SIGINT, signal.SIGTERM):  # so that the commands end with this process
+        signal.signal(number, signal.default_int_handler)
+    with tempfile.TemporaryDirectory() as scratch:
+        commands = {
+            "build": lambda: build(args.device),
+            "bench": lambda: bench(args.device, out, scratch),
+            "tests": lambda: tests(args.device),
+            "sanitizers": lambda: sanitizers(args.device),
+        }
+        stages = [
+            Stage(name, limits[name], commands[name](), side_by_side=name == "sanitizers")
+            for name in LIMITS
+            if name in args.stages
+        ]
+        return 0 if run(stages, out) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
