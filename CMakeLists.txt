@@ -22,7 +22,7 @@ add_library(zogx_cpu STATIC csrc/cpu/work.cpp)
 function(add_instruction_set name)
   add_library(zogx_${name} OBJECT csrc/cpu/target.cpp)
   target_compile_definitions(zogx_${name} PRIVATE ZOGX_LANES="cpu/lanes_${name}.h"
-                                                  ZOGX_KERNEL=kernel_${name})
+                                                  ZOGX_KERNELS=kernels_${name})
   target_compile_options(zogx_${name} PRIVATE ${ARGN})
   target_sources(zogx_cpu PRIVATE $<TARGET_OBJECTS:zogx_${name}>)
 endfunction()
@@ -52,9 +52,8 @@ if(ZOGX_NVCC)
 endif()
 
 configure_file(csrc/ops/build_facts.h.in build_facts.h @ONLY)
-add_library(_C MODULE csrc/ops/backend.cpp csrc/ops/call.cpp csrc/ops/module.cpp
-                      csrc/ops/numbers.cpp csrc/ops/operand.cpp csrc/ops/operators.cpp
-                      csrc/ops/overlap.cpp csrc/ops/pieces.cpp)
+file(GLOB operators CONFIGURE_DEPENDS ${CSRC}/ops/*.cpp)
+add_library(_C MODULE ${operators})
 set_target_properties(_C PROPERTIES PREFIX "" SUFFIX ".so" SKIP_BUILD_RPATH ON CXX_STANDARD 20)
 target_include_directories(_C PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(_C SYSTEM PRIVATE ${PYTHON_INCLUDE_DIRS} ${TORCH_INCLUDE_DIRS})

@@ -10,7 +10,7 @@ import torch
 from tests import reference
 
 ROOT = Path(__file__).resolve().parent.parent
-METHODS = ("naive", "forward", "antithetic")
+METHODS = tuple(reference.METHODS)
 each_dtype = pytest.mark.parametrize("dtype", reference.DTYPES)
 each_distribution = pytest.mark.parametrize("distribution", reference.DISTRIBUTIONS)
 each_method = pytest.mark.parametrize("method", METHODS)

@@ -8,6 +8,7 @@ import numpy as np
 F32, F64, U32, U64 = np.float32, np.float64, np.uint32, np.uint64
 DISTRIBUTIONS = ("normal", "rademacher", "uniform")
 DTYPES = ("float32", "float64", "bfloat16", "float16")
+METHODS = {"naive": (0, 1), "forward": (1, 1), "antithetic": (0, 2)}  # baseline, sides
 NOISE, LEFT, RIGHT, ROUNDING, STEP = range(5)
 
 
@@ -187,6 +188,42 @@ def apply_rule(rule, coefficients, x, gradient, moments):
             direction = fma(c[2], moments[0], direction)
             moments = [direction]
     return (fma(-c[0], direction, x) if c[0] else x), moments
+
+
+def folded(values):
+    """The sum of the two halves, again and again, after padding to a power of two."""
+    values = np.pad(values, (0, (1 << (len(values) - 1).bit_length()) - len(values)))
+    while len(values) > 1:
+        values = np.add(*np.split(values, 2))
+    return values[0]
+
+
+def shaped(f, kept, shaping):
+    if shaping == "rank":
+        below, through = ((test(f[kept], f[:, None])).sum(1) for test in (np.less, np.less_equal))
+        return (below + through - 1) / (2 * (kept.sum() - 1)) - 0.5
+    excess = np.where(kept, f * 0.5 - (f[kept] * 0.5).min(), 0)
+    unit = excess / excess.max()
+    centred = np.where(kept, unit - folded(unit) / kept.sum(), 0)
+    return centred / np.sqrt(folded(centred * centred) / kept.sum())
+
+
+def weigh(losses, method, nonfinite, top, shaping):
+    """The slopes, the number of directions kept, and the mean, for losses that differ."""
+    (baseline, sides), finite = METHODS[method], np.isfinite(losses)
+    mean = folded(np.where(finite, losses, 0) / finite.sum())
+    f = np.where(finite, losses, losses[finite].max() if nonfinite == "worst" else np.inf)
+    points = f[baseline:].reshape(-1, sides)
+    kept = np.isfinite(points).all(1) & np.isfinite(f[:baseline]).all()
+    order = np.argsort(np.where(kept, points.min(1), np.inf), kind="stable")
+    kept[order[top or len(order) :]] = False
+    if shaping:
+        f = shaped(f, np.concatenate([np.ones(baseline, bool), kept.repeat(sides)]), shaping)
+    points = np.where(kept[:, None], f[baseline:].reshape(-1, sides), 0)
+    slopes = (
+        (points[:, 0] - points[:, 1]) * 0.5 if sides == 2 else points[:, 0] - f[:baseline].sum()
+    )
+    return np.where(kept, slopes / kept.sum(), 0), kept.sum(), mean
 
 
 def step_seed(seed, step):

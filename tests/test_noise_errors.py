@@ -152,8 +152,11 @@ def test_the_private_operators_guard_their_own_arguments(device):
     def stack(out=rows, first=0, count=4, purpose=0, factors=()):
         _native.stack([out], [x], 1, 1.0, first, count, False, 0, purpose, [], [], factors)
 
-    def update(moments=(), rule=2, coefficients=(0.1, 0.0), factors=()):
-        _native.update([x], [], moments, 1, weights, None, rule, coefficients, 0, [], factors)
+    def update(moments=(), rule=2, coefficients=(0.1, 0.0), rank=0):
+        _native.update([x], [], moments, 1, weights, 1.0, None, rule, coefficients, 0, rank, [])
+
+    def weigh(sides=1, top=0):
+        _native.weigh(weights, 0, sides, False, 0, top, 0, 1.0)
 
     for message, call in {
         "must have 5 rows": lambda: stack(count=5),
@@ -164,8 +167,11 @@ def test_the_private_operators_guard_their_own_arguments(device):
         "needs 2 coefficients": lambda: update(coefficients=[0.1] * 20),
         "needs 1 moments": lambda: update(rule=3, coefficients=[0.1] * 3),
         "does not fit": lambda: update([x[0].clone()], 3, [0.1] * 3),
-        "reaches past the 2 x 2": lambda: update(factors=[a, a]),
-        "factors has 1 entries": lambda: update(factors=[a]),
+        "reaches past the 2 x 2": lambda: stack(rows[:1], count=1, factors=[a, a]),
+        "factors has 1 entries": lambda: stack(factors=[a]),
+        "low_rank is -1": lambda: update(rank=-1),
+        "do not fit 1 losses": lambda: weigh(sides=2),
+        "settings do not fit": lambda: weigh(top=2),
     }.items():
         with pytest.raises((ValueError, RuntimeError), match=message):  # by torch's version
             call()

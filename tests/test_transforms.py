@@ -28,7 +28,9 @@ def test_every_operator_passes_opcheck(device):
         (_native.accumulate, [make(3)], 5, None, [1.0, 2.0], None, 0, 2, [], [], False),
         (_native.accumulate, [make(3)], 0, seed, [], weights, 0, 0, [], [], True),
         (_native.stack, [make(4, 3)], [make(3)], 5, 0.5, 1, 4, True, 0, 0, [], [], []),
-        (_native.update, [make(3)], [], [make(3)], 5, weights, None, 3, [0.1] * 3, 0, [], []),
+        (_native.update, [make(3)], [], [make(3)], 5, weights, 2.0, None, 3, [0.1] * 3, 0, 0, []),
+        (_native.check_writable, [make(3)]),
+        (_native.weigh, make(6), 0, 2, False, 1, 2, 1, 1e9),
     ]
     for operator, *arguments in calls:
         assert set(torch.library.opcheck(operator, tuple(arguments)).values()) == {"SUCCESS"}

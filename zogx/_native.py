@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib
 import os
 from pathlib import Path
@@ -36,19 +35,16 @@ def _select_instruction_set() -> None:
 
 def _load_cuda() -> str:
     """Returns why CUDA tensors are refused, or nothing if they are not."""
-    launch, problem = 0, ""
     remedy = f"Put a working nvcc on the PATH, set ZOGX_CUDA=1, and run {_REBUILD}."
     if library.cuda_problem:
         problem = f"zogx was built without CUDA kernels: {library.cuda_problem}. {remedy}"
     elif torch.version.cuda is None:
         problem = "This build of torch has no CUDA. Install one that has; zogx needs no rebuild."
+    elif error := library.load_cuda(str(Path(library.__file__).with_name("libzogx_cuda.so"))):
+        problem = f"zogx's CUDA library will not load: {error}. {remedy}"
     else:
-        try:
-            kernels = ctypes.CDLL(str(Path(library.__file__).with_name("libzogx_cuda.so")))
-            launch = ctypes.cast(kernels.zogx_cuda_launch, ctypes.c_void_p).value or 0
-        except OSError as error:
-            problem = f"zogx's CUDA library will not load: {error}. {remedy}"
-    library.set_cuda_backend(launch, problem)
+        return ""
+    library.refuse_cuda(problem)
     return problem
 
 
@@ -63,19 +59,26 @@ def _trace(*arguments: Any) -> None:
                 )
 
 
-def raise_refusal(error: Exception, out_name: str = "out") -> None:
+def _trace_weigh(losses: torch.Tensor, baseline: int, sides: int, *_: Any) -> tuple[Any, ...]:
+    _trace(losses)
+    shapes = ((len(losses) - baseline) // sides,), (), ()
+    return tuple(losses.new_empty(shape, dtype=torch.float64) for shape in shapes)
+
+
+def raise_refusal(error: Exception) -> None:
     """Raises a ValueError if the error is an operator's refusal of its arguments."""
-    message, ending, _ = str(error).partition(". Nothing was written.")
-    if ending:
-        raise ValueError(message.replace("of out ", f"of {out_name} ") + ending) from None
+    message = library.take_refusal()
+    if message and message in str(error):
+        raise ValueError(message) from None
 
 
 _select_instruction_set()
 cuda_problem = _load_cuda()
 
 _registrations = torch.library.Library("zogx", "IMPL")
-for _name in ("noise", "perturb", "perturb_one", "accumulate", "stack", "update"):
-    torch.library.register_fake(f"zogx::{_name}", _trace, lib=_registrations)
+_WRITERS = "noise", "perturb", "perturb_one", "accumulate", "stack", "update", "check_writable"
+for _name, _fake in {**dict.fromkeys(_WRITERS, _trace), "weigh": _trace_weigh}.items():
+    torch.library.register_fake(f"zogx::{_name}", _fake, lib=_registrations)
     # They record no graph, and write to parameters in any grad mode.
     _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 
@@ -85,6 +88,8 @@ perturb_one = torch.ops.zogx.perturb_one.default
 accumulate = torch.ops.zogx.accumulate.default
 stack = torch.ops.zogx.stack.default
 update = torch.ops.zogx.update.default
+check_writable = torch.ops.zogx.check_writable.default
+weigh = torch.ops.zogx.weigh.default
 
 # The operators do not tell autograd that they wrote. Every caller that writes to a tensor that is
 # not its own must.

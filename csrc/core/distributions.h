@@ -77,8 +77,9 @@ struct Uniform {
 
 constexpr uint32_t kDistributions = 3;
 
+ZOGX_HOST_OR_DEVICE
 template <class Body>
-inline void with_distribution(uint32_t id, const Body& body) {
+ZOGX_INLINE void with_distribution(uint32_t id, const Body& body) {
   switch (id) {
     case Normal::kId:
       return body(Normal{});

@@ -55,58 +55,36 @@ struct Piece {
   int64_t first;         // the stream's number for its first element
   int64_t point_stride;  // from one point's row of `out` to the next
   uint32_t leaf;
-  int32_t shape;  // an index into the batch's shapes, or kContiguous
+  int32_t shape;          // an index into the batch's shapes, or kContiguous
+  int32_t rows, columns;  // for low-rank sums: the matrix, of which the piece is whole rows
 };
 
-// Noise of the form A B^T / sqrt(rank) for one matrix, from factors that are already drawn.
-struct LowRank {
-  const float* left;   // [sample][rank][rows], from the job's first sample on
-  const float* right;  // [sample][rank][columns]
-  int64_t rank, rows, columns;
-  float scale;
+// Pieces of one dtype on one device, none of them empty.
+struct Batch {
+  Dtype dtype;
+  const Piece* pieces;
+  int64_t count;
+  const Shape* shapes;
 };
 
-constexpr int kInlineWeights = 16;
+// A number that the host knows, or else one that lies in the device's memory.
+template <class T>
+struct Number {
+  T value{};
+  const T* at = nullptr;
 
-struct Job {
-  uint64_t seed;
-  const int64_t* seed_at;  // replaces `seed` unless null
-  Purpose purpose;
-  uint32_t distribution;
-  LowRank low_rank;  // replaces the distribution unless its rank is 0
-  uint32_t first_sample;
-  bool sums;  // which of the two kinds below the job is
-  int64_t samples;
+  ZOGX_INLINE T get() const { return at ? *at : value; }
+};
 
-  // Points: out[p] = in + scale * z. Mirrored ones come in pairs, with scale and then -scale, of
-  // which the first `skipped` (0 or 1) are left out.
-  double scale;
-  const double* scale_at;  // replaces `scale` unless null
-  int64_t points;
-  bool mirrored;
-  int32_t skipped;
+// A run of samples from the stream.
+struct Noise {
+  Number<uint64_t> seed;
+  Purpose purpose = Purpose::kNoise;
+  uint32_t distribution = 0;
+  uint32_t first_sample = 0;
+  int64_t samples = 0;
 
-  // Sums: out = rule(in, sum of weight[k] * z[k]).
-  const double* weights_at;  // replaces `weights` unless null
-  double weights[kInlineWeights];
-  double enabled_value = 1;  // a zero turns the rule into a copy
-  const double* enabled_at;  // replaces `enabled_value` unless null
-  RuleId rule;
-  double coefficients[kMaxCoefficients];
-
-  ZOGX_INLINE uint64_t key() const { return seed_at ? uint64_t(*seed_at) : seed; }
-  ZOGX_INLINE double factor() const { return scale_at ? *scale_at : scale; }
-  ZOGX_INLINE double weight(int64_t k) const { return weights_at ? weights_at[k] : weights[k]; }
-  ZOGX_INLINE bool enabled() const { return (enabled_at ? *enabled_at : enabled_value) != 0; }
-
-  // The row of `out` for the job's k-th sample with a plus (side 0) or a minus, or -1 if none.
-  ZOGX_INLINE int64_t row(int64_t k, int side) const {
-    if (!mirrored) return side == 0 ? k : -1;
-    const int64_t p = 2 * k + side - skipped;
-    return p < points ? p : -1;
-  }
-
-  // Loops fetch the key once, and count samples from the job's first.
+  // Loops fetch the seed once, and count samples from the run's first.
   ZOGX_INLINE Stream stream(uint64_t key, int64_t k, uint32_t leaf) const {
     return {key, purpose, distribution, first_sample + uint32_t(k), leaf};
   }
@@ -116,19 +94,65 @@ ZOGX_INLINE Stream rounding_stream(uint64_t key, uint32_t leaf) {
   return {key, Purpose::kRounding, RoundingBits::kId, 0, leaf};
 }
 
-// Calls `body` with the job's source of noise: a distribution, or LowRank.
+// Low-rank noise is A B^T times this.
+ZOGX_INLINE float low_rank_scale(int64_t rank) { return float(1 / root(double(rank))); }
+
+// A and B for one matrix, already drawn.
+struct Factors {
+  const float* left;   // [sample][rank][rows], from the job's first sample on
+  const float* right;  // [sample][rank][columns]
+  int64_t rank, rows, columns;
+  float scale;
+};
+
+// out[p] = in + scale * z[p]. Mirrored points come in pairs, with scale and then -scale, of which
+// the first `skipped` (0 or 1) are left out.
+struct PointsJob {
+  Noise noise;
+  Factors factors{};  // replace the distribution unless their rank is 0
+  Number<double> scale{1};
+  int64_t points = 1;
+  bool mirrored = false;
+  int32_t skipped = 0;
+
+  // The row of `out` for the job's k-th sample with a plus (side 0) or a minus, or -1 if none.
+  ZOGX_INLINE int64_t row(int64_t k, int side) const {
+    if (!mirrored) return side == 0 ? k : -1;
+    const int64_t p = 2 * k + side - skipped;
+    return p < points ? p : -1;
+  }
+};
+
+// Calls `body` with the job's source of noise: a distribution, or Factors.
 template <class Body>
-inline void with_source(const Job& job, const Body& body) {
-  if (job.low_rank.rank > 0) return body(LowRank{});
-  with_distribution(job.distribution, body);
+inline void with_source(const PointsJob& job, const Body& body) {
+  if (job.factors.rank > 0) return body(Factors{});
+  with_distribution(job.noise.distribution, body);
 }
 
-// Pieces of one dtype on one device, none of them empty.
-struct Batch {
-  Dtype dtype;
-  const Piece* pieces;
-  int64_t count;
-  const Shape* shapes;
+constexpr int kInlineWeights = 16;
+
+// out = rule(in, sum of weight(k) * z[k])
+struct SumsJob {
+  Noise noise;
+  int64_t low_rank = 0;  // unless 0, z is a product of factors, which the kernels draw as they go
+  const double* weights_at = nullptr;  // replaces `weights` unless null
+  double weights[kInlineWeights] = {};
+  double weight_scale = 1;
+  Number<double> enabled{1};  // a zero turns the rule into a copy
+  RuleId rule = RuleId::kAdd;
+  double coefficients[kMaxCoefficients] = {};
+
+  ZOGX_INLINE double weight(int64_t k) const {
+    return (weights_at ? weights_at[k] : weights[k]) * weight_scale;
+  }
 };
+
+ZOGX_HOST_OR_DEVICE
+template <class C, class Body>
+ZOGX_INLINE void with_rule(const SumsJob& job, const Body& body) {
+  if (job.enabled.get() == 0) return body(Keep<C>{});
+  with_rule<C>(job.rule, job.coefficients, body);
+}
 
 }  // namespace zogx

@@ -14,8 +14,12 @@ struct Product {
 };
 
 ZOGX_INLINE Product<uint32_t> multiply(uint32_t constant, uint32_t word) {
+#ifdef __CUDA_ARCH__  // one instruction, where a 64-bit product also adds a zero to its upper half
+  return {__umulhi(constant, word), constant * word};
+#else
   const uint64_t product = uint64_t(constant) * word;
   return {uint32_t(product >> 32), uint32_t(product)};
+#endif
 }
 
 template <class W>

@@ -27,23 +27,18 @@ struct Add {
   ZOGX_INLINE C apply(C x, C sum, C&, C&) const { return x + sum; }
 };
 
-// An infinite element, such as a mask, is left as it is, and so never turns into a NaN.
+// Both leave out an infinite element, such as a mask, which would turn into a NaN. A rate or a
+// decay of zero keeps even the sign of a zero.
 template <class C>
-ZOGX_INLINE C if_finite(C x, C then, C otherwise) {
-  return x - x == 0 ? then : otherwise;
-}
-
-// from - rate * direction, where a rate of zero keeps even the sign of a zero.
-template <class C>
-ZOGX_INLINE C descend(C x, C from, C rate, C direction) {
-  const C moved = fused(-rate, direction, from);
-  return if_finite(x, rate == 0 ? from : moved, x);
+ZOGX_INLINE C descend(C x, C rate, C direction) {
+  const C moved = fused(-rate, direction, x);
+  return int(is_finite(x)) & int(rate != 0) ? moved : x;
 }
 
 template <class C>
 ZOGX_INLINE C with_decay(C gradient, C decay, C x) {
-  const C decayed = if_finite(x, fused(decay, x, gradient), gradient);
-  return decay == 0 ? gradient : decayed;
+  const C decayed = fused(decay, x, gradient);
+  return int(is_finite(x)) & int(decay != 0) ? decayed : gradient;
 }
 
 template <class C>
@@ -53,7 +48,7 @@ struct Sgd {
   C lr, decay;
   ZOGX_INLINE explicit Sgd(const double* c) : lr(C(c[0])), decay(C(c[1])) {}
   ZOGX_INLINE C apply(C x, C gradient, C&, C&) const {
-    return descend(x, x, lr, with_decay(gradient, decay, x));
+    return descend(x, lr, with_decay(gradient, decay, x));
   }
 };
 
@@ -65,7 +60,7 @@ struct Momentum {
   ZOGX_INLINE explicit Momentum(const double* c) : lr(C(c[0])), decay(C(c[1])), momentum(C(c[2])) {}
   ZOGX_INLINE C apply(C x, C gradient, C& velocity, C&) const {
     velocity = fused(momentum, velocity, with_decay(gradient, decay, x));
-    return descend(x, x, lr, velocity);
+    return descend(x, lr, velocity);
   }
 };
 
@@ -87,7 +82,9 @@ struct Adam {
   ZOGX_INLINE C apply(C x, C gradient, C& mean, C& square) const {
     mean = fused(beta1, mean, rest1 * gradient);
     square = fused(beta2, square, (rest2 * gradient) * gradient);
-    return descend(x, x * shrink, rate, mean / fused(root(square), correction, eps));
+    const C shrunk = x * shrink;
+    const C moved = fused(-rate, mean / fused(root(square), correction, eps), shrunk);
+    return is_finite(x) ? (rate == 0 ? shrunk : moved) : x;
   }
 };
 
@@ -99,12 +96,9 @@ struct Keep {
   ZOGX_INLINE C apply(C x, C, C&, C&) const { return x; }
 };
 
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
+ZOGX_HOST_OR_DEVICE
 template <class C, class Body>
-ZOGX_INLINE void with_rule(RuleId id, const double* coefficients, bool enabled, const Body& body) {
-  if (!enabled) return body(Keep<C>{});
+ZOGX_INLINE void with_rule(RuleId id, const double* coefficients, const Body& body) {
   switch (id) {
     case RuleId::kAssign:
       return body(Assign<C>(coefficients));

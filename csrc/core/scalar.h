@@ -1,6 +1,7 @@
 // One lane of arithmetic, for host and device, and the half-precision storage types.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -8,24 +9,19 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #define ZOGX_INLINE __host__ __device__ __forceinline__
+// Before a template that calls what it is given, which may exist on one side only.
+#define ZOGX_HOST_OR_DEVICE _Pragma("nv_exec_check_disable")
 #else
 // Forced, because this code is compiled once per instruction set: of several out-of-line copies
 // the linker would keep any one, and it might hold instructions that the processor lacks.
 #define ZOGX_INLINE inline __attribute__((always_inline))
+#define ZOGX_HOST_OR_DEVICE
 #endif
 
-#if defined(__CUDA_ARCH__) || defined(__clang__)
+#if defined(__CUDACC__) || defined(__clang__)
 #define ZOGX_UNROLL _Pragma("unroll")
-#elif defined(__CUDACC__)
-#define ZOGX_UNROLL
 #else
 #define ZOGX_UNROLL _Pragma("GCC unroll 32")
-#endif
-
-#ifdef __CUDA_ARCH__
-#define ZOGX_ROLLED _Pragma("unroll 1")
-#else
-#define ZOGX_ROLLED
 #endif
 
 namespace zogx {
@@ -64,6 +60,9 @@ ZOGX_INLINE double fused(double a, double b, double c) { return __builtin_fma(a,
 ZOGX_INLINE float root(float x) { return __builtin_sqrtf(x); }
 ZOGX_INLINE double root(double x) { return __builtin_sqrt(x); }
 #endif
+
+ZOGX_INLINE bool is_finite(float x) { return fabsf(x) < INFINITY; }
+ZOGX_INLINE bool is_finite(double x) { return fabs(x) < double(INFINITY); }
 
 // The operations that the distributions are written in. Each file cpu/lanes_*.h has a wider one.
 struct OneLane {

@@ -39,9 +39,10 @@ class Draws {
   ZOGX_INLINE Draws(const Stream& stream, int64_t first, int count, Prefetch prefetch = {}) {
     generate(stream, first, count, prefetch);
   }
+  template <class Job>
   ZOGX_INLINE Draws(const Job& job, int64_t k, uint32_t leaf, int64_t first, int count,
                     Prefetch prefetch = {})
-      : Draws(job.stream(job.key(), k, leaf), first, count, prefetch) {}
+      : Draws(job.noise.stream(job.noise.seed.get(), k, leaf), first, count, prefetch) {}
 
   ZOGX_INLINE Pair<F> at(unsigned i) const {
     if constexpr (D::kPerWord == 2) {
@@ -85,12 +86,12 @@ class Draws {
 };
 
 template <>
-class Draws<LowRank> {
+class Draws<Factors> {
  public:
   static constexpr int kAlign = 1;
 
-  Draws(const Job& job, int64_t k, uint32_t, int64_t first, int count, Prefetch = {}) {
-    const LowRank f = job.low_rank;
+  Draws(const PointsJob& job, int64_t k, uint32_t, int64_t first, int count, Prefetch = {}) {
+    const Factors f = job.factors;
     const float* left = f.left + k * f.rank * f.rows;
     const float* right = f.right + k * f.rank * f.columns;
     int64_t row = first / f.columns, column = first % f.columns;
@@ -123,8 +124,8 @@ template <class D>
 ZOGX_INLINE void spill(const Draws<D>& draws, int begin, int end, float* to) {
   for (int i = begin; i < end; i += kStep) {
     const Pair<F> z = draws.at(i);
-    memcpy(to + (i - begin), &z.even, sizeof(F));
-    memcpy(to + (i - begin) + kWidth, &z.odd, sizeof(F));
+    store_unaligned(to + (i - begin), z.even);
+    store_unaligned(to + (i - begin) + kWidth, z.odd);
   }
 }
 

@@ -7,7 +7,7 @@ namespace zogx::cpu {
 namespace {
 
 // How kStep elements and their draws lie in two vectors: in order.
-template <class T, class D, bool = std::is_same_v<T, BFloat16> && !std::is_same_v<D, LowRank>>
+template <class T, class D, bool = std::is_same_v<T, BFloat16> && !std::is_same_v<D, Factors>>
 struct Step {
   static ZOGX_INLINE Pair<F> draw(const Draws<D>& draws, int i) { return draws.at(i); }
   static ZOGX_INLINE Pair<F> get(const T* from) { return {load(from), load(from + kWidth)}; }
@@ -70,10 +70,10 @@ void buffer_point(const Tile<T>& tile, int64_t row, Compute<T> scale, const floa
 }
 
 template <class T, class D>
-void points(const Job& job, int64_t k, Tile<T> tile) {
+void points(const PointsJob& job, int64_t k, Tile<T> tile) {
   using C = Compute<T>;
   int64_t row = job.row(k, 0), mirror = job.row(k, 1);
-  C scale = C(job.factor());
+  C scale = C(job.scale.get());
   if (scale != scale) scale = __builtin_nanf("");
   if (row < 0) row = mirror, mirror = -1, scale = -scale;
 

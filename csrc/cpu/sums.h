@@ -25,17 +25,17 @@ ZOGX_INLINE void add_sample(const Draws<D>& draws, int count, double weight, dou
 
 // In the order that the format fixes. `prefetch` runs beside the last sample.
 template <class D, class C>
-void weighted_sum(const Job& job, uint32_t leaf, int64_t first, int count, Prefetch prefetch,
+void weighted_sum(const SumsJob& job, uint32_t leaf, int64_t first, int count, Prefetch prefetch,
                   C* total) {
   alignas(64) C later[kTile];
-  for (int64_t begin = 0; begin < job.samples; begin += kSampleBlock) {
+  for (int64_t begin = 0; begin < job.noise.samples; begin += kSampleBlock) {
     C* sum = begin == 0 ? total : later;
     memset(sum, 0, ceil_div(count, kStep) * kStep * sizeof(C));
-    for (int64_t k = begin; k < smaller(begin + kSampleBlock, job.samples); ++k) {
+    for (int64_t k = begin; k < smaller(begin + kSampleBlock, job.noise.samples); ++k) {
       const C weight = C(job.weight(k));
       if (weight == 0) continue;
       const Draws<D> draws(job, k, leaf, first, count,
-                           k + 1 == job.samples ? prefetch : Prefetch{});
+                           k + 1 == job.noise.samples ? prefetch : Prefetch{});
       add_sample(draws, count, weight, sum);
     }
     if (begin == 0) continue;
@@ -44,9 +44,9 @@ void weighted_sum(const Job& job, uint32_t leaf, int64_t first, int count, Prefe
 }
 
 template <class T>
-void round_tile_randomly(const Job& job, const Tile<T>& tile, float* values) {
+void round_tile_randomly(const SumsJob& job, const Tile<T>& tile, float* values) {
   const int skip = int(tile.element() % Draws<RoundingBits>::kAlign), end = skip + tile.count;
-  const Draws<RoundingBits> draws(rounding_stream(job.key(), tile.piece.leaf),
+  const Draws<RoundingBits> draws(rounding_stream(job.noise.seed.get(), tile.piece.leaf),
                                   tile.element() - skip, end);
   alignas(64) float bits[kTile];
   spill(draws, 0, end, bits);
@@ -56,7 +56,7 @@ void round_tile_randomly(const Job& job, const Tile<T>& tile, float* values) {
 }
 
 template <class T, class Rule>
-void apply_rule(const Job& job, const Rule rule, const Tile<T>& tile, const Compute<T>* sum) {
+void apply_rule(const SumsJob& job, const Rule rule, const Tile<T>& tile, const Compute<T>* sum) {
   using C = Compute<T>;
   alignas(64) C buffer[kTile];
   const C* x = Rule::kReads ? tile.read(buffer) : sum;
@@ -75,13 +75,12 @@ void apply_rule(const Job& job, const Rule rule, const Tile<T>& tile, const Comp
 }
 
 template <class T>
-void finish(const Job& job, const Tile<T>& tile, const Compute<T>* sum) {
-  with_rule<Compute<T>>(job.rule, job.coefficients, job.enabled(),
-                        [&](auto rule) { apply_rule(job, rule, tile, sum); });
+void finish(const SumsJob& job, const Tile<T>& tile, const Compute<T>* sum) {
+  with_rule<Compute<T>>(job, [&](auto rule) { apply_rule(job, rule, tile, sum); });
 }
 
 template <class T, class D>
-void sums(const Job& job, const Tile<T>& tile) {
+void sums(const SumsJob& job, const Tile<T>& tile) {
   const int skip = int(tile.element() % Draws<D>::kAlign);
   alignas(64) Compute<T> total[kTile];
   weighted_sum<D>(job, tile.piece.leaf, tile.element() - skip, skip + tile.count, tile.prefetch(0),

@@ -1,24 +1,51 @@
-// Compiled once for each instruction set, with ZOGX_LANES and ZOGX_KERNEL naming it.
+// Compiled once for each instruction set, with ZOGX_LANES and ZOGX_KERNELS naming it.
 #include ZOGX_LANES
 
+#include "cpu/low_rank.h"
 #include "cpu/points.h"
 #include "cpu/sums.h"
 #include "cpu/work.h"
 
 namespace zogx::cpu {
+namespace {
 
-void ZOGX_KERNEL(const Job& job, const Batch& batch, const Piece& piece, int64_t sample,
-                 int64_t begin, int64_t end) {
-  const Shape* shape = piece.shape == kContiguous ? nullptr : batch.shapes + piece.shape;
+const Shape* shape_of(const Batch& batch, const Piece& piece) {
+  return piece.shape == kContiguous ? nullptr : batch.shapes + piece.shape;
+}
+
+void run_points(const PointsJob& job, const Batch& batch, const Piece& piece, int64_t sample,
+                int64_t begin, int64_t end) {
   with_dtype(batch.dtype, [&](auto type) {
     with_source(job, [&](auto source) {
       using T = decltype(type);
-      using D = decltype(source);
-      for_each_tile<T>(piece, shape, begin, end, [&](const Tile<T>& tile) {
-        job.sums ? sums<T, D>(job, tile) : points<T, D>(job, sample, tile);
+      for_each_tile<T>(piece, shape_of(batch, piece), begin, end, [&](const Tile<T>& tile) {
+        points<T, decltype(source)>(job, sample, tile);
       });
     });
   });
 }
+
+void run_sums(const SumsJob& job, const Batch& batch, const Piece& piece, int64_t begin,
+              int64_t end) {
+  with_dtype(batch.dtype, [&](auto type) {
+    with_distribution(job.noise.distribution, [&](auto distribution) {
+      using T = decltype(type);
+      for_each_tile<T>(piece, shape_of(batch, piece), begin, end,
+                       [&](const Tile<T>& tile) { sums<T, decltype(distribution)>(job, tile); });
+    });
+  });
+}
+
+void run_panel(const SumsJob& job, const Batch& batch, const Piece& piece, int64_t number) {
+  with_dtype(batch.dtype, [&](auto type) {
+    using T = decltype(type);
+    if (job.low_rank == 1) return Panel<T, true>(job, piece, number).run(shape_of(batch, piece));
+    Panel<T, false>(job, piece, number).run(shape_of(batch, piece));
+  });
+}
+
+}  // namespace
+
+extern const Kernels ZOGX_KERNELS{run_points, run_sums, run_panel};
 
 }  // namespace zogx::cpu

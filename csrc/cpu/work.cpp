@@ -9,13 +9,13 @@
 
 namespace zogx::cpu {
 
-Kernel kernel_scalar, kernel_avx2, kernel_avx512, kernel_neon;
+extern const Kernels kernels_scalar, kernels_avx2, kernels_avx512, kernels_neon;
 
 namespace {
 
 struct Target {
   const char* name;
-  Kernel* kernel;
+  const Kernels* kernels;
 };
 
 const std::vector<Target>& targets() {
@@ -31,12 +31,12 @@ const std::vector<Target>& targets() {
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
 #endif
-    if (avx2 && avx512) list.push_back({"avx512", kernel_avx512});
-    if (avx2) list.push_back({"avx2", kernel_avx2});
+    if (avx2 && avx512) list.push_back({"avx512", &kernels_avx512});
+    if (avx2) list.push_back({"avx2", &kernels_avx2});
 #elif defined(__aarch64__)
-    list.push_back({"neon", kernel_neon});
+    list.push_back({"neon", &kernels_neon});
 #endif
-    list.push_back({"scalar", kernel_scalar});
+    list.push_back({"scalar", &kernels_scalar});
     return list;
   }();
   return found;
@@ -78,6 +78,16 @@ class DefaultArithmetic {
 
 constexpr int64_t kUnit = 128;              // elements: whole calls and whole cache lines
 constexpr int64_t kDrawsPerThread = 32768;  // some 15 microseconds
+constexpr int64_t kProductsPerDraw = 16;    // that take the same time
+
+struct OneThread {
+  static void wait() {}
+  template <class Body>
+  static void each(int64_t count, const Body& body) {
+    for (int64_t i = 0; i < count; ++i) body(i);
+  }
+  static void sort(double* values, int64_t size) { std::sort(values, values + size); }
+};
 
 }  // namespace
 
@@ -98,27 +108,64 @@ bool select_instruction_set(const std::string& name) {
   return false;
 }
 
-Work::Work(const Job& job, const Batch& batch)
-    : job_(job), batch_(batch), kernel_(targets()[selected].kernel), starts_(batch.count + 1) {
-  const int64_t passes = job.sums ? 1 : job.samples;
-  for (int64_t i = 0; i < batch.count; ++i) {
-    starts_[i + 1] = starts_[i] + ceil_div(batch.pieces[i].size, kUnit) * passes;
+template <class Units>
+void Work::count(const Units& units_of) {
+  starts_.resize(batch_.count + 1);
+  for (int64_t i = 0; i < batch_.count; ++i) {
+    starts_[i + 1] = starts_[i] + units_of(batch_.pieces[i]);
   }
-  grain_ = ceil_div(kDrawsPerThread, kUnit * (job.sums ? job.samples : 1));
+}
+
+// A piece's units run over its elements, and then over the samples.
+Work::Work(const PointsJob& job, const Batch& batch)
+    : batch_(batch), grain_(kDrawsPerThread / kUnit) {
+  count([&](const Piece& piece) { return ceil_div(piece.size, kUnit) * job.noise.samples; });
+  run_units_ = [this, &job](const Piece& piece, int64_t begin, int64_t end) {
+    const int64_t per_sample = ceil_div(piece.size, kUnit);
+    while (begin < end) {
+      const int64_t first = begin % per_sample, units = std::min(end - begin, per_sample - first);
+      targets()[selected].kernels->points(job, batch_, piece, begin / per_sample, first * kUnit,
+                                          std::min((first + units) * kUnit, piece.size));
+      begin += units;
+    }
+  };
+}
+
+Work::Work(const SumsJob& job, const Batch& batch) : batch_(batch) {
+  if (job.low_rank == 0) {
+    count([](const Piece& piece) { return ceil_div(piece.size, kUnit); });
+    grain_ = ceil_div(kDrawsPerThread, kUnit * job.noise.samples);
+    run_units_ = [this, &job](const Piece& piece, int64_t begin, int64_t end) {
+      targets()[selected].kernels->sums(job, batch_, piece, begin * kUnit,
+                                        std::min(end * kUnit, piece.size));
+    };
+    return;
+  }
+  const int64_t side = panel_side(job.low_rank == 1, batch.dtype == Dtype::kFloat64 ? 8 : 4);
+  int64_t elements = 0;
+  count([&](const Piece& piece) {
+    elements += piece.size;
+    return ceil_div(piece.size / piece.columns, side) * ceil_div(piece.columns, side);
+  });
+  const double draws = elements * (1 + double(job.noise.samples) * job.low_rank / kProductsPerDraw);
+  grain_ = 1 + int64_t(units() * kDrawsPerThread / draws);
+  run_units_ = [this, &job](const Piece& piece, int64_t begin, int64_t end) {
+    for (; begin < end; ++begin) targets()[selected].kernels->panel(job, batch_, piece, begin);
+  };
 }
 
 void Work::run(int64_t begin, int64_t end) const {
   const DefaultArithmetic arithmetic;
   int64_t index = std::upper_bound(starts_.begin(), starts_.end(), begin) - starts_.begin() - 1;
-  while (begin < end) {
-    const Piece& piece = batch_.pieces[index];
-    const int64_t per_pass = ceil_div(piece.size, kUnit), within = begin - starts_[index];
-    const int64_t first = within % per_pass, count = std::min(end - begin, per_pass - first);
-    kernel_(job_, batch_, piece, within / per_pass, first * kUnit,
-            std::min((first + count) * kUnit, piece.size));
-    begin += count;
-    if (begin == starts_[index + 1]) ++index;
+  for (; begin < end; begin = starts_[++index]) {
+    run_units_(batch_.pieces[index], begin - starts_[index],
+               std::min(end, starts_[index + 1]) - starts_[index]);
   }
+}
+
+void weigh(const WeighingJob& job) {
+  const DefaultArithmetic arithmetic;
+  Weighing<OneThread>(job).run();
 }
 
 }  // namespace zogx::cpu

@@ -1,16 +1,27 @@
 // The CPU back end: picks an instruction set, and cuts a batch into units that threads can share.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
 #include "core/job.h"
+#include "core/weighing.h"
 
 namespace zogx::cpu {
 
-// Does the elements [begin, end) of a piece: all of a sum, or the points of one sample.
-using Kernel = void(const Job&, const Batch&, const Piece&, int64_t sample, int64_t begin,
-                    int64_t end);
+// Low-rank sums take a matrix in square panels, whose sums lie on the stack in at most 500 KB.
+constexpr int panel_side(bool rank_one, int sum_width) {
+  return rank_one && sum_width == 4 ? 256 : 128;
+}
+
+// One instruction set's loops. The first two do the elements [begin, end) of a piece.
+struct Kernels {
+  void (*points)(const PointsJob&, const Batch&, const Piece&, int64_t sample, int64_t begin,
+                 int64_t end);
+  void (*sums)(const SumsJob&, const Batch&, const Piece&, int64_t begin, int64_t end);
+  void (*panel)(const SumsJob&, const Batch&, const Piece&, int64_t number);
+};
 
 // The instruction sets that this processor runs, best first.
 std::vector<std::string> instruction_sets();
@@ -18,9 +29,11 @@ std::string instruction_set();
 // Returns false, and changes nothing, if the name is not among them.
 bool select_instruction_set(const std::string& name);
 
+// It borrows the job and the batch.
 class Work {
  public:
-  Work(const Job& job, const Batch& batch);
+  Work(const PointsJob& job, const Batch& batch);
+  Work(const SumsJob& job, const Batch& batch);
 
   int64_t units() const { return starts_.back(); }
   // The fewest units that repay waking a thread.
@@ -29,11 +42,15 @@ class Work {
   void run(int64_t begin, int64_t end) const;
 
  private:
-  const Job& job_;
+  template <class Units>
+  void count(const Units& units_of);
+
   const Batch& batch_;
-  Kernel* kernel_;
+  std::function<void(const Piece&, int64_t begin, int64_t end)> run_units_;  // of one piece
   std::vector<int64_t> starts_;  // the first unit of each piece, and the total
   int64_t grain_;
 };
+
+void weigh(const WeighingJob& job);
 
 }  // namespace zogx::cpu

@@ -1,5 +1,8 @@
-// A thread's eight elements: their noise, and their way from and to memory.
+// A group is eight neighbouring elements in one thread's registers: its way from and to memory, and
+// its noise.
 #pragma once
+
+#include <type_traits>
 
 #include "cuda/table.h"
 
@@ -10,176 +13,134 @@ struct alignas(16) Eight {
   T at[kGroup];
 };
 
-ZOGX_INLINE bool is_aligned(const void* address) {
-  return reinterpret_cast<uintptr_t>(address) % 16 == 0;
-}
-
 // Moves 16 bytes at a time. Left alone, the compiler splits a struct into its elements.
 template <class T>
-ZOGX_INLINE Eight<T> load_aligned(const T* from) {
+ZOGX_DEVICE Eight<T> load(const T* from) {
   Eight<T> values;
-#ifdef __CUDA_ARCH__
-  ZOGX_UNROLL
+#pragma unroll
   for (int i = 0; i < int(sizeof values / 16); ++i) {
     const uint4 part = reinterpret_cast<const uint4*>(from)[i];
     memcpy(reinterpret_cast<char*>(&values) + 16 * i, &part, 16);
   }
-#else
-  values = *reinterpret_cast<const Eight<T>*>(from);  // so a sanitizer checks the alignment
-#endif
   return values;
 }
 
+// To the device's memory.
 template <class T>
-ZOGX_INLINE void store_aligned(T* to, const Eight<T>& values) {
-#ifdef __CUDA_ARCH__
-  ZOGX_UNROLL
+ZOGX_DEVICE void store(T* to, const Eight<T>& values) {
+#ifdef ZOGX_TRIAL_SWAP
+  if constexpr (sizeof(T) == 4) {
+    const bool odd = threadIdx.x & 1;
+    uint32_t v[8], a[4], b[4];
+    memcpy(v, &values, 32);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t got = __shfl_xor_sync(~0u, odd ? v[i] : v[4 + i], 1);
+      a[i] = odd ? got : v[i], b[i] = odd ? v[4 + i] : got;
+    }
+    uint4* p = reinterpret_cast<uint4*>(to) - odd;
+    __stwb(p, uint4{a[0], a[1], a[2], a[3]});
+    __stwb(p + 2, uint4{b[0], b[1], b[2], b[3]});
+    return;
+  }
+#endif
+#pragma unroll
   for (int i = 0; i < int(sizeof values / 16); ++i) {
     uint4 part;
     memcpy(&part, reinterpret_cast<const char*>(&values) + 16 * i, 16);
-    __stwb(reinterpret_cast<uint4*>(to) + i, part);
-  }
+#ifdef ZOGX_TRIAL_CS
+    __stcs(reinterpret_cast<uint4*>(to) + i, part);
 #else
-  *reinterpret_cast<Eight<T>*>(to) = values;
+    __stwb(reinterpret_cast<uint4*>(to) + i, part);
 #endif
+  }
 }
 
-template <class T>
-ZOGX_INLINE Eight<Compute<T>> widen_all(const Eight<T>& values) {
-  Eight<Compute<T>> wide;
-  ZOGX_UNROLL
-  for (int i = 0; i < kGroup; ++i) wide.at[i] = widen(values.at[i]);
-  return wide;
-}
-
-template <class T>
-ZOGX_INLINE Eight<T> narrow_all(const Eight<Compute<T>>& wide) {
-  Eight<T> values;
-  ZOGX_UNROLL
-  for (int i = 0; i < kGroup; ++i) narrow(wide.at[i], values.at[i]);
+// The group whose i-th element is value(i).
+template <class Value>
+ZOGX_DEVICE auto group_of(const Value& value) {
+  Eight<std::decay_t<decltype(value(0))>> values;
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) values.at[i] = value(i);
   return values;
 }
 
-// Out of line, since its 64-bit divisions would otherwise be repeated at every access.
-#ifdef __CUDACC__
-__host__ __device__ __noinline__
-#endif
-    inline int64_t locate(const Shape* shape, Side side, int64_t index) {
-  return shape->locate(side, index);
+template <class T>
+ZOGX_DEVICE Eight<Compute<T>> widen_all(const Eight<T>& values) {
+  if constexpr (std::is_same_v<T, BFloat16>) {  // one instruction for each, from the packed pairs
+    const auto pairs = bit_cast<uint4>(values);
+    const uint32_t pair[] = {pairs.x, pairs.y, pairs.z, pairs.w};
+    return group_of([&](int i) {
+      return bit_cast<float>(i % 2 ? pair[i / 2] & 0xffff0000u : pair[i / 2] << 16);
+    });
+  } else {
+    return group_of([&](int i) { return widen(values.at[i]); });
+  }
 }
 
-struct Group {
-  const Piece& piece;
-  const Shape* shape;  // null if contiguous
-  int64_t start;       // within the piece; negative if the first group starts before it
-
-  ZOGX_INLINE Group(const Table& table, const Piece& piece, int64_t number)
-      : piece(piece),
-        shape(piece.shape == kContiguous ? nullptr : table.shapes + piece.shape),
-        start(number * kGroup - int64_t(uint64_t(piece.first) % kGroup)) {}
-
-  ZOGX_INLINE uint64_t element() const { return uint64_t(piece.first + start); }
-  ZOGX_INLINE bool holds(int i) const { return uint64_t(start + i) < uint64_t(piece.size); }
-
-  // `layout` is `shape` for the tensors themselves, and null for their moments.
-  template <class T>
-  ZOGX_INLINE Eight<T> load(const T* base, const Shape* layout) const {
-    if (is_whole(base, layout)) return load_aligned(base + start);
-    Eight<T> values{};
-    ZOGX_UNROLL
-    for (int i = 0; i < kGroup; ++i) {
-      if (holds(i)) values.at[i] = base[layout ? locate(layout, kIn, start + i) : start + i];
-    }
-    return values;
+template <class T>
+ZOGX_DEVICE Eight<T> narrow_all(const Eight<Compute<T>>& wide) {
+  if constexpr (sizeof(T) == 2) {  // one instruction for two
+    const auto pair = [&](int i) {
+      if constexpr (std::is_same_v<T, BFloat16>) {
+        return bit_cast<uint32_t>(__floats2bfloat162_rn(wide.at[i], wide.at[i + 1]));
+      } else {
+        return bit_cast<uint32_t>(__floats2half2_rn(wide.at[i], wide.at[i + 1]));
+      }
+    };
+    return bit_cast<Eight<T>>(uint4{pair(0), pair(2), pair(4), pair(6)});
+  } else {
+    return wide;
   }
+}
 
-  template <class T>
-  ZOGX_INLINE void store(T* base, const Shape* layout, const Eight<T>& values) const {
-    if (is_whole(base, layout)) return store_aligned(base + start, values);
-    ZOGX_UNROLL
-    for (int i = 0; i < kGroup; ++i) {
-      if (holds(i)) base[layout ? locate(layout, kOut, start + i) : start + i] = values.at[i];
-    }
-  }
-
- private:
-  template <class T>
-  ZOGX_INLINE bool is_whole(const T* base, const Shape* layout) const {
-    return !layout && start >= 0 && start + kGroup <= piece.size && is_aligned(base + start);
+struct DeviceLane : OneLane {
+  // The correctly rounded root of a squared radius. These are the steps of CUDA's own, without its
+  // branch for zeros, subnormals and infinities, none of which can occur.
+  static ZOGX_INLINE float sqrt(float x) {
+    float inverse = 0;
+#ifdef __CUDA_ARCH__
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+#endif
+    const float guess = x * inverse;
+    return fused(fused(-guess, guess, x), inverse * 0.5f, guess);
   }
 };
 
-// The draws of the eight elements from `element`, a multiple of eight, on.
+// Rademacher draws, from the lowest eight bits.
+ZOGX_DEVICE Eight<float> signs(uint32_t bits) {
+  return group_of([=](int i) { return bits & (1u << i) ? -1.0f : 1.0f; });
+}
+
+// Selected, not indexed: an index known only at run time would put the words in memory.
+ZOGX_DEVICE uint32_t select_word(const PhiloxOutput<uint32_t>& output, uint32_t number) {
+  const uint32_t lower = number & 1 ? output.word[1] : output.word[0];
+  const uint32_t upper = number & 1 ? output.word[3] : output.word[2];
+  return number & 2 ? upper : lower;
+}
+
+// The draws of a distribution that makes two of each word.
 template <class D>
-ZOGX_INLINE Eight<float> draw(const Stream& stream, uint64_t element) {
-  const auto output = stream.call(element / (4 * D::kPerWord));
+ZOGX_DEVICE Eight<float> from_words(const PhiloxOutput<uint32_t>& output) {
   Eight<float> z;
-  if constexpr (D::kPerWord == 2) {
-    ZOGX_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const Pair<float> pair = D::template pair<OneLane>(output.word[i]);
-      z.at[2 * i] = pair.even;
-      z.at[2 * i + 1] = pair.odd;
-    }
-  } else {
-    // Selected, not indexed: an index known only at run time would put the words in memory.
-    const uint32_t bit = uint32_t(element) % 128;
-    const uint32_t lower = bit & 32 ? output.word[1] : output.word[0];
-    const uint32_t upper = bit & 32 ? output.word[3] : output.word[2];
-    const uint32_t bits = (bit & 64 ? upper : lower) >> (bit % 32);
-    ZOGX_UNROLL
-    for (int i = 0; i < kGroup; ++i) z.at[i] = D::template from_top_bit<float>(bits << (31 - i));
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const Pair<float> pair = D::template pair<DeviceLane>(output.word[i]);
+    z.at[2 * i] = pair.even;
+    z.at[2 * i + 1] = pair.odd;
   }
   return z;
 }
 
-// The noise of one group, sample by sample.
+// The draws of the group from `element`, a multiple of eight, on.
 template <class D>
-struct Source {
-  const Job& job;
-  uint64_t key;
-  uint32_t leaf;
-  uint64_t element;
-
-  ZOGX_INLINE Source(const Job& job, uint64_t key, uint32_t leaf, uint64_t element)
-      : job(job), key(key), leaf(leaf), element(element) {}
-
-  ZOGX_INLINE Eight<float> operator()(int64_t k) const {
-    return draw<D>(job.stream(key, k, leaf), element);
+ZOGX_DEVICE Eight<float> draw(const Stream& stream, uint64_t element) {
+  const auto output = stream.call(element / (4 * D::kPerWord));
+  if constexpr (D::kPerWord == 2) {
+    return from_words<D>(output);
+  } else {
+    return signs(select_word(output, element % 128 / 32) >> element % 32);
   }
-};
-
-template <>
-struct Source<LowRank> {
-  const LowRank& f;
-  int32_t row[kGroup], column[kGroup];
-
-  ZOGX_INLINE Source(const Job& job, uint64_t, uint32_t, uint64_t element) : f(job.low_rank) {
-    int64_t r = int64_t(element) / f.columns, c = int64_t(element) - r * f.columns;
-    ZOGX_UNROLL
-    for (int i = 0; i < kGroup; ++i) {
-      row[i] = int32_t(smaller(r, f.rows - 1));  // the last group may reach past the matrix
-      column[i] = int32_t(c);
-      if (++c == f.columns) c = 0, ++r;
-    }
-  }
-
-  ZOGX_INLINE Eight<float> operator()(int64_t k) const {
-    const float* left = f.left + k * f.rank * f.rows;
-    const float* right = f.right + k * f.rank * f.columns;
-    Eight<float> z;
-    ZOGX_UNROLL
-    for (int i = 0; i < kGroup; ++i) z.at[i] = left[row[i]] * right[column[i]];
-    ZOGX_ROLLED
-    for (int64_t j = 1; j < f.rank; ++j) {
-      left += f.rows, right += f.columns;
-      ZOGX_UNROLL
-      for (int i = 0; i < kGroup; ++i) z.at[i] = fused(left[row[i]], right[column[i]], z.at[i]);
-    }
-    ZOGX_UNROLL
-    for (int i = 0; i < kGroup; ++i) z.at[i] *= f.scale;
-    return z;
-  }
-};
+}
 
 }  // namespace zogx::cuda

@@ -1,9 +1,24 @@
-// The one entry point of the CUDA library, which links neither torch nor Python.
+// The entry points of the CUDA library, which links neither torch nor Python.
+//
+// Each queues its work on `stream`, and does not wait. It returns null, or a description of what
+// went wrong, which is valid until the thread's next call.
 #pragma once
 
 #include "core/job.h"
+#include "core/weighing.h"
 
-// Queues the batch on `stream`, and does not wait. Returns null, or a static description of what
-// went wrong.
-extern "C" __attribute__((visibility("default"))) const char* zogx_cuda_launch(
-    const zogx::Job& job, const zogx::Batch& batch, int device, void* stream);
+#define ZOGX_EXPORT extern "C" __attribute__((visibility("default")))
+
+// Whether the driver and the card can run this library's kernels. It launches nothing.
+ZOGX_EXPORT const char* zogx_cuda_check(int device);
+
+ZOGX_EXPORT const char* zogx_cuda_points(const zogx::PointsJob& job, const zogx::Batch& batch,
+                                         int device, void* stream);
+ZOGX_EXPORT const char* zogx_cuda_sums(const zogx::SumsJob& job, const zogx::Batch& batch,
+                                       int device, void* stream);
+ZOGX_EXPORT const char* zogx_cuda_weigh(const zogx::WeighingJob& job, int device, void* stream);
+
+// Copies numbers from the host as kernel arguments. So `from` is free at once, and a CUDA graph
+// keeps the values themselves.
+ZOGX_EXPORT const char* zogx_cuda_upload(double* to, const double* from, int64_t count, int device,
+                                         void* stream);

@@ -1,5 +1,5 @@
-# The CUDA library is one file, and nvcc is called on it directly. CMake's own CUDA support stops
-# the whole configuration where nvcc is unusable, and the CPU build should go on.
+# nvcc is called directly. CMake's own CUDA support stops the whole configuration where nvcc is
+# unusable, and the CPU build should go on.
 set(wanted "${ZOGX_CUDA_ARCHITECTURES}")
 if(NOT wanted)
   execute_process(COMMAND ${ZOGX_NVCC} --list-gpu-arch OUTPUT_VARIABLE known ERROR_QUIET)
@@ -20,12 +20,24 @@ list(JOIN wanted " sm_" names)
 set(ZOGX_BUILT_ARCHITECTURES "sm_${names} compute_${newest}")
 
 file(GLOB headers ${CSRC}/core/*.h ${CSRC}/cuda/*.h)
+file(GLOB sources CONFIGURE_DEPENDS ${CSRC}/cuda/*.cu)
+set(objects "")
+foreach(source ${sources})
+  get_filename_component(name ${source} NAME)
+  add_custom_command(
+    OUTPUT ${name}.o
+    COMMAND ${ZOGX_NVCC} -std=c++17 -O3 -fmad=false ${targets} --threads 0 -Xfatbin -compress-all
+            -Xcompiler -fPIC,-fvisibility=hidden,-ffp-contract=off -I${CSRC} -c ${source}
+            -o ${name}.o
+    DEPENDS ${source} ${headers}
+    COMMENT "Building ${name} for ${ZOGX_BUILT_ARCHITECTURES}"
+    VERBATIM)
+  list(APPEND objects ${name}.o)
+endforeach()
 add_custom_command(
   OUTPUT libzogx_cuda.so
-  COMMAND ${ZOGX_NVCC} -std=c++17 -O3 -fmad=false ${targets} --threads 0 -Xfatbin -compress-all
-          -shared -cudart static -Xcompiler -fPIC,-fvisibility=hidden,-ffp-contract=off
-          -Xlinker --exclude-libs,ALL -I${CSRC} ${CSRC}/cuda/launch.cu -o libzogx_cuda.so
-  DEPENDS ${CSRC}/cuda/launch.cu ${headers}
-  COMMENT "Building the CUDA kernels for ${ZOGX_BUILT_ARCHITECTURES}"
+  COMMAND ${ZOGX_NVCC} -shared -cudart static --no-device-link -Xlinker --exclude-libs,ALL
+          ${objects} -o libzogx_cuda.so
+  DEPENDS ${objects}
   VERBATIM)
 add_custom_target(zogx_cuda DEPENDS libzogx_cuda.so)

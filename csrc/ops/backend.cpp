@@ -5,54 +5,93 @@
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <atomic>
+
 #include "cpu/work.h"
+#include "cuda/launch.h"
 #include "ops/operand.h"
 
 namespace zogx::ops {
 namespace {
 
-decltype(zogx_cuda_launch)* cuda_launch = nullptr;
-AOTITorchError (*current_cuda_stream)(int32_t, void**) = nullptr;
+// Looked up, not linked, so that one binary loads beside torch's CPU and CUDA builds.
+struct {
+  decltype(zogx_cuda_check)* check;
+  decltype(zogx_cuda_points)* points;
+  decltype(zogx_cuda_sums)* sums;
+  decltype(zogx_cuda_weigh)* weigh;
+  decltype(zogx_cuda_upload)* upload;
+  AOTITorchError (*current_stream)(int32_t, void**);
+} cuda;
 std::string cuda_problem = "zogx's CUDA library is not loaded";
+std::atomic<bool> checked[128];  // by device; torch's indices have seven bits
+
+template <class Function>
+bool find(void* library, const char* name, Function*& function) {
+  function = library ? reinterpret_cast<Function*>(dlsym(library, name)) : nullptr;
+  return function != nullptr;
+}
+
+template <class Entry, class... Arguments>
+void launch(int32_t device, Entry* entry, const Arguments&... arguments) {
+  const torch::stable::accelerator::DeviceGuard guard(device);
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(cuda.current_stream(device, &stream));
+  if (const char* problem = entry(arguments..., device, stream)) throw std::runtime_error(problem);
+}
 
 // OpenMP's threads do not survive a fork, and a child that waited for them would hang.
 bool forked = false;
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
+void run_on_threads(const cpu::Work& work) {
+  if (forked || work.units() <= work.grain()) return work.run(0, work.units());
+  torch::stable::parallel_for(0, work.units(), work.grain(),
+                              [&](int64_t begin, int64_t end) { work.run(begin, end); });
+}
+
 }  // namespace
 
-void set_cuda_backend(decltype(zogx_cuda_launch)* launch, const char* problem) {
-  cuda_launch = nullptr;
-  cuda_problem = problem;
-  if (!launch) return;
-  // Looked up, not linked, so that one binary loads beside torch's CPU and CUDA builds.
-  void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-  void* symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
-  if (!symbol) {
-    cuda_problem = "torch's CUDA library is not loaded; install a CUDA build of torch";
-    return;
+std::string load_cuda(const std::string& path) {
+  void* own = dlopen(path.c_str(), RTLD_NOW);
+  if (!(find(own, "zogx_cuda_check", cuda.check) && find(own, "zogx_cuda_points", cuda.points) &&
+        find(own, "zogx_cuda_sums", cuda.sums) && find(own, "zogx_cuda_weigh", cuda.weigh) &&
+        find(own, "zogx_cuda_upload", cuda.upload))) {
+    return dlerror();
   }
-  current_cuda_stream = reinterpret_cast<decltype(current_cuda_stream)>(symbol);
-  cuda_launch = launch;
+  void* torch = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  if (!find(torch, "aoti_torch_get_current_cuda_stream", cuda.current_stream)) {
+    return "torch's own CUDA library is not loaded";
+  }
+  cuda_problem.clear();
+  return {};
 }
+
+void refuse_cuda(const std::string& problem) { cuda_problem = problem; }
 
 void require_backend(int32_t device) {
-  if (device != kHost && !cuda_launch) throw std::runtime_error(cuda_problem);
+  if (device == kHost) return;
+  if (!cuda_problem.empty()) throw std::runtime_error(cuda_problem);
+  if (checked[device]) return;
+  const torch::stable::accelerator::DeviceGuard guard(device);
+  if (const char* problem = cuda.check(device)) throw std::runtime_error(problem);
+  checked[device] = true;
 }
 
-void run_batch(const Job& job, const Batch& batch, int32_t device) {
-  if (device == kHost) {
-    const cpu::Work work(job, batch);
-    if (forked || work.units() <= work.grain()) return work.run(0, work.units());
-    return torch::stable::parallel_for(0, work.units(), work.grain(),
-                                       [&](int64_t begin, int64_t end) { work.run(begin, end); });
-  }
-  const torch::stable::accelerator::DeviceGuard guard(device);
-  void* stream = nullptr;
-  TORCH_ERROR_CODE_CHECK(current_cuda_stream(device, &stream));
-  if (const char* problem = cuda_launch(job, batch, device, stream)) {
-    throw std::runtime_error(std::string("a zogx kernel did not launch: ") + problem);
-  }
+void run_batch(const PointsJob& job, const Batch& batch, int32_t device) {
+  device == kHost ? run_on_threads({job, batch}) : launch(device, cuda.points, job, batch);
+}
+
+void run_batch(const SumsJob& job, const Batch& batch, int32_t device) {
+  device == kHost ? run_on_threads({job, batch}) : launch(device, cuda.sums, job, batch);
+}
+
+void run_weighing(const WeighingJob& job, int32_t device) {
+  device == kHost ? cpu::weigh(job) : launch(device, cuda.weigh, job);
+}
+
+void upload(double* to, const double* from, int64_t count, int32_t device) {
+  launch(device, cuda.upload, to, from, count);
 }
 
 }  // namespace zogx::ops

@@ -1,15 +1,24 @@
-// Hands a batch to the CPU's threads or to the CUDA library.
+// Hands work to the CPU's threads or to the CUDA library.
 #pragma once
 
-#include "cuda/launch.h"
+#include <string>
+
+#include "core/job.h"
+#include "core/weighing.h"
 
 namespace zogx::ops {
 
-// The CUDA library is loaded from Python, and only where torch has CUDA. A null `launch` leaves
-// `problem` as the reason that CUDA tensors are refused.
-void set_cuda_backend(decltype(zogx_cuda_launch)* launch, const char* problem);
+// Python calls one of these two at import. The first returns why the library will not load, or
+// nothing. The second gives the reason that CUDA tensors are refused.
+std::string load_cuda(const std::string& path);
+void refuse_cuda(const std::string& problem);
 
+// Throws, with the remedy, unless the kernels can run on this device.
 void require_backend(int32_t device);
-void run_batch(const Job& job, const Batch& batch, int32_t device);
+
+void run_batch(const PointsJob& job, const Batch& batch, int32_t device);
+void run_batch(const SumsJob& job, const Batch& batch, int32_t device);
+void run_weighing(const WeighingJob& job, int32_t device);
+void upload(double* to, const double* from, int64_t count, int32_t device);
 
 }  // namespace zogx::ops

@@ -3,10 +3,12 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <utility>
 
 #include "build_facts.h"
 #include "cpu/work.h"
 #include "ops/backend.h"
+#include "ops/refusal.h"
 
 PYBIND11_MODULE(_C, m) {
   m.attr("cuda_architectures") = zogx::kCudaArchitectures;
@@ -17,16 +19,15 @@ PYBIND11_MODULE(_C, m) {
   m.def("instruction_set", &zogx::cpu::instruction_set);
   m.def("select_instruction_set", &zogx::cpu::select_instruction_set);
 
-  m.def("set_cuda_backend", [](uintptr_t launch, const std::string& problem) {
-    zogx::ops::set_cuda_backend(reinterpret_cast<decltype(zogx_cuda_launch)*>(launch),
-                                problem.c_str());
-  });
+  m.def("load_cuda", &zogx::ops::load_cuda);
+  m.def("refuse_cuda", &zogx::ops::refuse_cuda);
+  m.def("take_refusal", [] { return std::exchange(zogx::ops::last_refusal(), {}); });
 
   // The step's own seed, and one for torch's generators.
-  m.def("step_seeds", [](uint64_t seed, uint64_t step, uint32_t rank) {
+  m.def("step_seeds", [](uint64_t seed, uint64_t step, uint32_t process_rank) {
     if (step >= uint64_t(zogx::kStepLimit))
       throw pybind11::value_error("the step count is past 2**56");
-    const auto output = zogx::Stream{seed, zogx::Purpose::kStepSeed, 0, 0, rank}.call(step);
+    const auto output = zogx::Stream{seed, zogx::Purpose::kStepSeed, 0, 0, process_rank}.call(step);
     return std::array{uint64_t(output.word[1]) << 32 | output.word[0],
                       uint64_t(output.word[3]) << 32 | output.word[2]};
   });

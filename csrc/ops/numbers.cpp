@@ -4,13 +4,22 @@
 
 #include <algorithm>
 
+#include "ops/backend.h"
+
 namespace zogx::ops {
-namespace {
 
 using torch::headeronly::DeviceType;
 using torch::headeronly::ScalarType;
+using torch::stable::Device;
 
-void check_real(const std::optional<Tensor>& tensor, const char* name, int64_t dims) {
+void check_seed(const MaybeTensor& seed) {
+  if (seed && (seed->dim() != 0 || seed->scalar_type() != ScalarType::Long)) {
+    refuse("seed is a tensor of type ", torch::headeronly::toString(seed->scalar_type()), " with ",
+           seed->dim(), " axes; pass an int or a 0-dim int64 tensor");
+  }
+}
+
+void check_real(const MaybeTensor& tensor, const char* name, int64_t dims) {
   if (!tensor) return;
   if (tensor->dim() != dims) {
     refuse(name, " has ", tensor->dim(), " axes; pass a tensor with ", dims);
@@ -22,65 +31,52 @@ void check_real(const std::optional<Tensor>& tensor, const char* name, int64_t d
   }
 }
 
-}  // namespace
-
-void check_numbers(const Call& call) {
-  if (call.seed && (call.seed->dim() != 0 || call.seed->scalar_type() != ScalarType::Long)) {
-    refuse("seed is a tensor of type ", torch::headeronly::toString(call.seed->scalar_type()),
-           " with ", call.seed->dim(), " axes; pass an int or a 0-dim int64 tensor");
-  }
-  check_real(call.scale, "scale", 0);
-  check_real(call.weights, "weights", 1);
-  check_real(call.enabled, "enabled", 0);
-}
-
-// Returns where the device finds the values, or null if they were copied into `room`.
-template <class T>
-const T* Numbers::place(const Tensor& tensor, T* room, int64_t capacity) {
-  constexpr ScalarType kType = std::is_same_v<T, double> ? ScalarType::Double : ScalarType::Long;
+const Tensor& Numbers::array(const Tensor& tensor, ScalarType type) {
   Tensor ready = tensor;
-  if (ready.scalar_type() != kType) ready = torch::stable::to(ready, kType);
+  if (ready.scalar_type() != type) ready = torch::stable::to(ready, type);
   if (!ready.is_contiguous()) ready = torch::stable::contiguous(ready);
-  if (reinterpret_cast<uintptr_t>(ready.const_data_ptr()) % sizeof(T)) {
-    ready = torch::stable::clone(ready);
+  if (reinterpret_cast<uintptr_t>(ready.const_data_ptr()) % 8) ready = torch::stable::clone(ready);
+  if (!ready.is_cpu() && device_ == kHost) {
+    ready = torch::stable::to(ready, Device(DeviceType::CPU));
+  } else if (!ready.is_cpu() && ready.get_device_index() != device_) {
+    ready = torch::stable::to(ready, Device(DeviceType::CUDA, device_), true);
   }
-  const int32_t home = ready.is_cpu() ? kHost : ready.get_device_index();
-  if (home == kHost && ready.numel() <= capacity) {
-    std::copy_n(static_cast<const T*>(ready.const_data_ptr()), ready.numel(), room);
-    return nullptr;
-  }
-  if (home != device && device == kHost) {
-    ready = torch::stable::to(ready, torch::stable::Device(DeviceType::CPU));
-  } else if (home != device) {
-    // The driver stages pageable memory before it returns, but reads pinned memory later, when the
-    // caller may have changed it. A clone is pageable.
-    if (home == kHost) ready = torch::stable::clone(ready);
-    ready = torch::stable::to(ready, torch::stable::Device(DeviceType::CUDA, device), true);
-  }
-  return static_cast<const T*>(kept_.emplace_back(ready).const_data_ptr());
+  return kept_.emplace_back(ready);
 }
 
-Numbers::Numbers(const Call& call, int32_t device) : device(device), job(call.job) {
-  if (call.seed) {
-    int64_t seed = 0;
-    job.seed_at = place(*call.seed, &seed, 1);
-    job.seed = uint64_t(seed);
-  }
-  if (call.scale) job.scale_at = place(*call.scale, &job.scale, 1);
-  if (call.enabled) job.enabled_at = place(*call.enabled, &job.enabled_value, 1);
+template <class T>
+void Numbers::place(const Tensor& array, Number<T>& number) {
+  const T* at = static_cast<const T*>(array.const_data_ptr());
+  number = array.is_cpu() ? Number<T>{*at} : Number<T>{{}, at};
+}
 
-  const std::vector<double>& weights = call.host_weights;
-  if (call.weights) {
-    job.weights_at = place(*call.weights, job.weights, kInlineWeights);
-  } else if (weights.size() <= kInlineWeights) {
-    std::copy(weights.begin(), weights.end(), job.weights);
-  } else if (device == kHost) {
-    job.weights_at = weights.data();
+void Numbers::place(const MaybeTensor& tensor, Number<uint64_t>& seed) {
+  if (tensor) place<uint64_t>(array(*tensor, ScalarType::Long), seed);
+}
+
+void Numbers::place(const MaybeTensor& tensor, Number<double>& number) {
+  if (tensor) place<double>(array(*tensor, ScalarType::Double), number);
+}
+
+void Numbers::place_weights(const Tensor& weights, SumsJob& job) {
+  const Tensor& ready = array(weights, ScalarType::Double);
+  const double* at = static_cast<const double*>(ready.const_data_ptr());
+  if (ready.is_cpu()) return place_weights(at, job);
+  job.weights_at = at;
+}
+
+void Numbers::place_weights(const double* on_host, SumsJob& job) {
+  const int64_t count = job.noise.samples;
+  if (count <= kInlineWeights) {
+    std::copy_n(on_host, count, job.weights);
+  } else if (device_ == kHost) {
+    job.weights_at = on_host;
   } else {
-    const Tensor copy = torch::stable::empty({job.samples}, ScalarType::Double, std::nullopt,
-                                             torch::stable::Device(DeviceType::CPU));
-    std::copy(weights.begin(), weights.end(), static_cast<double*>(copy.mutable_data_ptr()));
-    job.weights_at = place(copy, job.weights, 0);
+    const Tensor& room = kept_.emplace_back(torch::stable::empty(
+        {count}, ScalarType::Double, std::nullopt, Device(DeviceType::CUDA, device_)));
+    double* at = static_cast<double*>(room.mutable_data_ptr());
+    upload(at, on_host, count, device_);
+    job.weights_at = at;
   }
 }
 

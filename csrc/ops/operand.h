@@ -3,25 +3,18 @@
 
 #include <torch/csrc/stable/tensor.h>
 
-#include <sstream>
-#include <stdexcept>
+#include <optional>
 #include <vector>
 
 #include "core/job.h"
+#include "ops/refusal.h"
 
 namespace zogx::ops {
 
 using torch::stable::Tensor;
 using Tensors = std::vector<Tensor>;
+using MaybeTensor = std::optional<Tensor>;
 using Integers = std::vector<int64_t>;
-
-// Newer releases of torch drop the exception's type, so zogx/_native.py knows it by its ending.
-template <class... Parts>
-[[noreturn]] __attribute__((cold, noinline)) void refuse(const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts) << ". Nothing was written.";
-  throw std::invalid_argument(message.str());
-}
 
 constexpr int32_t kHost = -1;  // any other device is the index of a CUDA one
 

@@ -1,22 +1,23 @@
 // The operators' schemas. They are private: zogx's Python functions are the interface.
 #include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
 
+#include "ops/backend.h"
 #include "ops/call.h"
+#include "ops/numbers.h"
 
 namespace zogx::ops {
 namespace {
 
-using MaybeTensor = std::optional<Tensor>;
+constexpr int64_t kLowRankLimit = 1 << 26;  // the kernels count a block's terms in 32 bits
 
 // out = z
 void noise(Tensors out, int64_t seed, MaybeTensor seed_at, int64_t sample, int64_t distribution,
            Integers leaves, Integers offsets) {
-  Call call;
-  address(call.job, distribution, sample, 1);
-  call.job.seed = uint64_t(seed), call.seed = std::move(seed_at);
-  call.job.points = 1, call.job.scale = 1;
+  PointsCall call;
+  call.job.noise = noise_at(seed, distribution, sample, 1), call.seed = std::move(seed_at);
   call.out = &out, call.out_name = "like", call.leaves = &leaves, call.offsets = &offsets;
   run(call);
 }
@@ -25,10 +26,9 @@ void noise(Tensors out, int64_t seed, MaybeTensor seed_at, int64_t sample, int64
 void perturb(Tensors out, Tensors x, int64_t seed, MaybeTensor seed_at, double scale,
              MaybeTensor scale_at, int64_t sample, int64_t distribution, Integers leaves,
              Integers offsets) {
-  Call call;
-  address(call.job, distribution, sample, 1);
-  call.job.seed = uint64_t(seed), call.seed = std::move(seed_at);
-  call.job.points = 1, call.job.scale = scale, call.scale = std::move(scale_at);
+  PointsCall call;
+  call.job.noise = noise_at(seed, distribution, sample, 1), call.seed = std::move(seed_at);
+  call.job.scale = {scale}, call.scale = std::move(scale_at);
   call.out = &out, call.in = &x, call.leaves = &leaves, call.offsets = &offsets;
   run(call);
 }
@@ -43,13 +43,12 @@ void perturb_one(Tensor out, Tensor x, int64_t seed, double scale, int64_t sampl
 void accumulate(Tensors out, int64_t seed, MaybeTensor seed_at, std::vector<double> weights,
                 MaybeTensor weights_at, int64_t first_sample, int64_t distribution, Integers leaves,
                 Integers offsets, bool assign) {
-  Call call;
+  SumsCall call;
   const Tensors in_place;
-  address(call.job, distribution, first_sample,
-          weights_at ? weights_at->numel() : int64_t(weights.size()));
-  if (assign && call.job.samples == 0) refuse("weights is empty; give at least one");
-  call.job.seed = uint64_t(seed), call.seed = std::move(seed_at);
-  call.job.sums = true, call.job.rule = assign ? RuleId::kAssign : RuleId::kAdd;
+  const int64_t samples = weights_at ? weights_at->numel() : int64_t(weights.size());
+  if (assign && samples == 0) refuse("weights is empty; give at least one");
+  call.job.noise = noise_at(seed, distribution, first_sample, samples);
+  call.seed = std::move(seed_at), call.job.rule = assign ? RuleId::kAssign : RuleId::kAdd;
   call.host_weights = std::move(weights), call.weights = std::move(weights_at);
   call.out = &out, call.in = assign ? nullptr : &in_place;
   call.leaves = &leaves, call.offsets = &offsets;
@@ -67,38 +66,87 @@ void stack(Tensors out, Tensors x, int64_t seed, double scale, int64_t first, in
   if (first < 0 || rows < 0 || rows > 2 * kSampleLimit) {
     refuse("cannot make ", rows, " points from number ", first, " on");
   }
-  Call call;
-  Job& job = call.job;
+  PointsCall call;
+  PointsJob& job = call.job;
   job.points = std::max<int64_t>(rows, 1), job.mirrored = mirrored;
-  job.skipped = mirrored && first % 2;
-  address(job, distribution, mirrored ? first / 2 : first,
-          mirrored ? ceil_div(job.skipped + job.points, 2) : job.points);
-  job.seed = uint64_t(seed), job.scale = scale, job.purpose = Purpose(purpose);
-  call.out = &out, call.stacked = rows > 0, call.in = x.empty() ? nullptr : &x;
+  job.skipped = mirrored && first % 2, job.scale = {scale};
+  job.noise = noise_at(seed, distribution, mirrored ? first / 2 : first,
+                       mirrored ? ceil_div(job.skipped + job.points, 2) : job.points);
+  job.noise.purpose = Purpose(purpose);
+  call.out = &out, call.rows = rows, call.in = x.empty() ? nullptr : &x;
   call.leaves = &leaves, call.offsets = &offsets, call.factors = &factors;
   run(call);
 }
 
-// out = rule(x, sum of weights[k] * z[k]), in place if x is empty, and = x unless `enabled`
+// out = rule(x, sum of weight_scale * weights[k] * z[k]), in place if x is empty, and = x unless
+// `enabled`. Matrices get noise of `low_rank`, unless that is 0.
 void update(Tensors out, Tensors x, Tensors moments, int64_t seed, Tensor weights,
-            MaybeTensor enabled, int64_t rule, std::vector<double> coefficients,
-            int64_t distribution, Integers leaves, Tensors factors) {
+            double weight_scale, MaybeTensor enabled, int64_t rule,
+            std::vector<double> coefficients, int64_t distribution, int64_t low_rank,
+            Integers leaves) {
   if (rule < int64_t(RuleId::kSgd) || rule >= kRules) refuse("there is no rule number ", rule);
-  Call call;
-  Job& job = call.job;
-  job.sums = true, job.rule = RuleId(rule);
-  with_rule<float>(job.rule, job.coefficients, true, [&](auto chosen) {
+  if (low_rank < 0 || low_rank > kLowRankLimit) {
+    refuse("low_rank is ", low_rank, "; it can be ", kLowRankLimit, " at most");
+  }
+  if (weights.numel() == 0) refuse("weights is empty; give at least one");
+  SumsCall call;
+  SumsJob& job = call.job;
+  job.rule = RuleId(rule), job.low_rank = low_rank, job.weight_scale = weight_scale;
+  with_rule<float>(job.rule, job.coefficients, [&](auto chosen) {
     constexpr size_t kCount = decltype(chosen)::kCoefficients;
     if (coefficients.size() != kCount) refuse("this rule needs ", kCount, " coefficients");
   });
   std::copy(coefficients.begin(), coefficients.end(), job.coefficients);
-  address(job, distribution, 0, weights.numel());
-  if (job.samples == 0) refuse("weights is empty; give at least one");
-  job.seed = uint64_t(seed);
+  job.noise = noise_at(seed, distribution, 0, weights.numel());
   call.weights = std::move(weights), call.enabled = std::move(enabled);
   call.out = &out, call.out_name = "the parameters", call.in = &x, call.moments = &moments;
-  call.leaves = &leaves, call.factors = &factors;
+  call.leaves = &leaves;
   run(call);
+}
+
+// Refuses what `update` would, and writes nothing.
+void check_writable(Tensors params) {
+  Arguments arguments;
+  arguments.out = &params, arguments.out_name = "the parameters";
+  Checked(arguments, 0).finish();
+}
+
+// The directions' slopes, how many are kept, and the finite losses' mean: see core/weighing.h.
+std::tuple<Tensor, Tensor, Tensor> weigh(Tensor losses, int64_t baseline, int64_t sides,
+                                         bool maximize, int64_t nonfinite, int64_t top,
+                                         int64_t shaping, double limit) {
+  check_real(losses, "losses", 1);
+  const Operand given(losses, {"losses"}, false);
+  require_backend(given.device);
+  const bool is_method = sides == 1 ? baseline == 0 || baseline == 1 : sides == 2 && baseline == 0;
+  const int64_t directions = is_method ? (given.size - baseline) / sides : 0;
+  if (directions < 1 || baseline + sides * directions != given.size || top < 0 ||
+      top > directions || nonfinite < 0 || nonfinite >= kNonfinites || shaping < 0 ||
+      shaping >= kShapings) {
+    refuse("these settings do not fit ", given.size, " losses");
+  }
+  Numbers numbers(given.device);
+  const Tensor& wide = numbers.array(losses, torch::headeronly::ScalarType::Double);
+  const auto data = [](const Tensor& t) { return static_cast<double*>(t.mutable_data_ptr()); };
+  const Tensor slopes = torch::stable::new_empty(wide, {directions});
+  const Tensor kept = torch::stable::new_empty(wide, {}), mean = torch::stable::new_empty(wide, {});
+  WeighingJob job{directions,
+                  int32_t(baseline),
+                  int32_t(sides),
+                  maximize,
+                  Nonfinite(nonfinite),
+                  top,
+                  Shaping(shaping),
+                  limit,
+                  static_cast<const double*>(wide.const_data_ptr()),
+                  data(slopes),
+                  data(kept),
+                  data(mean),
+                  nullptr};
+  const Tensor scratch = torch::stable::new_empty(wide, {job.scratch_size()});
+  job.scratch = data(scratch);
+  run_weighing(job, given.device);
+  return {slopes, kept, mean};
 }
 
 }  // namespace
@@ -125,8 +173,12 @@ STABLE_TORCH_LIBRARY(zogx, m) {
       "Tensor[] factors) -> ()");
   m.def(
       "update(Tensor(a!)[] out, Tensor[] x, Tensor(b!)[] moments, SymInt seed, Tensor weights, "
-      "Tensor? enabled, int rule, float[] coefficients, int distribution, int[] leaves, "
-      "Tensor[] factors) -> ()");
+      "float weight_scale, Tensor? enabled, int rule, float[] coefficients, int distribution, "
+      "int low_rank, int[] leaves) -> ()");
+  m.def("check_writable(Tensor(a!)[] params) -> ()");
+  m.def(
+      "weigh(Tensor losses, int baseline, int sides, bool maximize, int nonfinite, int top, "
+      "int shaping, float limit) -> (Tensor, Tensor, Tensor)");
 }
 
 // One kernel for every device, since a list may mix them.
@@ -137,6 +189,8 @@ STABLE_TORCH_LIBRARY_IMPL(zogx, CompositeExplicitAutograd, m) {
   m.impl("accumulate", TORCH_BOX(&accumulate));
   m.impl("stack", TORCH_BOX(&stack));
   m.impl("update", TORCH_BOX(&update));
+  m.impl("check_writable", TORCH_BOX(&check_writable));
+  m.impl("weigh", TORCH_BOX(&weigh));
 }
 
 }  // namespace zogx::ops

@@ -14,6 +14,7 @@ struct Entry {
   int64_t size;
   int64_t offset;
   uint32_t leaf;
+  Factors factors;  // of low-rank noise; for sums, only the sizes
 };
 
 class Pieces {

@@ -49,6 +49,7 @@ def test_closed_forms(device, losses, keywords, times_the_count, count):
     assert weights_used(losses, device, **keywords) == pytest.approx(expected, abs=1e-12)
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("kind", ["rank", "std"])
 @pytest.mark.parametrize("losses", [[7, 7, 7, 7], [0.1] * 3, [0.0, -0.0]])
 def test_equal_losses_give_exactly_zero(device, kind, losses):
@@ -75,7 +76,7 @@ def by_scipy(losses, options):
         for k in kept:
             own = f[sides[k]]
             weights[k] = (own[0] - own[1]) / 2 if len(own) == 2 else own[0] - f[base].sum()
-    return weights / max(len(kept), 1), bool(kept)
+    return weights / max(len(kept), 1), len(kept)
 
 
 @settings(max_examples=300)
@@ -94,10 +95,10 @@ def test_any_settings_match_scipy_and_the_cpus_bits(device, data):
     )
     losses = data.draw(st.lists(loss, min_size=options.members, max_size=options.members))
     on_cpu = torch.tensor(losses, dtype=torch.float64)
-    slopes, enabled = shaping.weigh(on_cpu.to(device), options)
+    slopes, kept, _ = shaping.weigh(on_cpu.to(device), options, INF)
     expected, left = by_scipy(losses, options)
-    assert slopes.tolist() == pytest.approx(expected, abs=1e-13) and enabled == left
-    assert torch.equal(slopes.cpu(), shaping.weigh(on_cpu, options)[0])
+    assert slopes.tolist() == pytest.approx(expected, abs=1e-13) and kept == left
+    assert torch.equal(slopes.cpu(), shaping.weigh(on_cpu, options, INF).slopes)
 
 
 @pytest.mark.parametrize("bad", [NAN, INF, -INF, 1e300])

@@ -49,7 +49,7 @@ def all_losses(losses: Any, local: range) -> Tensor:
             f"tell() needs {len(local)} real losses, one for each member of population.local, but"
             f" got shape {list(losses.shape)} of {losses.dtype}"
         )
-    return losses.detach().double().contiguous()
+    return losses.detach()
 
 
 def refuse_nonfinite(losses: Tensor) -> None:

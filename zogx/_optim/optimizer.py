@@ -211,16 +211,14 @@ class Optimizer(torch.optim.Optimizer):
         losses = self._ranks.losses(own, len(population), facts)
         if options.nonfinite == "raise" or self._journal:
             losses = losses.cpu()  # the step's one wait for a GPU
-        if options.nonfinite == "raise":
+        limit = weight_limit(self._rule, groups, options)
+        slopes, enabled, mean = shaping.weigh(losses, options, limit)
+        if options.nonfinite == "raise" and not enabled:
             _losses.refuse_nonfinite(losses)
-        slopes, enabled = shaping.weigh(losses, options)
-        fits = slopes.abs().max() < weight_limit(self._rule, groups, options)
-        if options.nonfinite == "raise" and not fits:
             raise ValueError(
                 f"losses up to {losses.abs().max().item():g} give an estimate that would overflow."
                 " Nothing has changed. Scale the losses down, or pass shaping='rank'."
             )
-        enabled &= fits
 
         with _ambient.uninterrupted():
             with self._ranks.together() if self._logs else contextlib.nullcontext():
@@ -232,7 +230,7 @@ class Optimizer(torch.optim.Optimizer):
                 self._keeper.release()
             self._step += 1
             self._move_on()
-        return shaping.finite_mean(losses).to(own.device, non_blocking=not own.is_cpu)
+        return mean if own.is_cpu else mean.to(own.device, non_blocking=True)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the moments, seed, step count and settings, to load with ``weights_only=True``.

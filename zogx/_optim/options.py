@@ -8,6 +8,10 @@ from zogx import _checks
 from zogx._estimators import METHODS, Method, method_named
 from zogx._noise import DISTRIBUTIONS
 
+# In the order of csrc/core/weighing.h.
+NONFINITE = ("raise", "skip", "worst")
+SHAPINGS = (None, "rank", "std")
+
 
 @dataclass
 class Options:
@@ -25,8 +29,8 @@ class Options:
         method = method_named(self.method)
         _checks.choice("distribution", self.distribution, DISTRIBUTIONS)
         _checks.flag("maximize", self.maximize)
-        _checks.choice("nonfinite", self.nonfinite, ("raise", "skip", "worst"))
-        _checks.choice("shaping", self.shaping, (None, "rank", "std"))
+        _checks.choice("nonfinite", self.nonfinite, NONFINITE)
+        _checks.choice("shaping", self.shaping, SHAPINGS)
         self.top = _checks.optional_count("top", self.top)
         self.low_rank = _checks.optional_count("low_rank", self.low_rank)
         if self.top is not None and self.top > self.num_samples:

@@ -98,7 +98,7 @@ class Together(Alone):
             _compare(name, column)
 
     def losses(self, own: Tensor, members: int, settings: object) -> Tensor:
-        row = own.new_full((1 + self._width(members),), _checksum(settings))
+        row = own.new_full((1 + self._width(members),), _checksum(settings), dtype=torch.float64)
         row[1 : 1 + len(own)] = own
         table = self._gather(row)
         _raise_for_others(table[:, 0])

@@ -26,10 +26,10 @@ class Group(NamedTuple):
 def check_writable(params: list[Tensor]) -> None:
     """Runs all of the kernels' checks, over all groups together, and writes nothing."""
     try:
-        _native.accumulate(params, 0, None, [], None, 0, 0, [], [], False)
+        _native.check_writable(params)
     except Exception as error:
         _checks.kernel_operands("the parameters", params)
-        _native.raise_refusal(error, "the parameters")
+        _native.raise_refusal(error)
         raise
 
 
@@ -76,16 +76,12 @@ class Update:
         """`originals` holds the weights, by leaf, where the parameters still hold a member."""
         seed, distribution = signed(directions.seed), DISTRIBUTIONS[directions.distribution]
         for kernel, group in self._parts:
-            weights = slopes * (1 / group.sigma)
-            for chosen, factors in directions.batches(group.params, group.leaves, 0, len(slopes)):
-                params = [group.params[i] for i in chosen]
-                leaves = [group.leaves[i] for i in chosen]
-                moments = [self._after[p][name] for p in params for name in kernel.moments]
-                sources = [originals[leaf] for leaf in leaves] if originals else []
-                _native.update(
-                    params, sources, moments, seed, weights, enabled, kernel.rule,
-                    kernel.coefficients, distribution, leaves, factors,
-                )  # fmt: skip
-                _native.mark_written(params + moments)
+            moments = [self._after[p][name] for p in group.params for name in kernel.moments]
+            sources = [originals[leaf] for leaf in group.leaves] if originals else []
+            _native.update(
+                group.params, sources, moments, seed, slopes, 1 / group.sigma, enabled,
+                kernel.rule, kernel.coefficients, distribution, directions.rank or 0, group.leaves,
+            )  # fmt: skip
+            _native.mark_written(group.params + moments)
         self._state.update(self._after)
         torch.clear_autocast_cache()

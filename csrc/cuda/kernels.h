@@ -1,0 +1,18 @@
+// The launchers, one for each .cu file. Those that return a bool return false, before any launch,
+// if a piece needs more blocks than a grid has.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "core/job.h"
+#include "core/weighing.h"
+
+namespace zogx::cuda {
+
+bool launch_points(const PointsJob& job, const Batch& batch, cudaStream_t stream);
+bool launch_large_sums(const SumsJob& job, const Batch& batch, cudaStream_t stream);
+bool launch_small_sums(const SumsJob& job, const Batch& batch, int slices, cudaStream_t stream);
+bool launch_low_rank_sums(const SumsJob& job, const Batch& batch, cudaStream_t stream);
+void launch_weighing(const WeighingJob& job, cudaStream_t stream);
+
+}  // namespace zogx::cuda
