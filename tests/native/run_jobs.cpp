@@ -1,14 +1,14 @@
 // Runs the jobs that jobs.py writes to its input, without torch, and writes their memory back.
-// Its argument is an instruction set, "best", or "cuda" for the CUDA kernels' bodies on the host.
+// Its argument is an instruction set, "best", or "cuda" and then a library from ptx/build.py.
+#include <dlfcn.h>
+
 #include <cstdio>
 #include <cstdlib>
-#include <memory>
 #include <string>
 #include <vector>
 
 #include "cpu/work.h"
-#include "cuda/points.h"
-#include "cuda/sums.h"
+#include "cuda/launch.h"
 
 using namespace zogx;
 
@@ -46,39 +46,24 @@ Job next_job() {
   return job;
 }
 
-template <class T, class D>
-void run_block(cuda::Kernel kernel, const cuda::Table& table, uint32_t block) {
-  // A GPU promises no order. Going backwards shows up code that leans on the natural one.
-  const auto each_thread = [&](const auto& body) {
-    for (int i = 0; i < cuda::kThreads; ++i) body(block % 2 ? i : cuda::kThreads - 1 - i);
-  };
-  if (kernel == cuda::Kernel::kPoints) {
-    each_thread([&](int thread) { cuda::points<T, D>(table, block, thread); });
-  } else if (kernel == cuda::Kernel::kSums) {
-    each_thread([&](int thread) { cuda::sums<T, D>(table, block, thread); });
-  } else {
-    const auto shared = std::make_unique<cuda::SharedMemory<Compute<T>>>();
-    memset(shared.get(), 0xff, sizeof *shared);  // NaNs
-    const cuda::SharedSums<T, D> sums(table, *shared, block);
-    for (int64_t phase = 0; phase < sums.phases(); ++phase) {
-      each_thread([&](int thread) { sums.run(phase, thread); });
-    }
-  }
+void* cuda_library;
+
+template <class Function>
+Function* find(const char* name) {
+  void* function = cuda_library ? dlsym(cuda_library, name) : nullptr;
+  if (!function) fprintf(stderr, "%s\n", dlerror()), exit(2);
+  return reinterpret_cast<Function*>(function);
 }
 
-void run_cuda(const Job& job, const Batch& batch) {
-  with_dtype(batch.dtype, [&](auto type) {
-    with_source(job, [&](auto source) {
-      const auto launch = [&](cuda::Kernel kernel, const cuda::Table table) {
-        fprintf(stderr, " kernel%d", int(kernel));
-        if (table.blocks() == 0) abort();  // an error on a GPU
-        for (uint32_t block = table.blocks(); block-- > 0;) {
-          run_block<decltype(type), decltype(source)>(kernel, table, block);
-        }
-      };
-      if (!cuda::plan(job, batch, sizeof type, launch)) abort();
-    });
-  });
+void run_cuda(const Job& job, const Batch& batch, int64_t number) {
+  find<void()>("ptx_clear_buffers")();
+  const auto add_buffer = find<void(const void*, size_t)>("ptx_add_buffer");
+  for (const auto& buffer : buffers) add_buffer(buffer.data(), buffer.size());
+  const auto launch = find<decltype(zogx_cuda_launch)>("zogx_cuda_launch");
+  if (const char* problem = launch(job, batch, 0, nullptr)) {
+    fprintf(stderr, "job %lld: %s\n", static_cast<long long>(number), problem);
+    exit(1);
+  }
 }
 
 void run_cpu(const Job& job, const Batch& batch) {
@@ -92,9 +77,13 @@ void run_cpu(const Job& job, const Batch& batch) {
 
 int main(int, char** argv) {
   const std::string backend = argv[1];
-  if (backend != "cuda" && backend != "best" && !cpu::select_instruction_set(backend)) return 2;
-  fprintf(stderr, "%s", backend == "cuda" ? "cuda" : cpu::instruction_set().c_str());
-  for (int64_t jobs = next(); jobs > 0; --jobs) {
+  if (backend == "cuda") {
+    cuda_library = dlopen(argv[2], RTLD_NOW);
+  } else {
+    if (backend != "best" && !cpu::select_instruction_set(backend)) return 2;
+    fprintf(stderr, "%s", cpu::instruction_set().c_str());
+  }
+  for (int64_t number = 0, jobs = next(); number < jobs; ++number) {
     buffers.assign(next(), {});
     for (auto& buffer : buffers) {
       buffer = std::vector<char>(next());
@@ -118,7 +107,8 @@ int main(int, char** argv) {
       shapes.push_back(next<Shape>());
     }
     const Batch batch{dtype, pieces.data(), int64_t(pieces.size()), shapes.data()};
-    backend == "cuda" ? run_cuda(job, batch) : run_cpu(job, batch);
+    backend == "cuda" ? run_cuda(job, batch, number) : run_cpu(job, batch);
     for (const auto& buffer : buffers) fwrite(buffer.data(), 1, buffer.size(), stdout);
   }
+  if (backend == "cuda") fputs(find<const char*()>("ptx_launches")(), stderr);
 }
