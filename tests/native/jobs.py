@@ -16,6 +16,7 @@ RULES = {
     "adam": (0.05, 0.999, 0.9, 0.99, 3.0, 1e-8),
 }
 NULL = (-1, 0)
+WEIGHT_SCALE = -0.25  # a power of two, so that dividing by it first loses nothing
 SEED = 0xFEDCBA9876543210
 
 
@@ -49,38 +50,50 @@ class Job:
         self.factors = (*NULL, *NULL, 0, 0, 0, 0.0)
         pieces = [self.piece(leaf, *layout) for leaf, layout in enumerate(layouts)]
 
-        inline = self.samples <= 16 and not indirect
-        job = pack(
-            *((0, self.buffer(np.array([SEED], np.uint64))) if indirect else (SEED, NULL)),
-            *(0, reference.DISTRIBUTIONS.index(distribution), 5, self.samples, bool(self.rule)),
-            *((0.0, self.buffer(np.array([0.3]))) if indirect else (0.3, NULL)),
-            *(self.points, self.mirrored, self.skipped),
-            NULL if inline else self.buffer(self.weights),
-            self.buffer(np.array([float(self.enabled)])),
-            list(RULES).index(self.rule or "assign"),
-            (*(self.weights.tolist() if inline else ()), *[0.0] * 16)[:16],
-            (*RULES.get(self.rule, ()), *[0.0] * 8)[:8],
-            self.factors,
-            *(reference.DTYPES.index(dtype), len(pieces)),
+        seed = (0, self.buffer(np.array([SEED], np.uint64))) if indirect else (SEED, NULL)
+        noise = pack(*seed, 0, reference.DISTRIBUTIONS.index(distribution), 5, self.samples)
+        rest = self.sums_fields(indirect) if self.rule else self.points_fields(indirect)
+        job = (
+            pack(bool(self.rule)) + noise + rest + pack(reference.DTYPES.index(dtype), len(pieces))
         )
         memory = b"".join(pack(buffer.nbytes) + buffer.tobytes() for buffer in self.before)
         self.message = pack(len(self.before)) + memory + job + b"".join(pieces)
+
+    def points_fields(self, indirect):
+        scale = (0.0, self.buffer(np.array([0.3]))) if indirect else (0.3, NULL)
+        return pack(self.factors, *scale, self.points, self.mirrored, self.skipped)
+
+    def sums_fields(self, indirect):
+        inline, weights = self.samples <= 16 and not indirect, self.weights / WEIGHT_SCALE
+        return pack(
+            self.rank,
+            NULL if inline else self.buffer(weights),
+            (*(weights.tolist() if inline else ()), *[0.0] * 16)[:16],
+            WEIGHT_SCALE,
+            (1.0, *self.buffer(np.array([float(self.enabled)]))),
+            list(RULES).index(self.rule),
+            (*RULES[self.rule], *[0.0] * 8)[:8],
+        )
 
     def buffer(self, before, after=None, shift=0):
         self.before.append(before)
         self.after.append(before if after is None else after)
         return len(self.before) - 1, shift * before.itemsize
 
+    def matrix(self, shape, offset):
+        """The matrix whose last rows a low-rank piece is."""
+        return (shape[0] + offset // shape[1], shape[1]) if self.rank else (0, 0)
+
     def drawer(self, leaf, shape, offset):
         count, address = int(np.prod(shape)), {"distribution": self.distribution, "leaf": leaf}
         if not self.rank:
             return lambda k: reference.noise(count, SEED, 5 + k, offset=offset, **address)
-        whole = (shape[0] + offset // shape[1], shape[1])
-        pairs = [
-            reference.factors(whole, self.rank, SEED, 5 + k, **address) for k in range(self.samples)
-        ]
-        left, right = (self.buffer(np.stack(side)) for side in zip(*pairs))
-        self.factors = (*left, *right, self.rank, *whole, self.rank**-0.5)
+        whole = self.matrix(shape, offset)
+        if not self.rule:  # sums draw their own factors
+            samples = range(5, 5 + self.samples)
+            pairs = [reference.factors(whole, self.rank, SEED, k, **address) for k in samples]
+            left, right = (self.buffer(np.stack(side)) for side in zip(*pairs))
+            self.factors = (*left, *right, self.rank, *whole, self.rank**-0.5)
         return lambda k: reference.low_rank_noise(whole, self.rank, SEED, 5 + k, **address)[offset:]
 
     def piece(self, leaf, shape, strides, shift, offset):
@@ -100,7 +113,7 @@ class Job:
                 result[row * span + places] = reference.perturb(x, scale, draw(k), dtype)
         out = self.buffer(stored(memory, dtype), stored(result, dtype), shift)
         source = source or (NULL if self.rule == "assign" else out)
-        head = pack(source, out, *moments, count, offset, span, leaf)
+        head = pack(source, out, *moments, count, offset, span, leaf, self.matrix(shape, offset))
         if np.array_equal(places, shift + np.arange(count)):
             return head + pack(0)
         steps = (*strides[::-1], 0, 0, 0)[:4]
@@ -133,6 +146,8 @@ LAYOUTS = [
     ((2, 3, 5, 40), (1000, 41, 130, 1), 2, 0),
 ]
 SMALL = [flat(5), flat(70, shift=1, offset=2**35 - 21), ((3, 9), (1, 4), 0, 0)]
+# Whole tiles and parts of them, with rows that are aligned and rows that are not.
+MATRICES = [((70, 136), (136, 1), 0, 0), ((9, 16), (16, 1), 0, 48), ((3, 131), (131, 1), 1, 0)]
 MANY = [flat(i + 1) if i % 4 and i < 90 else ((2, i + 1), (1, 2), 0, i) for i in range(110)]
 
 
@@ -150,6 +165,11 @@ def all_jobs():
         for rank, layout in ((1, ((45, 203), (203, 1), 0, 0)), (3, ((7, 5), (1, 7), 0, 15))):
             jobs += [job([layout], rank=rank), job([layout], rank=rank, points=3, mirrored=True)]
             jobs += [job([layout], rank=rank, rule="momentum", samples=n) for n in (2, 40)]
+        jobs += [
+            job(MATRICES, rank=1, rule="adam", samples=35),
+            job(MATRICES, rank=5, rule="sgd", samples=7),
+        ]
+        jobs.append(job([flat(8300, offset=1000)], rule="sgd", samples=66))
     jobs += [Job("float32", "normal", MANY), Job("bfloat16", "normal", MANY, rule="sgd")]
     # More blocks of samples than a CUDA block has threads, and then more groups than a GPU has.
     jobs.append(Job("float32", "normal", [flat(20)], rule="add", samples=20_000))

@@ -30,19 +30,30 @@ T* next_pointer() {
   return buffer < 0 ? nullptr : reinterpret_cast<T*>(buffers.at(buffer).data() + byte);
 }
 
-Job next_job() {
-  Job job{};
-  job.seed = next<uint64_t>(), job.seed_at = next_pointer<int64_t>();
-  job.purpose = Purpose(next()), job.distribution = next();
-  job.first_sample = next(), job.samples = next(), job.sums = next();
-  job.scale = next<double>(), job.scale_at = next_pointer<double>();
+template <class T>
+Number<T> next_number() {
+  return {next<T>(), next_pointer<T>()};
+}
+
+Noise next_noise() {
+  return {next_number<uint64_t>(), Purpose(next()), uint32_t(next()), uint32_t(next()), next()};
+}
+
+PointsJob next_points_job() {
+  PointsJob job{next_noise()};
+  job.factors = {next_pointer<float>(), next_pointer<float>(), next(), next(), next(),
+                 float(next<double>())};
+  job.scale = next_number<double>();
   job.points = next(), job.mirrored = next(), job.skipped = next();
-  job.weights_at = next_pointer<double>(), job.enabled_at = next_pointer<double>();
-  job.rule = RuleId(next());
+  return job;
+}
+
+SumsJob next_sums_job() {
+  SumsJob job{next_noise()};
+  job.low_rank = next(), job.weights_at = next_pointer<double>();
   for (double& weight : job.weights) weight = next<double>();
+  job.weight_scale = next<double>(), job.enabled = next_number<double>(), job.rule = RuleId(next());
   for (double& coefficient : job.coefficients) coefficient = next<double>();
-  job.low_rank = {next_pointer<float>(), next_pointer<float>(), next(), next(), next(),
-                  float(next<double>())};
   return job;
 }
 
@@ -55,29 +66,55 @@ Function* find(const char* name) {
   return reinterpret_cast<Function*>(function);
 }
 
-void run_cuda(const Job& job, const Batch& batch, int64_t number) {
+const char* launch(const PointsJob& job, const Batch& batch) {
+  return find<decltype(zogx_cuda_points)>("zogx_cuda_points")(job, batch, 0, nullptr);
+}
+
+const char* launch(const SumsJob& job, const Batch& batch) {
+  return find<decltype(zogx_cuda_sums)>("zogx_cuda_sums")(job, batch, 0, nullptr);
+}
+
+template <class Job>
+const char* run_cuda(const Job& job, const Batch& batch) {
   find<void()>("ptx_clear_buffers")();
   const auto add_buffer = find<void(const void*, size_t)>("ptx_add_buffer");
   for (const auto& buffer : buffers) add_buffer(buffer.data(), buffer.size());
-  const auto launch = find<decltype(zogx_cuda_launch)>("zogx_cuda_launch");
-  if (const char* problem = launch(job, batch, 0, nullptr)) {
-    fprintf(stderr, "job %lld: %s\n", static_cast<long long>(number), problem);
-    exit(1);
-  }
+  return launch(job, batch);
 }
 
-void run_cpu(const Job& job, const Batch& batch) {
+template <class Job>
+const char* run_cpu(const Job& job, const Batch& batch) {
   const cpu::Work work(job, batch);
   const int64_t cut = work.units() / 3;
   work.run(cut, work.units());
   work.run(0, cut);
+  return nullptr;
+}
+
+// Reads the job's batch and runs it. Returns null, or what went wrong.
+template <class Job>
+const char* run(const Job& job, bool on_cuda) {
+  const Dtype dtype = Dtype(next());
+  std::vector<Piece> pieces(next());
+  std::vector<Shape> shapes;
+  for (Piece& piece : pieces) {
+    piece.in = next_pointer<char>(), piece.out = next_pointer<char>();
+    for (void*& moment : piece.moment) moment = next_pointer<char>();
+    piece.size = next(), piece.first = next(), piece.point_stride = next(), piece.leaf = next();
+    piece.rows = next(), piece.columns = next();
+    piece.shape = next() ? int32_t(shapes.size()) : kContiguous;
+    if (piece.shape != kContiguous) shapes.push_back(next<Shape>());
+  }
+  const Batch batch{dtype, pieces.data(), int64_t(pieces.size()), shapes.data()};
+  return on_cuda ? run_cuda(job, batch) : run_cpu(job, batch);
 }
 
 }  // namespace
 
 int main(int, char** argv) {
   const std::string backend = argv[1];
-  if (backend == "cuda") {
+  const bool on_cuda = backend == "cuda";
+  if (on_cuda) {
     cuda_library = dlopen(argv[2], RTLD_NOW);
   } else {
     if (backend != "best" && !cpu::select_instruction_set(backend)) return 2;
@@ -89,26 +126,12 @@ int main(int, char** argv) {
       buffer = std::vector<char>(next());
       if (fread(buffer.data(), 1, buffer.size(), stdin) != buffer.size()) abort();
     }
-    const Job job = next_job();
-    const Dtype dtype = Dtype(next());
-    std::vector<Piece> pieces(next());
-    std::vector<Shape> shapes;
-    for (Piece& piece : pieces) {
-      piece = {next_pointer<char>(),
-               next_pointer<char>(),
-               {next_pointer<char>(), next_pointer<char>()},
-               next(),
-               next(),
-               next(),
-               uint32_t(next()),
-               kContiguous};
-      if (!next()) continue;
-      piece.shape = int32_t(shapes.size());
-      shapes.push_back(next<Shape>());
+    const char* problem = next() ? run(next_sums_job(), on_cuda) : run(next_points_job(), on_cuda);
+    if (problem) {
+      fprintf(stderr, "job %lld: %s\n", static_cast<long long>(number), problem);
+      return 1;
     }
-    const Batch batch{dtype, pieces.data(), int64_t(pieces.size()), shapes.data()};
-    backend == "cuda" ? run_cuda(job, batch, number) : run_cpu(job, batch);
     for (const auto& buffer : buffers) fwrite(buffer.data(), 1, buffer.size(), stdout);
   }
-  if (backend == "cuda") fputs(find<const char*()>("ptx_launches")(), stderr);
+  if (on_cuda) fputs(find<const char*()>("ptx_launches")(), stderr);
 }

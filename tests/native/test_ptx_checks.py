@@ -95,6 +95,11 @@ def test_threads_that_have_exited_do_not_hold_a_barrier(device, x):
     assert x[0] == 1023 * 512
 
 
+def test_a_barrier_counts_votes(device, x):
+    assert device.call("block_votes", x) is None
+    assert x[:5].tolist() == [34, 1, 0, 1, 0]
+
+
 def test_warps(device, x):
     assert device.call("warps", x) is None
     i = np.arange(64)

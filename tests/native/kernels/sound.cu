@@ -14,6 +14,15 @@ __global__ void sum_in_block(int* x) {
 }
 ENTRY(block_sum, sum_in_block, 1, 1024)
 
+__global__ void vote_in_block(int* x) {
+  const int i = threadIdx.x;
+  const int votes[] = {__syncthreads_count(i % 3 == 0), __syncthreads_or(i == 70),
+                       __syncthreads_or(i == 100), __syncthreads_and(i < 100),
+                       __syncthreads_and(i != 70)};
+  if (i < 5) x[i] = votes[i];
+}
+ENTRY(block_votes, vote_in_block, 1, 100)
+
 __global__ void use_warp(int* x) {
   __shared__ int cells[64];
   const int i = threadIdx.y * blockDim.x + threadIdx.x;

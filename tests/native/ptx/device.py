@@ -15,13 +15,17 @@ class Device:
         for address, size in buffers:
             self.library.ptx_add_buffer(address, size)
 
-    def call(self, name, *arrays):
-        """Calls an entry point that takes pointers, and returns its problem or None."""
-        self.allow(*((array.ctypes.data, array.nbytes) for array in arrays))
+    def enter(self, name, *arguments):
+        """Calls an entry point, and returns its problem or None."""
         function = self.library[name]
         function.restype = ctypes.c_char_p
-        problem = function(*(ctypes.c_void_p(array.ctypes.data) for array in arrays))
+        problem = function(*arguments)
         return problem and problem.decode()
+
+    def call(self, name, *arrays):
+        """Likewise, for one that takes pointers to the arrays and touches nothing else."""
+        self.allow(*((array.ctypes.data, array.nbytes) for array in arrays))
+        return self.enter(name, *(ctypes.c_void_p(array.ctypes.data) for array in arrays))
 
     def launches(self):
         return count_launches(self.library.ptx_launches().decode())

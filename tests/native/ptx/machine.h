@@ -72,7 +72,7 @@ struct Shuffled {
   u32 value, in_range;
 };
 
-void sync_block(int line);
+u32 sync_block(bool choice, int line);  // returns how many threads chose true
 void sync_warp(u32 mask, int line);
 u32 ballot(bool choice, u32 mask, int line);
 Shuffled shuffle(Meeting mode, u32 value, u32 lane, u32 segments, u32 mask, int line);

@@ -113,10 +113,16 @@ def barrier(op, scope):
         op.need("sync")
         (mask,) = op.operands
         return f"sync_warp({scope.read(mask, 'u32')}, {op.line});"
-    op.take("cta"), op.take("aligned"), op.need("sync")
-    if op.operands != ["0"]:
+    op.take("cta"), op.take("aligned")
+    reduces = op.need("sync", "red") == "red"
+    if (op.operands[1:-1] if reduces else op.operands) != ["0"]:
         raise Refused("only the barrier of the whole block is known")
-    return f"sync_block({op.line});"
+    if not reduces:
+        return f"sync_block(false, {op.line});"
+    mode = op.need("popc", "or", "and")
+    kind, choice = op.need("u32" if mode == "popc" else "pred"), scope.read(op.operands[2], "pred")
+    count = f"sync_block({'!' * (mode == 'and')}{choice}, {op.line})"
+    return scope.result(op, kind, count + {"popc": "", "or": " != 0", "and": " == 0"}[mode])
 
 
 def shuffle(op, scope):

@@ -37,7 +37,7 @@ struct Thread {
 };
 
 Thread threads[kMaxThreads];
-u32 thread_count, running;
+u32 thread_count, running, barrier_votes;
 std::vector<void**> spare_stacks;
 void* scheduler;
 const Kernel* kernel;
@@ -144,6 +144,7 @@ bool release() {
   if (released) return true;
 
   const Thread* first = nullptr;
+  barrier_votes = 0;
   for (u32 i = 0; i < thread_count; ++i) {
     Thread& thread = threads[i];
     if (thread.state == State::kExited) continue;
@@ -157,7 +158,7 @@ bool release() {
                    thread.line);
       return false;
     }
-    thread.state = State::kReady;
+    thread.state = State::kReady, barrier_votes += thread.offer;
   }
   timeline.barrier = ++timeline.now;
   return first != nullptr;
@@ -201,7 +202,11 @@ bool is_ordered(u32 thread, u64 time) {
   return thread == running || threads[running].met[thread % kWarp] > time;
 }
 
-void sync_block(int line) { wait_for(kBarrier, ~0u, 0, line); }
+u32 sync_block(bool choice, int line) {
+  wait_for(kBarrier, ~0u, choice, line);
+  return barrier_votes;
+}
+
 void sync_warp(u32 mask, int line) { wait_for(kSyncWarp, mask, 0, line); }
 
 u32 ballot(bool choice, u32 mask, int line) {
