@@ -1,7 +1,10 @@
 """The build's choices, and what a broken install says. tests/release.py installs for real."""
 
+import ctypes
+import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -58,4 +61,6 @@ def test_an_unusable_nvcc_gives_a_cpu_build_that_says_why(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="CUDA is built on Linux only")
 def test_where_there_is_nvcc_the_library_is_built_and_loads_without_a_gpu():
     assert "sm_90" in _native.library.cuda_architectures, _native.library.cuda_problem
-    python("-c", "import ctypes; ctypes.CDLL('zogx/libzogx_cuda.so').zogx_cuda_launch")
+    entries = re.findall(r"\b(zogx_cuda_\w+)\(", (ROOT / "csrc/cuda/launch.h").read_text())
+    library = ctypes.CDLL(str(Path(_native.library.__file__).with_name("libzogx_cuda.so")))
+    assert entries and all(hasattr(library, name) for name in entries)
