@@ -59,8 +59,10 @@ std::string load_cuda(const std::string& path) {
         find(own, "zogx_cuda_upload", cuda.upload))) {
     return dlerror();
   }
-  void* torch = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-  if (!find(torch, "aoti_torch_get_current_cuda_stream", cuda.current_stream)) {
+  // Global symbols come first, as they do for the functions of torch that are linked.
+  const char* name = "aoti_torch_get_current_cuda_stream";
+  if (!find(dlopen(nullptr, RTLD_LAZY), name, cuda.current_stream) &&
+      !find(dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), name, cuda.current_stream)) {
     return "torch's own CUDA library is not loaded";
   }
   cuda_problem.clear();

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import re
 import shutil
 import struct
 
@@ -22,6 +23,10 @@ pytestmark = [
 # In the order of their enums in csrc/core/weighing.h.
 NONFINITE = ["raise", "skip", "worst"]
 SHAPINGS = [None, "rank", "std"]
+
+# The runtime's errors, by their numbers in driver_types.h.
+OLD_DRIVER, NO_FUNCTION, NO_DEVICE, NO_KERNEL_IMAGE, NEW_PTX = 35, 98, 100, 209, 222
+REBUILD = "`pip install --force-reinstall --no-deps .` in zogx's source folder."
 
 # A file under csrc/, a text in it that only the device's compiler sees, and what replaces it.
 MUTATION = ("cuda/group.h", "const uint4*>(from)[i]", "const uint4*>(from)[0]")
@@ -91,6 +96,42 @@ def test_weighing_gives_the_bits_of_the_reference(device, directions, top, metho
         assert (
             np.hstack(weigh(device, *case)).tobytes() == np.hstack(reference.weigh(*case)).tobytes()
         )
+
+
+def check(device, monkeypatch, **settings):
+    """What the check of cuda:2 says under these settings of the stand-in. Nothing lingers."""
+    with monkeypatch.context() as patch:
+        for name, value in settings.items():
+            patch.setenv(f"ZOGX_PTX_{name.upper()}", str(value))
+        problem = device.enter("zogx_cuda_check", 2)
+    assert device.enter("zogx_cuda_check", 2) is None
+    return problem
+
+
+@pytest.mark.parametrize("error", [{"set_device_error": OLD_DRIVER}, {"attributes_error": NEW_PTX}])
+def test_an_old_driver_is_named_with_both_remedies(device, monkeypatch, error):
+    built = re.search(r"release (\d+\.\d+)", build.tool_versions())[1]
+    problem = check(device, monkeypatch, driver_version=11040, **error)
+    assert f"built with CUDA {built}, and the NVIDIA driver supports only 11.4." in problem
+    assert "Update the driver, or set CUDACXX to an nvcc of CUDA 11.4 or older" in problem
+    assert problem.endswith(REBUILD)
+
+
+def test_a_missing_driver_is_not_taken_for_an_old_one(device, monkeypatch):
+    problem = check(device, monkeypatch, driver_version=0, set_device_error=OLD_DRIVER)
+    assert "there is no NVIDIA driver. Install one" in problem and "CUDACXX" not in problem
+
+
+@pytest.mark.parametrize(("error", "card"), [(NO_KERNEL_IMAGE, 61), (NO_FUNCTION, 121)])
+def test_a_card_with_no_code_is_named_with_its_setting(device, monkeypatch, error, card):
+    problem = check(device, monkeypatch, attributes_error=error, compute_capability=card)
+    assert f"no code for cuda:2, which is an sm_{card}." in problem
+    assert problem.endswith(f"set ZOGX_CUDA_ARCHITECTURES={card} and run {REBUILD}")
+
+
+def test_any_other_error_keeps_the_words_of_the_runtime(device, monkeypatch):
+    problem = check(device, monkeypatch, set_device_error=NO_DEVICE)
+    assert problem.endswith("no CUDA-capable device is detected")
 
 
 def test_a_fault_in_the_device_code_alone_fails_the_jobs(tmp_path):

@@ -1,0 +1,63 @@
+"""Real training, from the optimizer through the operators' CUDA path to the translated PTX."""
+
+import collections
+import re
+
+import pytest
+import torch
+
+from tests.helpers import assert_bits, python
+from tests.native import as_cuda, test_ptx
+from tests.native.training import RUNS, STEPS, train
+
+pytestmark = test_ptx.pytestmark
+
+# The launches of a step. Each of the three low-rank matrices takes two for its factors, and in a
+# member one more for their product. All other parameters share one.
+LAUNCHES = {
+    "bf16": {"points": 16, "weighing": 1, "large_sums": 1},
+    "bf16 at low rank": {"points": 16 * 10, "weighing": 1, "small_sums": 1, "low_rank_sums": 1},
+    "fp32 at low rank, batched": {"points": 7, "weighing": 1, "small_sums": 1, "low_rank_sums": 1},
+}
+
+
+@pytest.fixture(scope="module")
+def libraries(tmp_path_factory):
+    return as_cuda.compile_library(tmp_path_factory.mktemp("as_cuda"))
+
+
+@pytest.fixture(scope="module")
+def through_ptx(libraries, tmp_path_factory):
+    out = tmp_path_factory.mktemp("training") / "runs.pt"
+    # The model fills a card this small, and so gets the kernel that a large model would.
+    python("-m", "tests.native.training", out, *libraries, ZOGX_PTX_MULTIPROCESSORS="1")
+    return torch.load(out)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_training_ends_with_the_weights_and_moments_of_the_cpu(through_ptx, name):
+    (results, _), expected = through_ptx[name], train(*RUNS[name])
+    assert expected["loss after"] < expected["loss before"] - 0.1
+    assert list(results) == list(expected)
+    assert_bits(list(results.values()), list(expected.values()))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_each_step_launches_the_cuda_kernels(through_ptx, name):
+    launches = collections.Counter()
+    for kernel, count in through_ptx[name][1].items():
+        launches[re.search(r"\d([a-z_]+)_kernel", kernel)[1]] += count / STEPS
+    assert +launches == LAUNCHES[name]
+
+
+def test_a_card_with_no_code_is_an_error_of_the_first_call(libraries):
+    code = f"""
+import torch
+from tests.native import as_cuda
+as_cuda.load{libraries}
+import zogx
+zogx.perturb(torch.zeros(3), 0, 1.0)
+"""
+    settings = {"ZOGX_PTX_ATTRIBUTES_ERROR": str(test_ptx.NO_KERNEL_IMAGE)}
+    last = python("-c", code, check=False, **settings).stderr.splitlines()[-1]
+    assert last.startswith("RuntimeError") and "set ZOGX_CUDA_ARCHITECTURES=90" in last

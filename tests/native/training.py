@@ -1,0 +1,71 @@
+"""Short training runs of a small language model. As a program, it runs them through the PTX."""
+
+import sys
+
+import torch
+from torch import nn
+
+from tests.native import as_cuda
+
+STEPS, WORDS, WIDTH = 5, 50, 72
+
+# The model's dtype, whether all members run at once, and Adam's keywords.
+RUNS = {
+    "bf16": (torch.bfloat16, False, {"num_samples": 8}),
+    "bf16 at low rank": (torch.bfloat16, False, {"num_samples": 8, "low_rank": 2}),
+    "fp32 at low rank, batched": (
+        torch.float32,
+        True,
+        {"num_samples": 40, "low_rank": 1, "distribution": "rademacher", "shaping": "rank"},
+    ),
+}
+
+
+def train(dtype, batched, keywords):
+    """Returns the losses, and the last weights and moments, by name."""
+    import zogx  # only now, since as_cuda must come first
+
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    model = nn.Sequential(
+        nn.Embedding(WORDS, WIDTH),
+        nn.LayerNorm(WIDTH),
+        nn.Linear(WIDTH, WIDTH),
+        nn.GELU(),
+        nn.Linear(WIDTH, WORDS),
+    ).to(dtype)
+    tokens = torch.randint(WORDS, (9,))
+
+    def loss(logits):
+        return nn.functional.cross_entropy(logits.float(), tokens[1:])
+
+    def evaluate():
+        return loss(model(tokens[:-1])).detach()
+
+    optimizer = zogx.optim.Adam(
+        model.parameters(), lr=0.01, sigma=0.02, weight_decay=0.1, seed=1, **keywords
+    )
+    results = {"loss before": evaluate()}
+    for step in range(STEPS):
+        if batched:
+            logits = optimizer.ask().call(model, tokens[:-1], shared=True)
+            results[f"loss {step}"] = optimizer.tell(torch.vmap(loss)(logits))
+        else:
+            results[f"loss {step}"] = optimizer.step(evaluate)
+    for name, weight in model.named_parameters():
+        results[name] = weight.detach()
+        for moment in ("exp_avg", "exp_avg_sq"):
+            results[f"{name} {moment}"] = optimizer.state[weight][moment]
+    return results | {"loss after": evaluate()}
+
+
+def main(out, *libraries):
+    device, runs = as_cuda.load(*libraries), {}
+    for name, run in RUNS.items():
+        before, results = device.launches(), train(*run)
+        runs[name] = results, {k: count - before[k] for k, count in device.launches().items()}
+    torch.save(runs, out)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
