@@ -171,6 +171,9 @@ def all_jobs():
         ]
         jobs.append(job([flat(8300, offset=1000)], rule="sgd", samples=66))
     jobs += [Job("float32", "normal", MANY), Job("bfloat16", "normal", MANY, rule="sgd")]
+    # A step that is not taken, in the kernels for large tensors and for low rank.
+    untaken = functools.partial(Job, "bfloat16", "normal", rule="adam", enabled=False)
+    jobs += [untaken(LAYOUTS), untaken(MATRICES, rank=1)]
     # More blocks of samples than a CUDA block has threads, and then more groups than a GPU has.
     jobs.append(Job("float32", "normal", [flat(20)], rule="add", samples=20_000))
     jobs.append(Job("float32", "rademacher", [flat(2**21 + 5)], rule="add", samples=34))

@@ -32,9 +32,8 @@ def program(build):
     return folder / "tests/native/run_jobs"
 
 
-def check_jobs(command):
-    """Holds every job to the reference, and returns the back end's report."""
-    todo = jobs.all_jobs()
+def check_jobs(command, todo):
+    """Holds the jobs to the reference, and returns the back end's report."""
     message = jobs.pack(len(todo)) + b"".join(job.message for job in todo)
     result = subprocess.run(command, input=message, capture_output=True)
     report = result.stderr.decode()

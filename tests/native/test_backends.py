@@ -1,12 +1,16 @@
 """The back ends that this machine cannot run as they are, emulated, and all under sanitizers."""
 
+import os
 import platform
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.helpers import ROOT
+from tests.native.jobs import all_jobs
+from tests.native.ptx.build import compile_cuda
 from tests.native.runner import check_jobs, program
 
 pytestmark = [
@@ -16,7 +20,7 @@ pytestmark = [
 
 
 def run(build, backend, emulator=()):
-    return check_jobs([*emulator, program(build), backend]).split()
+    return check_jobs([*emulator, program(build), backend], all_jobs()).split()
 
 
 @pytest.mark.parametrize("backend", ["scalar", "avx2", "best"])
@@ -40,15 +44,19 @@ def test_a_processor_without_avx512_gets_avx2():
     assert run("plain", "best", ["qemu-x86_64", "-cpu", "Haswell"])[-1] == "avx2"
 
 
-@pytest.mark.parametrize("source", sorted(path.name for path in ROOT.glob("csrc/cuda/*.cu")))
 @pytest.mark.parametrize("architecture", [75, 90, 120])
-def test_the_cuda_kernels_compile_without_spills(architecture, source, tmp_path):
-    command = ["nvcc", "-std=c++17", "-O3", "-fmad=false", f"-arch=sm_{architecture}", "-cubin"]
-    command += ["-Xptxas", "-v", "-Werror", "all-warnings", "-Icsrc", f"csrc/cuda/{source}"]
-    report = subprocess.run(
-        [*command, "-o", tmp_path / "kernels.cubin"], cwd=ROOT, capture_output=True, text=True
-    )
-    assert report.returncode == 0, report.stderr
-    usage = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report.stderr)
-    assert len(usage) >= 3 * report.stderr.count("Compiling entry function")
-    assert set(usage) <= {"0"}
+def test_the_cuda_kernels_compile_without_spills(architecture, tmp_path):
+    def check(source):
+        given = compile_cuda(source)[1] if architecture == 90 else source  # that PTX is at hand
+        command = ["nvcc", "-std=c++17", "-O3", "-fmad=false", f"-arch=sm_{architecture}", "-cubin"]
+        command += ["-Xptxas", "-v", "-Werror", "all-warnings", "-Icsrc", given]
+        report = subprocess.run(
+            [*command, "-o", tmp_path / source.stem], cwd=ROOT, capture_output=True, text=True
+        )
+        assert report.returncode == 0, report.stderr
+        usage = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report.stderr)
+        assert len(usage) >= 3 * report.stderr.count("Compiling entry function") > 0
+        assert set(usage) == {"0"}, report.stderr
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        assert list(pool.map(check, ROOT.glob("csrc/cuda/*.cu")))

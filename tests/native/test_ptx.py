@@ -11,6 +11,7 @@ import pytest
 
 from tests import reference
 from tests.helpers import ROOT
+from tests.native.jobs import all_jobs
 from tests.native.ptx import build
 from tests.native.ptx.device import Device, count_launches
 from tests.native.runner import check_jobs, program
@@ -28,14 +29,14 @@ SHAPINGS = [None, "rank", "std"]
 OLD_DRIVER, NO_FUNCTION, NO_DEVICE, NO_KERNEL_IMAGE, NEW_PTX = 35, 98, 100, 209, 222
 REBUILD = "`pip install --force-reinstall --no-deps .` in zogx's source folder."
 
-# A file under csrc/, a text in it that only the device's compiler sees, and what replaces it.
-MUTATION = ("cuda/group.h", "const uint4*>(from)[i]", "const uint4*>(from)[0]")
+# A file under csrc/, a text in a kernel, and what replaces it: a sum in the other order.
+MUTATION = ("cuda/small_sums.cu", "s = 0; s < present; ++s", "s = present - 1; s >= 0; --s")
 
 
-def run_jobs(library, multiprocessors):
-    """Holds every job to the reference, and returns how often each kernel ran."""
+def run_jobs(library, multiprocessors, todo):
+    """Holds the jobs to the reference, and returns how often each kernel ran."""
     setting = f"ZOGX_PTX_MULTIPROCESSORS={multiprocessors}"
-    return count_launches(check_jobs(["env", setting, program("plain"), "cuda", library]))
+    return count_launches(check_jobs(["env", setting, program("plain"), "cuda", library], todo))
 
 
 def addresses(device, *arrays):
@@ -73,7 +74,10 @@ def device():
 def test_every_kernel_runs_and_the_jobs_give_the_bits_of_the_reference(device):
     upload(device, np.ones(1))
     weigh(device, np.arange(3.0), next(iter(reference.METHODS)), "skip", 0, None)
-    reports = [device.launches(), *(run_jobs(build.library(), count) for count in (1, 132))]
+    # The size of the card matters only to full-rank sums, where it chooses the kernel.
+    sums = [job for job in all_jobs() if job.rule and not job.rank]
+    library = build.library()
+    reports = [device.launches(), run_jobs(library, 132, all_jobs()), run_jobs(library, 1, sums)]
     kernels = {name for file in ROOT.glob("csrc/cuda/*.cu") for name in build.kernel_names(file)}
     assert {name for report in reports for name in report if report[name]} == kernels != set()
 
@@ -142,4 +146,4 @@ def test_a_fault_in_the_device_code_alone_fails_the_jobs(tmp_path):
     (tmp_path / "csrc" / file).write_text(text.replace(right, wrong))
     library = build.library(tmp_path / "csrc/cuda")
     with pytest.raises(AssertionError, match="Arrays are not equal"):
-        run_jobs(library, 132)
+        run_jobs(library, 132, [job for job in all_jobs() if job.samples > 64])
