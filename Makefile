@@ -9,7 +9,7 @@ PY := $(VENV)/bin/python
 PIP := $(PY) -m pip --disable-pip-version-check install --quiet
 TOOLS := $(VENV)/.tools-$(TORCH)
 SOURCES := setup.py pyproject.toml CMakeLists.txt $(shell find csrc -type f)
-NATIVE := $(wildcard csrc/*/*.h csrc/*/*.cpp csrc/*/*.cu tests/*/*.h tests/*/*.cpp)
+NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: demo test test-slow bench lint format gpu-check gpu-rehearsal release-check clean
 .PRECIOUS: $(VENV)/.extra-%
