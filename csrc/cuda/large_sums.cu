@@ -31,8 +31,16 @@ ZOGX_DEVICE void weighted_sums(const SumsJob& job, uint64_t key, uint32_t leaf, 
   }
 }
 
+// With four blocks on a multiprocessor, sm_120 would spill a few of fp32's registers.
+#if __CUDA_ARCH__ >= 1200
+constexpr int kFloatBlocks = 3;
+#else
+constexpr int kFloatBlocks = 4;
+#endif
+
 template <class T, class D>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
+__global__ void __launch_bounds__(kThreads,
+                                  sizeof(T) == 8 ? 2 : (sizeof(T) == 4 ? kFloatBlocks : 4))
     large_sums_kernel(const __grid_constant__ Table<SumsJob> table) {
   using C = Compute<T>;
   __shared__ Lines<C> totals;
