@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from bench import evolution, flat, harness, kernels, language, llama, report, updates, zero_order
-from zogx import _native
+from zogx._kernels import native
 
 SUBJECTS = (kernels, updates, zero_order, flat, evolution, language, llama)
 
@@ -22,7 +22,7 @@ def hardware(device: torch.device) -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     name = model[1] if model else platform.machine()
-    return f"{name}, {_native.library.instruction_set()}, {torch.get_num_threads()} threads"
+    return f"{name}, {native.library.instruction_set()}, {torch.get_num_threads()} threads"
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from zogx import _native
+from zogx._kernels import native
 
 settings.register_profile(
     "seeded",
@@ -43,7 +43,7 @@ def pytest_make_collect_report():
 
 
 def need_gpu():
-    problem = _native.cuda_problem or (not torch.cuda.is_available() and "there is no GPU")
+    problem = native.cuda_problem or (not torch.cuda.is_available() and "there is no GPU")
     if problem:
         pytest.skip(problem)
 
@@ -61,17 +61,17 @@ def cuda():
     return torch.device("cuda")
 
 
-@pytest.fixture(params=[*_native.library.instruction_sets(), "cuda"])
+@pytest.fixture(params=[*native.library.instruction_sets(), "cuda"])
 def backend(request):
     """A device, once for each instruction set that this processor runs."""
     if request.param == "cuda":
         need_gpu()
         yield torch.device("cuda")
         return
-    before = _native.library.instruction_set()
-    assert _native.library.select_instruction_set(request.param)
+    before = native.library.instruction_set()
+    assert native.library.select_instruction_set(request.param)
     yield torch.device("cpu")
-    _native.library.select_instruction_set(before)
+    native.library.select_instruction_set(before)
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ from tests.stages import Command, Stage, run  # noqa: E402
 
 LIMITS = {"build": 115, "bench": 220, "tests": 125, "sanitizers": 75}  # in seconds
 WORKERS = 12
-PEER_OF = {"tests/test_torchopt.py": "torchopt"}  # files that are skipped whole without it
+PEER_OF = {"tests/autograd/test_torchopt.py": "torchopt"}  # files that are skipped whole without it
 PYTHON = sys.executable
 TESTING = {"ZOGX_REQUIRE_GPU": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 

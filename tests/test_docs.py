@@ -10,8 +10,8 @@ import torch
 
 import zogx
 from tests.helpers import ROOT
+from zogx._members.population import Population
 from zogx._optim.optimizer import Optimizer
-from zogx._optim.population import Population
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = [zogx, zogx.diff, zogx.hook, zogx.nn, zogx.optim]

@@ -3,8 +3,10 @@
 from zogx import diff, hook, nn, optim
 from zogx._autograd.function import zero_order
 from zogx._autograd.settings import Samplable
-from zogx._backward_graph import make_backward_graph
-from zogx._flat import (
+from zogx._kernels.noise import accumulate, noise, perturb
+from zogx._optim.replay import replay
+from zogx._utilities.backward_graph import make_backward_graph
+from zogx._utilities.flat import (
     apply_update,
     compute_gradient,
     flat_grad,
@@ -13,9 +15,7 @@ from zogx._flat import (
     get_flat_params,
     set_flat_params,
 )
-from zogx._hooks import register_hook
-from zogx._noise import accumulate, noise, perturb
-from zogx._optim.replay import replay
+from zogx._utilities.hooks import register_hook
 
 __version__ = "0.1.0"
 

@@ -1,5 +1,5 @@
 """Optimizers that need only losses."""
 
-from zogx._optim.algorithms import SGD, Adam
+from zogx._optim.sgd import SGD, Adam
 
 __all__ = ["SGD", "Adam"]

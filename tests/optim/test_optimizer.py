@@ -13,8 +13,8 @@ from torch import nn
 import zogx
 from tests.helpers import assert_bits, each_method, randn, snapshot
 from tests.optim.common import dropout_model, given_losses, moments, parameters, train, twins
-from zogx import _native
-from zogx._ambient import generators_for
+from zogx._base.random_state import generators_for
+from zogx._kernels import native
 from zogx.optim import SGD, Adam
 
 each_memory = pytest.mark.parametrize("memory", ["copy", "inference"])
@@ -233,9 +233,9 @@ def test_ctrl_c_during_the_update_waits_for_its_end(device, monkeypatch):
         Adam([{"params": p} for p in ps], 0.1, sigma=0.1, seed=1) for ps in (params, copies)
     )
     plain.step(copies[0].sum)
-    update = _native.update
+    update = native.update
     monkeypatch.setattr(
-        _native, "update", lambda *a: (update(*a), os.kill(os.getpid(), signal.SIGINT))
+        native, "update", lambda *a: (update(*a), os.kill(os.getpid(), signal.SIGINT))
     )
     with pytest.raises(KeyboardInterrupt):
         interrupted.step(params[0].sum)

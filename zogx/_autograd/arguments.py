@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
-from zogx import _checks, _tree
+from zogx._base import checks, trees
 
 
 class Arguments:
@@ -20,7 +20,7 @@ class Arguments:
         self.leaves: list[int] = []  # each variable's number in the stream
         self._constants: list[Any] = []
         # For each argument, where its leaves are among the tensors followed by the constants.
-        self._recipes: list[tuple[_tree.Rebuild, list[int]]] = []
+        self._recipes: list[tuple[trees.Rebuild, list[int]]] = []
         self._keywords: list[str] = []
 
     @classmethod
@@ -29,7 +29,7 @@ class Arguments:
     ) -> tuple[Arguments, list[Tensor]]:
         self = cls()
         self._keywords = list(kwargs)
-        flat = [_tree.flatten(value) for value in (*args, *kwargs.values())]
+        flat = [trees.flatten(value) for value in (*args, *kwargs.values())]
 
         variables: list[Tensor] = []
         place_of: dict[int, int] = {}
@@ -39,7 +39,7 @@ class Arguments:
                 place_of[id(tensor)] = len(variables)
                 variables.append(tensor)
                 self.leaves.append(number)
-        _checks.kernel_operands("those that need a gradient", variables)
+        checks.kernel_operands("those that need a gradient", variables)
 
         tensors = variables.copy()
         for at, (leaves, rebuild) in enumerate(flat):

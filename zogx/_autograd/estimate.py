@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx import _ambient, _checks, _vmap
 from zogx._autograd.arguments import Arguments
 from zogx._autograd.points import Points, SampledPoints, StreamPoints
 from zogx._autograd.settings import Settings
-from zogx._directions import Directions
-from zogx._resolution import ResolutionCheck
+from zogx._base import checks, random_state, vmap
+from zogx._search.directions import Directions
+from zogx._search.resolution import ResolutionCheck
 
 
 def as_value(output: Any, scalar: bool) -> Tensor:
     """A copy of the objective's output, in a type that a gradient can pass through."""
     if not isinstance(output, Tensor):
         raise TypeError(
-            f"the objective must return a tensor, but returned {_checks.describe(output)}; wrap a"
+            f"the objective must return a tensor, but returned {checks.describe(output)}; wrap a"
             " number or an array in torch.as_tensor()"
         )
     if scalar and output.ndim != 0:
@@ -53,8 +53,8 @@ class Estimate:
         self._resolution = resolution
 
     def value(self, tensors: Sequence[Tensor]) -> Tensor:
-        self._random = _ambient.RandomState(_ambient.generators_for(tensors))
-        self._autocast = _ambient.AutocastState()
+        self._random = random_state.RandomState(random_state.generators_for(tensors))
+        self._autocast = random_state.AutocastState()
         output = self.arguments.call(self._original, [tensor.detach() for tensor in tensors])
         value = as_value(output, self.settings.scalar_output)
         self._shape = output.shape
@@ -96,17 +96,17 @@ class Estimate:
             if not isinstance(output, Tensor) or output.shape != self._shape:
                 raise RuntimeError(
                     f"the objective returned shape {list(self._shape)} at the call, and"
-                    f" {_checks.describe(output)} at a perturbed point; keep the shape fixed"
+                    f" {checks.describe(output)} at a perturbed point; keep the shape fixed"
                 )
             return project(output)
 
         for start in range(done, members, points.rows):
             stop = min(start + points.rows, members)
             block = points.make(start, stop)  # a custom sampler draws from the caller's state
-            with _ambient.forked(self._random.generators):
+            with random_state.forked(self._random.generators):
                 if self.settings.chunk_size is not None:
                     with _advice_on_vmap():
-                        losses[start:stop] = _vmap.over_members(evaluate, *block)
+                        losses[start:stop] = vmap.over_members(evaluate, *block)
                 else:
                     _record(losses, start, points.one_by_one()[: stop - start], evaluate)
             points.absorb(losses, stop)

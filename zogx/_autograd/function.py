@@ -9,13 +9,13 @@ from typing import Any, NoReturn, ParamSpec
 import torch
 from torch import Tensor
 
-from zogx import _ambient, _checks
 from zogx._autograd.arguments import Arguments, refuse_forward_mode
 from zogx._autograd.estimate import Estimate, as_value
 from zogx._autograd.relay import Relay
 from zogx._autograd.settings import Samplable, Sampler, Settings
-from zogx._noise import draw_seed
-from zogx._resolution import ResolutionCheck
+from zogx._base import checks, torch_private
+from zogx._kernels.noise import draw_seed
+from zogx._search.resolution import ResolutionCheck
 
 P = ParamSpec("P")
 
@@ -77,7 +77,7 @@ class _Gradient(torch.autograd.Function):
         )
 
 
-@_ambient.uncompiled
+@torch_private.uncompiled
 def _differentiate(estimate: Estimate, *tensors: Tensor) -> tuple[Tensor, ...]:
     return _Gradient.apply(estimate, *tensors)
 
@@ -158,19 +158,19 @@ def zero_order(
     options = (distribution, method, num_samples, sigma, generator, chunk_size, scalar_output)
     Settings(*options)  # now, for its errors, and at each call, since a Normal's scale may change
     given = argnums if isinstance(argnums, (tuple, list, range)) else [argnums]
-    numbers = [_checks.integer("argnums", number, -(1 << 31), 31) for number in given]
+    numbers = [checks.integer("argnums", number, -(1 << 31), 31) for number in given]
     if not numbers or len(set(numbers)) < len(numbers):
         raise ValueError(f"argnums is {argnums}; name at least one argument, and each only once")
 
     def decorate(function: Callable[P, Tensor], /, *extra: Any) -> Callable[P, Tensor]:
         if extra or not callable(function):
             raise TypeError(
-                f"zero_order(...) decorates a function, but got {_checks.describe(function)}; write"
+                f"zero_order(...) decorates a function, but got {checks.describe(function)}; write"
                 " @zogx.zero_order() with its parentheses"
             )
         resolution = ResolutionCheck()
 
-        @_ambient.uncompiled
+        @torch_private.uncompiled
         def estimated(*args: Any, **kwargs: Any) -> Tensor:
             positions = _positions(numbers, len(args))
             functions = function, function

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zogx import _ambient, _tree
 from zogx._autograd.arguments import wants_gradient
 from zogx._autograd.function import call
 from zogx._autograd.settings import Settings
-from zogx._noise import draw_seed, noise
-from zogx._resolution import ResolutionCheck
+from zogx._base import torch_private, trees
+from zogx._kernels.noise import draw_seed, noise
+from zogx._search.resolution import ResolutionCheck
 
 _SETTINGS = ("method", "num_samples", "sigma", "generator", "chunk_size", "scalar_output")
 
@@ -93,13 +93,13 @@ def _settings(module: ZeroOrderGradientModule) -> Settings:
 
 
 def _estimated(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @_ambient.uncompiled
+    @torch_private.uncompiled
     @functools.wraps(forward)
     def estimated(self: ZeroOrderGradientModule, /, *args: Any, **kwargs: Any) -> Tensor:
         if id(self) in _running.get():
             return forward(self, *args, **kwargs)
         settings, params = _settings(self), list(self.parameters())
-        leaves = [*params, *_tree.flatten((args, kwargs))[0]]
+        leaves = [*params, *trees.flatten((args, kwargs))[0]]
         needed = torch.is_grad_enabled()
         needed = needed and any(
             isinstance(leaf, Tensor) and wants_gradient(leaf) for leaf in leaves
@@ -143,7 +143,7 @@ class _ModuleCall:
         copies = [buffer.clone() for buffer in buffers]
         if self._statistics and torch._C._are_functorch_transforms_active():
             # Under vmap each point writes statistics of its own, so they must be batched too.
-            leaves = [*params, *_tree.flatten((args, kwargs))[0]]
+            leaves = [*params, *trees.flatten((args, kwargs))[0]]
             points = filter(lambda leaf: isinstance(leaf, Tensor), leaves)
             if (
                 point := next(filter(torch._C._functorch.is_batchedtensor, points), None)

@@ -8,10 +8,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from zogx import _checks, _native
 from zogx._autograd.settings import Sampler, Settings
-from zogx._directions import Directions
-from zogx._noise import DISTRIBUTIONS, compute_dtype, signed
+from zogx._base import checks
+from zogx._kernels import native
+from zogx._kernels.noise import DISTRIBUTIONS, compute_dtype, signed
+from zogx._search.directions import Directions
 
 _BUFFER_BYTES = 1 << 20
 _MAX_ROWS = 64
@@ -45,7 +46,7 @@ class Points:
         full = stop - start == self.rows
         out = self._buffers if full else [buffer[: stop - start] for buffer in self._buffers]
         self._fill(out, start)
-        _native.mark_written(out)
+        native.mark_written(out)
         return out
 
     def one_by_one(self) -> list[tuple[Tensor, ...]]:
@@ -87,7 +88,7 @@ class StreamPoints(Points):
         weights = self.settings.method.slopes(losses) * (factor * self.settings.spread)
         out = [torch.empty_like(variable) for variable in self.variables]
         seed, distribution = self._directions.seed, DISTRIBUTIONS[self._directions.distribution]
-        _native.accumulate(
+        native.accumulate(
             out, signed(seed), None, [], weights, 0, distribution, self._leaves, [], True
         )
         return out
@@ -106,7 +107,7 @@ class SampledPoints(Points):
     def _draw(self, variable: Tensor) -> Tensor:
         draw = self._sampler(variable.shape)
         if not isinstance(draw, Tensor):
-            draw = torch.tensor(_checks.real("a sampler's result", draw), dtype=torch.float64)
+            draw = torch.tensor(checks.real("a sampler's result", draw), dtype=torch.float64)
         draw = draw.detach().to(variable.device, compute_dtype(variable), copy=True)
         try:
             return draw.expand_as(variable)

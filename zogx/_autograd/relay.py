@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zogx import _ambient
+from zogx._base import torch_private
 
 Differentiate = Callable[..., tuple[Tensor, ...]]  # of the cotangent and the call's tensors
 
@@ -47,12 +47,12 @@ class Relay:
             self._current_device = torch.cuda.current_device()
         return _Receive.apply(self, _Compute.apply(self, value, *tensors), value.detach())
 
-    @_ambient.uncompiled
+    @torch_private.uncompiled
     def receive(self, cotangent: Tensor) -> None:
         stream = torch.cuda.current_stream(cotangent.device) if cotangent.is_cuda else None
         self._arrivals[_backward_pass()] = _Arrival(cotangent, stream, threading.get_ident())
 
-    @_ambient.uncompiled
+    @torch_private.uncompiled
     def compute(self, ctx: Any) -> None:
         cotangent, stream, thread = self._arrivals.pop(_backward_pass())
         with contextlib.ExitStack() as stack:
@@ -63,7 +63,7 @@ class Relay:
                 stack.enter_context(torch.cuda.device(self._current_device))
             self._gradients[_backward_pass()] = self._differentiate(cotangent, *ctx.saved_tensors)
 
-    @_ambient.uncompiled
+    @torch_private.uncompiled
     def collect(self) -> tuple[Tensor, ...]:
         return self._gradients.pop(_backward_pass())
 

@@ -8,9 +8,9 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from zogx import _checks
-from zogx._estimators import method_named
-from zogx._noise import DISTRIBUTIONS
+from zogx._base import checks
+from zogx._kernels.noise import DISTRIBUTIONS
+from zogx._search.methods import method_named
 
 Sampler = Callable[[torch.Size], "Tensor | float"]
 
@@ -41,30 +41,30 @@ class Settings:
     ) -> None:
         self.source, self.spread = _source(distribution)
         self.method = method_named(method)
-        self.num_samples = _checks.integer("num_samples", num_samples, 1, 32)
-        self.sigma = _checks.positive("sigma", sigma)
+        self.num_samples = checks.integer("num_samples", num_samples, 1, 32)
+        self.sigma = checks.positive("sigma", sigma)
         if generator is not None and not isinstance(generator, torch.Generator):
             raise TypeError(
-                f"generator must be a torch.Generator or None, but is {_checks.describe(generator)}"
+                f"generator must be a torch.Generator or None, but is {checks.describe(generator)}"
             )
         self.generator = generator
-        self.chunk_size = _checks.optional_count("chunk_size", chunk_size)
-        self.scalar_output = _checks.flag("scalar_output", scalar_output)
+        self.chunk_size = checks.optional_count("chunk_size", chunk_size)
+        self.scalar_output = checks.flag("scalar_output", scalar_output)
 
 
 def _source(distribution: Any) -> tuple[str | Sampler, float]:
     """A name from the stream and what its draws are multiplied by, or else a sampler and 1."""
     if isinstance(distribution, str):
-        return _checks.choice("distribution", distribution, DISTRIBUTIONS), 1.0
+        return checks.choice("distribution", distribution, DISTRIBUTIONS), 1.0
     is_normal = type(distribution) is torch.distributions.Normal
     if is_normal and not distribution.batch_shape and float(distribution.loc.detach()) == 0:
-        return "normal", _checks.positive("the distribution's scale", distribution.scale)
+        return "normal", checks.positive("the distribution's scale", distribution.scale)
     if not isinstance(distribution, type):
         if callable(getattr(distribution, "sample", None)):
             return lambda shape: distribution.sample(sample_shape=shape), 1.0
         if callable(distribution):
             return distribution, 1.0
     raise TypeError(
-        f"distribution is {_checks.describe(distribution)}; give a name such as 'normal', an object"
+        f"distribution is {checks.describe(distribution)}; give a name such as 'normal', an object"
         " with a sample(sample_shape) method, or a function of a shape"
     )

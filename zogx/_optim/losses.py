@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx import _checks
+from zogx._base import checks
 
 
 def one_loss(loss: Any, name: str = "the closure's loss") -> Tensor | float:
     """A copy, since the loss may be a view of memory that the next member reuses."""
     if not isinstance(loss, Tensor):
-        return _checks.real(name, loss.item() if getattr(loss, "size", None) == 1 else loss)
+        return checks.real(name, loss.item() if getattr(loss, "size", None) == 1 else loss)
     if loss.numel() != 1 or loss.is_complex():
-        raise ValueError(f"{name} is {_checks.describe(loss)}; reduce it to one real number")
+        raise ValueError(f"{name} is {checks.describe(loss)}; reduce it to one real number")
     return (
         float(loss.item()) if loss.is_cpu else loss.detach().to(torch.float64, copy=True).view(())
     )
@@ -41,7 +41,7 @@ def all_losses(losses: Any, local: range) -> Tensor:
     elif not isinstance(losses, Tensor):
         if not hasattr(losses, "tolist"):
             raise TypeError(
-                f"losses must be a tensor, an array or a list, but is {_checks.describe(losses)}"
+                f"losses must be a tensor, an array or a list, but is {checks.describe(losses)}"
             )
         losses = torch.tensor(losses.tolist(), dtype=torch.float64, device="cpu")
     if losses.shape != (len(local),) or losses.is_complex():

@@ -10,23 +10,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zogx import _ambient, _checks, _native
-from zogx._directions import Directions
-from zogx._noise import draw_seed
+from zogx._base import checks, torch_private
+from zogx._formats import state_dict as state
+from zogx._formats.fingerprint import fingerprint
+from zogx._formats.log import Layout
+from zogx._formats.log_writer import Journal
+from zogx._kernels import native
+from zogx._kernels.noise import draw_seed
+from zogx._members.copied import Keeper
+from zogx._members.population import Population
+from zogx._members.scratch import Scratch
 from zogx._optim import losses as _losses
-from zogx._optim import shaping, state
-from zogx._optim.fingerprint import fingerprint
-from zogx._optim.journal import Journal
-from zogx._optim.keeper import Keeper
-from zogx._optim.options import Options
 from zogx._optim.parameters import all_of, checked_group, live_groups, weight_limit
-from zogx._optim.population import Population
 from zogx._optim.ranks import Alone, Together
-from zogx._optim.records import Layout
-from zogx._optim.rules import Rule
-from zogx._optim.scratch import Scratch
-from zogx._optim.update import Update
-from zogx._resolution import ResolutionCheck
+from zogx._search import shaping
+from zogx._search.directions import Directions
+from zogx._search.options import Options
+from zogx._search.resolution import ResolutionCheck
+from zogx._update.fused import Update
+from zogx._update.rules import Rule
 
 
 class _Told(NamedTuple):
@@ -52,9 +54,9 @@ class Optimizer(torch.optim.Optimizer):
         log: str | os.PathLike[str] | None,
     ) -> None:
         self._rule.settings(defaults)
-        _checks.choice("memory", memory, ("copy", "inference"))
-        self._parallel = _checks.choice("parallel", parallel, ("members", "data"))
-        seed = None if seed is None else _checks.integer("seed", seed, 0, 64)
+        checks.choice("memory", memory, ("copy", "inference"))
+        self._parallel = checks.choice("parallel", parallel, ("members", "data"))
+        seed = None if seed is None else checks.integer("seed", seed, 0, 64)
         journal = None if log is None else Journal(log)
         super().__init__(params, defaults)
 
@@ -101,8 +103,8 @@ class Optimizer(torch.optim.Optimizer):
         params, options = all_of(self.param_groups), self._options
         groups = live_groups(self.param_groups, self._rule)
         self._check_resolution(on_gpu=False)
-        seed, _ = _native.library.step_seeds(self._seed, self._step, 0)
-        _, torch_seed = _native.library.step_seeds(self._seed, self._step, self._ranks.stream)
+        seed, _ = native.library.step_seeds(self._seed, self._step, 0)
+        _, torch_seed = native.library.step_seeds(self._seed, self._step, self._ranks.stream)
         directions = Directions(options.estimator, seed, options.distribution, options.low_rank)
         local = self._ranks.local(options.members)
         self._pending = Population(
@@ -131,7 +133,7 @@ class Optimizer(torch.optim.Optimizer):
             raise RuntimeError("tell() needs an ask() first, and each ask() takes one tell()")
         return self.step(_Told(losses))
 
-    @_ambient.uncompiled
+    @torch_private.uncompiled
     def step(self, closure: Callable[[], Any] | _Told | None = None) -> Tensor:  # type: ignore[override]
         """Evaluates each member, updates, and returns the mean of the finite losses.
 
@@ -146,7 +148,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         if not (callable(closure) or isinstance(closure, _Told)):
             raise TypeError(
-                f"step() needs a function that returns the loss, not {_checks.describe(closure)};"
+                f"step() needs a function that returns the loss, not {checks.describe(closure)};"
                 " for losses that you have already, use ask() and tell()"
             )
         self._outside_members("tell()" if isinstance(closure, _Told) else "step()")
@@ -220,7 +222,7 @@ class Optimizer(torch.optim.Optimizer):
                 " Nothing has changed. Scale the losses down, or pass shaping='rank'."
             )
 
-        with _ambient.uninterrupted():
+        if True:
             with self._ranks.together() if self._logs else contextlib.nullcontext():
                 if self._journal:
                     self._journal.step(settings, slopes.tolist() if enabled else [])
@@ -262,7 +264,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         self._outside_members("load_state_dict()")
         loaded = state.read(state_dict, self._rule, self.param_groups)
-        with _ambient.uninterrupted():
+        if True:
             # Torch would cast the moments to their parameters' dtypes.
             super().load_state_dict({**state_dict, "state": {}})
             self.state.update(loaded.state)

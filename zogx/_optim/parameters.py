@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx import _checks
-from zogx._optim.options import Options
-from zogx._optim.rules import Rule
-from zogx._optim.update import Group, check_writable
+from zogx._base import checks
+from zogx._search.options import Options
+from zogx._update.fused import Group, check_writable
+from zogx._update.rules import Rule
 
 _NOT_PER_GROUP = {field.name for field in dataclasses.fields(Options)}
 _NOT_PER_GROUP |= {"seed", "memory", "process_group", "parallel", "log"}
@@ -39,24 +39,24 @@ def _distinct(params: Tensor | Iterable[Any]) -> list[Any]:
 def tensors_of(params: Tensor | Iterable[Any]) -> list[Tensor]:
     """The leaves of anything that an optimizer takes as its first argument."""
     if not isinstance(params, Iterable):
-        raise TypeError(f"params is {_checks.describe(params)}; pass model.parameters()")
+        raise TypeError(f"params is {checks.describe(params)}; pass model.parameters()")
     entries = []
     for entry in _distinct(params):
         entries += _distinct(entry["params"]) if isinstance(entry, dict) else [entry]
     tensors = [_unnamed(entry) for entry in entries]
-    _checks.kernel_operands("params", tensors, skip=lambda _: True)
+    checks.kernel_operands("params", tensors, skip=lambda _: True)
     return tensors
 
 
 def checked_group(group: Any, defaults: Mapping[str, Any], rule: Rule) -> dict[str, Any]:
     if not isinstance(group, dict) or "params" not in group:
-        raise TypeError(f"a group must be a dict with 'params', but is {_checks.describe(group)}")
+        raise TypeError(f"a group must be a dict with 'params', but is {checks.describe(group)}")
     if shared := sorted(_NOT_PER_GROUP & set(group)):
         raise ValueError(f"{shared[0]} holds for all groups; pass it to the optimizer itself")
     rule.settings({**defaults, **group})
     entries = _distinct(group["params"])
     params = [_unnamed(entry) for entry in entries]
-    _checks.kernel_operands("the parameters", params, skip=_is_frozen)
+    checks.kernel_operands("the parameters", params, skip=_is_frozen)
     return {**group, "params": entries}
 
 

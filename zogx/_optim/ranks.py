@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zogx import _checks
-from zogx._optim.shaping import ordered_sum
+from zogx._base import checks
+from zogx._search.shaping import ordered_sum
 
 _FAILED = -1.0  # in place of a checksum
 
@@ -53,7 +53,7 @@ class Together(Alone):
     def __init__(self, group: Any, parallel: str, params: Sequence[Tensor]) -> None:
         if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise TypeError(
-                f"process_group is {_checks.describe(group)}; pass a group that this process"
+                f"process_group is {checks.describe(group)}; pass a group that this process"
                 " belongs to, such as torch.distributed.group.WORLD"
             )
         self._group, self._splits = group, parallel == "members"

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx import _ambient, _checks, _native
-from zogx._directions import Directions
-from zogx._estimators import METHODS
-from zogx._optim import records
-from zogx._optim.fingerprint import describe, fingerprint
+from zogx._base import checks
+from zogx._formats import log as records
+from zogx._formats.fingerprint import describe, fingerprint
+from zogx._kernels import native
 from zogx._optim.parameters import tensors_of
-from zogx._optim.update import Group, Update, check_writable
+from zogx._search.directions import Directions
+from zogx._search.methods import METHODS
+from zogx._update.fused import Group, Update, check_writable
 
 
 def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | None = None) -> int:
@@ -47,7 +48,7 @@ def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | 
     log = records.read(path)
     history = log.entries[-1].history()
     first, total = history[0].step, history[-1].step - history[0].step
-    if steps is not None and (steps := _checks.integer("steps", steps)) > total:
+    if steps is not None and (steps := checks.integer("steps", steps)) > total:
         raise ValueError(f"steps is {steps}, but {path} holds {total}; ask for at most so many")
     _check_parameters(tensors, history, path)
     if log.torn:
@@ -109,9 +110,9 @@ def _apply(
         Group([tensors[leaf] for leaf in leaves], leaves, values[1])
         for leaves, values in zip(_leaves(layout), settings)
     ]
-    seed, _ = _native.library.step_seeds(log.seed, entry.step - 1, 0)
+    seed, _ = native.library.step_seeds(log.seed, entry.step - 1, 0)
     directions = Directions(METHODS["naive"], seed, layout.distribution, layout.low_rank)
     slopes = torch.tensor(entry.slopes or [0.0], dtype=torch.float64, device="cpu")
     update = Update(log.rule, groups, settings, state)
-    with _ambient.uninterrupted():
+    if True:
         update.apply(directions, slopes, slopes.new_tensor(bool(entry.slopes)))

@@ -1,0 +1,232 @@
+"""memory="inference" gives the outputs of memory="copy", and writes and copies nothing."""
+
+import contextlib
+import copy
+import threading
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import zogx
+from tests.helpers import assert_bits, randn, snapshot
+from zogx._members import tiles
+from zogx._members.weights import MemberWeights
+
+
+@pytest.fixture(autouse=True)
+def _small_tiles(monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_ELEMENTS", {"cpu": 100, "cuda": 100})
+    monkeypatch.setattr(tiles, "_ROW_COST", 10)
+
+
+def both(params, run, mode=torch.no_grad, **keywords):
+    """The outputs of member 3 under either memory."""
+    params, outputs = list(params), []
+    for memory in ("copy", "inference"):
+        settings = {"sigma": 0.05, "num_samples": 2, "seed": 1, "memory": memory, **keywords}
+        before, versions = snapshot(params), [p._version for p in params]
+        with zogx.optim.SGD(params, 0.1, **settings).ask().member(3), mode():
+            outputs.append(run())
+    assert versions == [p._version for p in params]
+    assert_bits(params, before)
+    return outputs
+
+
+def assert_alike(params, run, **keywords):
+    copied, inferred = both(params, run, **keywords)
+    torch.testing.assert_close(inferred, copied)
+    with pytest.raises(AssertionError), torch.no_grad():
+        torch.testing.assert_close(run(), copied)  # so that unperturbed weights would not pass
+
+
+READS = {
+    "linear": lambda w, b, x: F.linear(x[None].expand(2, -1, -1), w, b),
+    "linear of a vector": lambda w, b, x: F.linear(x[0], w),
+    "addmm": lambda w, b, x: torch.addmm(x[0], x[:, :23], w),
+    "scaled addmm": lambda w, b, x: torch.addmm(x[0], x[:, :23], w, beta=2, alpha=3),
+    "on the left": lambda w, b, x: torch.addmm(b[:, None], w, x.t()),
+    "transposed on the left": lambda w, b, x: w.t() @ x[:, :23].t(),
+    "times itself": lambda w, b, x: w @ w.t(),
+    "times a vector": lambda w, b, x: w @ x[0],
+    "some rows": lambda w, b, x: x @ w[5:20].t(),
+    "some columns": lambda w, b, x: x[:, :9] @ w[:, 2:11].t(),
+    "embedding": lambda w, b, x: F.embedding((x[:, :3].abs() * 3).int(), w[2:]),
+    "einsum": lambda w, b, x: torch.einsum("ij,kj,i->k", w, x, b),
+    "list": lambda w, b, x: torch.cat([w[0], b, x[0]]),
+    "keyword": lambda w, b, x: torch.add(x[0], other=w[3]),
+    "out": lambda w, b, x: torch.mul(w, 2, out=x.new_empty(0)),
+    "copy": lambda w, b, x: torch.empty_like(w).copy_(w.data),
+    "reshape": lambda w, b, x: w.t().reshape(-1) + w.t().contiguous().view(-1),
+    "cast": lambda w, b, x: w.float(),
+    "bits": lambda w, b, x: w.view(torch.int32).clone(),
+    "item": lambda w, b, x: b[4].item(),
+    "tolist": lambda w, b, x: b.tolist(),
+    "numpy": lambda w, b, x: np.asarray(w.detach().cpu()) + w.detach().cpu().numpy(),
+    "tensor of scalars": lambda w, b, x: torch.tensor([b[0], w[1, 1]]),
+    "deepcopy": lambda w, b, x: copy.deepcopy(b).data + copy.deepcopy(b.detach()),
+    "zogx": lambda w, b, x: zogx.perturb(w, 1, 0.5),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("rank", [None, 2])
+def test_every_way_to_read_a_weight(device, read, mode, rank):
+    w, b = (nn.Parameter(randn(shape, "float64", device)) for shape in ((23, 30), (23,)))
+    x = randn((4, 30), "float64", device)
+    assert_alike([w, b], lambda: READS[read](w, b, x), mode=mode, low_rank=rank)
+
+
+def test_parameters_in_one_buffer_and_in_odd_layouts(device):
+    memory = torch.frombuffer(bytearray(7203), dtype=torch.float64, offset=3)  # as a mapped file
+    memory = memory.copy_(randn(900, "float64")).to(device)
+    views = memory[:400].view(20, 20).t(), memory[401:600:2], memory[402:600:2], memory[700:]
+    params = [nn.Parameter(view) for view in views]
+    params[2].requires_grad_(False)
+    assert_alike(
+        params, lambda: [memory * 1, memory[650:800] * 1, params[0] @ params[0], params[2] * 1]
+    )
+
+
+def layers():
+    yield nn.Conv2d(3, 8, 3).to(memory_format=torch.channels_last), (2, 3, 6, 6)
+    yield nn.Sequential(nn.ConvTranspose1d(3, 4, 2), nn.BatchNorm1d(4), nn.PReLU()), (2, 3, 6)
+    yield nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), (2, 5, 16)
+    yield nn.LSTM(7, 9, 2), (3, 2, 7)
+    yield nn.utils.parametrizations.weight_norm(nn.Linear(20, 20)), (2, 20)
+
+
+@pytest.mark.parametrize("number", range(5))
+def test_torchs_layers(device, number):
+    layer, shape = list(layers())[number]
+    layer, x = layer.to(device, torch.float64).eval(), randn(shape, "float64", device)
+    assert_alike(layer.parameters(), lambda: layer(x))
+
+
+def test_multihead_attention_also_with_gradients(device):
+    layer = nn.MultiheadAttention(16, 2, batch_first=True).to(device, torch.float64).eval()
+    x, y = (randn((2, 5, 16), "float64", device).requires_grad_() for _ in range(2))
+    assert_alike(layer.parameters(), lambda: (layer(x, x, x), layer(x, y, y)))
+    torch.testing.assert_close(
+        *both(
+            layer.parameters(),
+            lambda: torch.autograd.grad(layer(x, y, y)[0].sum(), x),
+            torch.enable_grad,
+        )
+    )
+
+
+@pytest.fixture
+def _full_precision_sums():
+    """By default cuBLAS may round partial sums to bf16, which is more than one rounding."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.allow_bf16_reduced_precision_reduction
+    matmul.allow_bf16_reduced_precision_reduction = False
+    yield
+    matmul.allow_bf16_reduced_precision_reduction = before
+
+
+@pytest.mark.usefixtures("_full_precision_sums")
+@pytest.mark.parametrize("autocast", [False, True])
+def test_half_types_round_no_more_than_one_matmul_does(device, autocast):
+    mode = (lambda: torch.autocast(device.type, torch.bfloat16)) if autocast else torch.no_grad
+    w, x = nn.Parameter(randn((400, 20), "bfloat16", device)), randn((3, 400), "bfloat16", device)
+    copied, inferred = both([w], lambda: x @ w, mode)
+    torch.testing.assert_close(inferred, copied, rtol=2**-7, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("memory", ["copy", "inference"])
+def test_compiled_and_scripted_models_see_the_member(device, memory):
+    layer, x = nn.Linear(20, 20).to(device), randn((2, 20), device=device)
+    population = zogx.optim.SGD(layer.parameters(), 0.1, sigma=0.1, memory=memory).ask()
+    expected = population.call(layer, x, shared=True)[1]
+    scripted = [torch.jit.script(layer)] if hasattr(torch.jit, "script") else []
+    for model in (torch.compile(layer, backend="aot_eager"), *scripted):
+        with torch.no_grad():
+            model(x)
+            with population.member(1):
+                output = model(x)
+        torch.testing.assert_close(output, expected)
+
+
+def language_model(name):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+    if name == "gpt2":
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+    config = transformers.LlamaConfig(intermediate_size=24, num_key_value_heads=1, **sizes)
+    model = transformers.LlamaForCausalLM(config)
+    if name == "llama":
+        return model
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "lora"])
+@pytest.mark.parametrize("rank", [None, 1])
+def test_language_models_and_generation_with_a_cache(device, name, rank, monkeypatch):
+    model, sizes = language_model(name).to(device).eval(), []
+    tokens, write = torch.randint(2, 50, (2, 6), device=device), MemberWeights.write
+
+    def recording(self, weight, out, *rest):
+        sizes.extend(tensor.numel() for tensor in out)
+        write(self, weight, out, *rest)
+
+    monkeypatch.setattr(MemberWeights, "write", recording)
+
+    def run():
+        output = model(tokens, labels=tokens)
+        options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "use_cache": True}
+        return (
+            output.loss,
+            output.logits,
+            model.generate(tokens, attention_mask=torch.ones_like(tokens), **options),
+        )
+
+    assert_alike(model.parameters(), run, low_rank=rank)
+    assert 0 < max(sizes) <= 100  # no more than a tile at a time
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_language_models_through_a_low_rank_call(device, name, monkeypatch):
+    monkeypatch.setattr("zogx._members.low_rank._built", None)
+    model, tokens = language_model(name).to(device).eval(), torch.randint(50, (2, 6), device=device)
+    population = zogx.optim.SGD(model.parameters(), 0.1, sigma=0.05, low_rank=2).ask()
+    logits = population.call(model, tokens, {"use_cache": False}, shared=True).logits
+    with population.member(1), torch.no_grad():
+        torch.testing.assert_close(logits[1], model(tokens).logits)
+
+
+def test_writes_are_refused(device):
+    w = nn.Parameter(randn((3, 3), device=device))
+    before, indices = w.detach().clone(), torch.tensor([0], device=device)
+    population = zogx.optim.SGD([w], 0.1, sigma=0.1, memory="inference").ask()
+    for write in (
+        lambda: w.data[0].zero_(),
+        lambda: torch.neg(before, out=w.data),
+        lambda: torch._foreach_mul_([w.data], 2),
+        lambda: F.embedding(indices, w, max_norm=0.1),
+        lambda: zogx.accumulate(w, 1, [1.0]),
+    ):
+        with pytest.raises(RuntimeError, match="would write to a parameter"), population.member(0):
+            write()
+    assert_bits(w, before)
+
+
+def test_a_member_that_reads_nothing_is_an_error(device):
+    w = nn.Parameter(randn(3, device=device))
+    population = zogx.optim.SGD([w], 0.1, sigma=0.1, method="forward", memory="inference").ask()
+    for member, outcome in enumerate(
+        [contextlib.nullcontext(), pytest.raises(RuntimeError, match="no torch operator")]
+    ):
+        with outcome, population.member(member):
+            torch.zeros_like(w.t())
+            thread = threading.Thread(target=w.sum)
+            thread.start()
+            thread.join()

@@ -1,0 +1,60 @@
+"""The state of torch's generators, and of autocast, to save and to restore."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from zogx._base import torch_private
+
+
+def generators_for(tensors: Iterable[Tensor]) -> list[torch.Generator]:
+    """The default generators that code which works on these tensors is likely to draw from."""
+    if not torch.cuda.is_initialized():
+        return [torch.default_generator]
+    indices = {tensor.device.index for tensor in tensors if tensor.is_cuda}
+    indices.add(torch.cuda.current_device())
+    return [torch.default_generator, *(torch.cuda.default_generators[i] for i in sorted(indices))]
+
+
+class RandomState:
+    def __init__(self, generators: list[torch.Generator]) -> None:
+        self.generators = generators
+        with torch_private.outside_transforms():
+            self._states = [(generator, generator.get_state()) for generator in generators]
+
+    def restore(self) -> None:
+        for generator, state in self._states:
+            generator.set_state(state)
+
+
+@contextlib.contextmanager
+def forked(generators: list[torch.Generator], seed: int | None = None) -> Iterator[None]:
+    """Leaves the generators as it found them."""
+    state = RandomState(generators)
+    try:
+        if seed is not None:
+            for generator in generators:
+                generator.manual_seed(seed)
+        yield
+    finally:
+        state.restore()
+
+
+class AutocastState:
+    def __init__(self) -> None:
+        self._states = [
+            (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+            for kind in ("cpu", "cuda")
+        ]
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for kind, enabled, dtype in self._states:
+                if enabled or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, enabled))
+            yield

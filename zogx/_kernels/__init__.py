@@ -1,0 +1,1 @@
+"""The compiled operators, and the three public functions that are little more than those."""

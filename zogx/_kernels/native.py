@@ -1,0 +1,96 @@
+"""Loads the compiled libraries, and tells torch how their operators trace."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+_REBUILD = "`pip install --force-reinstall --no-deps .` in zogx's source folder"
+
+if TYPE_CHECKING:
+    from zogx import _C as library
+else:
+    try:
+        library = importlib.import_module("zogx._C")
+    except ImportError as error:
+        raise ImportError(
+            f"zogx's compiled library in {Path(__file__).parents[1]} is missing or will not load beside"
+            f" torch {torch.__version__} ({error}). It needs torch 2.10 or later. Rebuild it with"
+            f" {_REBUILD}."
+        ) from error
+
+
+def _select_instruction_set() -> None:
+    name = os.environ.get("ZOGX_CPU")
+    if name and not library.select_instruction_set(name):
+        raise ImportError(
+            f"ZOGX_CPU is {name!r}, but this processor runs"
+            f" {', '.join(library.instruction_sets())}; choose one of those, or unset it"
+        )
+
+
+def _load_cuda() -> str:
+    """Returns why CUDA tensors are refused, or nothing if they are not."""
+    remedy = f"Put a working nvcc on the PATH, set ZOGX_CUDA=1, and run {_REBUILD}."
+    if library.cuda_problem:
+        problem = f"zogx was built without CUDA kernels: {library.cuda_problem}. {remedy}"
+    elif torch.version.cuda is None:
+        problem = "This build of torch has no CUDA. Install one that has; zogx needs no rebuild."
+    elif error := library.load_cuda(str(Path(library.__file__).with_name("libzogx_cuda.so"))):
+        problem = f"zogx's CUDA library will not load: {error}. {remedy}"
+    else:
+        return ""
+    library.refuse_cuda(problem)
+    return problem
+
+
+def _trace(*arguments: Any) -> None:
+    # One meta tensor sends a whole call here, which would otherwise do nothing, in silence.
+    for argument in arguments:
+        for value in argument if isinstance(argument, list) else [argument]:
+            if isinstance(value, torch.Tensor) and value.device.type not in ("cpu", "cuda"):
+                raise ValueError(
+                    f"zogx has no kernels for a tensor on the {value.device.type} device; move it"
+                    " to the CPU or a CUDA device"
+                )
+
+
+def _trace_weigh(losses: torch.Tensor, baseline: int, sides: int, *_: Any) -> tuple[Any, ...]:
+    _trace(losses)
+    shapes = ((len(losses) - baseline) // sides,), (), ()
+    return tuple(losses.new_empty(shape, dtype=torch.float64) for shape in shapes)
+
+
+def raise_refusal(error: Exception) -> None:
+    """Raises a ValueError if the error is an operator's refusal of its arguments."""
+    message = library.take_refusal()
+    if message and message in str(error):
+        raise ValueError(message) from None
+
+
+_select_instruction_set()
+cuda_problem = _load_cuda()
+
+_registrations = torch.library.Library("zogx", "IMPL")
+_WRITERS = "noise", "perturb", "perturb_one", "accumulate", "stack", "update", "check_writable"
+for _name, _fake in {**dict.fromkeys(_WRITERS, _trace), "weigh": _trace_weigh}.items():
+    torch.library.register_fake(f"zogx::{_name}", _fake, lib=_registrations)
+    # They record no graph, and write to parameters in any grad mode.
+    _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+
+noise = torch.ops.zogx.noise.default
+perturb = torch.ops.zogx.perturb.default
+perturb_one = torch.ops.zogx.perturb_one.default
+accumulate = torch.ops.zogx.accumulate.default
+stack = torch.ops.zogx.stack.default
+update = torch.ops.zogx.update.default
+check_writable = torch.ops.zogx.check_writable.default
+weigh = torch.ops.zogx.weigh.default
+
+# The operators do not tell autograd that they wrote. Every caller that writes to a tensor that is
+# not its own must.
+mark_written = torch._C._increment_version

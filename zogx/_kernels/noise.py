@@ -1,0 +1,225 @@
+"""The noise stream: a pure function of (seed, sample, leaf, element)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from zogx._base import checks, torch_private, trees
+from zogx._kernels import native
+
+Tree = TypeVar("Tree")
+
+DISTRIBUTIONS = {"normal": 0, "rademacher": 1, "uniform": 2}  # as in csrc/core/distributions.h
+
+
+def signed(seed: int) -> int:
+    """A seed in two's complement, as the operators take it."""
+    return seed - (1 << 64) if seed >= 1 << 63 else seed
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    """64 bits from a generator of torch's."""
+    device = "cpu" if generator is None else generator.device
+    with torch_private.outside_transforms():  # one seed, even under vmap
+        bits = torch.empty((), dtype=torch.int64, device=device)
+        return int(bits.random_(-(1 << 63), None, generator=generator)) % (1 << 64)
+
+
+def _seed(seed: int | Tensor) -> tuple[int, Tensor | None]:
+    if type(seed) is int and 0 <= seed < 1 << 63:
+        return seed, None
+    if isinstance(seed, Tensor):
+        return 0, seed
+    return signed(checks.integer("seed", seed, 0, 64)), None
+
+
+def _per_tensor(name: str, values: Iterable[int] | int, count: int, bits: int) -> list[int]:
+    numbers = list(values) if isinstance(values, Iterable) else [values]
+    if len(numbers) != count:
+        raise ValueError(f"{name} has {len(numbers)} entries; give one for each of {count} tensors")
+    return [checks.integer(f"each of {name}", number, 0, bits) for number in numbers]
+
+
+def _address(
+    count: int,
+    sample: int,
+    distribution: str,
+    leaves: Iterable[int] | int | None,
+    offsets: Iterable[int] | int | None,
+    sample_name: str = "sample",
+) -> tuple[int, int, list[int], list[int]]:
+    # The usual values are let through here, since a small call's time is all overhead.
+    if type(sample) is not int or not 0 <= sample < 1 << 32:
+        sample = checks.integer(sample_name, sample, 0, 32)
+    if type(distribution) is not str or distribution not in DISTRIBUTIONS:
+        checks.choice("distribution", distribution, DISTRIBUTIONS)
+    return (
+        sample,
+        DISTRIBUTIONS[distribution],
+        [] if leaves is None else _per_tensor("leaves", leaves, count, 32),
+        [] if offsets is None else _per_tensor("offsets", offsets, count, 56),
+    )
+
+
+def _traced(number: float) -> Tensor:
+    # As a product, a number that changes does not make torch.compile recompile.
+    return torch.ones((), dtype=torch.float64, device="cpu") * number
+
+
+def noise(
+    like: Tree,
+    seed: int | Tensor,
+    *,
+    sample: int = 0,
+    distribution: str = "normal",
+    leaves: Iterable[int] | int | None = None,
+    offsets: Iterable[int] | int | None = None,
+) -> Tree:
+    """Returns the noise ``z``, shaped as ``like``. The bits are the same on every device.
+
+    Args:
+        like: A floating tensor or a pytree of them. Only shapes, layouts, dtypes and devices count.
+        seed: An int in [0, 2**64), or a 0-dim int64 tensor, which is read as its 64 bits.
+        sample: Which of the seed's 2**32 directions.
+        distribution: ``"normal"``, ``"rademacher"`` or ``"uniform"``: mean 0 and variance 1.
+        leaves: Each tensor's number in a larger model. By default, its position in ``like``.
+        offsets: For each tensor, the row-major index of its first element in a larger one.
+
+    Example:
+        >>> z = zogx.noise(torch.empty(6), seed=7)
+        >>> torch.equal(zogx.noise(torch.empty(2), seed=7, offsets=[4]), z[4:])
+        True
+    """
+    tensors, rebuild = trees.flatten(like)
+    key = _seed(seed)
+    address = _address(len(tensors), sample, distribution, leaves, offsets)
+    try:
+        out = [torch.empty_like(tensor) for tensor in tensors]
+        if out:
+            native.noise(out, *key, *address)
+    except Exception as error:
+        checks.kernel_operands("like", tensors)
+        native.raise_refusal(error)
+        raise
+    return rebuild(out)
+
+
+def perturb(
+    params: Tree,
+    seed: int | Tensor,
+    scale: float | Tensor,
+    *,
+    sample: int = 0,
+    distribution: str = "normal",
+    out: Tree | None = None,
+    leaves: Iterable[int] | int | None = None,
+    offsets: Iterable[int] | int | None = None,
+) -> Tree:
+    """Returns ``params + scale * z``, in one pass and one rounding, without storing ``z``.
+
+    It records no graph. The other arguments are those of :func:`noise`.
+
+    Args:
+        params: A floating tensor or a pytree of them.
+        scale: A number or a 0-dim tensor.
+        out: Where to write, in any grad mode. It may be ``params``, but not overlap it otherwise.
+
+    Example:
+        >>> x = torch.zeros(4)
+        >>> zogx.perturb(x, seed=7, scale=0.5, distribution="rademacher").abs()
+        tensor([0.5000, 0.5000, 0.5000, 0.5000])
+    """
+    tensors, rebuild = trees.flatten(params)
+    key = _seed(seed)
+    address = _address(len(tensors), sample, distribution, leaves, offsets)
+    compiling = is_compiling()
+    factor: tuple[float, Tensor | None]
+    if type(scale) is not float and isinstance(scale, Tensor):
+        factor = 0.0, scale
+    else:
+        number = scale if type(scale) is float else checks.real("scale", scale)
+        factor = (0.0, _traced(number)) if compiling else (number, None)
+
+    separate = out is not None and out is not params
+    targets = trees.flatten_as("out", out, params, rebuild) if separate else tensors
+    try:
+        if out is None:
+            targets = [torch.empty_like(tensor) for tensor in tensors]
+        plain = key[1] is None and factor[1] is None and leaves is None and offsets is None
+        if plain and len(tensors) == 1:
+            native.perturb_one(targets[0], tensors[0], key[0], factor[0], address[0], address[1])
+        elif tensors:
+            native.perturb(targets, [] if out is params else tensors, *key, *factor, *address)
+    except Exception as error:
+        checks.kernel_operands("params", tensors)
+        checks.kernel_operands("out", targets)
+        native.raise_refusal(error)
+        raise
+    if out is None:
+        return rebuild(targets)
+    native.mark_written(targets)
+    return out
+
+
+def _weights(weights: Any) -> tuple[list[float], Tensor | None]:
+    if isinstance(weights, Tensor):
+        return [], weights
+    if not isinstance(weights, Sequence) and getattr(weights, "ndim", 0) != 1:
+        raise TypeError(
+            f"weights must be a sequence or a 1-D tensor, but is {checks.describe(weights)}"
+        )
+    if len(weights) > 0 and all(isinstance(w, Tensor) and w.ndim == 0 for w in weights):
+        return [], torch.stack(list(weights))  # without waiting for their device
+    numbers = [w if type(w) is float else checks.real("each of weights", w) for w in weights]
+    if numbers and is_compiling():
+        return [], torch.stack([_traced(number) for number in numbers])
+    return numbers, None
+
+
+def accumulate(
+    out: Tree,
+    seed: int | Tensor,
+    weights: Sequence[float] | Tensor,
+    *,
+    first_sample: int = 0,
+    distribution: str = "normal",
+    leaves: Iterable[int] | int | None = None,
+    offsets: Iterable[int] | int | None = None,
+) -> Tree:
+    """Adds ``sum(weights[k] * z[first_sample + k])`` to ``out``, and returns it.
+
+    It reads and writes ``out`` once, however many samples there are, and records no graph. The
+    other arguments are those of :func:`noise`.
+
+    Args:
+        out: A floating tensor or a pytree of them.
+        weights: A sequence of numbers or a 1-D tensor, on any device.
+        first_sample: The direction that ``weights[0]`` belongs to.
+
+    Example:
+        >>> total = zogx.accumulate(torch.zeros(3), seed=7, weights=[0.0, 2.0])
+        >>> torch.equal(total, 2 * zogx.noise(total, seed=7, sample=1))
+        True
+    """
+    tensors, _ = trees.flatten(out)
+    key = _seed(seed)
+    address = _address(len(tensors), first_sample, distribution, leaves, offsets, "first_sample")
+    factors = _weights(weights)
+    try:
+        if tensors:
+            native.accumulate(tensors, *key, *factors, *address, False)
+    except Exception as error:
+        checks.kernel_operands("out", tensors)
+        native.raise_refusal(error)
+        raise
+    native.mark_written(tensors)
+    return out

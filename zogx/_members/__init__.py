@@ -1,0 +1,1 @@
+"""Ways to evaluate the members of a population."""

@@ -1,0 +1,1 @@
+"""Where to look: methods, directions, and the shaping of losses."""

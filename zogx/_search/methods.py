@@ -1,0 +1,47 @@
+"""The estimators' rules: which points to evaluate, and how their losses become weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from zogx._base import checks
+
+
+@dataclass(frozen=True)
+class Method:
+    """The members of a population are the baseline, if any, and then each direction's points."""
+
+    baseline: int  # 1 if member 0 is the unperturbed point
+    sides: int  # points for each direction: +z, and then perhaps -z
+
+    def members(self, directions: int) -> int:
+        return self.baseline + self.sides * directions
+
+    def directions(self, members: int) -> int:
+        """How many directions the first so many members complete."""
+        return max(members - self.baseline, 0) // self.sides
+
+    def locate(self, member: int) -> tuple[int, int]:
+        """The direction and the sign of a member other than the baseline."""
+        direction, side = divmod(member - self.baseline, self.sides)
+        return direction, -1 if side else 1
+
+    def by_direction(self, values: Tensor) -> Tensor:
+        """A view of the members' values as [direction, side], without the baseline's."""
+        return values[self.baseline :].view(-1, self.sides)
+
+    def slopes(self, losses: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
+        """Sigma times the weight of each direction from `start` to `stop`."""
+        points = self.by_direction(losses)[start:stop]
+        if self.sides == 2:
+            return (points[:, 0] - points[:, 1]) * 0.5
+        return points[:, 0] - losses[0] if self.baseline else points[:, 0]
+
+
+METHODS = {"naive": Method(0, 1), "forward": Method(1, 1), "antithetic": Method(0, 2)}
+
+
+def method_named(name: str) -> Method:
+    return METHODS[checks.choice("method", name, METHODS)]

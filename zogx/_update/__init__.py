@@ -1,0 +1,1 @@
+"""From a step's slopes to the new parameters."""

@@ -1,0 +1,1 @@
+"""Gradient utilities, which use no kernel."""
