@@ -1,14 +1,14 @@
 // Runs the jobs that jobs.py writes to its input, without torch, and writes their memory back.
-// Its argument is an instruction set, "best", or "cuda" for the CUDA kernels' bodies on the host.
+// Its argument is an instruction set, "best", or "cuda" and then a library from ptx/build.py.
+#include <dlfcn.h>
+
 #include <cstdio>
 #include <cstdlib>
-#include <memory>
 #include <string>
 #include <vector>
 
 #include "cpu/work.h"
-#include "cuda/points.h"
-#include "cuda/sums.h"
+#include "cuda/launch.h"
 
 using namespace zogx;
 
@@ -30,95 +30,108 @@ T* next_pointer() {
   return buffer < 0 ? nullptr : reinterpret_cast<T*>(buffers.at(buffer).data() + byte);
 }
 
-Job next_job() {
-  Job job{};
-  job.seed = next<uint64_t>(), job.seed_at = next_pointer<int64_t>();
-  job.purpose = Purpose(next()), job.distribution = next();
-  job.first_sample = next(), job.samples = next(), job.sums = next();
-  job.scale = next<double>(), job.scale_at = next_pointer<double>();
+template <class T>
+Number<T> next_number() {
+  return {next<T>(), next_pointer<T>()};
+}
+
+Noise next_noise() {
+  return {next_number<uint64_t>(), Purpose(next()), uint32_t(next()), uint32_t(next()), next()};
+}
+
+PointsJob next_points_job() {
+  PointsJob job{next_noise()};
+  job.factors = {next_pointer<float>(), next_pointer<float>(), next(), next(), next(),
+                 float(next<double>())};
+  job.scale = next_number<double>();
   job.points = next(), job.mirrored = next(), job.skipped = next();
-  job.weights_at = next_pointer<double>(), job.enabled_at = next_pointer<double>();
-  job.rule = RuleId(next());
-  for (double& weight : job.weights) weight = next<double>();
-  for (double& coefficient : job.coefficients) coefficient = next<double>();
-  job.low_rank = {next_pointer<float>(), next_pointer<float>(), next(), next(), next(),
-                  float(next<double>())};
   return job;
 }
 
-template <class T, class D>
-void run_block(cuda::Kernel kernel, const cuda::Table& table, uint32_t block) {
-  // A GPU promises no order. Going backwards shows up code that leans on the natural one.
-  const auto each_thread = [&](const auto& body) {
-    for (int i = 0; i < cuda::kThreads; ++i) body(block % 2 ? i : cuda::kThreads - 1 - i);
-  };
-  if (kernel == cuda::Kernel::kPoints) {
-    each_thread([&](int thread) { cuda::points<T, D>(table, block, thread); });
-  } else if (kernel == cuda::Kernel::kSums) {
-    each_thread([&](int thread) { cuda::sums<T, D>(table, block, thread); });
-  } else {
-    const auto shared = std::make_unique<cuda::SharedMemory<Compute<T>>>();
-    memset(shared.get(), 0xff, sizeof *shared);  // NaNs
-    const cuda::SharedSums<T, D> sums(table, *shared, block);
-    for (int64_t phase = 0; phase < sums.phases(); ++phase) {
-      each_thread([&](int thread) { sums.run(phase, thread); });
-    }
-  }
+SumsJob next_sums_job() {
+  SumsJob job{next_noise()};
+  job.low_rank = next(), job.weights_at = next_pointer<double>();
+  for (double& weight : job.weights) weight = next<double>();
+  job.weight_scale = next<double>(), job.enabled = next_number<double>(), job.rule = RuleId(next());
+  for (double& coefficient : job.coefficients) coefficient = next<double>();
+  return job;
 }
 
-void run_cuda(const Job& job, const Batch& batch) {
-  with_dtype(batch.dtype, [&](auto type) {
-    with_source(job, [&](auto source) {
-      const auto launch = [&](cuda::Kernel kernel, const cuda::Table table) {
-        fprintf(stderr, " kernel%d", int(kernel));
-        if (table.blocks() == 0) abort();  // an error on a GPU
-        for (uint32_t block = table.blocks(); block-- > 0;) {
-          run_block<decltype(type), decltype(source)>(kernel, table, block);
-        }
-      };
-      if (!cuda::plan(job, batch, sizeof type, launch)) abort();
-    });
-  });
+void* cuda_library;
+
+template <class Function>
+Function* find(const char* name) {
+  void* function = cuda_library ? dlsym(cuda_library, name) : nullptr;
+  if (!function) fprintf(stderr, "%s\n", dlerror()), exit(2);
+  return reinterpret_cast<Function*>(function);
 }
 
-void run_cpu(const Job& job, const Batch& batch) {
+const char* launch(const PointsJob& job, const Batch& batch) {
+  return find<decltype(zogx_cuda_points)>("zogx_cuda_points")(job, batch, 0, nullptr);
+}
+
+const char* launch(const SumsJob& job, const Batch& batch) {
+  return find<decltype(zogx_cuda_sums)>("zogx_cuda_sums")(job, batch, 0, nullptr);
+}
+
+template <class Job>
+const char* run_cuda(const Job& job, const Batch& batch) {
+  find<void()>("ptx_clear_buffers")();
+  const auto add_buffer = find<void(const void*, size_t)>("ptx_add_buffer");
+  for (const auto& buffer : buffers) add_buffer(buffer.data(), buffer.size());
+  return launch(job, batch);
+}
+
+template <class Job>
+const char* run_cpu(const Job& job, const Batch& batch) {
   const cpu::Work work(job, batch);
   const int64_t cut = work.units() / 3;
   work.run(cut, work.units());
   work.run(0, cut);
+  return nullptr;
+}
+
+// Reads the job's batch and runs it. Returns null, or what went wrong.
+template <class Job>
+const char* run(const Job& job, bool on_cuda) {
+  const Dtype dtype = Dtype(next());
+  std::vector<Piece> pieces(next());
+  std::vector<Shape> shapes;
+  for (Piece& piece : pieces) {
+    piece.in = next_pointer<char>(), piece.out = next_pointer<char>();
+    for (void*& moment : piece.moment) moment = next_pointer<char>();
+    piece.size = next(), piece.first = next(), piece.point_stride = next(), piece.leaf = next();
+    piece.rows = next(), piece.columns = next();
+    piece.shape = next() ? int32_t(shapes.size()) : kContiguous;
+    if (piece.shape != kContiguous) shapes.push_back(next<Shape>());
+  }
+  const Batch batch{dtype, pieces.data(), int64_t(pieces.size()), shapes.data()};
+  return on_cuda ? run_cuda(job, batch) : run_cpu(job, batch);
 }
 
 }  // namespace
 
 int main(int, char** argv) {
   const std::string backend = argv[1];
-  if (backend != "cuda" && backend != "best" && !cpu::select_instruction_set(backend)) return 2;
-  fprintf(stderr, "%s", backend == "cuda" ? "cuda" : cpu::instruction_set().c_str());
-  for (int64_t jobs = next(); jobs > 0; --jobs) {
+  const bool on_cuda = backend == "cuda";
+  if (on_cuda) {
+    cuda_library = dlopen(argv[2], RTLD_NOW);
+  } else {
+    if (backend != "best" && !cpu::select_instruction_set(backend)) return 2;
+    fprintf(stderr, "%s", cpu::instruction_set().c_str());
+  }
+  for (int64_t number = 0, jobs = next(); number < jobs; ++number) {
     buffers.assign(next(), {});
     for (auto& buffer : buffers) {
       buffer = std::vector<char>(next());
       if (fread(buffer.data(), 1, buffer.size(), stdin) != buffer.size()) abort();
     }
-    const Job job = next_job();
-    const Dtype dtype = Dtype(next());
-    std::vector<Piece> pieces(next());
-    std::vector<Shape> shapes;
-    for (Piece& piece : pieces) {
-      piece = {next_pointer<char>(),
-               next_pointer<char>(),
-               {next_pointer<char>(), next_pointer<char>()},
-               next(),
-               next(),
-               next(),
-               uint32_t(next()),
-               kContiguous};
-      if (!next()) continue;
-      piece.shape = int32_t(shapes.size());
-      shapes.push_back(next<Shape>());
+    const char* problem = next() ? run(next_sums_job(), on_cuda) : run(next_points_job(), on_cuda);
+    if (problem) {
+      fprintf(stderr, "job %lld: %s\n", static_cast<long long>(number), problem);
+      return 1;
     }
-    const Batch batch{dtype, pieces.data(), int64_t(pieces.size()), shapes.data()};
-    backend == "cuda" ? run_cuda(job, batch) : run_cpu(job, batch);
     for (const auto& buffer : buffers) fwrite(buffer.data(), 1, buffer.size(), stdout);
   }
+  if (on_cuda) fputs(find<const char*()>("ptx_launches")(), stderr);
 }
