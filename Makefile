@@ -32,6 +32,7 @@ lint: $(VENV)/.extra-lint
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE)
+	$(VENV)/bin/lint-imports --no-cache
 	$(PY) -m mypy
 
 format: $(VENV)/.extra-lint

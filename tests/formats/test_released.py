@@ -7,7 +7,7 @@ import torch
 
 import zogx
 from tests import released
-from tests.helpers import assert_bits
+from tests.helpers import assert_bits, python
 from tests.released import FOLDER, SAVED_AT, STEPS
 
 each_run = pytest.mark.parametrize("name", released.RUNS)
@@ -77,3 +77,13 @@ def test_a_pickled_optimizer_resumes(name):
 def test_a_pickled_module_gives_the_same_gradient():
     saved = torch.load(FOLDER / "module.pickle.pt", weights_only=False)
     assert_bits(released.gradient_of(saved["module"]), saved["gradient"])
+
+
+@pytest.mark.parametrize(
+    "name", ["_noise.perturb", "_flat.flatten", "_backward_graph.make_backward_graph"]
+)
+def test_a_pickled_function_loads_before_zogx_is_imported(name):
+    module, function = name.split(".")
+    pickled = f"czogx.{module}\n{function}\n.".encode()
+    code = f"import pickle; f = pickle.loads({pickled}); import zogx; print(f is zogx.{function})"
+    assert python("-c", code).stdout == "True\n"

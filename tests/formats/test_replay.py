@@ -4,6 +4,7 @@ import resource
 import signal
 import struct
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -146,11 +147,64 @@ def test_an_outside_edit_is_noticed(device, log):
     initial, optimizer = snapshot(params), SGD(params, 0.1, sigma=0.1, log=log)
     train(optimizer, range(2))
     params[1].data[3] = 0
-    train(optimizer, range(2))
     optimizer.state_dict()
     assert zogx.replay(snapshot(initial), log, steps=2) == 2
-    with pytest.raises(RuntimeError, match=r"after 4 steps.* edited them"):
+    with pytest.raises(RuntimeError, match=r"after 2 steps.* edited them"):
         zogx.replay(initial, log)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+def test_edits_between_steps_warn_once_and_stop_a_replay_without_a_checkpoint(device, log, dtype):
+    params = parameters(device, dtype)
+    initial, optimizer = snapshot(params), SGD(params, 0.1, sigma=0.1, log=log)
+    with pytest.warns(RuntimeWarning, match="edited the parameters before step 2") as caught:
+        for step in range(4):
+            train(optimizer, [step])
+            params[0].data.clamp_(-1, 1)
+    assert len(caught) == 1
+    with pytest.raises(RuntimeError, match=r"after 1 steps.* edited them"):
+        zogx.replay(initial, log)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_edit_that_is_undone_is_none(device, log):
+    params = parameters(device)
+    initial, optimizer = snapshot(params), SGD(params, 0.1, sigma=0.1, log=log)
+    for step in range(3):
+        train(optimizer, [step])
+        params[0].data = params[0].data.neg().t().contiguous().t().neg()
+    assert zogx.replay(initial, log) == 3
+    assert_bits(initial, params)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda log: log.write_bytes(b"other")])
+def test_a_lost_log_does_not_hold_back_a_checkpoint(device, log, damage):
+    params = parameters(device)
+    optimizer = Adam(params, 0.1, sigma=0.1, log=log)
+    train(optimizer, range(2))
+    damage(log)
+    with pytest.warns(RuntimeWarning, match="state dict is whole"):
+        saved = checkpoint(optimizer)
+    with pytest.raises((FileNotFoundError, RuntimeError), match=r"is gone|something else"):
+        train(optimizer, [2])
+    assert_bits(params, saved[0])
+    assert_bits(moments(resumed(saved, None)), moments(optimizer))
+
+
+@pytest.mark.parametrize("record", [0, -1])
+def test_an_unknown_field_is_refused(log, record):
+    params = parameters("cpu")
+    initial, optimizer = snapshot(params), SGD(params, 0.1, sigma=0.1, log=log)
+    train(optimizer, [0])
+    optimizer.state_dict()
+    payloads, content = framing.read_frames(log)[0], framing.HEADER
+    payloads[record] = payloads[record][:-1] + b',"novel":1}'
+    for payload in payloads:
+        content += framing.frame(content, payload)
+    log.write_bytes(content)
+    with pytest.raises(ValueError, match=r"'novel'.*upgrade zogx"):
+        zogx.replay(again := snapshot(initial), log)
+    assert_bits(again, initial)
 
 
 def test_a_full_disk_leaves_log_and_weights_in_step(device, log):

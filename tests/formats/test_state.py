@@ -95,6 +95,13 @@ def test_a_wrong_state_dict_is_refused_and_changes_nothing(device):
         (r"parameter 0 has shape \[9\]", of(Adam, params[::-1])),
         ("damaged", edited(lambda s: s["zogx"].pop("step"))),
         ("damaged", edited(lambda s: s["state"][1].update(exp_avg=torch.ones(1)))),
+        ("no 'exp_avg_sq'", edited(lambda s: s["state"][1].pop("exp_avg_sq"))),
+        ("entry 'novel'", edited(lambda s: s["state"][1].update(novel=1))),
+        ("entry 'novel'", edited(lambda s: s["zogx"].update(novel=1))),
+        ("entry 'novel'", edited(lambda s: s["zogx"]["options"].update(novel=1))),
+        ("entry '7'", edited(lambda s: s["state"].update({7: s["state"][1]}))),
+        ("its format is 0", edited(lambda s: s["zogx"].update(format=0))),
+        ("pass what", None),
         ("lr is -1", edited(lambda s: s["param_groups"][0].update(lr=-1))),
         ("method is", edited(lambda s: s["zogx"]["options"].update(method="?"))),
     ]:
@@ -102,6 +109,35 @@ def test_a_wrong_state_dict_is_refused_and_changes_nothing(device):
             optimizer.load_state_dict(state)
     assert_bits(moments(optimizer), before)
     assert optimizer.ask().seed == seed
+
+
+def test_string_keys_load_whole_and_hooks_see_the_state(device):
+    params, seen = parameters(device), []
+    first, second = (Adam(p, 0.1, sigma=0.1) for p in (params, twins(params)))
+    train(first, range(2))
+    saved = first.state_dict()
+    saved["state"] = {str(key): entry for key, entry in saved["state"].items()}
+
+    def doubled(_, state):
+        state["state"] = {
+            key: {**entry, "exp_avg": 2 * entry["exp_avg"]} for key, entry in state["state"].items()
+        }
+
+    second.register_load_state_dict_pre_hook(doubled)
+    second.register_load_state_dict_post_hook(lambda optimizer: seen.extend(moments(optimizer)))
+    second.load_state_dict(saved)
+    assert_bits(seen, [m * (2 - i % 2) for i, m in enumerate(moments(first))])
+
+
+def test_a_stepped_adam_without_any_moments_warns():
+    train(optimizer := Adam(parameters("cpu"), 0.1, sigma=0.1), range(2))
+    with pytest.warns(RuntimeWarning, match="step 2 and has no moments"):
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": {}})
+
+
+def test_a_fresh_state_dict_has_no_moments():
+    code = "zogx.optim.Adam([torch.ones(1, requires_grad=True)], 1, sigma=1).state_dict()['state']"
+    assert python("-c", f"import torch, zogx; print({code})").stdout == "{}\n"
 
 
 def fixture_parameters(device):

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import zogx
 from tests.helpers import assert_bits
-from zogx._kernels import native
+
+ops = torch.ops.zogx
 
 
 def freed(device):
@@ -150,13 +151,13 @@ def test_the_private_operators_guard_their_own_arguments(device):
     weights, a, b = (torch.ones(s, device=device) for s in (1, (1, 1, 2), (1, 1, 3)))
 
     def stack(out=rows, first=0, count=4, purpose=0, factors=()):
-        native.stack([out], [x], 1, 1.0, first, count, False, 0, purpose, [], [], factors)
+        ops.stack([out], [x], 1, 1.0, first, count, False, 0, purpose, [], [], factors)
 
     def update(moments=(), rule=2, coefficients=(0.1, 0.0), rank=0):
-        native.update([x], [], moments, 1, weights, 1.0, None, rule, coefficients, 0, rank, [])
+        ops.update([x], [], moments, 1, weights, 1.0, None, rule, coefficients, 0, rank, [])
 
     def weigh(sides=1, top=0):
-        native.weigh(weights, 0, sides, False, 0, top, 0, 1.0)
+        ops.weigh(weights, 0, sides, False, 0, top, 0, 1.0)
 
     for message, call in {
         "must have 5 rows": lambda: stack(count=5),

@@ -7,7 +7,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import zogx
 from tests.autograd.test_nn import Net, gradients
 from tests.helpers import assert_bits, each_method, randn
-from zogx._kernels import native
+
+ops = torch.ops.zogx
 
 
 @pytest.fixture(autouse=True)
@@ -21,16 +22,30 @@ def test_every_operator_passes_opcheck(device):
 
     seed, weights = torch.tensor(3, device=device), make(2)
     calls = [
-        (native.noise, [make(3), make(2, 2)], -5, None, 1, 0, [], []),
-        (native.perturb, [make(3)], [make(3)], 0, seed, 0.0, make(), 1, 1, [4], [9]),
-        (native.perturb, [make(3)], [], 5, None, 0.5, None, 1, 0, [], []),
-        (native.perturb_one, make(3), make(3), 5, 0.5, 1, 0),
-        (native.accumulate, [make(3)], 5, None, [1.0, 2.0], None, 0, 2, [], [], False),
-        (native.accumulate, [make(3)], 0, seed, [], weights, 0, 0, [], [], True),
-        (native.stack, [make(4, 3)], [make(3)], 5, 0.5, 1, 4, True, 0, 0, [], [], []),
-        (native.update, [make(3)], [], [make(3)], 5, weights, 2.0, None, 3, [0.1] * 3, 0, 0, []),
-        (native.check_writable, [make(3)]),
-        (native.weigh, make(6), 0, 2, False, 1, 2, 1, 1e9),
+        (ops.noise.default, [make(3), make(2, 2)], -5, None, 1, 0, [], []),
+        (ops.perturb.default, [make(3)], [make(3)], 0, seed, 0.0, make(), 1, 1, [4], [9]),
+        (ops.perturb.default, [make(3)], [], 5, None, 0.5, None, 1, 0, [], []),
+        (ops.perturb_one.default, make(3), make(3), 5, 0.5, 1, 0),
+        (ops.accumulate.default, [make(3)], 5, None, [1.0, 2.0], None, 0, 2, [], [], False),
+        (ops.accumulate.default, [make(3)], 0, seed, [], weights, 0, 0, [], [], True),
+        (ops.stack.default, [make(4, 3)], [make(3)], 5, 0.5, 1, 4, True, 0, 0, [], [], []),
+        (
+            ops.update.default,
+            [make(3)],
+            [],
+            [make(3)],
+            5,
+            weights,
+            2.0,
+            None,
+            3,
+            [0.1] * 3,
+            0,
+            0,
+            [],
+        ),
+        (ops.check_writable.default, [make(3)]),
+        (ops.weigh.default, make(6), 0, 2, False, 1, 2, 1, 1e9),
     ]
     for operator, *arguments in calls:
         assert set(torch.library.opcheck(operator, tuple(arguments)).values()) == {"SUCCESS"}

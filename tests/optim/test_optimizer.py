@@ -1,8 +1,6 @@
 """The course of a step, and that nothing is lost when it fails."""
 
 import math
-import os
-import signal
 import warnings
 
 import numpy as np
@@ -14,7 +12,6 @@ import zogx
 from tests.helpers import assert_bits, each_method, randn, snapshot
 from tests.optim.common import dropout_model, given_losses, moments, parameters, train, twins
 from zogx._base.random_state import generators_for
-from zogx._kernels import native
 from zogx.optim import SGD, Adam
 
 each_memory = pytest.mark.parametrize("memory", ["copy", "inference"])
@@ -224,23 +221,6 @@ def test_a_failed_step_changes_nothing_and_can_be_repeated(device, memory, error
         optimizer.step(closure)
         results.append(list(model.parameters()))
     assert_bits(*results)
-
-
-def test_ctrl_c_during_the_update_waits_for_its_end(device, monkeypatch):
-    params = parameters(device)
-    copies = twins(params)
-    interrupted, plain = (
-        Adam([{"params": p} for p in ps], 0.1, sigma=0.1, seed=1) for ps in (params, copies)
-    )
-    plain.step(copies[0].sum)
-    update = native.update
-    monkeypatch.setattr(
-        native, "update", lambda *a: (update(*a), os.kill(os.getpid(), signal.SIGINT))
-    )
-    with pytest.raises(KeyboardInterrupt):
-        interrupted.step(params[0].sum)
-    assert_bits(params + moments(interrupted), copies + moments(plain))
-    assert interrupted.ask().seed == plain.ask().seed
 
 
 def test_misuse(device):

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from zogx._autograd.settings import Sampler, Settings
 from zogx._base import checks
-from zogx._kernels import native
-from zogx._kernels.noise import DISTRIBUTIONS, compute_dtype, signed
-from zogx._search.directions import Directions
+from zogx._kernels.operators import compute_dtype, mark_written
+from zogx._search.directions import Directions, Group
 
 _BUFFER_BYTES = 1 << 20
 _MAX_ROWS = 64
@@ -46,7 +45,7 @@ class Points:
         full = stop - start == self.rows
         out = self._buffers if full else [buffer[: stop - start] for buffer in self._buffers]
         self._fill(out, start)
-        native.mark_written(out)
+        mark_written(out)
         return out
 
     def one_by_one(self) -> list[tuple[Tensor, ...]]:
@@ -81,16 +80,13 @@ class StreamPoints(Points):
 
     def _fill(self, out: list[Tensor], start: int) -> None:
         scale = self.settings.sigma * self.settings.spread
-        self._directions.write(out, self.variables, self._leaves, scale, start)
+        self._directions.write(out, Group(self.variables, self._leaves, scale), start)
 
     def gradient(self, losses: Tensor, factor: Tensor) -> list[Tensor]:
         self._buffers, self._views = [], []  # their memory can now hold the gradient
         weights = self.settings.method.slopes(losses) * (factor * self.settings.spread)
         out = [torch.empty_like(variable) for variable in self.variables]
-        seed, distribution = self._directions.seed, DISTRIBUTIONS[self._directions.distribution]
-        native.accumulate(
-            out, signed(seed), None, [], weights, 0, distribution, self._leaves, [], True
-        )
+        self._directions.write_sum(out, self._leaves, weights)
         return out
 
 

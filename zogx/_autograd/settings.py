@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from zogx._base import checks
-from zogx._kernels.noise import DISTRIBUTIONS
+from zogx._kernels.operators import DISTRIBUTIONS
 from zogx._search.methods import method_named
 
 Sampler = Callable[[torch.Size], "Tensor | float"]

@@ -31,15 +31,15 @@ def integer(name: str, value: Any, low: int = 0, bits: int = 63) -> int:
     return value
 
 
-def optional_count(name: str, value: Any) -> int | None:
-    return None if value is None else integer(name, value, 1, 31)
+def optional_count(name: str, value: Any, bits: int = 31) -> int | None:
+    return None if value is None else integer(name, value, 1, bits)
 
 
 def real(name: str, value: Any) -> float:
     if isinstance(value, torch.Tensor):
         if value.ndim == 0 and not value.is_complex():
             return float(value.detach())
-    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+    elif isinstance(value, (float, numbers.Real)) and not isinstance(value, bool):
         return float(value)
     raise TypeError(f"{name} must be a real number, but is {describe(value)}")
 
@@ -49,6 +49,16 @@ def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
     if not (math.isfinite(number) and (number > 0 or (or_zero and number == 0))):
         bound = "at least 0" if or_zero else "above 0"
         raise ValueError(f"{name} is {number}; it must be finite and {bound}")
+    return number
+
+
+def setting(name: str, value: Any, *, or_zero: bool = True) -> float:
+    """A number that the kernels can take as a float32."""
+    if type(value) is float and 1e-37 <= value <= 1e38:
+        return value
+    number = positive(name, value, or_zero=or_zero)
+    if number > 1e38 or (number < 1e-37 and not or_zero):
+        raise ValueError(f"{name} is {number}; it must lie in the range of float32")
     return number
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from zogx._base.tensors import values_of
+
 _CHUNK_BYTES = 1 << 20
 
 
@@ -21,9 +23,10 @@ def fingerprint(tensors: Iterable[Tensor]) -> str:
     buffer = torch.frombuffer(memory, dtype=torch.uint8)
     for tensor in tensors:
         digest.update(describe(tensor).encode())
-        if not tensor.numel():
+        if tensor.is_meta or not tensor.numel():
             continue
-        for part in tensor.detach().reshape(-1).split(_CHUNK_BYTES // tensor.element_size()):
+        flat = values_of(tensor).to_dense().reshape(-1)
+        for part in flat.split(_CHUNK_BYTES // flat.element_size()):
             buffer[: part.nbytes].view(part.dtype).copy_(part)
             digest.update(memoryview(memory)[: part.nbytes])
     return digest.hexdigest()[:32]

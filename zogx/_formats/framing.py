@@ -6,9 +6,10 @@ import struct
 import zlib
 from pathlib import Path
 
+from zogx._formats import schema
+
 MAGIC = b"zogx log"
-FORMAT = 1
-HEADER = MAGIC + struct.pack("<I", FORMAT)
+HEADER = MAGIC + struct.pack("<I", 1)  # no log needs more than format 1
 
 
 def varint(number: int) -> bytes:
@@ -53,11 +54,7 @@ def read_frames(path: Path) -> tuple[list[bytes], bytes, bool]:
         data = file.read(len(HEADER))
         if len(data) < len(HEADER) or not data.startswith(MAGIC):
             raise ValueError(f"{path} is not a zogx log; give the file that log= wrote")
-        if data != HEADER:
-            raise ValueError(
-                f"{path} has format {int.from_bytes(data[-4:], 'little')}, and this zogx reads up"
-                f" to {FORMAT}; a newer release wrote it, so upgrade zogx"
-            )
+        schema.check_format(path, int.from_bytes(data[-4:], "little"), schema.LOG_FORMAT)
         data += file.read()
     payloads, at = [], len(HEADER)
     while _is_sound(data, at):

@@ -6,14 +6,13 @@ import dataclasses
 import json
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from zogx._base import checks
-from zogx._formats import framing
-from zogx._kernels.noise import DISTRIBUTIONS
-from zogx._update.rules import RULES, Rule
+from zogx._formats import framing, schema
 
 _NOTE = 1  # a tag of 1 is followed by JSON, and an even one by a step
 
@@ -48,7 +47,7 @@ class Entry:
 
 
 class Log(NamedTuple):
-    rule: Rule
+    optimizer: str
     seed: int
     entries: list[Entry]  # in the file's order
     sound: bytes
@@ -59,6 +58,22 @@ def note(kind: str, **fields: Any) -> bytes:
     return (
         framing.varint(_NOTE) + json.dumps({"kind": kind, **fields}, separators=(",", ":")).encode()
     )
+
+
+def flat_settings(optimizer: str, groups: Sequence[Mapping[str, Any]]) -> list[float]:
+    numbers: list[float] = []
+    for group in groups:
+        for name, count in schema.SETTINGS[optimizer].items():
+            numbers += group[name] if count > 1 else [group[name]]
+    return numbers
+
+
+def named_settings(optimizer: str, numbers: Sequence[float]) -> list[dict[str, Any]]:
+    fields, rest = schema.SETTINGS[optimizer], iter(numbers)
+    return [
+        {name: next(rest) if n == 1 else (*islice(rest, n),) for name, n in fields.items()}
+        for _ in range(len(numbers) // sum(fields.values()))
+    ]
 
 
 def step(before: Sequence[float], settings: Sequence[float], slopes: Sequence[float]) -> bytes:
@@ -76,43 +91,46 @@ def read(path: Path) -> Log:
     entries: list[Entry] = []
     try:
         first = json.loads(payloads[0][1:])
-        rule, seed = RULES[first["optimizer"]], checks.integer("seed", first["seed"], 0, 64)
-        start = Entry(
-            0, None, checks.integer("step", first["step"], 0, 55), Layout([], [], "", 0), []
-        )
-        entries.append(_layout(first, start, None))
+        schema.check_fields(path, first, schema.NOTES["layout"] + schema.START)
+        optimizer, seed = first["optimizer"], checks.integer("seed", first["seed"], 0, 64)
+        width = sum(schema.SETTINGS[optimizer].values())
+        step = checks.integer("step", first["step"], 0, 55)
+        entries.append(_layout(first, Entry(0, None, step, Layout([], [], "", 0), []), None))
         for payload in payloads[1:]:
-            entries.append(_entry(payload, entries, rule))
+            entries.append(_entry(path, payload, entries, width))
+    except schema.UnknownError:
+        raise
     except (ValueError, TypeError, LookupError, RecursionError, struct.error) as error:
-        raise ValueError(
-            f"{path} is damaged: record {len(entries)} makes no sense ({error!r:.200})"
-        ) from None
-    return Log(rule, seed, entries, sound, torn)
+        raise damaged(path, len(entries), error) from None
+    return Log(optimizer, seed, entries, sound, torn)
 
 
-def _entry(payload: bytes, entries: list[Entry], rule: Rule) -> Entry:
+def damaged(path: Path, number: int, error: Exception) -> ValueError:
+    return ValueError(f"{path} is damaged: record {number} makes no sense ({error!r:.200})")
+
+
+def _entry(path: Path, payload: bytes, entries: list[Entry], width: int) -> Entry:
     last = entries[-1]
     entry = Entry(len(entries), last, last.step, last.layout, last.settings)
-    count = len(last.layout.groups) * len(rule.names)
+    count = len(last.layout.groups) * width
     tag, at = framing.read_varint(payload, 0, count // 7 + 1)
     if tag != _NOTE:
-        return _step(entry, tag, payload[at:], rule)
+        return _step(entry, tag, payload[at:], count)
     fields = json.loads(payload[at:])
+    schema.check_fields(path, fields, schema.NOTES[fields["kind"]])
     if fields["kind"] == "layout":
         return _layout(fields, entry, last)
     if fields["kind"] == "mark":
         return dataclasses.replace(entry, fingerprint=str(fields["fingerprint"]))
-    if fields["kind"] == "rewind":
-        to = entries[checks.integer("to", fields["to"])]
-        return Entry(len(entries), to, to.step, to.layout, to.settings)
-    raise ValueError(f"unknown kind {fields['kind']}")
+    to = entries[checks.integer("to", fields["to"])]
+    return Entry(len(entries), to, to.step, to.layout, to.settings)
 
 
 def _layout(fields: dict[str, Any], entry: Entry, parent: Entry | None) -> Entry:
     layout = Layout(
         [checks.integer("a group's size", size) for size in fields["groups"]],
         [checks.integer("a frozen leaf", leaf) for leaf in fields["frozen"]],
-        checks.choice("distribution", fields["distribution"], DISTRIBUTIONS),
+        checks.choice("distribution", fields["distribution"], schema.DISTRIBUTIONS),
         checks.optional_count("low_rank", fields["low_rank"]),
     )
     added = [str(text) for text in fields["added"]]
@@ -121,9 +139,7 @@ def _layout(fields: dict[str, Any], entry: Entry, parent: Entry | None) -> Entry
     return Entry(entry.number, parent, entry.step, layout, [], None, added, fields["fingerprint"])
 
 
-def _step(entry: Entry, tag: int, body: bytes, rule: Rule) -> Entry:
-    width = len(rule.names)
-    count = len(entry.layout.groups) * width
+def _step(entry: Entry, tag: int, body: bytes, count: int) -> Entry:
     changed = [i for i in range(count) if tag & 2 << i]
     numbers = struct.unpack(f"<{len(body) // 8}d", body)
     if tag != sum(2 << i for i in changed) or len(numbers) < len(changed):
@@ -132,9 +148,7 @@ def _step(entry: Entry, tag: int, body: bytes, rule: Rule) -> Entry:
         entry.settings = entry.settings.copy() or [math.nan] * count
         for i, value in zip(changed, numbers):
             entry.settings[i] = value
-        for at in range(0, count, width):
-            rule.checked(entry.settings[at : at + width])
     entry.step, entry.slopes = entry.step + 1, numbers[len(changed) :]
     if not all(map(math.isfinite, entry.slopes)):
-        raise ValueError("a weight is not finite")
+        raise ValueError("a slope is not finite")
     return entry

@@ -4,20 +4,59 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from zogx._base import checks
-from zogx._formats import framing
+from zogx._formats import framing, schema
 from zogx._formats import log as records
+from zogx._formats.edits import Edits
 from zogx._formats.fingerprint import describe, fingerprint
-from zogx._update.rules import Rule
+from zogx._search.shaping import Weighed
 
 
-class Journal:
+class Position(NamedTuple):
+    """Where a run stands. The names are those of the log's first record."""
+
+    optimizer: str
+    seed: int
+    step: int
+
+
+class _ForeignWriteError(RuntimeError):
+    pass
+
+
+class NoLog:
+    """The steps in a log's life, for an optimizer that has none."""
+
+    def resume(self) -> None:
+        """A state dict was loaded."""
+
+    def prepare(
+        self,
+        position: Position,
+        params: list[Tensor],
+        layout: Callable[[], records.Layout],
+        state: Mapping[Tensor, Mapping[str, Any]],
+    ) -> None:
+        """Before a step, while the parameters hold their own values. It writes nothing."""
+
+    def record(self, groups: Callable[[], list[dict[str, Any]]], weighed: Weighed) -> None:
+        """Writes the step, with the groups' settings."""
+
+    def updated(self) -> None:
+        """The parameters hold the step's result."""
+
+    def mark(self, params: list[Tensor]) -> None:
+        """A state dict is being saved."""
+
+
+class LogWriter(NoLog):
     """Nothing is written before the first step, so that a refused log is never touched."""
 
     def __init__(self, path: Any) -> None:
@@ -31,52 +70,76 @@ class Journal:
         self._layout: records.Layout | None = None
         self._settings: list[float] = []
         self._waiting: list[bytes] = []  # to be written with the next step
-        self._next_layout: records.Layout | None = None
+        self._edits = Edits()
 
     def resume(self) -> None:
-        self._resumed, self._attached = True, False
+        self._resumed, self._attached, self._edits = True, False, Edits()
 
     def prepare(
         self,
-        rule: Rule,
-        seed: int,
-        step: int,
+        position: Position,
         params: list[Tensor],
-        layout: records.Layout,
+        layout: Callable[[], records.Layout],
         state: Mapping[Tensor, Mapping[str, Any]],
     ) -> None:
-        """Before a step, while the parameters hold their own weights. It writes nothing."""
-        self._waiting, self._next_layout, start = [], layout, {}
+        self._waiting, self._next_layout, start = [], layout(), {}
+        self._optimizer = position.optimizer
         if not self._attached and self._path.exists() and self._path.stat().st_size:
-            self._rewind(rule, seed, step, params)
+            self._rewind(position, params)
         elif not self._attached:
-            self._begin(rule, state)
-            start = {"optimizer": rule.name, "seed": seed, "step": step}
-        if layout != self._layout:
+            self._begin(state)
+            start = position._asdict()
+        if self._edits.found(params):
+            warnings.warn(
+                f"something other than the optimizer edited the parameters before step"
+                f" {position.step + 1}, so {self._path} cannot be replayed past that point. Keep"
+                " checkpoints of this run, or leave out the edit.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            self._waiting.append(self._mark_of(params))  # at which replay will stop
+        if self._next_layout != self._layout:
             added = params[sum(self._layout.groups) if self._layout else 0 :]
-            joining = {"added": list(map(describe, added)), "fingerprint": fingerprint(added)}
-            self._waiting.append(records.note("layout", **start, **layout._asdict(), **joining))
+            fields = {**start, **self._next_layout._asdict(), "added": list(map(describe, added))}
+            self._waiting.append(records.note("layout", **fields, fingerprint=fingerprint(added)))
 
-    def step(self, settings: Sequence[Sequence[float]], slopes: Sequence[float]) -> None:
-        flat = [value for group in settings for value in group]
+    def record(self, groups: Callable[[], list[dict[str, Any]]], weighed: Weighed) -> None:
+        settings = records.flat_settings(self._optimizer, groups())
         before = self._settings if self._layout == self._next_layout else []
-        self._append([*self._waiting, records.step(before, flat, slopes)])
-        self._attached, self._layout, self._settings = True, self._next_layout, flat
+        slopes = weighed.slopes.tolist() if weighed.kept else []
+        self._append([*self._waiting, records.step(before, settings, slopes)])
+        self._attached, self._layout, self._settings = True, self._next_layout, settings
+
+    def updated(self) -> None:
+        self._edits.note()
 
     def mark(self, params: list[Tensor]) -> None:
-        if self._attached and self._layout:
-            known = params[: sum(self._layout.groups)]
-            self._append([records.note("mark", fingerprint=fingerprint(known))], durable=True)
+        try:
+            if self._attached:
+                self._append([self._mark_of(params)], durable=True)
+        except (OSError, _ForeignWriteError) as error:
+            warnings.warn(
+                f"this state dict is whole, but the log did not take its checkpoint: {error}. To"
+                " resume from it, leave out log=.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
-    def _begin(self, rule: Rule, state: Mapping[Tensor, Mapping[str, Any]]) -> None:
-        if any(name in entry for entry in state.values() for name in rule.moments):
+    def _mark_of(self, params: list[Tensor]) -> bytes:
+        known = params[: sum(self._layout.groups) if self._layout else 0]
+        return records.note("mark", fingerprint=fingerprint(known))
+
+    def _begin(self, state: Mapping[Tensor, Mapping[str, Any]]) -> None:
+        moments = schema.MOMENTS[self._optimizer]
+        if any(name in entry for entry in state.values() for name in moments):
             raise FileNotFoundError(
                 f"there is no log at {self._path}, and a new one could not replay this resumed"
                 " optimizer's moments; give the log that the run began with, or none"
             )
         self._size, self._tail, self._torn, self._layout = 0, b"", False, None
 
-    def _rewind(self, rule: Rule, seed: int, step: int, params: list[Tensor]) -> None:
+    def _rewind(self, position: Position, params: list[Tensor]) -> None:
+        optimizer, seed, step = position
         if not self._resumed:
             raise FileExistsError(
                 f"the log {self._path} exists, and is never overwritten; load the state dict of its"
@@ -84,7 +147,9 @@ class Journal:
             )
         log = records.read(self._path)
         digests: dict[int, str] = {}
-        for entry in reversed(log.entries if (log.rule, log.seed) == (rule, seed) else []):
+        for entry in reversed(
+            log.entries if (log.optimizer, log.seed) == (optimizer, seed) else []
+        ):
             is_mark = entry.fingerprint and (entry.added is None or entry.parent is None)
             if is_mark and entry.step == step:
                 count = sum(entry.layout.groups)
@@ -107,11 +172,16 @@ class Journal:
         data = b"" if self._size else framing.HEADER
         for payload in payloads:
             data += framing.frame(data or self._tail, payload)
+        if self._size and not self._path.exists():
+            raise FileNotFoundError(
+                f"the log {self._path} is gone; put it back, or load this optimizer's state dict"
+                " into one without a log"
+            )
         with open(self._path, "r+b" if self._size else "ab", buffering=0) as file:
             if self._torn:
                 file.truncate(self._size)
             if file.seek(0, os.SEEK_END) != self._size:
-                raise RuntimeError(
+                raise _ForeignWriteError(
                     f"something else has written to {self._path}; give each run its own log"
                 )
             try:

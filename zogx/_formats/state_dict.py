@@ -1,8 +1,8 @@
-"""What a state dict holds beyond torch's own entries. This is a stored format."""
+"""What a state dict holds beyond torch's own entries, and how it is checked when it is loaded."""
 
 from __future__ import annotations
 
-import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,75 +10,112 @@ import torch
 from torch import Tensor
 
 from zogx._base import checks
-from zogx._kernels.noise import compute_dtype
+from zogx._formats import schema
+from zogx._kernels.operators import compute_dtype
 from zogx._search.options import Options
-from zogx._update.rules import Rule
 
-FORMAT = 1
+Groups = Sequence[Mapping[str, Any]]
 
 
-class Loaded(NamedTuple):
+class Header(NamedTuple):
+    optimizer: str
     seed: int
     step: int
     options: Options
+
+
+class Loaded(NamedTuple):
+    header: Header
     state: dict[Tensor, dict[str, Any]]
+    groups: list[dict[str, Any]]  # as saved, without the header
 
 
-def _shapes(groups: Sequence[Mapping[str, Any]]) -> list[list[list[int]]]:
+def _shapes(groups: Groups) -> list[list[list[int]]]:
     return [[list(param.shape) for param in group["params"]] for group in groups]
 
 
-def header(
-    rule: Rule, seed: int, step: int, options: Options, groups: Sequence[Mapping[str, Any]]
-) -> dict[str, Any]:
+def write_header(header: Header, groups: Groups) -> dict[str, Any]:
     return {
-        "format": FORMAT,
-        "optimizer": rule.name,
-        "seed": seed,
-        "step": step,
-        "options": dataclasses.asdict(options),
+        "format": 1,
+        "optimizer": header.optimizer,
+        "seed": header.seed,
+        "step": header.step,
+        "options": {name: getattr(header.options, name) for name in schema.OPTIONS},
         "shapes": _shapes(groups),
     }
 
 
-def read(saved: Any, rule: Rule, groups: Sequence[Mapping[str, Any]]) -> Loaded:
+def read_header(fields: Mapping[str, Any]) -> Header:
+    schema.check_format("this state dict", fields["format"], schema.STATE_DICT_FORMAT)
+    schema.check_fields("this state dict's 'zogx' entry", fields, schema.HEADER)
+    schema.check_fields("this state dict's 'options' entry", fields["options"], schema.OPTIONS)
+    seed = checks.integer("seed", fields["seed"], 0, 64)
+    step = checks.integer("step", fields["step"])
+    return Header(fields["optimizer"], seed, step, Options(**fields["options"]))
+
+
+def blank_state(param: Tensor, moments: Sequence[str]) -> dict[str, Any]:
+    """Of a parameter that has taken no step. Loading drops it again."""
+    like = {"dtype": compute_dtype(param), "device": param.device}
+    return {"step": 0, **{name: torch.zeros(param.shape, **like) for name in moments}}
+
+
+def read(saved: Mapping[str, Any], optimizer: str, groups: Groups) -> Loaded:
     """Checks all of a state dict, and copies its moments to their parameters' devices."""
-    if not isinstance(saved, Mapping) or not isinstance(saved.get("zogx"), Mapping):
-        raise ValueError(
-            "this is not the state dict of a zogx optimizer: it has no 'zogx' entry. Pass what"
-            " optimizer.state_dict() returned."
-        )
     try:
-        return _read(saved, saved["zogx"], rule, groups)
-    except (KeyError, TypeError, AttributeError) as error:
+        return _read(saved, optimizer, groups)
+    except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"this state dict is damaged ({error!r}); load another one") from error
 
 
-def _read(
-    saved: Mapping[str, Any],
-    head: Mapping[str, Any],
-    rule: Rule,
-    groups: Sequence[Mapping[str, Any]],
-) -> Loaded:
-    if head["format"] != FORMAT:
+def _find_header(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    for place in (saved, *saved.get("param_groups", ())[:1]):
+        if isinstance(place.get("zogx"), Mapping):
+            return place["zogx"]
+    raise ValueError(
+        "this is not the state dict of a zogx optimizer: it has no 'zogx' entry. Pass what"
+        " optimizer.state_dict() returned, or get_optimizer_state_dict() without flattening."
+    )
+
+
+def _read(saved: Mapping[str, Any], optimizer: str, groups: Groups) -> Loaded:
+    fields = _find_header(saved)
+    header = read_header(fields)
+    if header.optimizer != optimizer:
         raise ValueError(
-            f"this state dict has format {head['format']!r}, and this zogx reads up to {FORMAT};"
-            " a newer release wrote it, so upgrade zogx"
-        )
-    if head["optimizer"] != rule.name:
-        raise ValueError(
-            f"this is the state of a zogx.optim.{head['optimizer']}, not of {rule.name}; load it"
+            f"this is the state of a zogx.optim.{header.optimizer}, not of {optimizer}; load it"
             " into one of those"
         )
-    _compare(head["shapes"], _shapes(groups))
-    state = {}
+    _compare(fields["shapes"], _shapes(groups))
+
+    # JSON turns the numbers into strings, and torch.distributed.checkpoint does so for the steps.
+    entries: dict[str, dict[str, Any]] = {}
+    for key in sorted(saved["state"], key=lambda key: isinstance(key, str)):
+        entries.setdefault(str(key), {}).update(saved["state"][key])
+    state, kept = {}, []
     for saved_group, group in zip(saved["param_groups"], groups, strict=True):
-        rule.settings(saved_group)
-        for key, param in zip(saved_group["params"], group["params"]):
-            if key in saved["state"]:
-                state[param] = _parameter_state(saved["state"][key], param, rule)
-    seed, step = checks.integer("seed", head["seed"], 0, 64), checks.integer("step", head["step"])
-    return Loaded(seed, step, Options(**head["options"]), state)
+        for key, param in zip(saved_group["params"], group["params"], strict=True):
+            if entry := _parameter_state(key, entries.pop(str(key), {}), param, optimizer):
+                state[param] = entry
+        kept.append({name: value for name, value in saved_group.items() if name != "zogx"})
+        if saved_group.get("momentum"):
+            stepped = [state[param] for param in group["params"] if param in state]
+            if stepped and not any("momentum_buffer" in entry for entry in stepped):
+                _warn_of_missing("momentum_buffer", header.step)
+    schema.check_fields("this state dict's 'state' entry", entries, ())
+    if header.step and not state and schema.REQUIRED_MOMENTS[optimizer]:
+        _warn_of_missing("moments", header.step)
+    return Loaded(header, state, kept)
+
+
+def _warn_of_missing(name: str, step: int) -> None:
+    """No error, since a run that had just reset or switched on its moments saves the same."""
+    warnings.warn(
+        f"this state dict is of step {step} and has no {name}, so they start from zero. For"
+        " torch.distributed.checkpoint, import it first and make the optimizer as it was saved.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def _compare(saved: list[list[Any]], own: list[list[Any]]) -> None:
@@ -96,11 +133,20 @@ def _compare(saved: list[list[Any]], own: list[list[Any]]) -> None:
             )
 
 
-def _parameter_state(saved: Mapping[str, Any], param: Tensor, rule: Rule) -> dict[str, Any]:
+def _parameter_state(
+    key: object, saved: Mapping[str, Any], param: Tensor, optimizer: str
+) -> dict[str, Any]:
     if not saved:
         return {}
+    what, moments = f"the state of parameter {key}", schema.MOMENTS[optimizer]
+    schema.check_fields(what, saved, ("step", *moments))
+    if missing := [n for n in ("step", *schema.REQUIRED_MOMENTS[optimizer]) if n not in saved]:
+        raise ValueError(f"{what} has no {missing[0]!r}; load a state dict that is whole")
     state: dict[str, Any] = {"step": checks.integer("a parameter's step", saved["step"])}
-    for name in (name for name in rule.moments if name in saved):
+    present = [name for name in moments if name in saved]
+    if not state["step"] and not any(saved[name].any() for name in present):
+        return {}
+    for name in present:
         if saved[name].shape != param.shape:
             raise TypeError(f"{name} of shape {list(saved[name].shape)} for {list(param.shape)}")
         with torch.inference_mode(False):

@@ -18,9 +18,9 @@ else:
         library = importlib.import_module("zogx._C")
     except ImportError as error:
         raise ImportError(
-            f"zogx's compiled library in {Path(__file__).parents[1]} is missing or will not load beside"
-            f" torch {torch.__version__} ({error}). It needs torch 2.10 or later. Rebuild it with"
-            f" {_REBUILD}."
+            f"zogx's compiled library in {Path(__file__).parents[1]} is missing or will not load"
+            f" beside torch {torch.__version__} ({error}). It needs torch 2.10 or later. Rebuild"
+            f" it with {_REBUILD}."
         ) from error
 
 
@@ -81,16 +81,3 @@ for _name, _fake in {**dict.fromkeys(_WRITERS, _trace), "weigh": _trace_weigh}.i
     torch.library.register_fake(f"zogx::{_name}", _fake, lib=_registrations)
     # They record no graph, and write to parameters in any grad mode.
     _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-
-noise = torch.ops.zogx.noise.default
-perturb = torch.ops.zogx.perturb.default
-perturb_one = torch.ops.zogx.perturb_one.default
-accumulate = torch.ops.zogx.accumulate.default
-stack = torch.ops.zogx.stack.default
-update = torch.ops.zogx.update.default
-check_writable = torch.ops.zogx.check_writable.default
-weigh = torch.ops.zogx.weigh.default
-
-# The operators do not tell autograd that they wrote. Every caller that writes to a tensor that is
-# not its own must.
-mark_written = torch._C._increment_version

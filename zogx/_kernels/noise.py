@@ -10,20 +10,17 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from zogx._base import checks, torch_private, trees
+from zogx._base.tensors import is_quantised, subclassed
 from zogx._kernels import native
+from zogx._kernels.operators import DISTRIBUTIONS, mark_written, signed
 
 Tree = TypeVar("Tree")
 
-DISTRIBUTIONS = {"normal": 0, "rademacher": 1, "uniform": 2}  # as in csrc/core/distributions.h
-
-
-def signed(seed: int) -> int:
-    """A seed in two's complement, as the operators take it."""
-    return seed - (1 << 64) if seed >= 1 << 63 else seed
-
-
-def compute_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+# Called directly, since a small call's time is all overhead.
+_noise = torch.ops.zogx.noise.default
+_perturb = torch.ops.zogx.perturb.default
+_perturb_one = torch.ops.zogx.perturb_one.default
+_accumulate = torch.ops.zogx.accumulate.default
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
@@ -75,6 +72,15 @@ def _traced(number: float) -> Tensor:
     return torch.ones((), dtype=torch.float64, device="cpu") * number
 
 
+def _refuse_quantised(out: list[Tensor]) -> None:
+    for index, tensor in subclassed(out):
+        if is_quantised(tensor):
+            raise TypeError(
+                f"tensor {index} of out is a {type(tensor).__name__}, whose quantised values cannot"
+                " be written; write to its .dequantize() instead"
+            )
+
+
 def noise(
     like: Tree,
     seed: int | Tensor,
@@ -105,7 +111,7 @@ def noise(
     try:
         out = [torch.empty_like(tensor) for tensor in tensors]
         if out:
-            native.noise(out, *key, *address)
+            _noise(out, *key, *address)
     except Exception as error:
         checks.kernel_operands("like", tensors)
         native.raise_refusal(error)
@@ -151,14 +157,16 @@ def perturb(
 
     separate = out is not None and out is not params
     targets = trees.flatten_as("out", out, params, rebuild) if separate else tensors
+    if out is not None and not compiling:
+        _refuse_quantised(targets)
     try:
         if out is None:
             targets = [torch.empty_like(tensor) for tensor in tensors]
         plain = key[1] is None and factor[1] is None and leaves is None and offsets is None
         if plain and len(tensors) == 1:
-            native.perturb_one(targets[0], tensors[0], key[0], factor[0], address[0], address[1])
+            _perturb_one(targets[0], tensors[0], key[0], factor[0], address[0], address[1])
         elif tensors:
-            native.perturb(targets, [] if out is params else tensors, *key, *factor, *address)
+            _perturb(targets, [] if out is params else tensors, *key, *factor, *address)
     except Exception as error:
         checks.kernel_operands("params", tensors)
         checks.kernel_operands("out", targets)
@@ -166,7 +174,7 @@ def perturb(
         raise
     if out is None:
         return rebuild(targets)
-    native.mark_written(targets)
+    mark_written(targets)
     return out
 
 
@@ -214,12 +222,14 @@ def accumulate(
     key = _seed(seed)
     address = _address(len(tensors), first_sample, distribution, leaves, offsets, "first_sample")
     factors = _weights(weights)
+    if not is_compiling():
+        _refuse_quantised(tensors)
     try:
         if tensors:
-            native.accumulate(tensors, *key, *factors, *address, False)
+            _accumulate(tensors, *key, *factors, *address, False)
     except Exception as error:
         checks.kernel_operands("out", tensors)
         native.raise_refusal(error)
         raise
-    native.mark_written(tensors)
+    mark_written(tensors)
     return out

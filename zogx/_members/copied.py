@@ -1,14 +1,17 @@
-"""memory="copy": keeps the weights while the parameters hold members."""
+"""memory="copy": writes each member into the parameters, and keeps their own values meanwhile."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from zogx._update.fused import Group
+from zogx._base import torch_private
+from zogx._kernels.operators import mark_written
+from zogx._members.evaluator import Draw, Evaluator
+from zogx._search.directions import Group
 
 
 def _fits(copy: Tensor | None, param: Tensor) -> bool:
@@ -17,20 +20,15 @@ def _fits(copy: Tensor | None, param: Tensor) -> bool:
     return (copy.shape, copy.dtype, copy.device) == (param.shape, param.dtype, param.device)
 
 
-class Keeper:
+class CopyingEvaluator(Evaluator):
     """Its memory stays from step to step, since fresh pages cost more than the copy does."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._copies: dict[int, Tensor] = {}
         self._borrowed: list[Tensor] = []
 
-    @property
-    def originals(self) -> dict[int, Tensor]:
-        """By leaf. Empty unless the parameters may hold something else."""
-        return self._copies if self._borrowed else {}
-
-    @contextlib.contextmanager
-    def borrowing(self, groups: Sequence[Group]) -> Iterator[None]:
+    def prepare(self, groups: Sequence[Group]) -> None:
         params = {leaf: p for group in groups for leaf, p in zip(group.leaves, group.params)}
         with torch.inference_mode(False), torch.no_grad():
             kept = self._copies
@@ -39,23 +37,26 @@ class Keeper:
                 for leaf, param in params.items()
             }
             del kept
-            torch._foreach_copy_(list(self._copies.values()), list(params.values()))
-        try:
-            try:
-                self._borrowed = list(params.values())
-                yield
-            finally:
-                self._restore()
-        finally:
-            self._restore()  # in case Ctrl-C came just as the first one began
+            torch_private.copy_all(list(self._copies.values()), list(params.values()))
+        self._borrowed = list(params.values())
 
-    def release(self) -> None:
-        """The parameters hold the next weights, and there is nothing to restore."""
-        self._borrowed = []
+    def _member(self, draw: Draw, member: int) -> contextlib.AbstractContextManager[None]:
+        for params, leaves, sigma in draw.groups:
+            originals = Group([self._copies[leaf] for leaf in leaves], leaves, sigma)
+            draw.directions.write_one(params, originals, member)
+            mark_written(params)
+        return contextlib.nullcontext()
 
-    def _restore(self) -> None:
+    @property
+    def originals(self) -> Mapping[int, Tensor]:
+        return self._copies if self._borrowed else {}
+
+    def restore(self) -> None:
         if self._borrowed:
             with torch.inference_mode():  # which may write to any tensor
-                torch._foreach_copy_(self._borrowed, list(self._copies.values()))
+                torch_private.copy_all(self._borrowed, list(self._copies.values()))
             torch.clear_autocast_cache()
-            self.release()
+            self.forget()
+
+    def forget(self) -> None:
+        self._borrowed = []

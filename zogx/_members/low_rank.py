@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import _functorch
-from torch.utils import _pytree
 
+from zogx._base import torch_private
+from zogx._base.torch_private import functorch, pytree
 from zogx._members.scratch import Lease
-from zogx._search.directions import Directions
-from zogx._update.fused import Group
+from zogx._search.directions import Group
+from zogx._search.low_rank import LowRankDirections
 
 
 def member_factors(
-    directions: Directions, groups: Sequence[Group], members: range, lease: Lease
+    directions: LowRankDirections, groups: Sequence[Group], members: range, lease: Lease
 ) -> list[Tensor]:
-    """For each matrix, a left and a right [member, rank, length] whose product is its change."""
-    factors, rank = [], directions.rank or 0
+    """For each matrix, a left and a right factor whose product is its change, by member."""
+    factors = []
     for params, leaves, sigma in groups:
         for matrix, leaf in zip(params, leaves):
-            shapes = [(len(members), rank, length) for length in matrix.shape]
-            pair = [lease.empty(shape, torch.float32, matrix.device) for shape in shapes]
-            directions.write_member_factors(pair, leaf, sigma / math.sqrt(rank), members.start)
-            factors += [factor.to(matrix.dtype) for factor in pair]
+            shapes = [(len(members), directions.low_rank, length) for length in matrix.shape]
+            left, right = (lease.empty(shape, torch.float32, matrix.device) for shape in shapes)
+            directions.write_member_factors(left, right, leaf, sigma, members.start)
+            factors += left.to(matrix.dtype), right.to(matrix.dtype)
     return factors
 
 
@@ -37,13 +36,20 @@ class Matrix(Tensor):
     base: Tensor
     left: Tensor
     right: Tensor
+    on_build: Callable[[int], None]  # is told the bytes that each member is about to take
 
     @staticmethod
-    def __new__(cls: type[Matrix], base: Tensor, left: Tensor, right: Tensor) -> Matrix:
-        self = Tensor._make_wrapper_subclass(
+    def __new__(
+        cls: type[Matrix],
+        base: Tensor,
+        left: Tensor,
+        right: Tensor,
+        on_build: Callable[[int], None],
+    ) -> Matrix:
+        self = torch_private.make_wrapper(
             cls, base.shape, base.stride(), dtype=base.dtype, device=base.device
         )
-        self.base, self.left, self.right = base, left, right
+        self.base, self.left, self.right, self.on_build = base, left, right, on_build
         return self
 
     @classmethod
@@ -54,10 +60,10 @@ class Matrix(Tensor):
         if func in _THIN and (result := _THIN[func](*args, **kwargs)) is not None:
             return result
         if func in _CASTS and isinstance(args[0], Matrix):
-            others = _pytree.tree_map_only(Matrix, lambda m: m.base, args[1:])
+            others = pytree.tree_map_only(Matrix, lambda m: m.base, args[1:])
             if func(args[0].base, *others, **kwargs) is args[0].base:
                 return args[0]
-        args, kwargs = _pytree.tree_map_only(Matrix, _built, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(Matrix, _built, (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod
@@ -69,18 +75,19 @@ class Matrix(Tensor):
 
 
 def _built(m: Matrix) -> Tensor:
+    m.on_build(2 * m.base.nbytes)  # the product, and the sum
     return m.base + m.left.t() @ m.right
 
 
 def _transposed(m: Matrix, dim0: int = 0, dim1: int = 1) -> Matrix | None:
-    return Matrix(m.base.t(), m.right, m.left) if (dim0 - dim1) % 2 else None
+    return Matrix(m.base.t(), m.right, m.left, m.on_build) if (dim0 - dim1) % 2 else None
 
 
 def _corrected(total: Tensor, shares: Tensor, factor: Tensor) -> Tensor:
     """total + shares @ factor, in place where each member has a total of its own."""
-    level = _functorch.maybe_get_level(factor)
+    level = functorch.maybe_get_level(factor)
     if len(factor) > 1 or not (
-        level == _functorch.maybe_get_level(total) == _functorch.current_level()
+        level == functorch.maybe_get_level(total) == functorch.current_level()
     ):
         return total + shares @ factor
     # At rank 1 it is one pass, for which vmap has no rule.
@@ -90,7 +97,7 @@ def _corrected(total: Tensor, shares: Tensor, factor: Tensor) -> Tensor:
 
 
 def _members_first(tensor: Tensor, level: int) -> Tensor:
-    plain, axis = _functorch._unwrap_batched(tensor, level)
+    plain, axis = functorch._unwrap_batched(tensor, level)
     return plain.movedim(axis, 0) if axis else plain
 
 

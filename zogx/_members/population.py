@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from zogx._base import checks, random_state, torch_private
-from zogx._kernels import native
+from zogx._base import checks, interrupts, torch_private
+from zogx._base.tensors import values_of
 from zogx._members import vmapped
-from zogx._members.copied import Keeper
-from zogx._members.on_read import perturbing_reads
-from zogx._members.scratch import Lease, Scratch
-from zogx._search.directions import Directions
-from zogx._update.fused import Group
+from zogx._members.evaluator import Draw, Evaluator
+from zogx._members.scratch import Lease
 
 
 class Population:
@@ -36,30 +33,15 @@ class Population:
         (4, True)
     """
 
-    def __init__(
-        self,
-        params: list[Tensor],
-        groups: list[Group],
-        directions: Directions,
-        members: int,
-        local: range,
-        torch_seed: int,
-        keeper: Keeper | None,
-        scratch: Scratch,
-    ) -> None:
-        self.seed = directions.seed
-        self.local = local
-        self._params, self._groups, self._directions = params, groups, directions
-        self._members, self._torch_seed, self._keeper = members, torch_seed, keeper
-        self._scratch = scratch
-        self._generators = random_state.generators_for(params)
-        self._stale = self._inside = False
+    def __init__(self, draw: Draw, evaluator: Evaluator, on_error: Callable[[], None]) -> None:
+        self.seed = draw.directions.seed
+        self.local = draw.local
+        self._draw, self._evaluator, self._on_error = draw, evaluator, on_error
 
     def __len__(self) -> int:
-        return self._members
+        return self._draw.members
 
-    @contextlib.contextmanager
-    def member(self, i: int) -> Iterator[None]:
+    def member(self, i: int) -> interrupts.Block:
         """A block in which the model computes with member ``i``'s weights.
 
         The weights come back to the bit, whatever happens inside. Torch's generators are seeded
@@ -72,11 +54,22 @@ class Population:
             ...     x.abs().item()
             0.5
         """
-        self._check("member()")
-        if not 0 <= (i := checks.integer("i", i, -(1 << 63))) < len(self):
-            raise IndexError(f"there is no member {i}; they are numbered 0 to {len(self) - 1}")
-        with self._borrowing(), self._showing(i):
-            yield
+        return interrupts.Block(self._member(i))
+
+    @contextlib.contextmanager
+    def _member(self, i: int) -> Iterator[None]:
+        self._evaluator.occupy("member()", self._draw)
+        try:
+            if not 0 <= (i := checks.integer("i", i, -(1 << 63))) < len(self):
+                raise IndexError(f"there is no member {i}; they are numbered 0 to {len(self) - 1}")
+            self._evaluator.prepare(self._draw.groups)
+            with self._evaluator.showing(self._draw, i):
+                yield
+        except Exception:
+            self._on_error()
+            raise
+        finally:
+            self._evaluator.leave()
 
     def stack(self, start: int = 0, stop: int | None = None) -> list[Tensor]:
         """Returns the members from ``start`` to ``stop``: for each parameter, along a new axis 0.
@@ -89,12 +82,14 @@ class Population:
             >>> [list(tensor.shape) for tensor in population.stack(2, 7)]
             [[5, 2, 3], [5, 2]]
         """
-        self._check("stack()")
-        members = self._range(start, stop)
-        out = vmapped.stack(self._directions, self._groups, members, Lease([]))
+        draw = self._draw
+        with self._evaluator.lock:
+            self._evaluator.check("stack()", draw)
+            members = self._range(start, stop)
+            out = vmapped.stack(draw.directions, draw.groups, members, Lease([]))
         return [
-            out[leaf] if leaf in out else param.detach().expand(len(members), *param.shape)
-            for leaf, param in enumerate(self._params)
+            out[leaf] if leaf in out else values_of(param).expand(len(members), *param.shape)
+            for leaf, param in enumerate(draw.params)
         ]
 
     @torch_private.uncompiled
@@ -118,8 +113,8 @@ class Population:
             args, kwargs: As for ``torch.func.functional_call``. Each tensor has one entry on axis
                 0 for each member from ``start`` to ``stop``.
             shared: All members get the same inputs, which have no such axis.
-            chunk_size: So many members at a time. By default, as many as keep their noise under
-                64 MB on the CPU, or 1 GB on a GPU.
+            chunk_size: So many members at a time. By default, as many as keep their noise and
+                their widest layer's output under about 64 MB on the CPU, or 1 GB on a GPU.
 
         Example:
             >>> layer = torch.nn.Linear(3, 2)
@@ -127,33 +122,17 @@ class Population:
             >>> population.call(layer, torch.ones(5, 3), shared=True).shape
             torch.Size([8, 5, 2])
         """
-        self._check("call()")
-        members = self._range(start, stop)
-        chunk_size = checks.optional_count("chunk_size", chunk_size)
-        inputs = vmapped.Inputs(args, kwargs, len(members), checks.flag("shared", shared))
-        with torch.no_grad():
-            return vmapped.call(
-                model,
-                inputs,
-                self._directions,
-                self._groups,
-                members,
-                chunk_size,
-                self._scratch,
-                self._seeded,
-            )
 
-    def _check(self, action: str) -> None:
-        if self._stale:
-            raise RuntimeError(
-                f"{action} was called on a stale population: the optimizer has moved on since. Call"
-                " ask() for the current one."
-            )
-        if self._inside:
-            raise RuntimeError(
-                f"{action} cannot be called inside a member or a step's closure, where the model"
-                " does not have its own weights; leave it first"
-            )
+        def run() -> Any:
+            with self._evaluator.lock, torch.no_grad():
+                self._evaluator.check("call()", self._draw)
+                members = self._range(start, stop)
+                size = checks.optional_count("chunk_size", chunk_size)
+                inputs = vmapped.Inputs(args, kwargs, len(members), checks.flag("shared", shared))
+                scratch = self._evaluator.scratch
+                return vmapped.call(model, inputs, self._draw, members, size, scratch)
+
+        return interrupts.sheltered(run)
 
     def _range(self, start: int, stop: int | None) -> range:
         start = checks.integer("start", start)
@@ -164,29 +143,3 @@ class Population:
                 f" {len(self)}, the number of members"
             )
         return range(start, stop)
-
-    def _seeded(self) -> contextlib.AbstractContextManager[None]:
-        return random_state.forked(self._generators, self._torch_seed)
-
-    def _borrowing(self) -> contextlib.AbstractContextManager[None]:
-        """Members may be shown inside, one after another."""
-        return self._keeper.borrowing(self._groups) if self._keeper else contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def _showing(self, member: int) -> Iterator[None]:
-        reads: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        try:
-            self._inside = True
-            if self._keeper:
-                for params, leaves, sigma in self._groups:
-                    originals = [self._keeper.originals[leaf] for leaf in leaves]
-                    self._directions.write_one(params, originals, leaves, sigma, member)
-                    native.mark_written(params)
-            elif member >= self._directions.method.baseline:
-                reads = perturbing_reads(self._directions, self._groups, member)
-            torch.clear_autocast_cache()
-            with self._seeded(), reads:
-                yield
-        finally:
-            self._inside = False
-            torch.clear_autocast_cache()

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from zogx._base import torch_private
+
 _KEPT_BYTES = 128 << 20
 
 
@@ -30,24 +32,15 @@ class Lease:
         return self.tensors[-1].detach()  # an alias, which counts as a use while anything holds it
 
 
-def _is_unshared(tensor: Tensor) -> bool:
-    # The two uses are the tensor's own, and that of the storage object which is asked.
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2
-
-
 class Scratch:
     def __init__(self) -> None:
-        self._free: list[list[Tensor]] = []  # one set for each thread that is at work
+        self._free: list[Tensor] = []
 
     @contextlib.contextmanager
     def lease(self) -> Iterator[Lease]:
-        try:
-            earlier = self._free.pop()
-        except IndexError:
-            earlier = []
         # An output, or a hook, may have kept a view.
-        lease = Lease(earlier if all(map(_is_unshared, earlier)) else [])
-        del earlier
+        lease = Lease([] if any(map(torch_private.has_aliases, self._free)) else self._free)
+        self._free = []
         yield lease
         if sum(tensor.nbytes for tensor in lease.tensors) <= _KEPT_BYTES:
-            self._free.append(lease.tensors)
+            self._free = lease.tensors

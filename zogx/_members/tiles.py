@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._kernels.noise import compute_dtype
+from zogx._kernels.operators import compute_dtype
 from zogx._members.weights import MemberWeights
 
 aten = torch.ops.aten

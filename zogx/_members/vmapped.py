@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
 
-from zogx._base import checks, trees, vmap
+from zogx._base import checks, interrupts, trees, vmap
+from zogx._base.torch_private import pytree
 from zogx._members import low_rank
+from zogx._members.evaluator import Draw
 from zogx._members.scratch import Lease, Scratch
-from zogx._search.directions import Directions
-from zogx._update.fused import Group
+from zogx._search.directions import Directions, Group
 
 _CHUNK_BYTES = {"cpu": 64 << 20, "cuda": 1 << 30}
 
@@ -24,11 +23,11 @@ def stack(
 ) -> dict[int, Tensor]:
     """By leaf."""
     stacked: dict[int, Tensor] = {}
-    for params, leaves, sigma in groups:
-        out = [lease.empty((len(members), *p.shape), p.dtype, p.device) for p in params]
+    for group in groups:
+        out = [lease.empty((len(members), *p.shape), p.dtype, p.device) for p in group.params]
         if members:
-            directions.write(out, params, leaves, sigma, members.start)
-        stacked.update(zip(leaves, out))
+            directions.write(out, group, members.start)
+        stacked.update(zip(group.leaves, out))
     return stacked
 
 
@@ -44,6 +43,15 @@ class Inputs:
                     f"an input has shape {list(tensor.shape)}, but there are {count} members; give"
                     " each its own entry on axis 0, or pass shared=True"
                 )
+
+    def vectors(self) -> int:
+        """About how many vectors, or indices, one member's layers will work on."""
+        counts = [1]
+        for i, leaf in enumerate(self._leaves):
+            if isinstance(leaf, Tensor) and not leaf.is_nested:
+                shape = leaf.shape[i in self._own :]
+                counts.append((shape[:-1] if leaf.is_floating_point() else shape).numel())
+        return max(counts)
 
     def part(self, start: int, stop: int) -> list[Tensor]:
         return [tensor[start:stop] for tensor in self._own.values()]
@@ -63,31 +71,50 @@ def _select(groups: Sequence[Group], wanted: Callable[[Tensor], bool]) -> list[G
     return chosen
 
 
-def _default_chunk(directions: Directions, groups: Sequence[Group]) -> int:
-    params = [param for group in groups for param in group.params]
-    size = sum(
-        4 * (directions.rank or 0) * sum(param.shape)
-        if directions.is_low_rank(param)
-        else param.numel() * param.element_size()
-        for param in params
-    )
-    return max(_CHUNK_BYTES[params[0].device.type] // max(2 * size, 1) * 2, 1)  # whole pairs
+class _ChunkTooLargeError(BaseException):
+    """Passes through a model that catches its own errors."""
+
+
+class _Chunks:
+    """How many members go at once: the user's number, or as many as fit the budget."""
+
+    def __init__(
+        self, given: int | None, directions: Directions, params: list[Tensor], vectors: int
+    ) -> None:
+        self._given, self._budget = given, _CHUNK_BYTES[params[0].device.type]
+        self._member_bytes = sum(
+            4 * directions.low_rank * sum(p.shape) if directions.has_factors(p) else p.nbytes
+            for p in params
+        )
+        # A guess at the widest layer's output, which grows with the members as the noise does.
+        self._member_bytes += 4 * vectors * max(max(p.shape, default=1) for p in params)
+        self._built = 0
+        self.size = given or self._fitting()
+
+    def _fitting(self) -> int:
+        size = self._member_bytes + self._built
+        return max(self._budget // max(2 * size, 1) * 2, 1)  # whole pairs
+
+    def on_build(self, size: int, members: int) -> None:
+        """A low-rank matrix is needed whole after all, at `size` bytes for each member."""
+        self._built = max(self._built, size)
+        if not self._given and self._fitting() < members:
+            self.size = self._fitting()
+            raise _ChunkTooLargeError
 
 
 def call(
     model: nn.Module,
     inputs: Inputs,
-    directions: Directions,
-    groups: Sequence[Group],
+    draw: Draw,
     members: range,
     chunk_size: int | None,
     scratch: Scratch,
-    seeded: Callable[[], contextlib.AbstractContextManager[None]],
 ) -> Any:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but is {checks.describe(model)}")
     names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
-    groups = _select(groups, names.__contains__)
+    groups, directions = _select(draw.groups, names.__contains__), draw.directions
     if not groups:
         raise ValueError(
             f"this {type(model).__name__} has none of the parameters that the optimizer trains;"
@@ -95,33 +122,40 @@ def call(
         )
     if not members:
         raise ValueError(f"start and stop are both {members.start}; call() needs a member")
-    full = _select(groups, lambda param: not directions.is_low_rank(param))
-    thin = _select(groups, directions.is_low_rank)
-    full_names = [names[param] for group in full for param in group.params]
+    full = _select(groups, lambda param: not directions.has_factors(param))
+    thin = _select(groups, directions.has_factors)
+    vectors = [param for group in full for param in group.params]
     matrices = [param for group in thin for param in group.params]
+    chunks = _Chunks(chunk_size, directions, vectors + matrices, inputs.vectors())
 
     def run(rows: list[Tensor], factors: list[Tensor], own: list[Tensor]) -> Any:
-        weights = dict(zip(full_names, rows))
+        weights = {names[param]: row for param, row in zip(vectors, rows)}
         for matrix, left, right in zip(matrices, factors[::2], factors[1::2]):
-            weights[names[matrix]] = low_rank.Matrix(matrix.detach(), left, right)
+            weights[names[matrix]] = low_rank.Matrix(
+                matrix.detach(), left, right, lambda size: chunks.on_build(size, len(part))
+            )
         return torch.func.functional_call(model, weights, *inputs.with_own(own))
 
-    chunk_size = chunk_size or _default_chunk(directions, groups)
     outputs: list[Tensor] = []
-    for at in range(0, len(members), chunk_size):
-        part = members[at : at + chunk_size]
-        # Seeded anew for each chunk, so that all members share their dropout masks.
-        with scratch.lease() as lease, seeded():
-            result = vmap.over_members(
-                run,
-                list(stack(directions, full, part, lease).values()),
-                low_rank.member_factors(directions, thin, part, lease),
-                inputs.part(at, at + len(part)),
-            )
+    at = 0
+    while part := members[at : at + chunks.size]:
+        interrupts.exposed()
+        try:
+            # Seeded anew for each chunk, so that all members share their dropout masks.
+            with scratch.lease() as lease, draw.seeded():
+                result = vmap.over_members(
+                    run,
+                    list(stack(directions, full, part, lease).values()),
+                    low_rank.member_factors(directions, thin, part, lease),
+                    inputs.part(at, at + len(part)),
+                )
+        except _ChunkTooLargeError:
+            continue
         if len(part) == len(members):
             return result
-        tensors, spec = _pytree.tree_flatten(result)
+        tensors, spec = pytree.tree_flatten(result)
         outputs = outputs or [t.new_empty((len(members), *t.shape[1:])) for t in tensors]
         for output, tensor in zip(outputs, tensors):
             output[at : at + len(part)] = tensor
+        at += len(part)
     return spec.unflatten(outputs)

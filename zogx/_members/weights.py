@@ -10,8 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zogx._search.directions import Directions
-from zogx._update.fused import Group
+from zogx._search.directions import Directions, Group
 
 
 class Weight(NamedTuple):
@@ -80,14 +79,13 @@ class MemberWeights:
     ) -> None:
         """Each of `x` holds the parameter's elements from its offset on."""
         self.reads += 1
-        directions, factors = self._directions, []
-        if directions.is_low_rank(weight.param):
-            if self._factors[0] != weight.leaf:
-                k, _ = directions.method.locate(self._member)
-                self._factors = weight.leaf, directions.factors(weight.param, weight.leaf, k, k + 1)
-            factors = self._factors[1] * len(out)
-        leaves = [weight.leaf] * len(out)
-        directions.write_part(out, x, leaves, weight.sigma, self._member, offsets, factors)
+        if self._factors[0] != weight.leaf:
+            factors = self._directions.factors(weight.param, weight.leaf, self._member, 1)
+            self._factors = weight.leaf, factors
+        runs, factors = Group(list(x), [weight.leaf] * len(x), weight.sigma), self._factors[1]
+        self._directions.write_part(
+            out, runs, self._member, offsets=offsets, factors=factors * len(x)
+        )
 
     def value(self, tensor: Tensor) -> Tensor:
         """What a tensor would hold if the member were in the parameters."""

@@ -1,8 +1,8 @@
-"""Losses as users give them, into fp64 tensors, and the check that they are finite."""
+"""Losses as users give them, into tensors, and the error for those that give no step."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -49,13 +49,17 @@ def all_losses(losses: Any, local: range) -> Tensor:
             f"tell() needs {len(local)} real losses, one for each member of population.local, but"
             f" got shape {list(losses.shape)} of {losses.dtype}"
         )
-    return losses.detach()
+    return losses.detach() if losses.requires_grad else losses
 
 
-def refuse_nonfinite(losses: Tensor) -> None:
+def refuse(losses: Tensor) -> NoReturn:
     if bad := (~losses.isfinite()).nonzero().flatten().tolist():
         raise ValueError(
             f"{len(bad)} of {len(losses)} losses are not finite: member {bad[0]}'s is"
             f" {losses[bad[0]].item()}. Nothing has changed. Mend the objective, or pass"
             " nonfinite='skip' or nonfinite='worst'."
         )
+    raise ValueError(
+        f"losses up to {losses.abs().max().item():g} give an estimate that would overflow. Nothing"
+        " has changed. Scale the losses down, or pass shaping='rank'."
+    )

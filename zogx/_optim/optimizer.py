@@ -1,78 +1,72 @@
-"""The course of a step, which all optimizers share."""
+"""What all optimizers share: torch's interface, over a `Run`."""
 
 from __future__ import annotations
 
-import contextlib
+import inspect
 import os
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from zogx._base import checks, torch_private
-from zogx._formats import state_dict as state
-from zogx._formats.fingerprint import fingerprint
-from zogx._formats.log import Layout
-from zogx._formats.log_writer import Journal
-from zogx._kernels import native
+from zogx._base import checks, interrupts, torch_private
+from zogx._formats import pickles
+from zogx._formats import state_dict as stored
 from zogx._kernels.noise import draw_seed
-from zogx._members.copied import Keeper
 from zogx._members.population import Population
-from zogx._members.scratch import Scratch
-from zogx._optim import losses as _losses
-from zogx._optim.parameters import all_of, checked_group, live_groups, weight_limit
-from zogx._optim.ranks import Alone, Together
-from zogx._search import shaping
-from zogx._search.directions import Directions
+from zogx._optim import mistakes
+from zogx._optim.parameters import all_of, checked_group, sigma_of
+from zogx._optim.run import KEYWORDS, Run
 from zogx._search.options import Options
-from zogx._search.resolution import ResolutionCheck
-from zogx._update.fused import Update
 from zogx._update.rules import Rule
 
-
-class _Told(NamedTuple):
-    """Takes a closure's place, so that tell goes through step, which hooks and schedulers watch."""
-
-    losses: Any
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
 class Optimizer(torch.optim.Optimizer):
-    _rule: Rule
-    _agreed: bool
-    _pending: Population | None = None
+    _rule: type[Rule]
 
     def __init__(
         self,
         params: Iterable[Any],
         defaults: dict[str, Any],
-        options: Options,
-        seed: int | None,
-        memory: str,
-        process_group: Any,
-        parallel: str,
-        log: str | os.PathLike[str] | None,
+        *,
+        num_samples: int = 1,
+        method: str = "antithetic",
+        distribution: str = "normal",
+        seed: int | None = None,
+        maximize: bool = False,
+        nonfinite: str = "raise",
+        top: int | None = None,
+        shaping: str | None = None,
+        memory: str = "copy",
+        low_rank: int | None = None,
+        process_group: Any = None,
+        parallel: str = "members",
+        log: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._rule.settings(defaults)
-        checks.choice("memory", memory, ("copy", "inference"))
-        self._parallel = checks.choice("parallel", parallel, ("members", "data"))
-        seed = None if seed is None else checks.integer("seed", seed, 0, 64)
-        journal = None if log is None else Journal(log)
-        super().__init__(params, defaults)
-
-        self._options, self._step = options, 0
-        self._keeper = Keeper() if memory == "copy" else None
-        self._scratch = Scratch()
-        self._ranks = (
-            Alone()
-            if process_group is None
-            else Together(process_group, parallel, all_of(self.param_groups))
+        self._check_settings(defaults)
+        options = Options(
+            num_samples, method, distribution, maximize, nonfinite, top, shaping, low_rank
         )
-        self._seed = self._ranks.first(draw_seed() if seed is None else seed)
-        self._journal = journal if self._ranks.rank == 0 else None
-        self._logs = bool(self._ranks.first(journal is not None))
-        self._resolution = ResolutionCheck()
-        self._start_over()
+        super().__init__(params, defaults)
+        seed = draw_seed() if seed is None else checks.integer("seed", seed, 0, 64)
+        header = stored.Header(self._rule.name, seed, 0, options)
+        self._run = Run(self._rule, header, self.param_groups, memory, parallel, process_group, log)
+
+    def _check_settings(self, group: Mapping[str, Any]) -> None:
+        self._rule(group)
+        sigma_of(group)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuses a setting that would have no effect here."""
+        if name in KEYWORDS and hasattr(self, "_run"):
+            mistakes.refuse_ignored(name, value, self._run.keywords)
+        elif hasattr(self, "_run") and name in self.defaults:
+            mistakes.refuse_outside_groups(name, value, self.param_groups)
+        super().__setattr__(name, value)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, whose parameters are numbered after all others.
@@ -84,10 +78,20 @@ class Optimizer(torch.optim.Optimizer):
             >>> len(optimizer.ask().stack())
             2
         """
-        self._outside_members("add_param_group()")
-        super().add_param_group(checked_group(param_group, self.defaults, self._rule))
-        if hasattr(self, "_ranks"):  # torch's constructor comes here too, before there are any
-            self._start_over()
+        group = checked_group(param_group)
+        if shared := sorted(KEYWORDS.intersection(group)):
+            raise ValueError(f"{shared[0]} holds for all groups; pass it to the optimizer itself")
+        self._check_settings({**self.defaults, **group})
+        if hasattr(self, "_run"):
+            interrupts.sheltered(self._add_to_run, group)
+        else:  # torch's constructor comes here too
+            super().add_param_group(group)
+
+    def _add_to_run(self, group: dict[str, Any]) -> None:
+        with self._run.evaluator.lock:
+            self._run.evaluator.check("add_param_group()")
+            super().add_param_group(group)
+            self._run.start_over(self.param_groups)
 
     def ask(self) -> Population:
         """Returns this step's members. Until ``tell``, it returns the same ones.
@@ -97,27 +101,7 @@ class Optimizer(torch.optim.Optimizer):
             >>> len(zogx.optim.SGD([x], lr=0.1, sigma=0.1, num_samples=8, method="forward").ask())
             9
         """
-        if self._pending is not None:
-            return self._pending
-        self._agree()
-        params, options = all_of(self.param_groups), self._options
-        groups = live_groups(self.param_groups, self._rule)
-        self._check_resolution(on_gpu=False)
-        seed, _ = native.library.step_seeds(self._seed, self._step, 0)
-        _, torch_seed = native.library.step_seeds(self._seed, self._step, self._ranks.stream)
-        directions = Directions(options.estimator, seed, options.distribution, options.low_rank)
-        local = self._ranks.local(options.members)
-        self._pending = Population(
-            params,
-            groups,
-            directions,
-            options.members,
-            local,
-            torch_seed,
-            self._keeper,
-            self._scratch,
-        )
-        return self._pending
+        return self._run.ask(self.param_groups)
 
     def tell(self, losses: Any) -> Tensor:
         """Takes the losses of ``population.local``, updates, and returns their finite mean.
@@ -129,12 +113,10 @@ class Optimizer(torch.optim.Optimizer):
             >>> optimizer.tell(members.square().sum(1)).item(), x.item()
             (1.25, 0.5)
         """
-        if self._pending is None:
-            raise RuntimeError("tell() needs an ask() first, and each ask() takes one tell()")
-        return self.step(_Told(losses))
+        return self._run.tell(losses, self.step)
 
     @torch_private.uncompiled
-    def step(self, closure: Callable[[], Any] | _Told | None = None) -> Tensor:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Tensor:  # type: ignore[override]
         """Evaluates each member, updates, and returns the mean of the finite losses.
 
         The closure runs without gradients and returns one loss. Draw the batch outside of it. If
@@ -146,93 +128,10 @@ class Optimizer(torch.optim.Optimizer):
             >>> optimizer.step(lambda: x.square().sum()).item(), x.item()
             (1.25, 0.5)
         """
-        if not (callable(closure) or isinstance(closure, _Told)):
-            raise TypeError(
-                f"step() needs a function that returns the loss, not {checks.describe(closure)};"
-                " for losses that you have already, use ask() and tell()"
-            )
-        self._outside_members("tell()" if isinstance(closure, _Told) else "step()")
-        asked = self._pending is not None
-        self._agree()
-        try:
-            # The weights are restored by the update itself, or else on the way out.
-            with contextlib.ExitStack() as borrowed, torch.no_grad():
-                try:
-                    population = self.ask()
-                    settings = self._settings(population)
-                    update = Update(self._rule, population._groups, settings, self.state)
-                    self._prepare_log(population)
-                    losses = self._evaluate(population, closure, borrowed)
-                except BaseException:
-                    self._ranks.fail(self._options.members)
-                    raise
-                return self._learn(population, settings, update, losses)
-        finally:
-            if not asked:
-                self._move_on()
-
-    def _agree(self) -> None:
-        if not self._agreed:
-            facts = self._rule.name, self._options, self._parallel, self._seed, self._step
-            weights = fingerprint(all_of(self.param_groups))
-            self._ranks.agree({"settings": facts, "weights": weights})
-            self._agreed = True
-
-    def _settings(self, population: Population) -> list[list[float]]:
-        """As they are now, but with the sigma that the members were made with."""
-        pairs = zip(self.param_groups, population._groups)
-        return [self._rule.settings({**now, "sigma": then.sigma}) for now, then in pairs]
-
-    def _prepare_log(self, population: Population) -> None:
-        if self._journal:
-            params, options = population._params, self._options
-            live = {leaf for group in population._groups for leaf in group.leaves}
-            sizes = [len(group["params"]) for group in self.param_groups]
-            frozen = [leaf for leaf in range(len(params)) if leaf not in live]
-            layout = Layout(sizes, frozen, options.distribution, options.low_rank)
-            self._journal.prepare(self._rule, self._seed, self._step, params, layout, self.state)
-
-    @staticmethod
-    def _evaluate(
-        population: Population, closure: Callable[[], Any] | _Told, borrowed: contextlib.ExitStack
-    ) -> Tensor:
-        if isinstance(closure, _Told):
-            return _losses.all_losses(closure.losses, population.local)
-        borrowed.enter_context(population._borrowing())
-        losses = []
-        for member in population.local:
-            with population._showing(member):
-                losses.append(_losses.one_loss(closure()))
-        return _losses.joined(losses)
-
-    def _learn(
-        self, population: Population, settings: list[list[float]], update: Update, own: Tensor
-    ) -> Tensor:
-        options, groups = self._options, population._groups
-        facts = self._step, settings, [group.leaves for group in groups]
-        losses = self._ranks.losses(own, len(population), facts)
-        if options.nonfinite == "raise" or self._journal:
-            losses = losses.cpu()  # the step's one wait for a GPU
-        limit = weight_limit(self._rule, groups, options)
-        slopes, enabled, mean = shaping.weigh(losses, options, limit)
-        if options.nonfinite == "raise" and not enabled:
-            _losses.refuse_nonfinite(losses)
-            raise ValueError(
-                f"losses up to {losses.abs().max().item():g} give an estimate that would overflow."
-                " Nothing has changed. Scale the losses down, or pass shaping='rank'."
-            )
-
-        if True:
-            with self._ranks.together() if self._logs else contextlib.nullcontext():
-                if self._journal:
-                    self._journal.step(settings, slopes.tolist() if enabled else [])
-            originals = self._keeper.originals if self._keeper else None
-            update.apply(population._directions, slopes, enabled, originals)
-            if self._keeper:
-                self._keeper.release()
-            self._step += 1
-            self._move_on()
-        return mean if own.is_cpu else mean.to(own.device, non_blocking=True)
+        unused = closure is None and not self._run.is_told
+        if unused and torch_private.is_called_by_distributed_checkpoint():
+            return torch.tensor(torch.nan)  # it wants the state allocated, which state_dict does
+        return interrupts.sheltered(self._run.step, self.param_groups, self.state, closure)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the moments, seed, step count and settings, to load with ``weights_only=True``.
@@ -244,11 +143,19 @@ class Optimizer(torch.optim.Optimizer):
             >>> optimizer.state_dict()["zogx"]["format"]
             1
         """
-        self._outside_members("state_dict()")
-        if self._journal:
-            self._journal.mark(all_of(self.param_groups))
-        head = state.header(self._rule, self._seed, self._step, self._options, self.param_groups)
-        return {**super().state_dict(), "zogx": head}
+        with self._run.evaluator.lock:
+            self._run.evaluator.check("state_dict()")
+            interrupts.sheltered(self._run.log.mark, all_of(self.param_groups))
+            saved = super().state_dict()
+            header = stored.write_header(self._run.header, self.param_groups)
+        if "torch.distributed.checkpoint" in sys.modules:  # it loads only what has a place
+            for keys, group in zip(saved["param_groups"], self.param_groups):
+                for key, param in zip(keys["params"], group["params"]):
+                    if param.requires_grad and not self.state.get(param):
+                        saved["state"][key] = stored.blank_state(param, self._rule(group).moments)
+        if torch_private.is_called_by_distributed_checkpoint():
+            saved["param_groups"][0]["zogx"] = header
+        return {**saved, "zogx": header}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes, on any device and any number of ranks.
@@ -262,43 +169,56 @@ class Optimizer(torch.optim.Optimizer):
             >>> first.ask().seed == second.ask().seed
             True
         """
-        self._outside_members("load_state_dict()")
-        loaded = state.read(state_dict, self._rule, self.param_groups)
-        if True:
-            # Torch would cast the moments to their parameters' dtypes.
-            super().load_state_dict({**state_dict, "state": {}})
-            self.state.update(loaded.state)
-            self._seed, self._step, self._options = loaded.seed, loaded.step, loaded.options
-            if self._journal:
-                self._journal.resume()
-            self._start_over()
+        if not isinstance(state_dict, Mapping):
+            raise ValueError(
+                f"state_dict is {checks.describe(state_dict)}; pass what optimizer.state_dict()"
+                " returned"
+            )
+        interrupts.sheltered(self._load, dict(state_dict))
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        """Between the user's hooks, and around torch, which would cast the moments."""
+        loaded: list[stored.Loaded] = []
+
+        def read(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            loaded.append(stored.read(saved, self._rule.name, self.param_groups))
+            for group in loaded[0].groups:
+                self._check_settings(dict.fromkeys(self.defaults) | group)
+            groups = [{k: g[k] for k in g if k not in KEYWORDS} for g in loaded[0].groups]
+            return {"state": {}, "param_groups": groups}
+
+        def install(_: Any) -> None:
+            self.state.update(loaded[0].state)
+            self._run.resume(loaded[0].header, self.param_groups)
+
+        with (
+            self._run.evaluator.lock,
+            self.register_load_state_dict_pre_hook(read),
+            self.register_load_state_dict_post_hook(install, prepend=True),
+        ):
+            self._run.evaluator.check("load_state_dict()")
+            super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._outside_members("a copy of the optimizer")
-        if self._logs or isinstance(self._ranks, Together):
+        self._run.evaluator.check("a copy of the optimizer")
+        given = self._run.keywords
+        if given["log"] is not None or given["process_group"] is not None:
             raise TypeError("an optimizer with a log or a group cannot be copied; use state_dict()")
-        names = "_options _seed _step _parallel _ranks _journal _logs _resolution _agreed"
-        own = {name: getattr(self, name) for name in names.split()}
-        buffers = {"_keeper": self._keeper and Keeper(), "_scratch": Scratch()}
-        return {**super().__getstate__(), **own, **buffers}
+        own = pickles.write(self._run.header, given["memory"], given["parallel"])
+        return {**super().__getstate__(), **own}
 
-    def _outside_members(self, action: str) -> None:
-        if self._pending is not None:
-            self._pending._check(action)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({k: v for k, v in state.items() if k not in pickles.FIELDS})
+        if not pickles.FIELDS.isdisjoint(state):  # load_state_dict comes here too, without them
+            header, memory, parallel = pickles.read(state, self._rule.name)
+            self._run = Run(self._rule, header, self.param_groups, memory, parallel)
 
-    def _move_on(self) -> None:
-        if self._pending is not None:
-            self._pending._stale, self._pending = True, None
 
-    def _start_over(self) -> None:
-        """The parameters or the settings are new, so what was checked of them no longer holds."""
-        self._move_on()
-        self._agreed = not isinstance(self._ranks, Together)
-        self._check_resolution(on_gpu=True)  # now, so that no step has to wait for the GPU
-
-    def _check_resolution(self, on_gpu: bool) -> None:
-        if self._resolution.is_due(min(float(group["sigma"]) for group in self.param_groups)):
-            pairs = [(p, float(g["sigma"])) for g in self.param_groups for p in g["params"]]
-            pairs = [pair for pair in pairs if pair[0].requires_grad]
-            if any(param.is_cuda for param, _ in pairs) == on_gpu:
-                self._resolution(pairs)
+def with_shared_keywords(constructor: Constructor) -> Constructor:
+    """Shows `help` and `inspect` the keywords that a constructor hands on."""
+    signature = inspect.signature(constructor)
+    shared = inspect.signature(Optimizer.__init__).parameters.values()
+    own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+    parameters = [*own, *(p for p in shared if p.kind == p.KEYWORD_ONLY)]
+    constructor.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return constructor

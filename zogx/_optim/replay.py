@@ -12,14 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._base import checks
+from zogx._base import checks, interrupts
 from zogx._formats import log as records
 from zogx._formats.fingerprint import describe, fingerprint
-from zogx._kernels import native
-from zogx._optim.parameters import tensors_of
-from zogx._search.directions import Directions
+from zogx._kernels.operators import check_writable, step_seeds
+from zogx._optim.parameters import sigma_of, tensors_of
+from zogx._search.directions import Group
+from zogx._search.low_rank import directions_for
 from zogx._search.methods import METHODS
-from zogx._update.fused import Group, Update, check_writable
+from zogx._update.fused import FusedUpdate, State
+from zogx._update.rules import RULES, Rule
 
 
 def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | None = None) -> int:
@@ -51,11 +53,16 @@ def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | 
     if steps is not None and (steps := checks.integer("steps", steps)) > total:
         raise ValueError(f"steps is {steps}, but {path} holds {total}; ask for at most so many")
     _check_parameters(tensors, history, path)
+    for entry in {id(entry.settings): entry for entry in history}.values():
+        try:
+            _settings(log, entry)
+        except ValueError as error:
+            raise records.damaged(path, entry.number, error) from None
     if log.torn:
         message = f"{path} ends in a torn record, as a killed run leaves; {total} steps are whole"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    state: dict[Tensor, dict[str, Any]] = {}
+    state: State = {}
     for entry in history:
         if entry.slopes is not None:
             _apply(log, entry, tensors, state)
@@ -69,8 +76,8 @@ def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | 
 def _check_mark(entry: records.Entry, tensors: list[Tensor], done: int) -> None:
     if fingerprint(tensors[: sum(entry.layout.groups)]) != entry.fingerprint:
         raise RuntimeError(
-            f"at its checkpoint after {done} steps, the run's weights were not those that its log"
-            " gives: something other than the optimizer edited them. The parameters now hold the"
+            f"after {done} steps, the run's weights were not those that its log gives:"
+            " something other than the optimizer edited them. The parameters now hold the"
             f" result of those {done} steps without that edit; start from a checkpoint instead."
         )
 
@@ -98,21 +105,21 @@ def _leaves(layout: records.Layout) -> list[list[int]]:
     return [[i for i in range(*edge) if i not in frozen] for edge in itertools.pairwise(edges)]
 
 
-def _apply(
-    log: records.Log,
-    entry: records.Entry,
-    tensors: list[Tensor],
-    state: dict[Tensor, dict[str, Any]],
-) -> None:
-    layout, width = entry.layout, len(log.rule.names)
-    settings = [entry.settings[at : at + width] for at in range(0, len(entry.settings), width)]
+def _settings(log: records.Log, entry: records.Entry) -> tuple[list[Rule], list[float]]:
+    groups = records.named_settings(log.optimizer, entry.settings)
+    return list(map(RULES[log.optimizer], groups)), list(map(sigma_of, groups))
+
+
+def _apply(log: records.Log, entry: records.Entry, tensors: list[Tensor], state: State) -> None:
+    layout, (rules, sigmas) = entry.layout, _settings(log, entry)
     groups = [
-        Group([tensors[leaf] for leaf in leaves], leaves, values[1])
-        for leaves, values in zip(_leaves(layout), settings)
+        Group([tensors[leaf] for leaf in leaves], leaves, sigma)
+        for leaves, sigma in zip(_leaves(layout), sigmas)
     ]
-    seed, _ = native.library.step_seeds(log.seed, entry.step - 1, 0)
-    directions = Directions(METHODS["naive"], seed, layout.distribution, layout.low_rank)
+    seed, _ = step_seeds(log.seed, entry.step - 1, 0)
+    directions = directions_for(METHODS["naive"], seed, layout.distribution, layout.low_rank)
     slopes = torch.tensor(entry.slopes or [0.0], dtype=torch.float64, device="cpu")
-    update = Update(log.rule, groups, settings, state)
-    if True:
-        update.apply(directions, slopes, slopes.new_tensor(bool(entry.slopes)))
+    if groups:
+        update = FusedUpdate(directions, groups, rules, state, {})
+        update.take(slopes, slopes.new_tensor(bool(entry.slopes)))
+        interrupts.sheltered(update.apply)

@@ -5,12 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from zogx._base import checks
-from zogx._kernels.noise import DISTRIBUTIONS
+from zogx._kernels.operators import DISTRIBUTIONS, NONFINITE, SHAPINGS
 from zogx._search.methods import METHODS, Method, method_named
-
-# In the order of csrc/core/weighing.h.
-NONFINITE = ("raise", "skip", "worst")
-SHAPINGS = (None, "rank", "std")
 
 
 @dataclass
@@ -25,14 +21,14 @@ class Options:
     low_rank: int | None
 
     def __post_init__(self) -> None:
-        self.num_samples = checks.integer("num_samples", self.num_samples, 1, 32)
+        self.num_samples = checks.integer("num_samples", self.num_samples, 1, bits=24)
         method = method_named(self.method)
         checks.choice("distribution", self.distribution, DISTRIBUTIONS)
         checks.flag("maximize", self.maximize)
         checks.choice("nonfinite", self.nonfinite, NONFINITE)
         checks.choice("shaping", self.shaping, SHAPINGS)
         self.top = checks.optional_count("top", self.top)
-        self.low_rank = checks.optional_count("low_rank", self.low_rank)
+        self.low_rank = checks.optional_count("low_rank", self.low_rank, bits=16)
         if self.top is not None and self.top > self.num_samples:
             raise ValueError(f"top is {self.top}; it cannot pass num_samples={self.num_samples}")
         if self.shaping and method.members(self.top or self.num_samples) == 1:

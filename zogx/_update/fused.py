@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,79 +9,108 @@ import torch
 from torch import Tensor
 
 from zogx._base import checks
-from zogx._kernels import native
-from zogx._kernels.noise import DISTRIBUTIONS, compute_dtype, signed
-from zogx._search.directions import Directions
-from zogx._update.rules import Kernel, Rule
+from zogx._kernels import operators
+from zogx._search.directions import Directions, Group
+from zogx._update.rules import Rule
+
+State = MutableMapping[Tensor, dict[str, Any]]
 
 
-class Group(NamedTuple):
-    """The parameters of a group that are not frozen."""
-
-    params: list[Tensor]
-    leaves: list[int]
-    sigma: float
-
-
-def check_writable(params: list[Tensor]) -> None:
-    """Runs all of the kernels' checks, over all groups together, and writes nothing."""
-    try:
-        native.check_writable(params)
-    except Exception as error:
-        checks.kernel_operands("the parameters", params)
-        native.raise_refusal(error)
-        raise
+class _Call(NamedTuple):
+    group: Group
+    originals: list[Tensor]
+    moments: list[Tensor]
+    kernel: operators.Kernel
+    device: torch.device
 
 
 def _moment(state: Mapping[str, Any], name: str, param: Tensor) -> Tensor:
-    if name in state:  # the model may have moved since
-        return state[name].to(param.device, compute_dtype(param)).contiguous()
+    dtype, device, moment = operators.compute_dtype(param), param.device, state.get(name)
+    if moment is not None and moment.shape != param.shape:
+        raise ValueError(
+            f"{name} has shape {list(moment.shape)}, and its parameter {list(param.shape)}; make a"
+            " new optimizer after resizing a parameter"
+        )
+    if moment is not None and (moment.dtype, moment.device) == (dtype, device):
+        return moment.contiguous()
     with torch.inference_mode(False):
-        return torch.zeros(param.shape, dtype=compute_dtype(param), device=param.device)
+        fresh = torch.zeros(param.shape, dtype=dtype, device=device)
+        return fresh if moment is None else fresh.copy_(moment)  # the model has moved since
 
 
-class Update:
-    """Making one allocates the moments, and changes nothing."""
+class FusedUpdate:
+    """All that can fail is in the constructor and in `take`, which change nothing."""
 
     def __init__(
         self,
-        rule: Rule,
-        groups: Sequence[Group],
-        settings: Sequence[Sequence[float]],
-        state: MutableMapping[Tensor, dict[str, Any]],
-    ) -> None:
-        self._state = state
-        self._after: dict[Tensor, dict[str, Any]] = {}
-        self._parts: list[tuple[Kernel, Group]] = []
-        for group, values in zip(groups, settings):
-            by_step = defaultdict(list)  # a parameter that was frozen for a while lags behind
-            for param, leaf in zip(group.params, group.leaves):
-                by_step[state.get(param, {}).get("step", 0) + 1].append((param, leaf))
-            for step, pairs in by_step.items():
-                kernel = rule.kernel(values, step)
-                params, leaves = map(list, zip(*pairs))
-                self._parts.append((kernel, Group(params, leaves, group.sigma)))
-                for param in params:
-                    before = state.get(param, {})
-                    moments = {name: _moment(before, name, param) for name in kernel.moments}
-                    self._after[param] = {**before, "step": step, **moments}
-
-    def apply(
-        self,
         directions: Directions,
-        slopes: Tensor,
-        enabled: Tensor,
-        originals: Mapping[int, Tensor] | None = None,
+        groups: Sequence[Group],
+        rules: Sequence[Rule],
+        state: State,
+        originals: Mapping[int, Tensor],
     ) -> None:
-        """`originals` holds the weights, by leaf, where the parameters still hold a member."""
-        seed, distribution = signed(directions.seed), DISTRIBUTIONS[directions.distribution]
-        for kernel, group in self._parts:
-            moments = [self._after[p][name] for p in group.params for name in kernel.moments]
-            sources = [originals[leaf] for leaf in group.leaves] if originals else []
-            native.update(
-                group.params, sources, moments, seed, slopes, 1 / group.sigma, enabled,
-                kernel.rule, kernel.coefficients, distribution, directions.rank or 0, group.leaves,
-            )  # fmt: skip
-            native.mark_written(group.params + moments)
+        """`originals` has the parameters' values by leaf, if they still hold a member."""
+        self._directions, self._state, self._rule = directions, state, rules[0]
+        self._after: dict[Tensor, dict[str, Any]] = {}
+        self._calls: list[_Call] = []
+        self._written: list[Tensor] = []
+        for group, rule in zip(groups, rules):
+            self._plan(group, rule, originals)
+        if self._written:
+            operators.check_writable(self._written)
+
+    def _plan(self, group: Group, rule: Rule, originals: Mapping[int, Tensor]) -> None:
+        calls: dict[tuple[int, torch.device], _Call] = {}
+        for param, leaf in zip(group.params, group.leaves):
+            before = self._state.get(param, {})
+            step, device = before.get("step", 0) + 1, param.device  # a frozen one lags behind
+            if (step, device) not in calls:
+                empty = Group([], [], group.sigma)
+                calls[step, device] = _Call(empty, [], [], rule.kernel(step), device)
+            call = calls[step, device]
+            moments = {name: _moment(before, name, param) for name in rule.moments}
+            call.group.params.append(param)
+            call.group.leaves.append(leaf)
+            call.moments.extend(moments.values())
+            if originals:
+                call.originals.append(_matching(originals[leaf], param, leaf))
+            self._after[param] = {**before, "step": step, **moments}
+            self._written += param, *moments.values()
+        self._calls += calls.values()
+
+    def slope_limit(self, directions: int) -> float:
+        """Slopes below this give an estimate whose every element the rule can work with."""
+        wide = all(param.dtype == torch.float64 for param in self._after)
+        largest = self._rule.largest_fp64_gradient if wide else self._rule.largest_gradient
+        sigma = min(call.group.sigma for call in self._calls)
+        return largest / (self._directions.largest_draw * directions) * sigma
+
+    def take(self, slopes: Tensor, enabled: Tensor) -> None:
+        """Brings the step's numbers to each device."""
+        self._numbers = {}
+        for device in {call.device for call in self._calls}:
+            if device == slopes.device:
+                self._numbers[device] = slopes, enabled
+            else:  # a number on the host travels with the launch
+                flag = enabled if enabled.is_cpu else enabled.to(device)
+                self._numbers[device] = slopes.to(device, non_blocking=device.type != "cpu"), flag
+
+    def apply(self) -> None:
+        for group, originals, moments, kernel, device in self._calls:
+            self._directions.update(group, originals, moments, kernel, *self._numbers[device])
+        operators.mark_written(self._written)
         self._state.update(self._after)
         torch.clear_autocast_cache()
+
+
+def _matching(original: Tensor, param: Tensor, leaf: int) -> Tensor:
+    if (original.shape, original.dtype, original.device) != (
+        param.shape,
+        param.dtype,
+        param.device,
+    ):
+        raise RuntimeError(
+            f"the closure turned parameter {leaf} into {checks.describe(param)} on {param.device};"
+            " convert or move the model between steps"
+        )
+    return original

@@ -1,76 +1,88 @@
-"""The update rules: their settings, and the coefficients that csrc/core/rules.h takes."""
+"""The fused rules. Each holds one group's settings, and gives csrc/core/rules.h its numbers."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from zogx._base import checks
+from zogx._kernels.operators import Kernel, RuleId
 
 
-class Kernel(NamedTuple):
-    rule: int  # a RuleId
-    coefficients: list[float]
-    moments: tuple[str, ...]
-
-
+@dataclass
 class Rule:
-    """A group's settings are numbers in the order of `names`, which is the log's order too."""
+    """Its fields have the names that they have in a parameter group."""
 
-    name: str
-    names: tuple[str, ...] = ("lr", "sigma", "weight_decay")
-    moments: tuple[str, ...]
-    power = 1  # the highest that it takes of a gradient
+    name: ClassVar[str]
+    largest_gradient: ClassVar[float] = 1e38  # that it can work with in fp32
+    largest_fp64_gradient: ClassVar[float] = 1e307
+    lr: float
+    weight_decay: float
 
-    def settings(self, group: Mapping[str, Any]) -> list[float]:
-        return self.checked([group[name] for name in self.names])
+    def __init__(self, group: Mapping[str, Any]) -> None:
+        self.lr = checks.setting("lr", group["lr"])
+        self.weight_decay = checks.setting("weight_decay", group["weight_decay"])
 
-    def checked(self, values: Sequence[Any]) -> list[float]:
-        numbers = [
-            checks.positive(name, value, or_zero=name not in ("sigma", "eps"))
-            for name, value in zip(self.names, values)
-        ]
-        for name, number in zip(self.names, numbers):
-            if name.startswith("betas") and number >= 1:
-                raise ValueError(f"{name} is {number}; it must be below 1")
-            if number > 1e38 or (name in ("sigma", "eps") and number < 1e-37):
-                raise ValueError(f"{name} is {number}; it must lie in the range of float32")
-        return numbers
+    @property
+    def moments(self) -> tuple[str, ...]:
+        raise NotImplementedError
 
-    def kernel(self, settings: Sequence[float], step: int) -> Kernel:
+    def kernel(self, step: int) -> Kernel:
         """For a parameter's `step`-th update, counted from 1."""
         raise NotImplementedError
 
 
-class Sgd(Rule):
+@dataclass(init=False)
+class SgdRule(Rule):
     name = "SGD"
-    names = (*Rule.names, "momentum")
-    moments = ("momentum_buffer",)
+    momentum: float
 
-    def kernel(self, settings: Sequence[float], step: int) -> Kernel:
-        lr, _, decay, momentum = settings
-        if momentum == 0:
-            return Kernel(2, [lr, decay], ())
-        return Kernel(3, [lr, decay, momentum], self.moments)
+    def __init__(self, group: Mapping[str, Any]) -> None:
+        super().__init__(group)
+        self.momentum = checks.setting("momentum", group["momentum"])
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        return ("momentum_buffer",) if self.momentum else ()
+
+    def kernel(self, step: int) -> Kernel:
+        if self.momentum:
+            return Kernel(RuleId.MOMENTUM, [self.lr, self.weight_decay, self.momentum])
+        return Kernel(RuleId.SGD, [self.lr, self.weight_decay])
 
 
-class Adam(Rule):
+@dataclass(init=False)
+class AdamRule(Rule):
     name = "Adam"
-    names = (*Rule.names, "betas[0]", "betas[1]", "eps")
-    moments = ("exp_avg", "exp_avg_sq")
-    power = 2
+    largest_gradient, largest_fp64_gradient = 1e19, 1e153  # since it squares them
+    betas: tuple[float, float]
+    eps: float
 
-    def settings(self, group: Mapping[str, Any]) -> list[float]:
+    def __init__(self, group: Mapping[str, Any]) -> None:
+        super().__init__(group)
         betas = group["betas"]
-        if not isinstance(betas, Sequence) or len(betas) != 2:
+        if not isinstance(betas, (tuple, Sequence)) or len(betas) != 2:
             raise TypeError(f"betas must be a pair of numbers, but is {checks.describe(betas)}")
-        return super().settings({**group, "betas[0]": betas[0], "betas[1]": betas[1]})
+        self.betas = _beta("betas[0]", betas[0]), _beta("betas[1]", betas[1])
+        self.eps = checks.setting("eps", group["eps"], or_zero=False)
 
-    def kernel(self, settings: Sequence[float], step: int) -> Kernel:
-        lr, _, decay, beta1, beta2, eps = settings
-        rate, correction = lr / (1 - _power(beta1, step)), 1 / math.sqrt(1 - _power(beta2, step))
-        return Kernel(4, [rate, 1 - lr * decay, beta1, beta2, correction, eps], self.moments)
+    @property
+    def moments(self) -> tuple[str, ...]:
+        return "exp_avg", "exp_avg_sq"
+
+    def kernel(self, step: int) -> Kernel:
+        first, second = self.betas
+        rate, correction = self.lr / (1 - _power(first, step)), math.sqrt(1 - _power(second, step))
+        shrink = 1 - self.lr * self.weight_decay
+        return Kernel(RuleId.ADAM, [rate, shrink, first, second, 1 / correction, self.eps])
+
+
+def _beta(name: str, value: Any) -> float:
+    if (number := checks.setting(name, value)) >= 1:
+        raise ValueError(f"{name} is {number}; it must be below 1")
+    return number
 
 
 def _power(base: float, exponent: int) -> float:
@@ -83,4 +95,4 @@ def _power(base: float, exponent: int) -> float:
     return result
 
 
-RULES: dict[str, Rule] = {rule.name: rule for rule in (Sgd(), Adam())}
+RULES: dict[str, type[Rule]] = {rule.name: rule for rule in (SgdRule, AdamRule)}

@@ -91,6 +91,35 @@ def scenarios(rank, device, folder):
     optimizer.param_groups[0]["sigma"] = -1 if rank == 1 else 0.1
     results["ask"] = error_of(lambda: optimizer.step(params[0].sum))
 
+    params, optimizer = fresh(seed=1)
+
+    def generation(slip=lambda: None):
+        population = optimizer.ask()
+        with population.member(0):
+            slip()
+        optimizer.tell([float(i) for i in population.local])
+
+    results["slips"] = []
+    for _ in range(2):  # before the ranks have compared their settings, and after
+        for slip in (lambda: optimizer.tell([]), lambda: optimizer.step(None)):
+            results["slips"].append(error_of(slip if rank == 1 else generation))
+        generation()
+    results["member"] = error_of(lambda: generation(lambda: 1 / (rank != 1)))
+    generation()
+    results["after slips"] = snapshot(params)
+    saved = optimizer.state_dict()
+    saved["zogx"]["options"]["num_samples"] = 20
+    for name, change in (
+        ("loaded", lambda: optimizer.load_state_dict(saved)),
+        ("added", lambda: optimizer.add_param_group({"params": torch.ones(2)})),
+    ):
+        if rank == 1:
+            change()
+        results[name] = error_of(generation)
+        if rank != 1:
+            change()
+        results[name, "by all"] = error_of(generation)
+
     from torch.distributed.tensor import distribute_module, init_device_mesh
 
     sharded = distribute_module(torch.nn.Linear(2, 2), init_device_mesh("cpu", (world.size(),)))
@@ -168,6 +197,25 @@ def test_one_ranks_error_is_everyones_and_the_step_can_be_repeated(ranks, device
     assert zogx.replay(params, ranks[0]["folder"] / "log") == 1
     for rank in ranks:
         assert_bits(rank["repeated"][0], params)
+
+
+def test_a_slip_on_one_rank_is_an_error_on_all_and_the_run_goes_on(ranks, device):
+    assert [error[:4] for error in ranks[1]["slips"]] == ["Runt", "Type"] * 2
+    assert ranks[1]["member"].startswith("ZeroDivisionError")
+    for rank in ranks[::2]:
+        assert all("failed on rank(s) [1]" in error for error in (*rank["slips"], rank["member"]))
+    params = parameters(device, "float64")
+    optimizer = SGD(params, 0.1, sigma=0.1, num_samples=3, seed=1)
+    for _ in range(3):
+        optimizer.tell([float(i) for i in optimizer.ask().local])
+    for rank in ranks:
+        assert_bits(rank["after slips"], params)
+
+
+@pytest.mark.parametrize("change", ["loaded", "added"])
+def test_a_change_on_one_rank_is_an_error_on_all_until_all_have_made_it(ranks, change):
+    for rank in ranks:
+        assert "only rank(s) [1] have called" in rank[change] and rank[change, "by all"] is None
 
 
 def test_only_losses_and_a_status_travel(ranks):

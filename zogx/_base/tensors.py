@@ -1,0 +1,32 @@
+"""Tensors that are not plain: quantised ones, and other subclasses that only stand for values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+_PLAIN = {Tensor, torch.nn.Parameter}
+
+
+def is_quantised(tensor: Tensor) -> bool:
+    return getattr(type(tensor), "dequantize", Tensor.dequantize) is not Tensor.dequantize
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether its class answers operators itself, so that a kernel might write to a temporary."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    """As a plain tensor, outside of autograd."""
+    tensor = tensor.detach()
+    return tensor.dequantize() if is_quantised(tensor) else tensor
+
+
+def subclassed(tensors: list[Tensor]) -> Iterable[tuple[int, Tensor]]:
+    """Those of other classes than Tensor and Parameter, with their positions."""
+    if _PLAIN.issuperset(map(type, tensors)):
+        return ()
+    return [(i, tensor) for i, tensor in enumerate(tensors) if type(tensor) not in _PLAIN]

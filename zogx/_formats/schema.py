@@ -1,0 +1,62 @@
+"""The stored fields, written out apart from the classes that use them.
+
+A file that needs nothing beyond a format keeps that format's number. A field that an older reader
+would misread needs a new number. Readers take every number up to their own, and refuse the fields
+that they do not know.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+STATE_DICT_FORMAT = 1
+LOG_FORMAT = 1
+
+# A state dict's "zogx" entry, and the "options" in it.
+HEADER = ("format", "optimizer", "seed", "step", "options", "shapes")
+OPTIONS = (
+    *("num_samples", "method", "distribution", "maximize"),
+    *("nonfinite", "top", "shaping", "low_rank"),
+)
+
+# By optimizer: what a parameter's state may hold beside its "step", and what it must.
+MOMENTS = {"SGD": ("momentum_buffer",), "Adam": ("exp_avg", "exp_avg_sq")}
+REQUIRED_MOMENTS = {"SGD": (), "Adam": MOMENTS["Adam"]}
+
+# By optimizer: a group's settings in the order of a log's step, each with its count of numbers.
+SETTINGS = {
+    "SGD": {"lr": 1, "sigma": 1, "weight_decay": 1, "momentum": 1},
+    "Adam": {"lr": 1, "sigma": 1, "weight_decay": 1, "betas": 2, "eps": 1},
+}
+DISTRIBUTIONS = ("normal", "rademacher", "uniform")
+
+# A log's notes, by kind. Its first one is a layout, which has the fields of the start too.
+NOTES = {
+    "layout": ("kind", "groups", "frozen", "distribution", "low_rank", "added", "fingerprint"),
+    "mark": ("kind", "fingerprint"),
+    "rewind": ("kind", "to"),
+}
+START = ("optimizer", "seed", "step")
+
+
+class UnknownError(ValueError):
+    """What a file holds is sound, perhaps, but not for this release."""
+
+
+def check_format(what: object, number: Any, newest: int) -> None:
+    if type(number) is not int or number < 1:
+        raise ValueError(f"{what} is damaged: its format is {number!r}; restore it from a copy")
+    if number > newest:
+        raise UnknownError(
+            f"{what} has format {number}, and this zogx reads up to {newest}; a newer release wrote"
+            " it, so upgrade zogx"
+        )
+
+
+def check_fields(what: object, fields: Mapping[Any, Any], known: Collection[Any]) -> None:
+    if unknown := [name for name in fields if name not in known]:
+        raise UnknownError(
+            f"{what} has the entry {unknown[0]!r}, which this zogx does not know and would lose. If"
+            " a newer release wrote it, upgrade zogx; if it is your own, keep it elsewhere."
+        )

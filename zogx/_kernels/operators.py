@@ -1,0 +1,131 @@
+"""The compiled operators behind names. csrc/ops/operators.cpp says what each computes.
+
+They do not tell autograd that they wrote. Whoever has them write to a user's tensor must call
+`mark_written`.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zogx._base import checks
+from zogx._kernels import native
+
+# Each in the order of its enum in csrc/core/.
+DISTRIBUTIONS = {"normal": 0, "rademacher": 1, "uniform": 2}
+NONFINITE = {"raise": 0, "skip": 1, "worst": 2}
+SHAPINGS = {None: 0, "rank": 1, "std": 2}
+Purpose = enum.IntEnum("Purpose", ["NOISE", "LEFT_FACTOR", "RIGHT_FACTOR"], start=0)
+RuleId = enum.IntEnum("RuleId", ["ASSIGN", "ADD", "SGD", "MOMENTUM", "ADAM"], start=0)
+
+mark_written = torch.autograd.graph.increment_version
+
+_accumulate = torch.ops.zogx.accumulate.default
+_check_writable = torch.ops.zogx.check_writable.default
+_stack = torch.ops.zogx.stack.default
+_update = torch.ops.zogx.update.default
+_weigh = torch.ops.zogx.weigh.default
+
+
+class Kernel(NamedTuple):
+    """A rule of csrc/core/rules.h, with its coefficients."""
+
+    rule: RuleId
+    coefficients: list[float]
+
+
+def signed(seed: int) -> int:
+    """A seed in two's complement, as the operators take it."""
+    return seed - (1 << 64) if seed >= 1 << 63 else seed
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+def step_seeds(seed: int, step: int, stream: int) -> tuple[int, int]:
+    """The seed of a step's directions, and one for torch's generators that depends on `stream`."""
+    directions, generators = native.library.step_seeds(seed, step, 0)
+    return directions, native.library.step_seeds(seed, step, stream)[1] if stream else generators
+
+
+def check_writable(params: list[Tensor]) -> None:
+    """Runs all of the kernels' checks, over all of the tensors together, and writes nothing."""
+    try:
+        _check_writable(params)
+    except Exception as error:
+        checks.kernel_operands("the parameters", params)
+        native.raise_refusal(error)
+        raise
+
+
+def points(
+    out: Sequence[Tensor],
+    x: Sequence[Tensor],
+    *,
+    seed: int,
+    distribution: str,
+    leaves: Sequence[int],
+    scale: float,
+    first: int,
+    rows: int,
+    mirrored: bool,
+    purpose: Purpose = Purpose.NOISE,
+    offsets: Sequence[int] = (),
+    factors: Sequence[Tensor] = (),
+) -> None:
+    """out[p] = x + scale * z[first + p]. With `rows` = 0, `out` has no axis for p."""
+    source = DISTRIBUTIONS[distribution], purpose, leaves, offsets, factors
+    _stack(out, x, signed(seed), scale, first, rows, mirrored, *source)
+
+
+def sums(
+    out: Sequence[Tensor],
+    coefficients: Tensor,
+    *,
+    seed: int,
+    distribution: str,
+    leaves: Sequence[int],
+) -> None:
+    """out = the sum of coefficients[k] * z[k]."""
+    source = DISTRIBUTIONS[distribution], leaves, []
+    _accumulate(out, signed(seed), None, [], coefficients, 0, *source, True)
+
+
+def update(
+    out: Sequence[Tensor],
+    x: Sequence[Tensor],
+    moments: Sequence[Tensor],
+    kernel: Kernel,
+    *,
+    seed: int,
+    distribution: str,
+    low_rank: int,
+    leaves: Sequence[int],
+    slopes: Tensor,
+    scale: float,
+    enabled: Tensor,
+) -> None:
+    """out = rule(x, the sum of scale * slopes[k] * z[k]), in place if `x` is empty."""
+    source = DISTRIBUTIONS[distribution], low_rank, leaves
+    _update(out, x, moments, signed(seed), slopes, scale, enabled, *kernel, *source)
+
+
+def weigh(
+    losses: Tensor,
+    *,
+    baseline: int,
+    sides: int,
+    maximize: bool,
+    nonfinite: str,
+    top: int | None,
+    shaping: str | None,
+    limit: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    choices = NONFINITE[nonfinite], top or 0, SHAPINGS[shaping]
+    return _weigh(losses, baseline, sides, maximize, *choices, limit)

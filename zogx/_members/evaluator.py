@@ -1,0 +1,101 @@
+"""What an optimizer needs to show its members in the model, whichever kind of memory it has."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zogx._base import random_state
+from zogx._members.scratch import Scratch
+from zogx._search.directions import Directions, Group
+
+
+class Draw(NamedTuple):
+    """The recipe for one step's members."""
+
+    params: list[Tensor]  # by leaf, the frozen ones too
+    groups: list[Group]  # without the frozen ones
+    directions: Directions
+    members: int
+    local: range
+    torch_seed: int
+
+    def seeded(self) -> AbstractContextManager[None]:
+        """Gives torch's generators the step's seed, and their own state back afterwards."""
+        return random_state.forked(random_state.generators_for(self.params), self.torch_seed)
+
+
+class Evaluator:
+    """Holds the step's draw, and lets one thread at a time at the model.
+
+    A subclass says how a member gets into the model. Its methods are only called under shelter
+    from Ctrl-C.
+    """
+
+    def __init__(self) -> None:
+        self.draw: Draw | None = None
+        self.lock = threading.RLock()
+        self.scratch = Scratch()
+        self._user: int | None = None  # the thread that is in a member or a step
+
+    def check(self, action: str, draw: Draw | None = None) -> None:
+        """Refuses an action that needs the model's own weights, or whose draw is out of date."""
+        if draw is not None and draw is not self.draw:
+            raise RuntimeError(
+                f"{action} was called on a stale population: the optimizer has moved on since. Call"
+                " ask() for the current one."
+            )
+        if (user := self._user) == threading.get_ident():
+            raise RuntimeError(
+                f"{action} cannot be called inside a member or a step's closure, where the model"
+                " does not have its own weights; leave it first"
+            )
+        if user is not None:
+            raise RuntimeError(
+                f"{action} cannot be called while another thread is inside a member or a step: a"
+                " model holds one member at a time. Give each thread its rows of stack() instead."
+            )
+
+    def occupy(self, action: str, draw: Draw | None = None) -> None:
+        with self.lock:
+            self.check(action, draw)
+            self._user = threading.get_ident()
+
+    def leave(self) -> None:
+        try:
+            self.restore()
+        finally:
+            self._user = None
+
+    @contextlib.contextmanager
+    def showing(self, draw: Draw, member: int) -> Iterator[None]:
+        """Between `prepare` and `leave`, members may be shown one after another."""
+        try:
+            with self._member(draw, member), draw.seeded():
+                torch.clear_autocast_cache()
+                yield
+        finally:
+            torch.clear_autocast_cache()
+
+    def prepare(self, groups: Sequence[Group]) -> None:
+        """Comes before the first member."""
+
+    def _member(self, draw: Draw, member: int) -> AbstractContextManager[None]:
+        raise NotImplementedError
+
+    @property
+    def originals(self) -> Mapping[int, Tensor]:
+        """The parameters' own values by leaf, for as long as they may hold a member."""
+        return {}
+
+    def restore(self) -> None:
+        """Gives the parameters their own values back."""
+
+    def forget(self) -> None:
+        """The parameters hold the next step's values, so there is nothing to restore."""

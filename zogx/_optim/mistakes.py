@@ -1,0 +1,88 @@
+"""Uses of an optimizer that would train badly, or not at all, with no error of their own."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from zogx._optim.parameters import ParamGroups
+from zogx._search.directions import Group
+
+
+def refuse_ignored(name: str, value: Any, settings: Mapping[str, Any]) -> None:
+    """For a keyword that is set where it would have no effect."""
+    if name in settings and value is not settings[name] and value != settings[name]:
+        raise ValueError(
+            f"{name} holds for all groups, and was fixed at {settings[name]!r} when the optimizer"
+            f" was made; pass {name}={value!r} to a new optimizer"
+        )
+
+
+def refuse_outside_groups(name: str, value: Any, param_groups: ParamGroups) -> None:
+    if any(value != group.get(name) for group in param_groups):
+        raise ValueError(
+            f"optimizer.{name} = {value!r} would have no effect; set group[{name!r}] for each group"
+            " of optimizer.param_groups"
+        )
+
+
+def _trained(groups: list[Group]) -> Iterator[Tensor]:
+    return (param for group in groups for param in group.params)
+
+
+class BackwardCheck:
+    """Warns once if a closure backpropagates."""
+
+    def __init__(self) -> None:
+        self._warned = False
+
+    def around(self, closure: Callable[[], Any], groups: list[Group]) -> Any:
+        before = [] if self._warned else [param.grad for param in _trained(groups)]
+        loss = closure()
+        pairs = zip(_trained(groups), before)
+        if any(param.grad is not grad and param.grad is not None for param, grad in pairs):
+            warnings.warn(
+                "the closure called backward(), which zogx does not need: that costs a backward"
+                " pass for each member, and memory for the gradients. Only return the loss. In"
+                " Lightning, set automatic_optimization = False and call step(closure) yourself.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            self._warned = True
+        return loss
+
+
+def _offloading_hooks() -> int:
+    """Changes when accelerate offloads a module, since each hook refers to its class."""
+    kind = getattr(sys.modules.get("accelerate.hooks"), "AlignDevicesHook", None)
+    return 0 if kind is None else sys.getrefcount(kind)
+
+
+class OffloadCheck:
+    """Offloading puts meta tensors in a model's parameters' place, and tells no optimizer.
+
+    A parameter does not know its module, so this searches all modules, but only after an offload.
+    """
+
+    def __init__(self) -> None:
+        self._hooks = _offloading_hooks()
+
+    def __call__(self, groups: list[Group]) -> None:
+        if (hooks := _offloading_hooks()) == self._hooks:
+            return
+        modules = (m for m in gc.get_objects() if issubclass(type(m), nn.Module) and vars(m))
+        held = {param for module in modules for param in nn.Module.parameters(module, False)}
+        offloaded = {param.shape for param in held if param.is_meta}
+        for param in _trained(groups):
+            if param not in held and param.shape in offloaded:
+                raise RuntimeError(
+                    f"a parameter of shape {list(param.shape)} is no longer in its model, which was"
+                    " offloaded after this optimizer was made. Offload first, and then add LoRA"
+                    " adapters that stay on a device and make an optimizer for those."
+                )
+        self._hooks = hooks

@@ -1,0 +1,233 @@
+"""The course of a step, and all that changes from one step to the next.
+
+Wrappers such as Fabric's call an optimizer's methods on an object of their own, where an assigned
+attribute would fork. So the optimizer never assigns one: it keeps a `Run`, which they share.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zogx._base import checks, interrupts
+from zogx._formats.log import Layout
+from zogx._formats.log_writer import LogWriter, NoLog, Position
+from zogx._formats.state_dict import Header
+from zogx._kernels.operators import step_seeds
+from zogx._members.copied import CopyingEvaluator
+from zogx._members.evaluator import Draw
+from zogx._members.on_read import OnReadEvaluator
+from zogx._members.population import Population
+from zogx._optim import losses, mistakes
+from zogx._optim.parameters import ParamGroups, all_of, trained_groups
+from zogx._optim.workers import GroupOfWorkers, OneWorker, OtherWorkerError
+from zogx._search import shaping
+from zogx._search.low_rank import directions_for
+from zogx._search.options import Options
+from zogx._search.resolution import ResolutionCheck
+from zogx._update.fused import FusedUpdate, State
+from zogx._update.rules import Rule
+
+EVALUATORS = {"copy": CopyingEvaluator, "inference": OnReadEvaluator}
+KEYWORDS = {*Options.__annotations__, "seed", "memory", "parallel", "process_group", "log"}
+
+
+class Run:
+    def __init__(
+        self,
+        rule: type[Rule],
+        header: Header,
+        param_groups: ParamGroups,
+        memory: str,
+        parallel: str,
+        process_group: Any = None,
+        log: Any = None,
+    ) -> None:
+        self._rule, self._options, self._steps = rule, header.options, header.step
+        self._given = {"memory": memory, "parallel": parallel}
+        self._given |= {"process_group": process_group, "log": log}
+        self.evaluator = EVALUATORS[checks.choice("memory", memory, EVALUATORS)]()
+        checks.choice("parallel", parallel, ("members", "data"))
+        writer = NoLog() if log is None else LogWriter(log)
+        self._workers = OneWorker()
+        if process_group is not None:
+            self._workers = GroupOfWorkers(process_group, parallel, all_of(param_groups))
+        self._seed, self._logs = self._workers.from_first(header.seed, log is not None)
+        self.log = writer if self._workers.rank == 0 else NoLog()
+
+        self._population: Population | None = None
+        self._told: list[Any] = []  # tell's losses, on their way through step
+        self._resolution = ResolutionCheck()
+        self._check_backward = mistakes.BackwardCheck()
+        self._check_offload = mistakes.OffloadCheck()
+        self.start_over(param_groups)
+
+    @property
+    def header(self) -> Header:
+        return Header(self._rule.name, self._seed, self._steps, self._options)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {**vars(self._options), "seed": self._seed, **self._given}
+
+    def resume(self, header: Header, param_groups: ParamGroups) -> None:
+        _, self._seed, self._steps, self._options = header
+        self.log.resume()
+        self.start_over(param_groups)
+
+    def start_over(self, param_groups: ParamGroups) -> None:
+        """The parameters or the settings are new, so what was checked of them no longer holds."""
+        self._discard_population()
+        self._workers.reset()
+        self._check_resolution(param_groups, on_gpu=True)  # now, so that no step waits for a GPU
+
+    def ask(self, param_groups: ParamGroups) -> Population:
+        with self.evaluator.lock:
+            if self._population is None or self.evaluator.draw is None:
+                with self._failing_together():
+                    draw = self.evaluator.draw = self.evaluator.draw or self._draw(param_groups)
+                self._population = Population(draw, self.evaluator, self._member_failed)
+            return self._population
+
+    @property
+    def is_told(self) -> bool:
+        return bool(self._told)
+
+    def tell(self, told: Any, step: Callable[[None], Tensor]) -> Tensor:
+        """It goes through the optimizer's own step, which hooks and schedulers watch."""
+        with self.evaluator.lock:
+            try:
+                self._told = [told]
+                return step(None)
+            finally:
+                self._told = []
+
+    def step(self, param_groups: ParamGroups, state: State, closure: Any) -> Tensor:
+        """Runs under shelter from Ctrl-C, which only the closure and `exposed` let in."""
+        evaluator, options = self.evaluator, self._options
+        with evaluator.lock:
+            told, self._told, asked = self._told, [], evaluator.draw
+            evaluator.occupy("tell()" if told else "step()")
+        try:
+            with self._failing_together():
+                _check_call(closure, bool(told), bool(asked))
+                draw = evaluator.draw = asked or self._draw(param_groups)
+                rules = [self._rule(group) for group in param_groups]
+                position = Position(self._rule.name, self._seed, self._steps)
+                self.log.prepare(position, draw.params, partial(_layout, param_groups, draw), state)
+
+                own = (
+                    losses.all_losses(*told, draw.local) if told else self._evaluate(draw, closure)
+                )
+                update = FusedUpdate(
+                    draw.directions, draw.groups, rules, state, evaluator.originals
+                )
+                interrupts.exposed()
+
+            settings = partial(_settings, draw, rules)
+            leaves = [group.leaves for group in draw.groups]
+            every = self._workers.losses(own, draw.members, lambda: (position, settings(), leaves))
+            weighed = self._weigh(every, update.slope_limit(options.num_samples))
+            mean = weighed.mean if own.is_cpu else weighed.mean.to(own.device, non_blocking=True)
+
+            with self._workers.all_or_none() if self._logs else contextlib.nullcontext():
+                update.take(weighed.slopes, weighed.kept)
+                self.log.record(settings, weighed)
+
+            update.apply()
+            evaluator.forget()
+            self._steps, asked = self._steps + 1, None
+            self.log.updated()
+            return mean
+        finally:
+            if not asked:
+                self._discard_population()
+            evaluator.leave()
+
+    def _draw(self, param_groups: ParamGroups) -> Draw:
+        params, options, members = all_of(param_groups), self._options, self._options.members
+        for group in param_groups:
+            for name in KEYWORDS.intersection(group):
+                mistakes.refuse_ignored(name, group[name], self.keywords)
+        self._workers.agree((self.header, self._given["parallel"]), params, members)
+        groups = trained_groups(param_groups)
+        self._check_offload(groups)
+        self._check_resolution(param_groups, on_gpu=False)
+        seed, torch_seed = step_seeds(self._seed, self._steps, self._workers.stream)
+        directions = directions_for(options.estimator, seed, options.distribution, options.low_rank)
+        return Draw(params, groups, directions, members, self._workers.local(members), torch_seed)
+
+    def _evaluate(self, draw: Draw, closure: Callable[[], Any]) -> Tensor:
+        """The last member may stay in the parameters, since the update writes over it."""
+        self.evaluator.prepare(draw.groups)
+        evaluate, found = partial(interrupts.exposed, closure), []
+        with torch.no_grad():
+            for member in draw.local:
+                with self.evaluator.showing(draw, member):
+                    loss = (
+                        evaluate() if found else self._check_backward.around(evaluate, draw.groups)
+                    )
+                    found.append(losses.one_loss(loss))
+        return losses.joined(found)
+
+    def _weigh(self, every: Tensor, limit: float) -> shaping.Weighed:
+        raises = self._options.nonfinite == "raise"
+        if (raises or self._logs) and not every.is_cpu:
+            every = every.cpu()  # the step's one wait for a GPU
+        weighed = shaping.weigh(every, self._options, limit)
+        if raises and not weighed.kept:
+            losses.refuse(every)
+        return weighed
+
+    @contextlib.contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        try:
+            yield
+        except OtherWorkerError:
+            raise
+        except BaseException:
+            self._workers.fail()
+            raise
+
+    def _member_failed(self) -> None:
+        # With "skip" or "worst", the caller may catch the error and tell a NaN for that member.
+        if self._options.nonfinite == "raise":
+            self._workers.fail()
+
+    def _discard_population(self) -> None:
+        self.evaluator.draw = self._population = None
+
+    def _check_resolution(self, param_groups: ParamGroups, on_gpu: bool) -> None:
+        if self._resolution.is_due(min(float(group["sigma"]) for group in param_groups)):
+            pairs = [(p, float(g["sigma"])) for g in param_groups for p in g["params"]]
+            pairs = [pair for pair in pairs if pair[0].requires_grad]
+            if any(param.is_cuda for param, _ in pairs) == on_gpu:
+                self._resolution(pairs)
+
+
+def _check_call(closure: Any, told: bool, asked: bool) -> None:
+    if told and not asked:
+        raise RuntimeError("tell() needs an ask() first, and each ask() takes one tell()")
+    if not told and not callable(closure):
+        raise TypeError(
+            f"step() needs a function that returns the loss, not {checks.describe(closure)}; for"
+            " losses that you have already, use ask() and tell()"
+        )
+
+
+def _settings(draw: Draw, rules: list[Rule]) -> list[dict[str, Any]]:
+    """As they are now, but with the sigma that the members were made with."""
+    pairs = zip(draw.groups, rules)
+    return [{**vars(rule), "sigma": group.sigma} for group, rule in pairs]
+
+
+def _layout(param_groups: ParamGroups, draw: Draw) -> Layout:
+    trained = {leaf for group in draw.groups for leaf in group.leaves}
+    frozen = [leaf for leaf in range(len(draw.params)) if leaf not in trained]
+    sizes = [len(group["params"]) for group in param_groups]
+    return Layout(sizes, frozen, draw.directions.distribution, draw.directions.low_rank or None)
