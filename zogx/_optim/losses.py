@@ -1,21 +1,21 @@
-"""Losses as users give them, into fp64 tensors, and the check that they are finite."""
+"""Losses as users give them, into tensors, and the error for those that give no step."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from zogx import _checks
+from zogx._base import checks
 
 
 def one_loss(loss: Any, name: str = "the closure's loss") -> Tensor | float:
     """A copy, since the loss may be a view of memory that the next member reuses."""
     if not isinstance(loss, Tensor):
-        return _checks.real(name, loss.item() if getattr(loss, "size", None) == 1 else loss)
+        return checks.real(name, loss.item() if getattr(loss, "size", None) == 1 else loss)
     if loss.numel() != 1 or loss.is_complex():
-        raise ValueError(f"{name} is {_checks.describe(loss)}; reduce it to one real number")
+        raise ValueError(f"{name} is {checks.describe(loss)}; reduce it to one real number")
     return (
         float(loss.item()) if loss.is_cpu else loss.detach().to(torch.float64, copy=True).view(())
     )
@@ -41,7 +41,7 @@ def all_losses(losses: Any, local: range) -> Tensor:
     elif not isinstance(losses, Tensor):
         if not hasattr(losses, "tolist"):
             raise TypeError(
-                f"losses must be a tensor, an array or a list, but is {_checks.describe(losses)}"
+                f"losses must be a tensor, an array or a list, but is {checks.describe(losses)}"
             )
         losses = torch.tensor(losses.tolist(), dtype=torch.float64, device="cpu")
     if losses.shape != (len(local),) or losses.is_complex():
@@ -49,13 +49,17 @@ def all_losses(losses: Any, local: range) -> Tensor:
             f"tell() needs {len(local)} real losses, one for each member of population.local, but"
             f" got shape {list(losses.shape)} of {losses.dtype}"
         )
-    return losses.detach()
+    return losses.detach() if losses.requires_grad else losses
 
 
-def refuse_nonfinite(losses: Tensor) -> None:
+def refuse(losses: Tensor) -> NoReturn:
     if bad := (~losses.isfinite()).nonzero().flatten().tolist():
         raise ValueError(
             f"{len(bad)} of {len(losses)} losses are not finite: member {bad[0]}'s is"
             f" {losses[bad[0]].item()}. Nothing has changed. Mend the objective, or pass"
             " nonfinite='skip' or nonfinite='worst'."
         )
+    raise ValueError(
+        f"losses up to {losses.abs().max().item():g} give an estimate that would overflow. Nothing"
+        " has changed. Scale the losses down, or pass shaping='rank'."
+    )

@@ -1,0 +1,201 @@
+"""Writes an optimizer's log, and keeps it in step with the weights."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from zogx._base import checks
+from zogx._formats import framing, schema
+from zogx._formats import log as records
+from zogx._formats.edits import Edits
+from zogx._formats.fingerprint import describe, fingerprint
+from zogx._search.shaping import Weighed
+
+
+class Position(NamedTuple):
+    """Where a run stands. The names are those of the log's first record."""
+
+    optimizer: str
+    seed: int
+    step: int
+
+
+class _ForeignWriteError(RuntimeError):
+    pass
+
+
+class NoLog:
+    """The steps in a log's life, for an optimizer that has none."""
+
+    def resume(self) -> None:
+        """A state dict was loaded."""
+
+    def prepare(
+        self,
+        position: Position,
+        params: list[Tensor],
+        layout: Callable[[], records.Layout],
+        state: Mapping[Tensor, Mapping[str, Any]],
+    ) -> None:
+        """Before a step, while the parameters hold their own values. It writes nothing."""
+
+    def record(self, groups: Callable[[], list[dict[str, Any]]], weighed: Weighed) -> None:
+        """Writes the step, with the groups' settings."""
+
+    def updated(self) -> None:
+        """The parameters hold the step's result."""
+
+    def mark(self, params: list[Tensor]) -> None:
+        """A state dict is being saved."""
+
+
+class LogWriter(NoLog):
+    """Nothing is written before the first step, so that a refused log is never touched."""
+
+    def __init__(self, path: Any) -> None:
+        if not isinstance(path, (str, os.PathLike)):
+            raise TypeError(f"log must be a path, but is {checks.describe(path)}")
+        self._path = Path(path).absolute()
+        self._resumed = False
+        self._attached = False  # the log's last record is the run's present state
+        self._size, self._tail = 0, b""  # of the file's sound part
+        self._torn = False
+        self._layout: records.Layout | None = None
+        self._settings: list[float] = []
+        self._waiting: list[bytes] = []  # to be written with the next step
+        self._edits = Edits()
+
+    def resume(self) -> None:
+        self._resumed, self._attached, self._edits = True, False, Edits()
+
+    def prepare(
+        self,
+        position: Position,
+        params: list[Tensor],
+        layout: Callable[[], records.Layout],
+        state: Mapping[Tensor, Mapping[str, Any]],
+    ) -> None:
+        self._waiting, self._next_layout, start = [], layout(), {}
+        self._optimizer = position.optimizer
+        if not self._attached and self._path.exists() and self._path.stat().st_size:
+            self._rewind(position, params)
+        elif not self._attached:
+            self._begin(state)
+            start = position._asdict()
+        if self._edits.found(params):
+            warnings.warn(
+                f"something other than the optimizer edited the parameters before step"
+                f" {position.step + 1}, so {self._path} cannot be replayed past that point. Keep"
+                " checkpoints of this run, or leave out the edit.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            self._waiting.append(self._mark_of(params))  # at which replay will stop
+        if self._next_layout != self._layout:
+            added = params[sum(self._layout.groups) if self._layout else 0 :]
+            fields = {**start, **self._next_layout._asdict(), "added": list(map(describe, added))}
+            self._waiting.append(records.note("layout", **fields, fingerprint=fingerprint(added)))
+
+    def record(self, groups: Callable[[], list[dict[str, Any]]], weighed: Weighed) -> None:
+        settings = records.flat_settings(self._optimizer, groups())
+        before = self._settings if self._layout == self._next_layout else []
+        slopes = weighed.slopes.tolist() if weighed.kept else []
+        self._append([*self._waiting, records.step(before, settings, slopes)])
+        self._attached, self._layout, self._settings = True, self._next_layout, settings
+
+    def updated(self) -> None:
+        self._edits.note()
+
+    def mark(self, params: list[Tensor]) -> None:
+        try:
+            if self._attached:
+                self._append([self._mark_of(params)], durable=True)
+        except (OSError, _ForeignWriteError) as error:
+            warnings.warn(
+                f"this state dict is whole, but the log did not take its checkpoint: {error}. To"
+                " resume from it, leave out log=.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _mark_of(self, params: list[Tensor]) -> bytes:
+        known = params[: sum(self._layout.groups) if self._layout else 0]
+        return records.note("mark", fingerprint=fingerprint(known))
+
+    def _begin(self, state: Mapping[Tensor, Mapping[str, Any]]) -> None:
+        moments = schema.MOMENTS[self._optimizer]
+        if any(name in entry for entry in state.values() for name in moments):
+            raise FileNotFoundError(
+                f"there is no log at {self._path}, and a new one could not replay this resumed"
+                " optimizer's moments; give the log that the run began with, or none"
+            )
+        self._size, self._tail, self._torn, self._layout = 0, b"", False, None
+
+    def _rewind(self, position: Position, params: list[Tensor]) -> None:
+        optimizer, seed, step = position
+        if not self._resumed:
+            raise FileExistsError(
+                f"the log {self._path} exists, and is never overwritten; load the state dict of its"
+                " run to resume it, or choose another path"
+            )
+        log = records.read(self._path)
+        digests: dict[int, str] = {}
+        for entry in reversed(
+            log.entries if (log.optimizer, log.seed) == (optimizer, seed) else []
+        ):
+            is_mark = entry.fingerprint and (entry.added is None or entry.parent is None)
+            if is_mark and entry.step == step:
+                count = sum(entry.layout.groups)
+                if count not in digests:
+                    digests[count] = fingerprint(params[:count])
+                if entry.fingerprint == digests[count]:
+                    break
+        else:
+            raise ValueError(
+                f"{self._path} has no checkpoint of this run at step {step} with these weights;"
+                " load the weights that were saved with the state dict, and give that run's log"
+            )
+        self._size, self._tail, self._torn = len(log.sound), log.sound[-4:], log.torn
+        self._layout, self._settings = entry.layout, entry.settings
+        if entry is not log.entries[-1]:
+            self._waiting.append(records.note("rewind", to=entry.number))
+
+    def _append(self, payloads: list[bytes], durable: bool = False) -> None:
+        """All of them, or none."""
+        data = b"" if self._size else framing.HEADER
+        for payload in payloads:
+            data += framing.frame(data or self._tail, payload)
+        if self._size and not self._path.exists():
+            raise FileNotFoundError(
+                f"the log {self._path} is gone; put it back, or load this optimizer's state dict"
+                " into one without a log"
+            )
+        with open(self._path, "r+b" if self._size else "ab", buffering=0) as file:
+            if self._torn:
+                file.truncate(self._size)
+            if file.seek(0, os.SEEK_END) != self._size:
+                raise _ForeignWriteError(
+                    f"something else has written to {self._path}; give each run its own log"
+                )
+            try:
+                self._torn, done = True, 0
+                while done < len(data):
+                    done += file.write(data[done:])
+                if durable:
+                    os.fsync(file.fileno())
+            except OSError as error:
+                with contextlib.suppress(OSError):
+                    file.truncate(self._size)
+                raise OSError(
+                    error.errno,
+                    f"{error.strerror} while writing the log {self._path}. It and the weights are"
+                    " as they were: make room, and try again.",
+                ) from None
+        self._size, self._tail, self._torn = self._size + len(data), data[-4:], False

@@ -1,0 +1,145 @@
+"""The members of one step."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zogx._base import checks, interrupts, torch_private
+from zogx._base.tensors import values_of
+from zogx._members import vmapped
+from zogx._members.evaluator import Draw, Evaluator
+from zogx._members.scratch import Lease
+
+
+class Population:
+    """What ``ask`` returns: a recipe for the members, which holds none of them.
+
+    ``len(population)`` is their number. It is valid until its ``tell``.
+
+    Attributes:
+        seed: The step's seed. Direction k is ``sample=k`` of it.
+        local: This rank's ``range`` of members, whose losses ``tell`` takes.
+
+    Example:
+        >>> x = torch.nn.Parameter(torch.zeros(3))
+        >>> population = zogx.optim.SGD([x], lr=0.1, sigma=0.5, num_samples=2).ask()
+        >>> last = zogx.perturb(x, population.seed, -0.5, sample=1)
+        >>> len(population), torch.equal(population.stack()[0][3], last)
+        (4, True)
+    """
+
+    def __init__(self, draw: Draw, evaluator: Evaluator, on_error: Callable[[], None]) -> None:
+        self.seed = draw.directions.seed
+        self.local = draw.local
+        self._draw, self._evaluator, self._on_error = draw, evaluator, on_error
+
+    def __len__(self) -> int:
+        return self._draw.members
+
+    def member(self, i: int) -> interrupts.Block:
+        """A block in which the model computes with member ``i``'s weights.
+
+        The weights come back to the bit, whatever happens inside. Torch's generators are seeded
+        alike for all members of a step, and are restored too.
+
+        Example:
+            >>> x = torch.nn.Parameter(torch.zeros(1))
+            >>> optimizer = zogx.optim.SGD([x], lr=0.1, sigma=0.5, distribution="rademacher")
+            >>> with optimizer.ask().member(0):
+            ...     x.abs().item()
+            0.5
+        """
+        return interrupts.Block(self._member(i))
+
+    @contextlib.contextmanager
+    def _member(self, i: int) -> Iterator[None]:
+        self._evaluator.occupy("member()", self._draw)
+        try:
+            if not 0 <= (i := checks.integer("i", i, -(1 << 63))) < len(self):
+                raise IndexError(f"there is no member {i}; they are numbered 0 to {len(self) - 1}")
+            self._evaluator.prepare(self._draw.groups)
+            with self._evaluator.showing(self._draw, i):
+                yield
+        except Exception:
+            self._on_error()
+            raise
+        finally:
+            self._evaluator.leave()
+
+    def stack(self, start: int = 0, stop: int | None = None) -> list[Tensor]:
+        """Returns the members from ``start`` to ``stop``: for each parameter, along a new axis 0.
+
+        Frozen parameters come as expanded views.
+
+        Example:
+            >>> layer = torch.nn.Linear(3, 2)
+            >>> population = zogx.optim.SGD(layer.parameters(), 0.1, sigma=0.1, num_samples=4).ask()
+            >>> [list(tensor.shape) for tensor in population.stack(2, 7)]
+            [[5, 2, 3], [5, 2]]
+        """
+        draw = self._draw
+        with self._evaluator.lock:
+            self._evaluator.check("stack()", draw)
+            members = self._range(start, stop)
+            out = vmapped.stack(draw.directions, draw.groups, members, Lease([]))
+        return [
+            out[leaf] if leaf in out else values_of(param).expand(len(members), *param.shape)
+            for leaf, param in enumerate(draw.params)
+        ]
+
+    @torch_private.uncompiled
+    def call(
+        self,
+        model: nn.Module,
+        args: Any,
+        kwargs: dict[str, Any] | None = None,
+        *,
+        shared: bool = False,
+        start: int = 0,
+        stop: int | None = None,
+        chunk_size: int | None = None,
+    ) -> Any:
+        """Runs ``model`` for many members at once, under ``torch.vmap`` and without gradients.
+
+        Returns the output pytree with the members on axis 0. The noise is drawn again at each
+        call, so for a full-rank rollout of many steps, use :meth:`stack` once instead.
+
+        Args:
+            args, kwargs: As for ``torch.func.functional_call``. Each tensor has one entry on axis
+                0 for each member from ``start`` to ``stop``.
+            shared: All members get the same inputs, which have no such axis.
+            chunk_size: So many members at a time. By default, as many as keep their noise and
+                their widest layer's output under about 64 MB on the CPU, or 1 GB on a GPU.
+
+        Example:
+            >>> layer = torch.nn.Linear(3, 2)
+            >>> population = zogx.optim.SGD(layer.parameters(), 0.1, sigma=0.1, num_samples=4).ask()
+            >>> population.call(layer, torch.ones(5, 3), shared=True).shape
+            torch.Size([8, 5, 2])
+        """
+
+        def run() -> Any:
+            with self._evaluator.lock, torch.no_grad():
+                self._evaluator.check("call()", self._draw)
+                members = self._range(start, stop)
+                size = checks.optional_count("chunk_size", chunk_size)
+                inputs = vmapped.Inputs(args, kwargs, len(members), checks.flag("shared", shared))
+                scratch = self._evaluator.scratch
+                return vmapped.call(model, inputs, self._draw, members, size, scratch)
+
+        return interrupts.sheltered(run)
+
+    def _range(self, start: int, stop: int | None) -> range:
+        start = checks.integer("start", start)
+        stop = len(self) if stop is None else checks.integer("stop", stop)
+        if not start <= stop <= len(self):
+            raise ValueError(
+                f"start is {start} and stop is {stop}; they must be in order, and at most"
+                f" {len(self)}, the number of members"
+            )
+        return range(start, stop)

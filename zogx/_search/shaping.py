@@ -1,0 +1,34 @@
+"""From the members' losses to the directions' slopes, with the same bits on every device."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from zogx._kernels import operators
+from zogx._search.options import Options
+
+
+class Weighed(NamedTuple):
+    """All are fp64 tensors on the losses' device, so nothing waits for a GPU."""
+
+    slopes: Tensor  # each direction's coefficient times sigma
+    kept: Tensor  # the number of directions left, and 0 if the step must not be taken
+    mean: Tensor  # of the finite losses
+
+
+def weigh(losses: Tensor, options: Options, limit: float) -> Weighed:
+    """A slope that reaches `limit` would overflow the update, so no direction is kept then."""
+    method = options.estimator
+    weighed = operators.weigh(
+        losses,
+        baseline=method.baseline,
+        sides=method.sides,
+        maximize=options.maximize,
+        nonfinite=options.nonfinite,
+        top=options.top,
+        shaping=options.shaping,
+        limit=limit,
+    )
+    return Weighed(*weighed)
