@@ -6,14 +6,17 @@ reaches for one.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C import _functorch
+from torch._functorch import pyfunctorch
+from torch._subclasses import fake_tensor
 from torch.utils import _python_dispatch, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -26,6 +29,11 @@ outside_transforms = torch._C._DisableFuncTorch
 
 # One launch for a whole list of tensors, where a loop over copy_ takes one for each.
 copy_all = torch._foreach_copy_
+add_all = torch._foreach_add_
+
+# Many tensors to one vector and back, without a Python call for each tensor's view.
+join_dense = torch._C._nn.flatten_dense_tensors
+split_dense = torch._C._nn.unflatten_dense_tensors
 
 # Only this mode sees the operators that C++ calls, as in TorchScript and in fused layers.
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -39,6 +47,69 @@ make_wrapper = Tensor._make_wrapper_subclass
 
 # vmap has no public way to reach all members' values, or to add a rule for torch's own operators.
 functorch = _functorch
+unwrap_batched = _functorch._unwrap_batched
+add_batch_axis = _functorch._add_batch_dim
+outside_innermost_transform = pyfunctorch.temporarily_pop_interpreter_stack
+TRANSFORM_ENTRY_KEY = "FuncTorchDynamicLayerFrontMode"  # where an operator enters that transform
+
+# functionalize wraps a function's arguments, and has no way to wrap a tensor that it holds.
+wrap_functional = _functorch._wrap_functional_tensor
+
+# Tells apart the backward passes that share a graph. A node is not told which one runs it.
+backward_pass_id = torch._C._current_graph_task_id
+
+# Meta tensors also compute nothing, but only these make torch pick a real device's kernels.
+FakeTensorMode = fake_tensor.FakeTensorMode
+NEEDS_DATA = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+
+
+def batch_norm_that_declares_its_writes(*args: Any) -> Any:
+    """As aten.native_batch_norm, whose schema hides that it writes the running statistics."""
+    if args[3] is None:
+        return torch.ops.aten._native_batch_norm_legit.no_stats(*args[:3], *args[5:])
+    return torch.ops.aten._native_batch_norm_legit.default(*args)
+
+
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """The public `flags` reads and sets every flag, which fails on some precision settings.
+
+    Assigning to `enabled` fails too, after `torch.backends.disable_global_flags()`.
+    """
+    enabled = torch.backends.cudnn.enabled
+    try:
+        torch._C._set_cudnn_enabled(False)
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(enabled)
+
+
+def parameter_table(module: nn.Module) -> Any:
+    """Maps names to a module's own parameters. An entry may be replaced by any tensor.
+
+    `functional_call` does that too, but it runs the module's hooks, refuses a scripted module, and
+    can be interrupted while it puts the parameters back.
+    """
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> Any:
+    """Likewise for its buffers. `named_buffers` leaves out those that are None."""
+    return module._buffers
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Hooks can be registered and removed in public, but not listed."""
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def run_pre_hooks(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Runs a module's own forward pre-hooks. Calling the module would run its other hooks too."""
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if key in module._forward_pre_hooks_with_kwargs:
+            args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+        elif (result := hook(module, args)) is not None:
+            args = result if isinstance(result, tuple) else (result,)
 
 
 def uncompiled(function: Function) -> Function:
@@ -81,6 +152,11 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
     """The positions and names of what an operator writes to. Only its schema says."""
     arguments = enumerate(operator._schema.arguments)
     return [(i, a.name) for i, a in arguments if a.alias_info is not None and a.alias_info.is_write]
+
+
+def argument_defaults(operator: Any) -> dict[str, Any]:
+    """Each of an operator's arguments in order, with its default. Only its schema says."""
+    return {argument.name: argument.default_value for argument in operator._schema.arguments}
 
 
 def is_called_by_distributed_checkpoint() -> bool:

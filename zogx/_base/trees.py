@@ -10,28 +10,28 @@ import torch
 from zogx._base.torch_private import pytree
 
 Rebuild = Callable[[list[Any]], Any]
-_PLAIN = {torch.Tensor, torch.nn.Parameter}
+_LEAF_TYPES = {torch.Tensor, torch.nn.Parameter, float, int, bool, str, type(None)}
 
 
 def _only(leaves: list[Any]) -> Any:
     return leaves[0]
 
 
-def _are_tensors(values: Any) -> bool:
+def _are_leaves(values: Any) -> bool:
     if torch.compiler.is_compiling():
         return all(isinstance(value, torch.Tensor) for value in values)
-    return _PLAIN.issuperset(map(type, values))
+    return _LEAF_TYPES.issuperset(map(type, values))
 
 
 def flatten(tree: Any) -> tuple[list[Any], Rebuild]:
     """The leaves in order, dicts in that of insertion, and what puts others in their place."""
     kind = type(tree)
     if kind is list or kind is tuple:
-        if _are_tensors(tree):
+        if _are_leaves(tree):
             return list(tree), kind
     elif isinstance(tree, torch.Tensor):
         return [tree], _only
-    elif kind is dict and _are_tensors(tree.values()):
+    elif kind is dict and _are_leaves(tree.values()):
         keys = list(tree)
         return list(tree.values()), lambda leaves: dict(zip(keys, leaves))
     leaves, spec = pytree.tree_flatten(tree)

@@ -17,12 +17,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import _functorch
-from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 
 from zogx._base import random_state, torch_private
 
-_KEY = "FuncTorchDynamicLayerFrontMode"  # where an operator enters the innermost transform
 _MAX_BATCH = 65535  # fused attention puts the batch on an axis of CUDA's grid
 
 # The level of the vmap that `over_members` is running on this thread, or 0.
@@ -38,7 +35,7 @@ def over_members(function: Callable[..., Any], *inputs: Any) -> Any:
     _register_rules()
 
     def with_rules(*member: Any) -> Any:
-        token = _level.set(_functorch.current_level())
+        token = _level.set(torch_private.functorch.current_level())
         try:
             return function(*member)
         finally:
@@ -66,22 +63,22 @@ def _register_rules() -> None:
 
 def _register(library: torch.library.Library, operator: Any, rule: Callable[..., Any]) -> None:
     """The rule runs outside of the vmap, where torch's operators pick their eager kernels."""
-    original = torch.library.get_kernel(operator, _KEY)
+    original = torch.library.get_kernel(operator, torch_private.TRANSFORM_ENTRY_KEY)
 
     @torch_private.uncompiled
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         level = _level.get()
-        if level != _functorch.maybe_current_level() or not _on_gpu(args[0]):
+        if level != torch_private.functorch.maybe_current_level() or not _on_gpu(args[0]):
             return original.call_boxed(keys, *args, **kwargs)
-        with temporarily_pop_interpreter_stack():
+        with torch_private.outside_innermost_transform():
             return rule(level, *args, **kwargs)
 
-    library.impl(operator, kernel, _KEY, with_keyset=True)
+    library.impl(operator, kernel, torch_private.TRANSFORM_ENTRY_KEY, with_keyset=True)
 
 
 def _members_of(tensor: Tensor, level: int) -> Tensor | None:
     """Every member's value along axis 0, or None if they share one."""
-    plain, axis = _functorch._unwrap_batched(tensor, level)
+    plain, axis = torch_private.unwrap_batched(tensor, level)
     return None if axis is None else plain.movedim(axis, 0)
 
 
@@ -94,7 +91,7 @@ def _dropout(level: int, input: Tensor, p: float, train: bool | None) -> tuple[T
     dense = torch.empty_like(members, device="meta").stride() == members.stride()
     _, mask = torch.native_dropout(members[0].clone() if dense else members[0], p, train)
     scale = 1.0 if train is False or p == 1 else 1 / (1 - p)
-    return _functorch._add_batch_dim((members * mask).mul_(scale), 0, level), mask
+    return torch_private.add_batch_axis((members * mask).mul_(scale), 0, level), mask
 
 
 def _attention(
@@ -120,7 +117,7 @@ def _attention(
         for operand, members in zip(operands, own)
     ]
     output = _one_by_one(attend, stacks) if dropout_p else _as_one_batch(attend, stacks)
-    return _functorch._add_batch_dim(output, 0, level)
+    return torch_private.add_batch_axis(output, 0, level)
 
 
 def _one_by_one(attend: Callable[..., Tensor], stacks: list[Tensor]) -> Tensor:

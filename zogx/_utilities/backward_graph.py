@@ -79,7 +79,7 @@ def make_backward_graph(
 
 def _simplify(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
-        if not isinstance(node.target, torch._ops.OpOverload):
+        if not hasattr(node.target, "overloadpacket"):
             continue
         name = node.target.overloadpacket.__name__
         if name in ("view", "_unsafe_view") and not isinstance(node.args[1], torch.dtype):

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from zogx._base import torch_private
+
 
 def _tensors(name: str, values: Tensor | Iterable[Tensor]) -> list[Tensor]:
     tensors = [values] if isinstance(values, Tensor) else list(values)
@@ -25,7 +27,7 @@ def _parameters(module: nn.Module) -> list[Tensor]:
 
 def _join(tensors: list[Tensor]) -> Tensor:
     if len(tensors) > 1:
-        return torch._C._nn.flatten_dense_tensors(tensors)
+        return torch_private.join_dense(tensors)
     return tensors[0].reshape(-1).clone() if tensors else torch.empty(0)
 
 
@@ -102,7 +104,7 @@ def _split(module: nn.Module, name: str, flat: Tensor) -> tuple[list[Tensor], li
     memory = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
     if any(map(memory.__contains__, map(Tensor.data_ptr, params))):
         flat = flat.clone()
-    parts = list(torch._C._nn.unflatten_dense_tensors(flat, params))
+    parts = list(torch_private.split_dense(flat, params))
     if {param.device for param in params} != {flat.device}:
         parts = [part.to(param.device) for part, param in zip(parts, params)]
     return params, parts
@@ -120,7 +122,7 @@ def set_flat_params(parameterized_fun: nn.Module, flat: Tensor) -> None:
     """
     params, parts = _split(parameterized_fun, "flat", flat)
     if params:
-        torch._foreach_copy_(params, parts)
+        torch_private.copy_all(params, parts)
 
 
 @torch.no_grad()
@@ -135,7 +137,7 @@ def apply_update(parameterized_fun: nn.Module, update: Tensor) -> None:
     """
     params, parts = _split(parameterized_fun, "update", update)
     if params:
-        torch._foreach_add_(params, parts)
+        torch_private.add_all(params, parts)
 
 
 def get_device() -> torch.device:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
+
+from zogx._base.torch_private import pytree
 
 Hook = Callable[[Any], "Tensor | None"]
 
@@ -67,7 +68,7 @@ def _init(params: Any) -> tuple[()]:
 def _update(
     hook: Hook, updates: Any, state: Any, *, params: Any = None, inplace: bool = True
 ) -> tuple[Any, Any]:
-    for leaf in {id(leaf): leaf for leaf in _pytree.tree_leaves(updates)}.values():
+    for leaf in {id(leaf): leaf for leaf in pytree.tree_leaves(updates)}.values():
         if isinstance(leaf, Tensor) and leaf.requires_grad:
             leaf.register_hook(hook)
     return updates, state

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses import fake_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from zogx._base import torch_private
+from zogx._base.torch_private import pytree
 
 aten = torch.ops.aten
 
@@ -26,23 +26,20 @@ def trace_joint(
     try:
         try:
             return _trace(fn, inputs, devices, requires_grad, has_grad)
-        except RuntimeError as error:
-            if not ("meta" in str(error) and "cpu" in str(error)):
+        except RuntimeError:
+            if not any(x.is_meta for x in inputs):
                 raise
-        # The function holds real tensors, such as a module's weights, which meta ones cannot meet.
+        # The function may hold real tensors, such as parameters, which meta ones cannot meet.
         devices = [torch.device("cpu") if device.type == "meta" else device for device in devices]
         return _trace(fn, inputs, devices, requires_grad, has_grad)
-    except (
-        fake_tensor.DataDependentOutputException,
-        fake_tensor.DynamicOutputShapeException,
-    ) as error:
+    except torch_private.NEEDS_DATA as error:
         raise RuntimeError(
             f"fn branches on its data, or takes a shape from it ({error.func}), so no one graph is"
             " its backward; use torch.where or a mask instead"
         ) from error
 
 
-class _CopyOnWrite(TorchDispatchMode):
+class _CopyOnWrite(torch_private.DispatchMode):
     """Even among fake tensors, torch really adds a number to a real one, such as a counter."""
 
     def __init__(self) -> None:
@@ -51,15 +48,15 @@ class _CopyOnWrite(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         first: Any = args[0] if args else None
-        if func._schema.is_mutable and type(first) in (Tensor, torch.nn.Parameter):
+        if type(first) in (Tensor, torch.nn.Parameter) and torch_private.written_arguments(func):
             self._copies.setdefault(first, first.clone())
-        args = _pytree.tree_map_only(Tensor, lambda x: self._copies.get(x, x), args)
+        args = pytree.tree_map_only(Tensor, lambda x: self._copies.get(x, x), args)
         return func(*args, **(kwargs or {}))
 
 
 def _outputs(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
     with _CopyOnWrite():
-        outputs = _pytree.tree_leaves(fn(*(x.clone() for x in inputs)))  # it may write to them
+        outputs = pytree.tree_leaves(fn(*(x.clone() for x in inputs)))  # it may write to them
     if not all(isinstance(output, Tensor) for output in outputs):
         kinds = ", ".join(type(output).__name__ for output in outputs)
         raise TypeError(f"fn must return tensors only, but returned {kinds}")
@@ -95,8 +92,9 @@ def _trace(
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
-        torch.backends.cudnn.flags(enabled=False),  # its batch norm hides its writes as well
-        fake_tensor.FakeTensorMode(allow_non_fake_inputs=True),
+        torch.autograd.set_detect_anomaly(False),  # fake tensors have no values to check
+        torch_private.without_cudnn(),  # its batch norm does not declare its writes
+        torch_private.FakeTensorMode(allow_non_fake_inputs=True),
     ):
         inputs = [torch.empty(x.shape, dtype=x.dtype, device=d) for x, d in zip(examples, devices)]
         for x, flag in zip(inputs, requires_grad):
@@ -108,7 +106,7 @@ def _trace(
                 f" {len(outputs)} outputs"
             )
         values = inputs + [torch.empty(y.shape, dtype=y.dtype, device=y.device) for y in outputs]
-        honest = {aten.native_batch_norm.default: _batch_norm_that_declares_its_writes}
+        honest = {aten.native_batch_norm.default: torch_private.batch_norm_that_declares_its_writes}
         module = make_fx(joint, honest)(*values)
         _refuse_randomness(module.graph)
         _shield_constants(module)
@@ -117,18 +115,11 @@ def _trace(
     return pure, output_mask
 
 
-def _batch_norm_that_declares_its_writes(*args: Any) -> Any:
-    if args[3] is None:
-        return aten._native_batch_norm_legit.no_stats(*args[:3], *args[5:])
-    return aten._native_batch_norm_legit.default(*args)
-
-
 def _refuse_randomness(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
             continue
-        arguments = node.target._schema.arguments
-        given = {argument.name: argument.default_value for argument in arguments}
+        given = torch_private.argument_defaults(node.target)
         given |= dict(zip(given, node.args)) | node.kwargs
         switches = (given.get(name, 1) for name in ("dropout_p", "train", "training"))
         if not any(switch == 0 for switch in switches):
@@ -152,5 +143,5 @@ def _shield_constants(module: fx.GraphModule) -> None:
 
 
 def _functional_copy(tensor: Tensor) -> Tensor:
-    level = torch._C._functorch.current_level()
-    return torch._C._functorch._wrap_functional_tensor(tensor, level).clone()
+    level = torch_private.functorch.current_level()
+    return torch_private.wrap_functional(tensor, level).clone()
