@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import zogx
-from tests.helpers import assert_bits, randn, snapshot
+from tests.helpers import assert_bits, python, randn, snapshot
 
 
 def batch_norm(x, weight, bias, mean, variance):
@@ -152,3 +152,36 @@ def test_bad_arguments():
         zogx.make_backward_graph(torch.mul, [torch.ones(3), 2], [True, False], [True])
     with pytest.raises(ValueError, match="input_requires_grad has 2 flags"):
         zogx.make_backward_graph(torch.exp, [torch.ones(3)], [True, True], [True])
+
+
+def convolve_and_normalise(x, weight):
+    return F.batch_norm(F.conv1d(x, weight), None, None, training=True)
+
+
+GLOBAL_SETTINGS = {
+    "convolution precision": "torch.backends.cudnn.conv.fp32_precision = 'ieee'",
+    "matmul precision": "torch.backends.cuda.matmul.fp32_precision = 'tf32'",
+    "benchmark": "torch.backends.cudnn.benchmark = True",
+    "anomaly detection": "torch.autograd.set_detect_anomaly(True)",
+    "deterministic": "torch.use_deterministic_algorithms(True)",
+    "default dtype": "torch.set_default_dtype(torch.float64)",
+    "frozen flags": "torch.backends.disable_global_flags()",
+}
+
+
+def check_under_global_settings():
+    def settings():
+        cudnn = torch.backends.cudnn
+        return cudnn.enabled, cudnn.benchmark, cudnn.conv.fp32_precision, torch.is_anomaly_enabled()
+
+    for name, statement in GLOBAL_SETTINGS.items():
+        print(name, flush=True)
+        exec(statement)
+        inputs, before = [randn((4, 2, 5), "float64"), randn((3, 2, 2), "float64")], settings()
+        check(convolve_and_normalise, inputs, inputs, [True, True], [True])
+        assert settings() == before
+
+
+def test_torchs_global_settings_are_accepted_and_left_alone():
+    """In a process of its own, since some of them cannot be undone."""
+    python("-c", f"import {__name__} as tests; tests.check_under_global_settings()")

@@ -1,76 +1,89 @@
-"""A call's arguments, taken apart into tensors and a recipe that holds none of them."""
+"""A call's arguments, taken apart into tensors and a recipe that holds none of them.
+
+A *variable* is a tensor in `argnums` that needs a gradient. Only variables are perturbed.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch.autograd import forward_ad
 
+from zogx._autograd import containers, writes
 from zogx._base import checks, trees
 
 
 class Arguments:
-    """The tensors are the variables, which are perturbed, and then all others."""
+    """`split` lists the variables first, and then all other tensors."""
 
     def __init__(self) -> None:
         self.leaves: list[int] = []  # each variable's number in the stream
-        self._constants: list[Any] = []
-        # For each argument, where its leaves are among the tensors followed by the constants.
-        self._recipes: list[tuple[trees.Rebuild, list[int]]] = []
+        self.constants: list[Any] = []  # the leaves that are not tensors
+        self.watched: list[int] = []  # the constants that the function may write to, as arrays
+        # For each argument, what picks its leaves from the constants followed by the tensors.
+        self._recipes: list[tuple[trees.Rebuild, Callable[[list[Any]], list[Any]]]] = []
         self._keywords: list[str] = []
 
     @classmethod
     def split(
         cls, args: Sequence[Any], kwargs: dict[str, Any], argnums: Sequence[int]
     ) -> tuple[Arguments, list[Tensor]]:
-        self = cls()
+        self, chosen = cls(), set(argnums)
         self._keywords = list(kwargs)
-        flat = [trees.flatten(value) for value in (*args, *kwargs.values())]
+        flat = [
+            containers.flatten(value) if at in chosen else trees.flatten(value)
+            for at, value in enumerate((*args, *kwargs.values()))
+        ]
 
-        variables: list[Tensor] = []
-        place_of: dict[int, int] = {}
-        chosen = [leaf for at in argnums for leaf in flat[at][0] if isinstance(leaf, Tensor)]
-        for number, tensor in enumerate(chosen):
-            if id(tensor) not in place_of and _needs_gradient(tensor):
-                place_of[id(tensor)] = len(variables)
-                variables.append(tensor)
+        variables: dict[int, Tensor] = {}
+        candidates = [leaf for at in argnums for leaf in flat[at][0] if isinstance(leaf, Tensor)]
+        for number, tensor in enumerate(candidates):
+            if id(tensor) not in variables and _needs_gradient(tensor):
+                variables[id(tensor)] = tensor
                 self.leaves.append(number)
-        checks.kernel_operands("those that need a gradient", variables)
+        checks.kernel_operands("those that need a gradient", variables.values())
 
-        tensors = variables.copy()
-        for at, (leaves, rebuild) in enumerate(flat):
-            places = []
-            for leaf in leaves:
-                if at in argnums and id(leaf) in place_of:
-                    places.append(place_of[id(leaf)])
-                elif isinstance(leaf, Tensor):
-                    places.append(len(tensors))
-                    tensors.append(leaf)
-                else:
-                    self._constants.insert(0, leaf)
-                    places.append(-len(self._constants))
-            self._recipes.append((rebuild, places))
-        return self, tensors
+        # Outside of argnums, a variable is another tensor that is not perturbed.
+        keys = [
+            [id(leaf) if at in chosen and id(leaf) in variables else -id(leaf) for leaf in leaves]
+            for at, (leaves, _) in enumerate(flat)
+        ]
+        tensors, constants = variables, {}
+        for own_keys, (leaves, _) in zip(keys, flat):
+            for key, leaf in zip(own_keys, leaves):
+                if key < 0:
+                    (tensors if isinstance(leaf, Tensor) else constants)[key] = leaf
+        place_of = {key: place for place, key in enumerate((*constants, *tensors))}
+        for own_keys, (_, rebuild) in zip(keys, flat):
+            self._recipes.append((rebuild, _picker([place_of[key] for key in own_keys])))
+        self.constants = list(constants.values())
+        self.watched = [
+            place
+            for place, leaf in enumerate(self.constants)
+            if not isinstance(leaf, (int, float, str)) and writes.can_be_watched(leaf)
+        ]
+        return self, list(tensors.values())
 
-    def call(self, function: Any, tensors: Sequence[Tensor]) -> Any:
-        """Builds new containers each time, since the function may change them."""
-        pool = [*tensors, *self._constants]
-        values = [rebuild([pool[i] for i in places]) for rebuild, places in self._recipes]
+    def call(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
+        """Takes the tensors, then the watched constants. The containers are new each time."""
+        pool = [*self.constants, *values]
+        for place in reversed(self.watched):
+            pool[place] = pool.pop()
+        args = [rebuild(pick(pool)) for rebuild, pick in self._recipes]
         if not self._keywords:
-            return function(*values)
-        count = len(values) - len(self._keywords)
-        return function(*values[:count], **dict(zip(self._keywords, values[count:])))
+            return function(*args)
+        count = len(args) - len(self._keywords)
+        return function(*args[:count], **dict(zip(self._keywords, args[count:])))
 
 
-def wants_gradient(tensor: Tensor) -> bool:
-    """Whether it does at any level of torch.func's transforms, whose wrappers hide that."""
-    while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
-    return tensor.requires_grad
+def _picker(places: list[int]) -> Callable[[list[Any]], list[Any]]:
+    if places and places == list(range(places[0], places[0] + len(places))):
+        return operator.itemgetter(slice(places[0], places[-1] + 1))
+    return lambda pool: [pool[i] for i in places]
 
 
 def refuse_forward_mode(*_: Any) -> NoReturn:
@@ -81,6 +94,6 @@ def refuse_forward_mode(*_: Any) -> NoReturn:
 
 
 def _needs_gradient(tensor: Tensor) -> bool:
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+    if forward_ad.unpack_dual(tensor).tangent is not None:
         refuse_forward_mode()
-    return torch.is_grad_enabled() and wants_gradient(tensor)
+    return torch.is_grad_enabled() and containers.wants_gradient(tensor)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from zogx._autograd.arguments import Arguments
+from zogx._autograd.objective import Objective
 from zogx._autograd.points import Points, SampledPoints, StreamPoints
 from zogx._autograd.settings import Settings
-from zogx._base import checks, random_state, vmap
+from zogx._base import checks, interrupts, random_state, vmap
 from zogx._search.directions import Directions
 from zogx._search.resolution import ResolutionCheck
 
@@ -35,53 +35,63 @@ def as_value(output: Any, scalar: bool) -> Tensor:
     return output.detach().to(dtype, copy=True)
 
 
-class Estimate:
-    """It holds no argument's tensor: autograd keeps those, and checks that they do not change."""
+def rewound_if_interrupted(generators: list[torch.Generator], work: Callable[[], Any]) -> Any:
+    """So that the work can be done again after Ctrl-C, with the same result."""
+    random = random_state.RandomState(generators)
+    try:
+        result = work()
+        interrupts.exposed()
+    except (KeyboardInterrupt, SystemExit):
+        random.restore()
+        raise
+    return result
 
+
+class Estimate:
     def __init__(
-        self,
-        settings: Settings,
-        seed: int,
-        arguments: Arguments,
-        functions: tuple[Callable[..., Any], Callable[..., Any]],
-        resolution: ResolutionCheck,
+        self, settings: Settings, seed: int, objective: Objective, resolution: ResolutionCheck
     ) -> None:
         self.settings = settings
         self.seed = seed
-        self.arguments = arguments
-        self._original, self._repeat = functions
+        self.objective = objective
         self._resolution = resolution
 
     def value(self, tensors: Sequence[Tensor]) -> Tensor:
-        self._random = random_state.RandomState(random_state.generators_for(tensors))
+        """The caller is sheltered from Ctrl-C, as is that of `gradient`."""
         self._autocast = random_state.AutocastState()
-        output = self.arguments.call(self._original, [tensor.detach() for tensor in tensors])
+        output = self.objective.first(tensors)
         value = as_value(output, self.settings.scalar_output)
         self._shape = output.shape
         self._baseline = output.detach().clone() if self.settings.method.baseline else None
         return value
 
     def gradient(self, tensors: Sequence[Tensor], cotangent: Tensor) -> list[Tensor]:
-        settings, count = self.settings, len(self.arguments.leaves)
-        tensors = [tensor.detach() for tensor in tensors]
-        variables, others = tensors[:count], tensors[count:]
+        settings, leaves = self.settings, self.objective.leaves
+        values = self.objective.values(tensors)
+        variables = values[: len(leaves)]
         scale = settings.sigma * settings.spread
         if self._resolution.is_due(scale):
             self._resolution((variable, scale) for variable in variables)
-
-        points: Points
-        if isinstance(settings.source, str):
-            directions = Directions(settings.method, self.seed, settings.source)
-            points = StreamPoints(settings, variables, self.arguments.leaves, directions)
-        else:
-            points = SampledPoints(settings, variables, settings.source)
         cotangent = cotangent.detach().double()
-        with self._autocast.applied():
-            losses = self._losses(points, others, cotangent)
         incoming = cotangent if cotangent.ndim == 0 else cotangent.new_ones(())
-        return points.gradient(losses, incoming / (settings.sigma * settings.num_samples))
 
-    def _losses(self, points: Points, others: Sequence[Tensor], cotangent: Tensor) -> Tensor:
+        def estimate() -> list[Tensor]:
+            points: Points
+            if isinstance(settings.source, str):
+                directions = Directions(settings.method, self.seed, settings.source)
+                points = StreamPoints(settings, variables, leaves, directions)
+            else:
+                points = SampledPoints(settings, variables, settings.source)
+            with self._autocast.applied():
+                losses = self._losses(points, values[len(leaves) :], cotangent)
+            return points.gradient(losses, incoming / (settings.sigma * settings.num_samples))
+
+        work = functools.partial(self.objective.undisturbed, values, estimate)
+        if isinstance(settings.source, str):
+            return work()
+        return rewound_if_interrupted(self.objective.random.generators, work)  # a sampler draws
+
+    def _losses(self, points: Points, others: Sequence[Any], cotangent: Tensor) -> Tensor:
         """The one loop of all methods. A loss is the output's product with the cotangent."""
         members = self.settings.method.members(self.settings.num_samples)
         losses = cotangent.new_empty(members)
@@ -91,8 +101,7 @@ class Estimate:
             losses[0], done = project(self._baseline), 1
 
         def evaluate(*point: Tensor) -> Tensor:
-            self._random.restore()
-            output = self.arguments.call(self._repeat, (*point, *others))
+            output = self.objective.evaluate((*point, *others))
             if not isinstance(output, Tensor) or output.shape != self._shape:
                 raise RuntimeError(
                     f"the objective returned shape {list(self._shape)} at the call, and"
@@ -102,20 +111,21 @@ class Estimate:
 
         for start in range(done, members, points.rows):
             stop = min(start + points.rows, members)
-            block = points.make(start, stop)  # a custom sampler draws from the caller's state
-            with random_state.forked(self._random.generators):
+            # A custom sampler draws from the caller's random state.
+            block = interrupts.exposed(points.make, start, stop)
+            with random_state.forked(self.objective.random.generators):
                 if self.settings.chunk_size is not None:
-                    with _advice_on_vmap():
-                        losses[start:stop] = vmap.over_members(evaluate, *block)
+                    losses[start:stop] = _vmapped(evaluate, block)
                 else:
-                    _record(losses, start, points.one_by_one()[: stop - start], evaluate)
+                    rows = points.one_by_one(self.objective.writes_to_variables)[: stop - start]
+                    interrupts.exposed(_record, losses, start, rows, evaluate)
             points.absorb(losses, stop)
         return losses
 
 
 def _projection(cotangent: Tensor) -> Callable[[Tensor], Tensor]:
     if cotangent.ndim == 0:
-        return lambda output: output  # the cotangent scales the weights instead
+        return lambda output: output  # the cotangent scales the coefficients instead
     unused = cotangent == 0  # so that an infinite output there, such as a mask, does no harm
     return lambda output: (output * cotangent).masked_fill(unused, 0).sum()
 
@@ -131,10 +141,9 @@ def _record(
     losses[start : start + len(points)] = values
 
 
-@contextlib.contextmanager
-def _advice_on_vmap() -> Iterator[None]:
+def _vmapped(evaluate: Callable[..., Tensor], block: list[Tensor]) -> Tensor:
     try:
-        yield
+        return vmap.over_members(functools.partial(interrupts.exposed, evaluate), *block)
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, ParamSpec
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from zogx._autograd import turns
 from zogx._autograd.arguments import Arguments, refuse_forward_mode
-from zogx._autograd.estimate import Estimate, as_value
+from zogx._autograd.containers import modules_in
+from zogx._autograd.estimate import Estimate, as_value, rewound_if_interrupted
+from zogx._autograd.module_state import ModuleFunction, ModuleState, parts_of
+from zogx._autograd.objective import Function, Objective, PlainFunction
 from zogx._autograd.relay import Relay
 from zogx._autograd.settings import Samplable, Sampler, Settings
-from zogx._base import checks, torch_private
+from zogx._base import checks, interrupts, random_state, torch_private
 from zogx._kernels.noise import draw_seed
 from zogx._search.resolution import ResolutionCheck
 
@@ -31,11 +36,18 @@ def _needs_relay(value: Tensor) -> bool:
     return not value.is_cpu
 
 
+def _with_signature(forward: Any) -> Any:
+    """`apply` asks for it each time, and working it out takes longer than a small evaluation."""
+    forward.__signature__ = inspect.signature(forward)
+    return forward
+
+
 class _ZeroOrder(torch.autograd.Function):
     vmap = staticmethod(_refuse_vmap)
     jvp: Any = staticmethod(refuse_forward_mode)
 
     @staticmethod
+    @_with_signature
     def forward(estimate: Estimate, relay: Relay, *tensors: Tensor) -> Tensor:
         return estimate.value(tensors)
 
@@ -43,7 +55,7 @@ class _ZeroOrder(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.estimate, ctx.relay = inputs[0], inputs[1] if _needs_relay(output) else None
         if ctx.relay is None:
-            ctx.save_for_backward(*inputs[2:])
+            ctx.save_for_backward(*_to_save(ctx.estimate, inputs[2:]))
         else:
             ctx.set_materialize_grads(False)  # the cotangent goes to the relay
 
@@ -62,6 +74,7 @@ class _Gradient(torch.autograd.Function):
     vmap = staticmethod(_refuse_vmap)
 
     @staticmethod
+    @_with_signature
     def forward(estimate: Estimate, cotangent: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(estimate.gradient(tensors, cotangent))
 
@@ -79,27 +92,68 @@ class _Gradient(torch.autograd.Function):
 
 @torch_private.uncompiled
 def _differentiate(estimate: Estimate, *tensors: Tensor) -> tuple[Tensor, ...]:
-    return _Gradient.apply(estimate, *tensors)
+    is_traced = (
+        torch.is_grad_enabled()
+        or any(map(torch_private.functorch.is_functorch_wrapped_tensor, tensors))
+        or torch.autograd.forward_ad.unpack_dual(tensors[0]).tangent is not None
+        or torch_private.functorch.maybe_current_level() is not None
+    )
+    run = _Gradient.apply if is_traced else _Gradient.forward  # which saves a tenth of a small call
+    return interrupts.sheltered(run, estimate, *tensors)
+
+
+def _to_save(estimate: Estimate, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    originals = estimate.objective.originals
+    return [originals.get(i, x) for i, x in enumerate(tensors)] if originals else tensors
 
 
 def call(
     settings: Settings,
     resolution: ResolutionCheck,
-    functions: tuple[Callable[..., Any], Callable[..., Any]],
+    function: Function,
     args: Sequence[Any],
     kwargs: dict[str, Any],
     argnums: Sequence[int],
 ) -> Tensor:
-    """Calls the first of `functions` now, and the second at the perturbed points."""
+    """Evaluates the function, and leaves autograd a node that estimates. It must be sheltered."""
     arguments, tensors = Arguments.split(args, kwargs, argnums)
-    seed = draw_seed(settings.generator)  # in any grad mode, or checkpointing would go wrong
-    if not arguments.leaves:
+
+    def work() -> Tensor:
+        seed = draw_seed(settings.generator)  # in any grad mode, or checkpointing would go wrong
+        if arguments.leaves:
+            objective = Objective(function, arguments, tensors)
+            return _apply(Estimate(settings, seed, objective, resolution), tensors)
         with torch.no_grad():
-            return as_value(functions[0](*args, **kwargs), settings.scalar_output)
-    estimate = Estimate(settings, seed, arguments, functions, resolution)
+            output = interrupts.exposed(lambda: function.first(*args, **kwargs))
+            return as_value(output, settings.scalar_output)
+
+    own = [] if settings.generator is None else [settings.generator]
+    return rewound_if_interrupted(random_state.generators_for(tensors) + own, work)
+
+
+def _apply(estimate: Estimate, tensors: Sequence[Tensor]) -> Tensor:
     relay = Relay(functools.partial(_differentiate, estimate))
     value = _ZeroOrder.apply(estimate, relay, *tensors)
-    return relay.attach(value, tensors) if _needs_relay(value) else value
+    if _needs_relay(value):
+        value = relay.attach(value, _to_save(estimate, tensors))
+    estimate.objective.originals.clear()
+    return value
+
+
+def _call_on_modules(
+    settings: Settings,
+    resolution: ResolutionCheck,
+    function: Callable[..., Tensor],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    argnums: Sequence[int],
+    parts: list[nn.Module],
+) -> Tensor:
+    """The modules' parameters are numbered after all other tensors."""
+    bound = ModuleFunction(function, ModuleState(parts))
+    args = bound.parameters, bound.buffers, *args
+    argnums = *(at + 2 for at in argnums), 0
+    return bound.calling(lambda: call(settings, resolution, bound, args, kwargs, argnums))
 
 
 def _positions(argnums: Sequence[int], count: int) -> list[int]:
@@ -139,8 +193,9 @@ def zero_order(
             ``torch.distributions.Normal`` of mean 0, all of which are fused. Or else a
             :class:`Samplable` or a function of a shape, whose draws are used as they come.
         method: ``"naive"``, ``"forward"`` or ``"antithetic"``.
-        argnums: The positional arguments to differentiate. Each may be a pytree.
-        num_samples: The number of directions.
+        argnums: The positional arguments to differentiate. Each may be a tensor, a module,
+            or a pytree or dataclass of those.
+        num_samples: The number of directions, below 2**32.
         sigma: The size of a perturbation.
         generator: Where each call's seed is drawn from; by default, torch's own generator.
         chunk_size: Evaluate so many points at a time, under ``torch.vmap``.
@@ -173,8 +228,13 @@ def zero_order(
         @torch_private.uncompiled
         def estimated(*args: Any, **kwargs: Any) -> Tensor:
             positions = _positions(numbers, len(args))
-            functions = function, function
-            return call(Settings(*options), resolution, functions, args, kwargs, positions)
+            how, what = (Settings(*options), resolution), (args, kwargs, positions)
+            modules = [module for at in positions for module in modules_in(args[at], at)]
+            if not modules:
+                return interrupts.sheltered(call, *how, PlainFunction(function), *what)
+            parts = parts_of(modules)
+            work = functools.partial(_call_on_modules, *how, function, *what, parts)
+            return interrupts.sheltered(turns.take, parts, True, work)
 
         # A module's attributes are not copied onto the wrapper.
         return functools.update_wrapper(estimated, function, updated=())

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import functools
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from zogx._autograd.arguments import wants_gradient
+from zogx._autograd import containers, turns
+from zogx._autograd.estimate import rewound_if_interrupted
 from zogx._autograd.function import call
+from zogx._autograd.module_state import ModuleFunction, ModuleState, running
+from zogx._autograd.objective import PlainFunction
 from zogx._autograd.settings import Settings
-from zogx._base import torch_private, trees
+from zogx._base import interrupts, random_state, torch_private, trees
 from zogx._kernels.noise import draw_seed, noise
 from zogx._search.resolution import ResolutionCheck
 
 _SETTINGS = ("method", "num_samples", "sigma", "generator", "chunk_size", "scalar_output")
 
-# The modules whose own forward is running. A call of super().forward() there is a plain one.
-_running: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("zogx", default=())
 _wrappers: weakref.WeakSet[Callable[..., Tensor]] = weakref.WeakSet()
 
 
@@ -71,6 +71,11 @@ class ZeroOrderGradientModule(nn.Module):
         if cls.forward is not nn.Module.forward and cls.forward not in _wrappers:
             cls.forward = _estimated(cls.forward)
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch_private.has_forward_hooks(self):
+            return _call_with_hooks(self, super().__call__, args, kwargs)
+        return super().__call__(*args, **kwargs)
+
     def sample(self, sample_shape: torch.Size = torch.Size()) -> Tensor | float:  # noqa: B008
         """Draws standard normal noise. Override it to use a sampler of your own.
 
@@ -92,91 +97,103 @@ def _settings(module: ZeroOrderGradientModule) -> Settings:
     return Settings(distribution, *(getattr(module, name) for name in _SETTINGS))
 
 
+class _BeforeHooks(NamedTuple):
+    """What a module's pre-hooks found. They may derive tensors from parameters, as in pruning."""
+
+    state: ModuleState
+    random: random_state.RandomState
+    inputs: tuple[tuple[Any, ...], dict[str, Any]]
+
+
+_before_hooks: contextvars.ContextVar[_BeforeHooks | None]
+_before_hooks = contextvars.ContextVar("zogx", default=None)
+
+
+@torch_private.uncompiled
+def _call_with_hooks(module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Hooks read the parameters too, so they run during the module's turn."""
+    parts, generators = list(module.modules()), random_state.generators_for(module.parameters())
+    call_it = functools.partial(interrupts.exposed, functools.partial(run, *args, **kwargs))
+
+    def work() -> Any:
+        before = None
+        if torch.is_grad_enabled():
+            random = random_state.RandomState(generators)
+            before = _BeforeHooks(ModuleState(parts), random, (args, kwargs))
+        token = _before_hooks.set(before)
+        try:
+            return rewound_if_interrupted(generators, call_it)
+        finally:
+            _before_hooks.reset(token)
+
+    return interrupts.sheltered(turns.take, parts, torch.is_grad_enabled(), work)
+
+
+def _repeater_of_hooks(module: nn.Module, before: _BeforeHooks, inputs: Any) -> Callable[..., None]:
+    """The hooks see the perturbed inputs, unless they replaced the inputs themselves."""
+    given, passed = (list(map(id, trees.flatten(x)[0])) for x in (before.inputs, inputs))
+    fixed, random = None if given == passed else before.inputs, before.random
+
+    def repeat(*inputs: Any) -> None:
+        with random_state.forked(random.generators):
+            random.restore()
+            torch_private.run_pre_hooks(module, *(fixed or inputs))
+
+    return repeat
+
+
 def _estimated(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @torch_private.uncompiled
     @functools.wraps(forward)
     def estimated(self: ZeroOrderGradientModule, /, *args: Any, **kwargs: Any) -> Tensor:
-        if id(self) in _running.get():
+        if id(self) in running.get():  # as in super().forward()
             return forward(self, *args, **kwargs)
-        settings, params = _settings(self), list(self.parameters())
-        leaves = [*params, *trees.flatten((args, kwargs))[0]]
-        needed = torch.is_grad_enabled()
-        needed = needed and any(
-            isinstance(leaf, Tensor) and wants_gradient(leaf) for leaf in leaves
-        )
-        if torch.is_grad_enabled() and not params and not needed:
-            raise RuntimeError(
-                f"{type(self).__name__} has no parameters, and no input needs a gradient, so there"
-                " is nothing to differentiate; add one, or call it under torch.no_grad()"
-            )
-        state = _ModuleCall(self, forward, params)
-        buffers = [buffer.detach().clone() for buffer in state.buffers] if needed else []
-        resolution = vars(self).setdefault("_zogx_resolution", ResolutionCheck())
-        arguments = params, args, kwargs, buffers
-        return call(settings, resolution, (state.original, state.repeat), arguments, {}, (0, 1, 2))
+        parts = list(self.modules())
+        work = functools.partial(_call, self, parts, forward, args, kwargs)
+        return interrupts.sheltered(turns.take, parts, torch.is_grad_enabled(), work)
 
     _wrappers.add(estimated)
     return estimated
 
 
-class _ModuleCall:
-    """Runs a module's forward as a function of its parameters, in the state that a call found."""
+def _call(
+    module: ZeroOrderGradientModule,
+    parts: list[nn.Module],
+    forward: Callable[..., Tensor],
+    *inputs: Any,
+) -> Tensor:
+    def run(args: Any, kwargs: Any) -> Tensor:
+        return forward(module, *args, **kwargs)
 
-    def __init__(
-        self, module: nn.Module, forward: Callable[..., Tensor], params: list[Any]
-    ) -> None:
-        self.buffers = list(module.buffers())
-        self._module, self._forward = module, forward
-        parts = list(module.modules())
-        self._modes = [(vars(part), "training", part.training) for part in parts]
-        self._param_slots = _slots([part._parameters for part in parts], params)
-        self._buffer_slots = _slots([part._buffers for part in parts], self.buffers)
-        norms = [part for part in parts if isinstance(part, nn.modules.batchnorm._NormBase)]
-        self._statistics = {
-            id(b) for part in norms for b in part.buffers() if b.is_floating_point()
-        }
-
-    def original(self, params: list[Tensor], args: Any, kwargs: Any, _: Any) -> Tensor:
-        return self._run([(d, name, params[i]) for d, name, i in self._param_slots], args, kwargs)
-
-    def repeat(self, params: list[Tensor], args: Any, kwargs: Any, buffers: list[Tensor]) -> Tensor:
-        copies = [buffer.clone() for buffer in buffers]
-        if self._statistics and torch._C._are_functorch_transforms_active():
-            # Under vmap each point writes statistics of its own, so they must be batched too.
-            leaves = [*params, *trees.flatten((args, kwargs))[0]]
-            points = filter(lambda leaf: isinstance(leaf, Tensor), leaves)
-            if (
-                point := next(filter(torch._C._functorch.is_batchedtensor, points), None)
-            ) is not None:
-                for i, copy in enumerate(copies):
-                    if id(self.buffers[i]) in self._statistics:
-                        copies[i] = point.new_zeros(copy.shape).to(copy).copy_(copy)
-        swaps: list[Any] = [(d, name, params[i]) for d, name, i in self._param_slots]
-        swaps += [(d, name, copies[i]) for d, name, i in self._buffer_slots]
-        return self._run(swaps + self._modes, args, kwargs)
-
-    def _run(self, swaps: list[tuple[Any, str, Any]], args: Any, kwargs: Any) -> Tensor:
-        token = _running.set((*_running.get(), id(self._module)))
+    how = _settings(module), vars(module).setdefault("_zogx_resolution", ResolutionCheck())
+    parameters = [x for part in parts for x in torch_private.parameter_table(part).values()]
+    if not _needs_gradient(module, parameters, inputs):
+        token = running.set((*running.get(), id(module)))
         try:
-            with _swapped(swaps):
-                return self._forward(self._module, *args, **kwargs)
+            plain = PlainFunction(lambda _, *inputs: run(*inputs))
+            return call(*how, plain, (parameters, *inputs), {}, (0, 1, 2))
         finally:
-            _running.reset(token)
+            running.reset(token)
+
+    before = _before_hooks.get()
+    if before and before.state.parts[0] is module and before.state.has_changed():
+        hooks = _repeater_of_hooks(module, before, inputs)
+        bound = ModuleFunction(run, before.state, module, hooks)
+    else:
+        bound = ModuleFunction(run, ModuleState(parts), module)
+    arguments = bound.parameters, bound.buffers, *inputs
+    return bound.calling(lambda: call(*how, bound, arguments, {}, (0, 2, 3)))
 
 
-def _slots(holders: list[Any], tensors: list[Any]) -> list[tuple[Any, str, int]]:
-    """Every place that holds one of the tensors; a tied one has several."""
-    index = {id(tensor): i for i, tensor in enumerate(tensors)}
-    return [(d, name, index[id(t)]) for d in holders for name, t in d.items() if t is not None]
-
-
-@contextlib.contextmanager
-def _swapped(swaps: list[tuple[Any, str, Any]]) -> Iterator[None]:
-    before = [holder[name] for holder, name, _ in swaps]
-    try:
-        for holder, name, value in swaps:
-            holder[name] = value
-        yield
-    finally:
-        for (holder, name, _), value in zip(swaps, before):
-            holder[name] = value
+def _needs_gradient(module: nn.Module, parameters: list[Any], inputs: Any) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    leaves = (leaf for tree in (parameters, *inputs) for leaf in containers.flatten(tree)[0])
+    if any(isinstance(leaf, Tensor) and containers.wants_gradient(leaf) for leaf in leaves):
+        return True
+    if all(parameter is None for parameter in parameters):
+        raise RuntimeError(
+            f"{type(module).__name__} has no parameters, and no input needs a gradient, so there"
+            " is nothing to differentiate; add one, or call it under torch.no_grad()"
+        )
+    return False

@@ -5,11 +5,13 @@ Both sources are asked for the members in order, in runs of at most `rows`.
 
 from __future__ import annotations
 
+import itertools
+
 import torch
 from torch import Tensor
 
 from zogx._autograd.settings import Sampler, Settings
-from zogx._base import checks
+from zogx._base import checks, torch_private
 from zogx._kernels import native
 from zogx._kernels.noise import DISTRIBUTIONS, compute_dtype, signed
 from zogx._search.directions import Directions
@@ -28,8 +30,14 @@ def _rows_like(tensor: Tensor, rows: int) -> Tensor:
     return tensor.new_empty_strided((rows, *tensor.shape), (_padded(tensor), *layout.stride()))
 
 
+def _only_row(buffer: Tensor) -> Tensor | None:
+    """The one row of a large buffer, unless the objective has kept it."""
+    is_free = buffer.nbytes > _BUFFER_BYTES and not torch_private.has_aliases(buffer)
+    return buffer[0].data if is_free and len(buffer) == 1 else None
+
+
 def _addresses(rows: list[tuple[Tensor, ...]]) -> list[int]:
-    return [view.data_ptr() for row in rows for view in row]
+    return list(map(Tensor.data_ptr, itertools.chain.from_iterable(rows)))
 
 
 class Points:
@@ -49,9 +57,9 @@ class Points:
         native.mark_written(out)
         return out
 
-    def one_by_one(self) -> list[tuple[Tensor, ...]]:
+    def one_by_one(self, anew: bool) -> list[tuple[Tensor, ...]]:
         """Views of each row. They are kept, unless moved: cuDNN's recurrent layers do that."""
-        if not self._views or self._addresses != _addresses(self._views):
+        if anew or not self._views or self._addresses != _addresses(self._views):
             self._views = list(zip(*(buffer.unbind() for buffer in self._buffers)))
             self._addresses = _addresses(self._views)
         return self._views
@@ -84,12 +92,17 @@ class StreamPoints(Points):
         self._directions.write(out, self.variables, self._leaves, scale, start)
 
     def gradient(self, losses: Tensor, factor: Tensor) -> list[Tensor]:
-        self._buffers, self._views = [], []  # their memory can now hold the gradient
-        weights = self.settings.method.slopes(losses) * (factor * self.settings.spread)
-        out = [torch.empty_like(variable) for variable in self.variables]
+        self._views = []
+        # The gradient takes the points' memory: at once if it fits, or else through the allocator.
+        reused = [_only_row(buffer) for buffer in self._buffers]
+        self._buffers = []
+        coefficients = self.settings.method.slopes(losses) * (factor * self.settings.spread)
+        out = [
+            torch.empty_like(x) if row is None else row for x, row in zip(self.variables, reused)
+        ]
         seed, distribution = self._directions.seed, DISTRIBUTIONS[self._directions.distribution]
         native.accumulate(
-            out, signed(seed), None, [], weights, 0, distribution, self._leaves, [], True
+            out, signed(seed), None, [], coefficients, 0, distribution, self._leaves, [], True
         )
         return out
 

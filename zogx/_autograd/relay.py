@@ -21,7 +21,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zogx._base import torch_private
+from zogx._base import interrupts, torch_private
+from zogx._base.torch_private import backward_pass_id
 
 Differentiate = Callable[..., tuple[Tensor, ...]]  # of the cotangent and the call's tensors
 
@@ -50,26 +51,26 @@ class Relay:
     @torch_private.uncompiled
     def receive(self, cotangent: Tensor) -> None:
         stream = torch.cuda.current_stream(cotangent.device) if cotangent.is_cuda else None
-        self._arrivals[_backward_pass()] = _Arrival(cotangent, stream, threading.get_ident())
+        self._arrivals[backward_pass_id()] = _Arrival(cotangent, stream, threading.get_ident())
 
     @torch_private.uncompiled
     def compute(self, ctx: Any) -> None:
-        cotangent, stream, thread = self._arrivals.pop(_backward_pass())
+        tensors = ctx.saved_tensors  # which may run a checkpoint, and so the user's code
+        self._gradients[backward_pass_id()] = interrupts.sheltered(self._compute, tensors)
+
+    def _compute(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        cotangent, stream, thread = self._arrivals.pop(backward_pass_id())
         with contextlib.ExitStack() as stack:
             if thread != threading.get_ident():
                 stack.enter_context(_device_thread_paused(cotangent.device))
             if stream is not None:
                 stack.enter_context(torch.cuda.stream(stream))
                 stack.enter_context(torch.cuda.device(self._current_device))
-            self._gradients[_backward_pass()] = self._differentiate(cotangent, *ctx.saved_tensors)
+            return self._differentiate(cotangent, *tensors)
 
     @torch_private.uncompiled
     def collect(self) -> tuple[Tensor, ...]:
-        return self._gradients.pop(_backward_pass())
-
-
-def _backward_pass() -> int:
-    return torch._C._current_graph_task_id()
+        return self._gradients.pop(backward_pass_id())
 
 
 @contextlib.contextmanager

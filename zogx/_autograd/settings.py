@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
@@ -50,6 +51,13 @@ class Settings:
         self.generator = generator
         self.chunk_size = checks.optional_count("chunk_size", chunk_size)
         self.scalar_output = checks.flag("scalar_output", scalar_output)
+        if self.num_samples // (self.chunk_size or 1) >= 1 << 24:
+            warnings.warn(
+                f"num_samples is {num_samples}, so each backward pass calls the objective at least"
+                " 2**24 times; lower it, or evaluate more points at once with chunk_size",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
 
 def _source(distribution: Any) -> tuple[str | Sampler, float]:

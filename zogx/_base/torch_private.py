@@ -160,7 +160,7 @@ def argument_defaults(operator: Any) -> dict[str, Any]:
 
 
 def is_called_by_distributed_checkpoint() -> bool:
-    """Its get_ and set_optimizer_state_dict treat an optimizer in two ways that they do not declare.
+    """Its get_ and set_optimizer_state_dict treat an optimizer in two undeclared ways.
 
     They call `step(None)` to make it allocate its state, and they drop all entries of a state dict
     but "state" and "param_groups".
