@@ -52,7 +52,8 @@ class Arguments:
             [id(leaf) if at in chosen and id(leaf) in variables else -id(leaf) for leaf in leaves]
             for at, (leaves, _) in enumerate(flat)
         ]
-        tensors, constants = variables, {}
+        tensors = variables
+        constants: dict[int, Any] = {}
         for own_keys, (leaves, _) in zip(keys, flat):
             for key, leaf in zip(own_keys, leaves):
                 if key < 0:

@@ -233,7 +233,9 @@ def zero_order(
             if not modules:
                 return interrupts.sheltered(call, *how, PlainFunction(function), *what)
             parts = parts_of(modules)
-            work = functools.partial(_call_on_modules, *how, function, *what, parts)
+            work = functools.partial(
+                _call_on_modules, *how, function, args, kwargs, positions, parts
+            )
             return interrupts.sheltered(turns.take, parts, True, work)
 
         # A module's attributes are not copied onto the wrapper.

@@ -28,7 +28,7 @@ class Watch:
         self._values = values
         self._versions = list(map(version, values))
         self.copies: dict[int, Any] = {}
-        room = _COPIED_BYTES
+        room: float = _COPIED_BYTES
         for size, i in sorted((_size(x), i) for i, x in enumerate(values) if i not in not_copied):
             if size > room:
                 break

@@ -56,7 +56,7 @@ def read_header(fields: Mapping[str, Any]) -> Header:
 
 def blank_state(param: Tensor, moments: Sequence[str]) -> dict[str, Any]:
     """Of a parameter that has taken no step. Loading drops it again."""
-    like = {"dtype": compute_dtype(param), "device": param.device}
+    like: dict[str, Any] = {"dtype": compute_dtype(param), "device": param.device}
     return {"step": 0, **{name: torch.zeros(param.shape, **like) for name in moments}}
 
 

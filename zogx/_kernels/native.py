@@ -12,7 +12,7 @@ import torch
 _REBUILD = "`pip install --force-reinstall --no-deps .` in zogx's source folder"
 
 if TYPE_CHECKING:
-    from zogx import _C as library
+    import zogx._C as library
 else:
     try:
         library = importlib.import_module("zogx._C")
@@ -77,7 +77,8 @@ cuda_problem = _load_cuda()
 
 _registrations = torch.library.Library("zogx", "IMPL")
 _WRITERS = "noise", "perturb", "perturb_one", "accumulate", "stack", "update", "check_writable"
-for _name, _fake in {**dict.fromkeys(_WRITERS, _trace), "weigh": _trace_weigh}.items():
+_FAKES: dict[str, Any] = {**dict.fromkeys(_WRITERS, _trace), "weigh": _trace_weigh}
+for _name, _fake in _FAKES.items():
     torch.library.register_fake(f"zogx::{_name}", _fake, lib=_registrations)
     # They record no graph, and write to parameters in any grad mode.
     _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")

@@ -93,7 +93,7 @@ def sums(
     leaves: Sequence[int],
 ) -> None:
     """out = the sum of coefficients[k] * z[k]."""
-    source = DISTRIBUTIONS[distribution], leaves, []
+    source = DISTRIBUTIONS[distribution], leaves, ()
     _accumulate(out, signed(seed), None, [], coefficients, 0, *source, True)
 
 

@@ -12,16 +12,17 @@ from torch import Tensor
 from zogx._base import torch_private
 from zogx._base.torch_private import functorch, pytree
 from zogx._members.scratch import Lease
-from zogx._search.directions import Group
+from zogx._search.directions import Directions, Group
 from zogx._search.low_rank import LowRankDirections
 
 
 def member_factors(
-    directions: LowRankDirections, groups: Sequence[Group], members: range, lease: Lease
+    directions: Directions, groups: Sequence[Group], members: range, lease: Lease
 ) -> list[Tensor]:
     """For each matrix, a left and a right factor whose product is its change, by member."""
-    factors = []
+    factors: list[Tensor] = []
     for params, leaves, sigma in groups:
+        assert isinstance(directions, LowRankDirections)
         for matrix, leaf in zip(params, leaves):
             shapes = [(len(members), directions.low_rank, length) for length in matrix.shape]
             left, right = (lease.empty(shape, torch.float32, matrix.device) for shape in shapes)
@@ -97,7 +98,7 @@ def _corrected(total: Tensor, shares: Tensor, factor: Tensor) -> Tensor:
 
 
 def _members_first(tensor: Tensor, level: int) -> Tensor:
-    plain, axis = functorch._unwrap_batched(tensor, level)
+    plain, axis = torch_private.unwrap_batched(tensor, level)
     return plain.movedim(axis, 0) if axis else plain
 
 

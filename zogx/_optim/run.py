@@ -121,9 +121,10 @@ class Run:
                 position = Position(self._rule.name, self._seed, self._steps)
                 self.log.prepare(position, draw.params, partial(_layout, param_groups, draw), state)
 
-                own = (
-                    losses.all_losses(*told, draw.local) if told else self._evaluate(draw, closure)
-                )
+                if told:
+                    own = losses.all_losses(told[0], draw.local)
+                else:
+                    own = self._evaluate(draw, closure)
                 update = FusedUpdate(
                     draw.directions, draw.groups, rules, state, evaluator.originals
                 )
@@ -165,7 +166,8 @@ class Run:
     def _evaluate(self, draw: Draw, closure: Callable[[], Any]) -> Tensor:
         """The last member may stay in the parameters, since the update writes over it."""
         self.evaluator.prepare(draw.groups)
-        evaluate, found = partial(interrupts.exposed, closure), []
+        evaluate = partial(interrupts.exposed, closure)
+        found: list[Tensor | float] = []
         with torch.no_grad():
             for member in draw.local:
                 with self.evaluator.showing(draw, member):
