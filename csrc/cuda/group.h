@@ -28,31 +28,11 @@ ZOGX_DEVICE Eight<T> load(const T* from) {
 // To the device's memory.
 template <class T>
 ZOGX_DEVICE void store(T* to, const Eight<T>& values) {
-#ifdef ZOGX_TRIAL_SWAP
-  if constexpr (sizeof(T) == 4) {
-    const bool odd = threadIdx.x & 1;
-    uint32_t v[8], a[4], b[4];
-    memcpy(v, &values, 32);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t got = __shfl_xor_sync(~0u, odd ? v[i] : v[4 + i], 1);
-      a[i] = odd ? got : v[i], b[i] = odd ? v[4 + i] : got;
-    }
-    uint4* p = reinterpret_cast<uint4*>(to) - odd;
-    __stwb(p, uint4{a[0], a[1], a[2], a[3]});
-    __stwb(p + 2, uint4{b[0], b[1], b[2], b[3]});
-    return;
-  }
-#endif
 #pragma unroll
   for (int i = 0; i < int(sizeof values / 16); ++i) {
     uint4 part;
     memcpy(&part, reinterpret_cast<const char*>(&values) + 16 * i, 16);
-#ifdef ZOGX_TRIAL_CS
-    __stcs(reinterpret_cast<uint4*>(to) + i, part);
-#else
     __stwb(reinterpret_cast<uint4*>(to) + i, part);
-#endif
   }
 }
 
