@@ -10,10 +10,21 @@ from pathlib import Path
 
 import torch
 
-from bench import evolution, flat, harness, kernels, language, llama, report, updates, zero_order
+from bench import (
+    evolution,
+    flat,
+    harness,
+    kernels,
+    language,
+    llama,
+    members,
+    report,
+    updates,
+    zero_order,
+)
 from zogx._kernels import native
 
-SUBJECTS = (kernels, updates, zero_order, flat, evolution, language, llama)
+SUBJECTS = (kernels, updates, zero_order, flat, evolution, members, language, llama)
 
 
 def hardware(device: torch.device) -> str:

@@ -1,11 +1,11 @@
-"""A generation without its objective, and a low-rank population's forward pass."""
+"""A generation without its objective."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import zogx
 from bench.harness import Case, Config, Run, Setup
@@ -45,22 +45,6 @@ def on_problem(make: Callable[[Tensor, Tensor], Run], count: int, members: int) 
     return setup
 
 
-def on_mlp(make: Callable[[nn.Module, Tensor], Run]) -> Setup:
-    def setup(config: Config) -> Run:
-        width = config.size(1024)
-        layers = nn.Linear(256, width), nn.Linear(width, width), nn.Linear(width, 16)
-        model = nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
-        x = torch.randn(256, 256, device=config.device)
-        return torch.no_grad()(make(model.to(config.device), x))
-
-    return setup
-
-
-def low_rank_call(model: nn.Module, x: Tensor) -> Run:
-    optimizer = zogx.optim.SGD(model.parameters(), 0.1, sigma=0.01, num_samples=128, low_rank=1)
-    return lambda: optimizer.ask().call(model, x)
-
-
 def cases(gpu: bool) -> Iterator[Case]:
     for label, count, members, target in (("1M", 10**6, 128, 8), ("10,000", 10**4, 1024, 4)):
         peers = {name: on_problem(make, count, members) for name, make in PEERS.items()}
@@ -73,7 +57,3 @@ def cases(gpu: bool) -> Iterator[Case]:
     by_hand = {"plain torch": on_problem(evolution.plain_generation, 100, 32)}
     ours, name = on_problem(generation, 100, 32), "generation, 100 x 32 members"
     yield Case(name, ours, by_hand, dict.fromkeys(by_hand, 2), in_check=True)
-
-    plain = {"batched inference": on_mlp(lambda model, x: lambda: model(x))}
-    name = "call, low_rank=1, MLP x 256 members"
-    yield Case(name, on_mlp(low_rank_call), plain, dict.fromkeys(plain, 0.8))

@@ -14,8 +14,6 @@ from bench.harness import Case, Config, Run, Setup, Shared
 from bench.language import BARE, LR, MEZO, SIGMA, Closure, step, two_passes
 from bench.peers.mezo import mezo
 
-VOCABULARY = 32_000
-
 
 class Shape(NamedTuple):
     layers: int
@@ -23,28 +21,31 @@ class Shape(NamedTuple):
     key_value_heads: int
     head_width: int
     inner_width: int
+    vocabulary: int = 32_000
+    tied: bool = False
 
 
 SHAPES = {"1B": Shape(22, 32, 4, 64, 5632), "7B": Shape(32, 32, 32, 128, 11008)}
 
 
-def build(shape: Shape, config: Config) -> nn.Module:
+def build(shape: Shape, config: Config, dtype: torch.dtype = torch.bfloat16) -> nn.Module:
     import transformers
 
     transformers.logging.set_verbosity_error()
     key_value_heads = config.size(shape.key_value_heads)
     heads = key_value_heads * (shape.heads // shape.key_value_heads)
     architecture = transformers.LlamaConfig(
-        vocab_size=max(config.size(VOCABULARY), 16),
+        vocab_size=max(config.size(shape.vocabulary), 16),
         num_hidden_layers=config.size(shape.layers),
         hidden_size=heads * shape.head_width,
         intermediate_size=config.size(shape.inner_width),
         num_attention_heads=heads,
         num_key_value_heads=key_value_heads,
         use_cache=False,
+        tie_word_embeddings=shape.tied,
     )
     with config.device:
-        model = transformers.AutoModelForCausalLM.from_config(architecture, dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(architecture, dtype=dtype)
     return model.eval()
 
 
@@ -75,10 +76,12 @@ def cases(gpu: bool) -> Iterator[Case]:
         llama = Shared(partial(build, shape))
         for length in (512, 2048):
             for memory in ("copy", "inference"):
+                is_main = (size, length, memory) == ("7B", 2048, "inference")
                 yield Case(
                     f"Llama {size} step, {length:,} tokens, {memory}",
                     on_model(partial(step, memory=memory), llama, length),
                     {name: on_model(make, llama, length) for name, make in peers.items()},
+                    {BARE: 1 / 1.5, MEZO: 1} if is_main else {},
                     weigh=True,
                     rounds=5,
                     shared=llama,

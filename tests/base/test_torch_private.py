@@ -94,14 +94,39 @@ def _():
     assert aten.mm.default in mode.seen
 
 
-@relies("without_dispatch_modes", "modes are off inside the block, and on again after it")
+@relies("without_subclass_functions", "a subclass does not see a function in the block")
 def _():
-    x = torch.ones(1)
-    with Recorder() as mode:
-        with private.without_dispatch_modes():
-            x.sin()
-        x.cos()
-    assert mode.seen == [aten.cos.default]
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_, **__):
+            raise AssertionError("the subclass was called")
+
+    x = torch.ones(1).as_subclass(Refusing)
+    with private.without_subclass_functions():
+        assert (x + 1).item() == 2
+
+
+@relies("swap_contents", "two objects exchange their tensors, even while a graph holds one")
+def _():
+    a, b = nn.Parameter(torch.ones(1)), torch.zeros(2)
+    references, loss = sys.getrefcount(a), (a * a).sum()
+    private.swap_contents(a, b)
+    assert (a.tolist(), b.tolist()) == ([0, 0], [1])
+    loss.backward()
+    del loss
+    assert b.grad.item() == 2
+    private.swap_contents(a, b)
+    assert a.grad.item() == 2 and sys.getrefcount(a) == references
+
+
+@relies("is_held_by_torch", "it is true exactly while C++ refers to the tensor")
+def _():
+    x = nn.Parameter(torch.ones(2))
+    assert not private.is_held_by_torch(x)
+    loss = x.sum()
+    assert private.is_held_by_torch(x)
+    del loss
+    assert not private.is_held_by_torch(x)
 
 
 @relies("without_torch_function", "neither a mode nor a subclass sees an operator in the block")
@@ -123,8 +148,10 @@ def _():
         def __torch_dispatch__(cls, *_, **__):
             raise NotImplementedError
 
-    wrapper = private.make_wrapper(Wrapper, (2**30, 2**20), dtype=torch.float16)
+    wrapper = private.make_wrapper(Wrapper, torch.ones(()).half().expand(2**30, 2**20))
     assert (type(wrapper), wrapper.shape, wrapper.dtype) == (Wrapper, (2**30, 2**20), torch.float16)
+    with pytest.raises((RuntimeError, BufferError)):
+        torch.utils.dlpack.to_dlpack(wrapper)
 
 
 @relies("functorch", "a transform's level and its wrappers can be told and unwrapped")
@@ -300,14 +327,14 @@ def _():
     assert private.version(x) > before
 
 
-@relies("has_aliases", "it is true exactly while another tensor holds the memory")
+@relies("memory_users", "it counts the tensors that hold the memory")
 def _():
     x = torch.ones(2)
-    assert not private.has_aliases(x)
+    assert private.memory_users(x) == 1
     alias = x.detach()
-    assert private.has_aliases(x)
+    assert private.memory_users(x) == 2
     del alias
-    assert not private.has_aliases(x)
+    assert private.memory_users(x) == 1
 
 
 @relies("decomposition", "a composite operator is written in others, and a plain one is not")

@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-import threading
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 
 import zogx
 from tests.helpers import assert_bits, randn, snapshot
+from tests.members.common import language_model, population_of
 from zogx._members import tiles
 from zogx._members.weights import MemberWeights
 
@@ -42,6 +44,16 @@ def assert_alike(params, run, **keywords):
         torch.testing.assert_close(run(), copied)  # so that unperturbed weights would not pass
 
 
+def without_torch_function(w, x):
+    with torch._C.DisableTorchFunction():  # as a C++ extension would
+        return x @ w.t()
+
+
+def on_a_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
 READS = {
     "linear": lambda w, b, x: F.linear(x[None].expand(2, -1, -1), w, b),
     "linear of a vector": lambda w, b, x: F.linear(x[0], w),
@@ -57,7 +69,7 @@ READS = {
     "einsum": lambda w, b, x: torch.einsum("ij,kj,i->k", w, x, b),
     "list": lambda w, b, x: torch.cat([w[0], b, x[0]]),
     "keyword": lambda w, b, x: torch.add(x[0], other=w[3]),
-    "out": lambda w, b, x: torch.mul(w, 2, out=x.new_empty(0)),
+    "out": lambda w, b, x: torch.mul(w.data, 2, out=x.new_empty(0)),
     "copy": lambda w, b, x: torch.empty_like(w).copy_(w.data),
     "reshape": lambda w, b, x: w.t().reshape(-1) + w.t().contiguous().view(-1),
     "cast": lambda w, b, x: w.float(),
@@ -65,19 +77,30 @@ READS = {
     "item": lambda w, b, x: b[4].item(),
     "tolist": lambda w, b, x: b.tolist(),
     "numpy": lambda w, b, x: np.asarray(w.detach().cpu()) + w.detach().cpu().numpy(),
-    "tensor of scalars": lambda w, b, x: torch.tensor([b[0], w[1, 1]]),
+    "tensor of scalars": lambda w, b, x: torch.tensor([b.data[0], w.data[1, 1]]),
     "deepcopy": lambda w, b, x: copy.deepcopy(b).data + copy.deepcopy(b.detach()),
     "zogx": lambda w, b, x: zogx.perturb(w, 1, 0.5),
+    "conjugate": lambda w, b, x: torch.view_as_complex(w.view(23, 15, 2)).conj() * 2,
+    "negated": lambda w, b, x: torch.view_as_complex(w.view(23, 15, 2)).conj().imag * 2,
+    "old constructor": lambda w, b, x: torch.Tensor(list(b)),
+    "format": lambda w, b, x: float(f"{b[2]:.9f}"),
+    "pickle": lambda w, b, x: pickle.loads(pickle.dumps([w, b.detach()])),
+    "in place": lambda w, b, x: x.clone().add_(w[0]),
+    "past python": lambda w, b, x: without_torch_function(w, x),
+    "another thread": lambda w, b, x: on_a_thread(lambda: x @ w.t()) + b,
 }
 
 
 @pytest.mark.parametrize("read", READS)
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("rank", [None, 2])
-def test_every_way_to_read_a_weight(device, read, mode, rank):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize(("rank", "kept"), [(None, False), (2, False), (None, True)])
+def test_every_way_to_read_a_weight(device, read, mode, rank, kept):
     w, b = (nn.Parameter(randn(shape, "float64", device)) for shape in ((23, 30), (23,)))
     x = randn((4, 30), "float64", device)
+    aliases = (w.detach(), b.detach()) if kept else (w, b)
     assert_alike([w, b], lambda: READS[read](w, b, x), mode=mode, low_rank=rank)
+    if kept and read not in ("another thread", "pickle"):
+        assert_alike([w, b], lambda: READS[read](*aliases, x), mode=mode)
 
 
 def test_parameters_in_one_buffer_and_in_odd_layouts(device):
@@ -153,20 +176,6 @@ def test_compiled_and_scripted_models_see_the_member(device, memory):
         torch.testing.assert_close(output, expected)
 
 
-def language_model(name):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    sizes |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
-    if name == "gpt2":
-        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
-    config = transformers.LlamaConfig(intermediate_size=24, num_key_value_heads=1, **sizes)
-    model = transformers.LlamaForCausalLM(config)
-    if name == "llama":
-        return model
-    peft = pytest.importorskip("peft")
-    return peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
-
-
 @pytest.mark.parametrize("name", ["gpt2", "llama", "lora"])
 @pytest.mark.parametrize("rank", [None, 1])
 def test_language_models_and_generation_with_a_cache(device, name, rank, monkeypatch):
@@ -210,12 +219,17 @@ def test_writes_are_refused(device):
     for write in (
         lambda: w.data[0].zero_(),
         lambda: torch.neg(before, out=w.data),
+        lambda: torch.no_grad()(w.add_)(1),
         lambda: torch._foreach_mul_([w.data], 2),
         lambda: F.embedding(indices, w, max_norm=0.1),
         lambda: zogx.accumulate(w, 1, [1.0]),
+        lambda: setattr(w, "data", torch.renorm(w.data, 2, 0, 100.0)),
+        lambda: nn.ParameterList([w]).double(),
     ):
         with pytest.raises(RuntimeError, match="would write to a parameter"), population.member(0):
             write()
+    with population.member(0):
+        nn.ParameterList([w]).to(device)[0].sum()  # which changes nothing
     assert_bits(w, before)
 
 
@@ -227,6 +241,53 @@ def test_a_member_that_reads_nothing_is_an_error(device):
     ):
         with outcome, population.member(member):
             torch.zeros_like(w.t())
-            thread = threading.Thread(target=w.sum)
-            thread.start()
-            thread.join()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_function_sees_the_member(device):
+    w, x = nn.Parameter(randn((20, 20), device=device)), randn((2, 20), device=device)
+    product = torch.jit.CompilationUnit("def f(x, w):\n    return x @ w.t()\n").f
+    assert_alike([w], lambda: product(x, w))
+
+
+def test_a_view_made_in_one_member_serves_later_ones_and_then_the_own_weights(device):
+    w, x, views = nn.Parameter(randn((20, 20), device=device)), randn((2, 20), device=device), []
+    optimizer = zogx.optim.SGD([w], 0.1, sigma=0.1, memory="inference")
+
+    def closure():
+        views.append(w.t())
+        assert torch.equal(x @ views[0], x @ views[-1])
+        return (x @ views[0]).sum()
+
+    for _ in range(2):
+        optimizer.step(closure)
+    assert_bits(views[0].detach() * 1, w.t())
+
+
+def test_a_parameter_is_itself_inside_and_after_a_member(device):
+    layer, x = nn.Linear(3, 2).to(device), randn((4, 3), device=device)
+    weight, grad = layer.weight, torch.ones(2, 3, device=device)
+    weight.note, weight.grad = "kept", grad
+    with population_of(layer, memory="inference").member(0):
+        assert isinstance(weight, nn.Parameter) and weight.note == "kept"
+        assert weight.is_leaf and weight.requires_grad and weight.grad is grad
+        loss = layer(x).sum()
+    loss.backward()
+    assert type(weight) is nn.Parameter and vars(weight) == {"note": "kept"}
+    torch.testing.assert_close(weight.grad, 1 + x.sum(0).expand(2, 3))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("first", [0, 1])
+def test_all_members_take_one_path_through_an_encoder(device, first):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2).to(device).eval(), randn((2, 5, 8), device=device)
+    padding = torch.arange(5, device=device) >= torch.tensor([[5], [2]], device=device)
+    params = model.layers[first:].parameters()
+    population = population_of(params, sigma=1e-5, method="forward", memory="inference")
+    outputs = []
+    for i in (0, 1):
+        with population.member(i), torch.no_grad():
+            outputs.append(model(x, src_key_padding_mask=padding))
+    torch.testing.assert_close(*outputs, rtol=0, atol=1e-2)
+    assert torch.backends.mha.get_fastpath_enabled()

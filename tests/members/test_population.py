@@ -5,14 +5,14 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import zogx
 from tests.helpers import SIGMAS, assert_bits, each_method, randn, snapshot
+from tests.members.common import each_rank, language_model, one_by_one, population_of
 from tests.optim.common import dropout_model
-from zogx._members import low_rank, vmapped
-
-each_rank = pytest.mark.parametrize("rank", [None, 1, 3])
+from zogx._members import low_rank, stacks
 
 
 class Mixed(nn.Module):
@@ -32,14 +32,6 @@ class Mixed(nn.Module):
         h = torch.addmm(self.bias, h, self.wide.to(h.dtype)) + (self.wide.T @ h.t()).t()
         h = self.norm(h + (h @ self.wide.t()) @ self.wide + self.wide.transpose(0, 1) @ h[0, :5])
         return {"logits": self.head(h) * factor, "more": (h if shift is None else h + shift,)}
-
-
-def one_by_one(population, run, members):
-    outputs = []
-    for i in members:
-        with population.member(i), torch.no_grad():
-            outputs.append(run(i))
-    return torch.utils._pytree.tree_map(lambda *rows: torch.stack(rows), *outputs)
 
 
 @each_method
@@ -137,7 +129,7 @@ def test_calls_reuse_their_memory_unless_an_output_holds_it(device):
 
 
 def test_chunks_bound_the_memory_by_default(device, monkeypatch):
-    monkeypatch.setitem(vmapped._CHUNK_BYTES, device.type, 10_000)
+    monkeypatch.setitem(stacks.CHUNK_BYTES, device.type, 10_000)
     model, sizes = nn.Linear(10, 30, bias=False).to(device), []
     model.register_forward_hook(
         lambda m, *_: sizes.append(torch._C._functorch.get_unwrapped(m.weight).nbytes)
@@ -191,3 +183,83 @@ def test_errors(device):
     ]:
         with pytest.raises(error, match=message):
             action()
+
+
+class Reading(nn.Module):
+    def __init__(self, read, device):
+        super().__init__()
+        self.weight = nn.Parameter(randn((4, 4), "float64", device))
+        self.read, self.listed = read, [self.weight]
+
+    def forward(self, x):
+        return self.read(self, x)
+
+
+def limited_and_tied(model, x):
+    rows = F.embedding(torch.tensor([0, 2], device=x.device), model.weight, max_norm=0.5)
+    return F.linear(rows + x, model.weight)
+
+
+def through_an_earlier_transpose(model, x):
+    turned = model.weight.t()
+    model.weight[0].zero_()
+    return x @ turned
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("rank", [None, 1])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "read",
+    [
+        limited_and_tied,
+        through_an_earlier_transpose,
+        lambda model, x: (model.weight.fill_diagonal_(0), x @ model.weight)[1],
+        lambda model, x: (model.weight.t().mul_(2), x @ model.weight)[1],
+    ],
+)
+def test_call_lets_a_write_to_a_weight_last_as_member_does(device, rank, mode, read):
+    model, x = Reading(read, device), randn((2, 4), "float64", device)
+    population, before = population_of(model, rank), snapshot([model.weight])
+    expected = one_by_one(population, lambda _: model(x), population.local)
+    with mode():
+        outputs = population.call(model, x, shared=True)
+    torch.testing.assert_close(outputs, expected, rtol=1e-5, atol=1e-5)
+    assert_bits([model.weight], before)
+
+
+@pytest.mark.parametrize("rank", [None, 1])
+@pytest.mark.parametrize("kept", [False, True])
+def test_call_refuses_a_weight_that_is_reached_by_an_alias(device, rank, kept):
+    model = Reading(lambda model, x: x @ model.weight @ model.listed[0], device)
+    if kept:
+        model.listed = [model.weight.detach().t()]
+    population, x = population_of(model, rank), randn((2, 4), "float64", device)
+    with pytest.raises(RuntimeError, match=r"(?s)a list or a kept view.*members\(\)"):
+        population.call(model, x, shared=True)
+    model.read = lambda model, x: x.to(model.listed[0]) @ model.weight  # which reads no alias
+    expected = one_by_one(population, lambda _: model(x), population.local)
+    outputs = population.call(model, x, shared=True)
+    torch.testing.assert_close(outputs, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("rank", [None, 1])
+def test_call_refuses_to_export_a_weight(device, rank):
+    export = torch.utils.dlpack.to_dlpack
+    model = Reading(lambda model, x: x @ torch.from_dlpack(export(model.weight.detach())), device)
+    with pytest.raises((RuntimeError, BufferError)):
+        population_of(model, rank).call(model, randn((4, 4), "float64", device))
+
+
+@pytest.mark.parametrize("name", ["cache", "masks", "recurrent", "sampling"])
+def test_what_vmap_cannot_run_points_to_members(device, name):
+    inputs, keywords = torch.randint(2, 50, (4, 1, 3), device=device), {}
+    if name == "recurrent":
+        model, inputs = nn.LSTM(3, 2), inputs.float()
+    elif name == "sampling":
+        model = Reading(lambda model, x: model.weight.softmax(1).multinomial(1), device)
+    else:
+        model = language_model("gpt2")
+        keywords = {"attention_mask": inputs > 9, "use_cache": False} if name == "masks" else {}
+    with pytest.raises((RuntimeError, ValueError), match=r"use population\.members\(\)"):
+        population_of(model.to(device)).call(model.eval(), inputs, keywords)

@@ -52,6 +52,7 @@ def interrupt(action, line, number, repeats=1):
 def torch_state():
     modes = _get_current_function_mode_stack(), _get_current_dispatch_mode_stack()
     flags = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    flags += torch.backends.mha.get_fastpath_enabled(), torch._C._is_torch_function_enabled()
     level = torch._C._functorch.maybe_current_level()
     return modes, flags, torch.is_autocast_cache_enabled(), level, torch.get_rng_state().tolist()
 
@@ -75,11 +76,16 @@ class Trial:
         with self.optimizer.ask().member(1):
             self.model(self.x)
 
+    def members(self):
+        with self.optimizer.ask().members():
+            self.model(self.x[:2])
+
     def call(self):
         self.optimizer.ask().call(self.model, self.x, shared=True)
 
     def values(self):
         assert all(a is b for a, b in zip(self.model.parameters(), self.params))
+        assert all(type(param) is nn.Parameter and param.is_leaf for param in self.params)
         return snapshot(self.params) + moments(self.optimizer)
 
 
@@ -92,6 +98,7 @@ class Trial:
         ("tell", {}, 1),
         ("member", {}, 1),
         ("member", {"memory": "inference"}, 10_000),
+        ("members", {"low_rank": 1}, 1),
         ("call", {"low_rank": 1}, 1),
     ],
 )

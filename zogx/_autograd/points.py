@@ -31,7 +31,7 @@ def _rows_like(tensor: Tensor, rows: int) -> Tensor:
 
 def _only_row(buffer: Tensor) -> Tensor | None:
     """The one row of a large buffer, unless the objective has kept it."""
-    is_free = buffer.nbytes > _BUFFER_BYTES and not torch_private.has_aliases(buffer)
+    is_free = buffer.nbytes > _BUFFER_BYTES and torch_private.memory_users(buffer) == 1
     return buffer[0].data if is_free and len(buffer) == 1 else None
 
 

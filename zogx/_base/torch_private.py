@@ -37,13 +37,14 @@ split_dense = torch._C._nn.unflatten_dense_tensors
 
 # Only this mode sees the operators that C++ calls, as in TorchScript and in fused layers.
 DispatchMode = _python_dispatch.TorchDispatchMode
-without_dispatch_modes = _python_dispatch._disable_current_modes
 
 # Inside __torch_function__, this is how an operator is called without coming back there.
 without_torch_function = torch._C.DisableTorchFunction
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
-# A tensor that has a shape but no memory. Tensor.as_subclass needs the memory.
-make_wrapper = Tensor._make_wrapper_subclass
+# Two Python objects exchange the tensors that they stand for. torch.utils.swap_tensors does that
+# too, but refuses a tensor that anything else refers to, as a recurrent layer does to its weights.
+swap_contents = torch._C._swap_tensor_impl
 
 # vmap has no public way to reach all members' values, or to add a rule for torch's own operators.
 functorch = _functorch
@@ -61,6 +62,18 @@ backward_pass_id = torch._C._current_graph_task_id
 # Meta tensors also compute nothing, but only these make torch pick a real device's kernels.
 FakeTensorMode = fake_tensor.FakeTensorMode
 NEEDS_DATA = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+
+
+def make_wrapper(kind: type[Tensor], like: Tensor) -> Any:
+    """A tensor that has a shape but no memory. Tensor.as_subclass needs the memory.
+
+    Asking for its address raises, since DLPack would otherwise hand out a null pointer.
+    """
+    wrapper = Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), dtype=like.dtype, device=like.device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+    return wrapper
 
 
 def batch_norm_that_declares_its_writes(*args: Any) -> Any:
@@ -128,10 +141,14 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def has_aliases(tensor: Tensor) -> bool:
-    """Whether another tensor holds its memory, which a weak reference to a view would not tell."""
-    # The two uses are the tensor's own, and that of the storage object which is asked.
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+def memory_users(tensor: Tensor) -> int:
+    """How many tensors hold its memory, which a weak reference to a view would not tell."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1  # the storage object
+
+
+def is_held_by_torch(tensor: Tensor) -> bool:
+    """Whether C++ refers to it, as a scripted module does, and so may read it unseen by Python."""
+    return tensor._use_count() > 1
 
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd

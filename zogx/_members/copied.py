@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -28,8 +28,8 @@ class CopyingEvaluator(Evaluator):
         self._copies: dict[int, Tensor] = {}
         self._borrowed: list[Tensor] = []
 
-    def prepare(self, groups: Sequence[Group]) -> None:
-        params = {leaf: p for group in groups for leaf, p in zip(group.leaves, group.params)}
+    def prepare(self, draw: Draw) -> None:
+        params = {leaf: draw.params[leaf] for group in draw.groups for leaf in group.leaves}
         with torch.inference_mode(False), torch.no_grad():
             kept = self._copies
             self._copies = {

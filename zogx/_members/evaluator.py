@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -83,7 +83,7 @@ class Evaluator:
         finally:
             torch.clear_autocast_cache()
 
-    def prepare(self, groups: Sequence[Group]) -> None:
+    def prepare(self, draw: Draw) -> None:
         """Comes before the first member."""
 
     def _member(self, draw: Draw, member: int) -> AbstractContextManager[None]:

@@ -2,86 +2,136 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from zogx._base import torch_private
 from zogx._base.torch_private import functorch, pytree
-from zogx._members.scratch import Lease
-from zogx._search.directions import Directions, Group
-from zogx._search.low_rank import LowRankDirections
+from zogx._members import operators, stand_ins
+from zogx._members.stand_ins import Args, Keywords, Reader, Weight
+from zogx._members.watch import Watch
 
 
-def member_factors(
-    directions: Directions, groups: Sequence[Group], members: range, lease: Lease
-) -> list[Tensor]:
-    """For each matrix, a left and a right factor whose product is its change, by member."""
-    factors: list[Tensor] = []
-    for params, leaves, sigma in groups:
-        assert isinstance(directions, LowRankDirections)
-        for matrix, leaf in zip(params, leaves):
-            shapes = [(len(members), directions.low_rank, length) for length in matrix.shape]
-            left, right = (lease.empty(shape, torch.float32, matrix.device) for shape in shapes)
-            directions.write_member_factors(left, right, leaf, sigma, members.start)
-            factors += left.to(matrix.dtype), right.to(matrix.dtype)
-    return factors
-
-
-class Matrix(Tensor):
+class Matrix(Weight):
     """Stands for ``base + left.T @ right``. Only functions that have no thin form build it."""
 
-    base: Tensor
-    left: Tensor
-    right: Tensor
-    on_build: Callable[[int], None]  # is told the bytes that each member is about to take
+    reader: VmappedReader
 
-    @staticmethod
-    def __new__(
-        cls: type[Matrix],
-        base: Tensor,
-        left: Tensor,
-        right: Tensor,
-        on_build: Callable[[int], None],
-    ) -> Matrix:
-        self = torch_private.make_wrapper(
-            cls, base.shape, base.stride(), dtype=base.dtype, device=base.device
-        )
-        self.base, self.left, self.right, self.on_build = base, left, right, on_build
-        return self
+    def __init__(
+        self, reader: Reader, base: Tensor, left: Tensor, right: Tensor, of: Matrix | None = None
+    ) -> None:
+        super().__init__(reader, base)
+        self._left, self._right, self._transpose_of = left, right, of
+        self._kept: Tensor | None = None  # once it has been written to, or may be through a view
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _FACTS:
-            return func(args[0].base, *args[1:], **kwargs)
-        if func in _THIN and (result := _THIN[func](*args, **kwargs)) is not None:
-            return result
-        if func in _CASTS and isinstance(args[0], Matrix):
-            others = pytree.tree_map_only(Matrix, lambda m: m.base, args[1:])
-            if func(args[0].base, *others, **kwargs) is args[0].base:
-                return args[0]
-        args, kwargs = pytree.tree_map_only(Matrix, _built, (args, kwargs))
-        return func(*args, **kwargs)
+    def _whole(self) -> Tensor | None:
+        whole = self._transpose_of._whole() if self._transpose_of else self._kept
+        return whole.t() if whole is not None and self._transpose_of else whole
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def value(self) -> Tensor:
+        if self._transpose_of:
+            return self._transpose_of.value().t()
+        if self._kept is not None:
+            return self._kept
+        built = self.reader.built
+        if self not in built:
+            self.reader.on_build(2 * self.base.nbytes + self.reader.kept_bytes)  # product and sum
+            built[self] = _built(self.base, self._left, self._right)
+        return built[self]
+
+    def keep(self, whole: Tensor) -> None:
+        self._kept = whole
+        self.reader.kept_bytes += self.base.nbytes
+
+    def linear(self, x: Tensor, bias: Tensor | Weight | None) -> Tensor | None:
+        if self._whole() is not None or isinstance(bias, Weight):
+            return None
+        out = _corrected(F.linear(x, self.base), F.linear(x, self._right), self._left)
+        return out if bias is None else out.add_(bias)
+
+    def lookup(self, indices: Tensor) -> Tensor | None:
+        if self._whole() is not None:
+            return None
+        shares = F.embedding(indices, self._left.t())
+        return _corrected(F.embedding(indices, self.base), shares, self._right)
+
+    def transposed(self) -> Matrix:
+        twin = self._transpose_of
+        return twin or Matrix(self.reader, self.base.t(), self._right, self._left, self)
+
+
+class Unreachable(Weight):
+    """A parameter itself. Under vmap, only the model's own attributes hold the members."""
+
+    def value(self) -> NoReturn:
         raise RuntimeError(
-            f"{func} got a low-rank weight by a way around Python, as in TorchScript; evaluate this"
-            " model with population.member()"
+            f"a parameter of shape {list(self.base.shape)} was read other than as an attribute of"
+            " the model, as through a list or a kept view, where call() cannot replace it"
         )
 
 
-def _built(m: Matrix) -> Tensor:
-    m.on_build(2 * m.base.nbytes)  # the product, and the sum
-    return m.base + m.left.t() @ m.right
+class VmappedReader(Reader):
+    def __init__(self, watch: Watch, on_build: Callable[[int], None]) -> None:
+        """`on_build` is told the bytes that each member is about to take."""
+        self._watch, self._thread = watch, threading.get_ident()
+        self.on_build, self.kept_bytes = on_build, 0
+        self.built: dict[Matrix, Tensor] = {}  # for the function that is running
+
+    def alias(self, tensor: Tensor) -> Weight:
+        return Unreachable(self, tensor)
+
+    def function(self, func: Any, args: Args, kwargs: Keywords) -> Any:
+        return self._watch.answer(self, self._read, func, args, kwargs)
+
+    def _read(self, func: Any, args: Args, kwargs: Keywords) -> Any:
+        first = stand_ins.first_of(Weight, (*args, *kwargs.values()))
+        if isinstance(first, Unreachable) and threading.get_ident() != self._thread:
+            return stand_ins.on_bases(func, args, kwargs)  # it is no part of the call
+        try:
+            result = operators.thin(func, args, kwargs)
+            if result is None:
+                result = stand_ins.on_values(func, args, kwargs)
+            for matrix, whole in self.built.items():
+                if _may_change(whole, result):
+                    matrix.keep(whole)
+            return result
+        finally:
+            self.built = {}
+
+    def operator(self, func: Any, args: Args, kwargs: Keywords) -> Any:
+        if stand_ins.reads_no_element(func):
+            return stand_ins.on_bases(func, args, kwargs)
+        weight = stand_ins.first_of(Weight, (*args, *kwargs.values()))
+        if isinstance(weight, Unreachable):
+            weight.value()
+        raise RuntimeError(
+            f"{func} got a low-rank weight by a way around Python, as in TorchScript"
+        )
 
 
-def _transposed(m: Matrix, dim0: int = 0, dim1: int = 1) -> Matrix | None:
-    return Matrix(m.base.t(), m.right, m.left, m.on_build) if (dim0 - dim1) % 2 else None
+def _built(base: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return base + left.t() @ right
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def _may_change(whole: Tensor, result: Any) -> bool:
+    """Whether a function wrote to the matrix, or returned a view that can be written to."""
+    whole = _plain(whole)
+    outputs = (_plain(x) for x in pytree.tree_leaves(result) if type(x) is Tensor)
+    if any(
+        x.layout == whole.layout and x.untyped_storage() is whole.untyped_storage() for x in outputs
+    ):
+        return True
+    return whole.is_inference() or torch_private.version(whole) > 0
 
 
 def _corrected(total: Tensor, shares: Tensor, factor: Tensor) -> Tensor:
@@ -100,55 +150,3 @@ def _corrected(total: Tensor, shares: Tensor, factor: Tensor) -> Tensor:
 def _members_first(tensor: Tensor, level: int) -> Tensor:
     plain, axis = torch_private.unwrap_batched(tensor, level)
     return plain.movedim(axis, 0) if axis else plain
-
-
-def _is_plain(*values: Any) -> bool:
-    return not any(isinstance(value, Matrix) for value in values)
-
-
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    if not isinstance(weight, Matrix) or not _is_plain(input, bias):
-        return None
-    shares = F.linear(input, weight.right)
-    out = _corrected(F.linear(input, weight.base), shares, weight.left)
-    return out if bias is None else out.add_(bias)
-
-
-def _matmul(input: Tensor, other: Tensor, **keywords: Any) -> Tensor | None:
-    if keywords or isinstance(input, Matrix) == isinstance(other, Matrix):
-        return None
-    if isinstance(other, Matrix):
-        return _linear(input, other.t())
-    product = _linear(other.mT if other.ndim > 1 else other, input)
-    return product.mT if product is not None and other.ndim > 1 else product
-
-
-def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **keywords: Any) -> Tensor | None:
-    product = _matmul(mat1, mat2, **keywords) if _is_plain(input) else None
-    return None if product is None else product.add_(input)
-
-
-def _embedding(input: Tensor, weight: Matrix, **keywords: Any) -> Tensor | None:
-    if keywords.get("max_norm") is not None:
-        return None
-    shares = F.embedding(input, weight.left.t())
-    return _corrected(F.embedding(input, weight.base), shares, weight.right)
-
-
-_THIN: dict[Any, Callable[..., Tensor | None]] = {
-    F.linear: _linear,
-    F.embedding: _embedding,
-    **dict.fromkeys((torch.addmm, Tensor.addmm), _addmm),
-    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm), _matmul),
-    **dict.fromkeys((torch.t, Tensor.t, torch.transpose, Tensor.transpose), _transposed),
-    **{getattr(Tensor, name).__get__: _transposed for name in ("T", "mT")},
-    Tensor.detach: lambda m: m,
-}
-_CASTS = {Tensor.to, Tensor.type_as, Tensor.float, Tensor.contiguous}  # which often do nothing
-_FACTS = {
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
-    *(
-        getattr(Tensor, name).__get__
-        for name in ("shape", "ndim", "dtype", "device", "layout", "is_cuda", "requires_grad")
-    ),
-}

@@ -1,98 +1,129 @@
-"""memory="inference": each operator that reads a parameter gets the member's value instead."""
+"""memory="inference": each function that reads a parameter gets the member's value instead."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from zogx._base import interrupts, torch_private
-from zogx._base.torch_private import pytree
+from zogx._base import torch_private
+from zogx._members import operators, stand_ins, tiles
+from zogx._members.addresses import Source
 from zogx._members.evaluator import Draw, Evaluator
-from zogx._members.tiles import TILED
+from zogx._members.stand_ins import Args, Keywords, Reader, StandIn, Weight
+from zogx._members.watch import DIRECT_READS, Watch, eager
 from zogx._members.weights import MemberWeights
 
-# These read a tensor's memory without an operator.
-_DIRECT_READS = {
-    *(Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__),
-    *(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor),
-}
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
-def _holds_a_weight(weights: MemberWeights, value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return bool(weights.find(value))
-    return isinstance(value, (list, tuple)) and any(_holds_a_weight(weights, v) for v in value)
+class _MemberWeight(Weight):
+    reader: _MemberReader
+
+    def __init__(self, reader: _MemberReader, base: Tensor, source: Source | None = None) -> None:
+        """`source` is given if this is the whole of a parameter."""
+        self.reader, self.base, self._source = reader, base, source
+
+    def value(self) -> Tensor:
+        weights = self.reader.weights
+        if weights is None:  # a view has outlived its member
+            return self.base
+        return weights.whole(self._source) if self._source else weights.value(self.base)
+
+    def linear(self, x: Tensor, bias: Tensor | Weight | None) -> Tensor | None:
+        if not (tiles.is_large(self.base) and self.reader.weights):
+            return None
+        bias = bias.value() if isinstance(bias, Weight) else bias
+        return tiles.linear(self.reader.weights, x, self.base, bias)
+
+    def lookup(self, indices: Tensor) -> Tensor | None:
+        weights = self.reader.weights
+        return tiles.lookup(weights, self.base, indices) if weights else None
+
+    def transposed(self) -> Weight:
+        return _MemberWeight(self.reader, self.base.t())
+
+    def stand_in(self) -> Tensor:
+        tensor = self.base.as_subclass(StandIn)
+        tensor.zogx_weight = self
+        return tensor
 
 
-class _Operators(torch_private.DispatchMode):
-    def __init__(self, weights: MemberWeights) -> None:
-        super().__init__()
-        self.weights = weights
+class _MemberReader(Reader):
+    def __init__(self, watch: Watch) -> None:
+        self.watch = watch
+        self.weights: MemberWeights | None = None
 
-    @interrupts.shelter
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        interrupts.exposed()
-        weights, kwargs = self.weights, kwargs or {}
-        if not _holds_a_weight(weights, (*args, *kwargs.values())):
-            return func(*args, **kwargs)
-        # Under torch.inference_mode, operators such as linear and reshape arrive whole.
-        if decomposed := torch_private.decomposition(func):
-            with self:
-                return decomposed(*args, **kwargs)
-        name = func.overloadpacket.__name__
-        if func.is_view or name.endswith("_like") or name.startswith("new_"):
-            return func(*args, **kwargs)  # it reads no element
-        self._refuse_writes(func, args, kwargs)
-        with torch_private.without_torch_function():
-            if func in TILED and (result := TILED[func](weights, *args, **kwargs)) is not None:
-                return result
-            args, kwargs = pytree.tree_map_only(Tensor, weights.value, (args, kwargs))
-        return func(*args, **kwargs)
+    def alias(self, tensor: Tensor) -> Weight:
+        return _MemberWeight(self, tensor)
 
-    def _refuse_writes(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def function(self, func: Any, args: Args, kwargs: Keywords) -> Any:
+        # With gradients, autograd has to see the stand-ins, so that it keeps no member's values.
+        if operators.only_reads(func, kwargs) and not torch.is_grad_enabled():
+            return self.watch.answer(self, _read, func, args, kwargs)
+        if func in DIRECT_READS:
+            return self.watch.answer(self, stand_ins.on_values, func, args, kwargs)
+        if func == _SET_DATA and isinstance(args[0], StandIn) and self.weights:
+            if args[1] is args[0]:  # as in a model.to() that changes nothing
+                return None
+            raise _written("an assignment to .data, as in model.double(),")
+        return stand_ins.through_operators(func, args, kwargs)
+
+    def operator(self, func: Any, args: Args, kwargs: Keywords) -> Any:
+        if self.weights is None or stand_ins.reads_no_element(func):
+            return stand_ins.on_bases(func, args, kwargs)
+        if func.is_view:
+            views = stand_ins.on_bases(func, args, kwargs)
+            return torch_private.pytree.tree_map_only(Tensor, self._stand_in, views)
         for at, name in torch_private.written_arguments(func):
-            if _holds_a_weight(self.weights, args[at] if at < len(args) else kwargs.get(name)):
-                raise RuntimeError(
-                    f"{func} would write to a parameter inside a member, which memory='inference'"
-                    " could not undo; use memory='copy'"
-                )
+            if stand_ins.first_of(Weight, [args[at] if at < len(args) else kwargs.get(name)]):
+                raise _written(func)
+        return _read(func, args, kwargs)
+
+    def _stand_in(self, view: Tensor) -> Tensor:
+        return self.alias(view).stand_in()
 
 
-class _DirectReads(TorchFunctionMode):
-    def __init__(self, weights: MemberWeights) -> None:
-        super().__init__()
-        self.weights = weights
+def _read(func: Any, args: Args, kwargs: Keywords) -> Any:
+    result = operators.thin(func, args, kwargs)
+    return stand_ins.on_values(func, args, kwargs) if result is None else result
 
-    @interrupts.shelter
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _DIRECT_READS and _holds_a_weight(self.weights, args):
-            with torch_private.without_dispatch_modes():
-                args = pytree.tree_map_only(Tensor, self.weights.value, args)
-        return func(*args, **(kwargs or {}))
+
+def _written(what: object) -> RuntimeError:
+    return RuntimeError(
+        f"{what} would write to a parameter inside a member, which memory='inference' could not"
+        " undo; use memory='copy'"
+    )
 
 
 class OnReadEvaluator(Evaluator):
+    _reader: _MemberReader | None = None
+
+    def prepare(self, draw: Draw) -> None:
+        watch = Watch(draw.params, draw.groups)
+        reader = self._reader = _MemberReader(watch)
+        watch.assign([_MemberWeight(reader, source.base, source) for source in watch.sources])
+
     @contextlib.contextmanager
     def _member(self, draw: Draw, member: int) -> Iterator[None]:
-        if member < draw.directions.method.baseline:
-            yield
-            return
-        weights = MemberWeights(draw.directions, draw.groups, member)
-        caching = torch.is_autocast_cache_enabled()
+        reader = self._reader
+        assert reader is not None
+        weights = reader.weights = MemberWeights(draw.directions, reader.watch, member)
         try:
-            torch.set_autocast_cache_enabled(False)  # its cache would be a copy of the weights
-            with _DirectReads(weights), _Operators(weights):
+            with eager, reader.watch.watching(reader, reader.alias):
                 yield
         finally:
-            torch.set_autocast_cache_enabled(caching)
-        if not weights.reads:
+            reader.weights = None
+        if not weights.reads and not weights.is_baseline:
             raise RuntimeError(
-                f"member {member} ended, and no torch operator on this thread read a parameter, so"
-                " its loss is not the member's. CUDA graphs, other threads and copies of the"
-                " weights need memory='copy'."
+                f"member {member} ended, and no torch operator read a parameter, so its loss is not"
+                " the member's. CUDA graphs and copies of the weights need memory='copy'."
             )
+
+    def restore(self) -> None:
+        if self._reader:
+            self._reader.watch.close()
+        self._reader = None

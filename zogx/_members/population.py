@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from zogx._base import checks, interrupts, torch_private
 from zogx._base.tensors import values_of
-from zogx._members import vmapped
+from zogx._members import batched, stacks, verify, vmapped
 from zogx._members.evaluator import Draw, Evaluator
 from zogx._members.scratch import Lease
 
@@ -58,18 +58,76 @@ class Population:
 
     @contextlib.contextmanager
     def _member(self, i: int) -> Iterator[None]:
-        self._evaluator.occupy("member()", self._draw)
-        try:
+        with self._occupying("member()"):
             if not 0 <= (i := checks.integer("i", i, -(1 << 63))) < len(self):
                 raise IndexError(f"there is no member {i}; they are numbered 0 to {len(self) - 1}")
-            self._evaluator.prepare(self._draw.groups)
+            self._evaluator.prepare(self._draw)
             with self._evaluator.showing(self._draw, i):
                 yield
+
+    def members(
+        self, start: int = 0, stop: int | None = None, *, rows: int = 1
+    ) -> interrupts.Block:
+        """A block in which the model runs the members from ``start`` to ``stop`` as one batch.
+
+        The batch has ``rows`` rows for the first member, then as many for the next, and so on. The
+        model is the ordinary one, without gradients, so caches, masks, sampling and recurrent state
+        all work. The weights are never written. Torch's generators are seeded from the step, and
+        are restored afterwards.
+
+        Each trained layer has to get the rows on axis 0. Check a new model once with
+        :meth:`verify`.
+
+        Example:
+            >>> layer = torch.nn.Linear(3, 2)
+            >>> population = zogx.optim.SGD(layer.parameters(), 0.1, sigma=0.1, num_samples=4).ask()
+            >>> with population.members(rows=5):
+            ...     layer(torch.ones(8 * 5, 3)).shape
+            torch.Size([40, 2])
+        """
+        return interrupts.Block(self._members(start, stop, rows))
+
+    @contextlib.contextmanager
+    def _members(self, start: int, stop: int | None, rows: int) -> Iterator[None]:
+        with self._occupying("members()"):
+            if not (members := self._range(start, stop)):
+                raise ValueError(f"start and stop are both {start}; members() needs a member")
+            rows = checks.integer("rows", rows, 1)
+            with batched.in_one_batch(self._draw, members, rows, self._evaluator.scratch):
+                yield
+
+    @contextlib.contextmanager
+    def _occupying(self, action: str) -> Iterator[None]:
+        self._evaluator.occupy(action, self._draw)
+        try:
+            yield
         except Exception:
             self._on_error()
             raise
         finally:
             self._evaluator.leave()
+
+    def verify(self, model: nn.Module, args: Any, kwargs: dict[str, Any] | None = None) -> None:
+        """Raises a RuntimeError unless the model suits :meth:`members`.
+
+        It compares the first and the last member with :meth:`member`, in ``eval()`` mode, and names
+        the first module that differs. Nothing changes.
+
+        Args:
+            args, kwargs: The model's inputs, best with rows that differ. If the rows are a multiple
+                of the members, they are shared out. Otherwise each member gets all of them.
+
+        Example:
+            >>> layer = torch.nn.Linear(3, 2)
+            >>> population = zogx.optim.SGD(layer.parameters(), 0.1, sigma=0.1, num_samples=4).ask()
+            >>> population.verify(layer, torch.randn(8, 3))
+        """
+
+        def members(start: int, stop: int, rows: int) -> interrupts.Block:
+            return self.members(start, stop, rows=rows)
+
+        self._evaluator.check("verify()", self._draw)
+        interrupts.sheltered(verify.verify, model, args, kwargs, self._draw, self.member, members)
 
     def stack(self, start: int = 0, stop: int | None = None) -> list[Tensor]:
         """Returns the members from ``start`` to ``stop``: for each parameter, along a new axis 0.
@@ -86,7 +144,7 @@ class Population:
         with self._evaluator.lock:
             self._evaluator.check("stack()", draw)
             members = self._range(start, stop)
-            out = vmapped.stack(draw.directions, draw.groups, members, Lease([]))
+            out = stacks.values(draw.directions, draw.groups, members, Lease([]))
         return [
             out[leaf] if leaf in out else values_of(param).expand(len(members), *param.shape)
             for leaf, param in enumerate(draw.params)
@@ -107,7 +165,7 @@ class Population:
         """Runs ``model`` for many members at once, under ``torch.vmap`` and without gradients.
 
         Returns the output pytree with the members on axis 0. The noise is drawn again at each
-        call, so for a full-rank rollout of many steps, use :meth:`stack` once instead.
+        call, so for a rollout of many steps, use :meth:`members` instead.
 
         Args:
             args, kwargs: As for ``torch.func.functional_call``. Each tensor has one entry on axis

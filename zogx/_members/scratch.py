@@ -39,7 +39,8 @@ class Scratch:
     @contextlib.contextmanager
     def lease(self) -> Iterator[Lease]:
         # An output, or a hook, may have kept a view.
-        lease = Lease([] if any(map(torch_private.has_aliases, self._free)) else self._free)
+        is_held = any(torch_private.memory_users(tensor) > 1 for tensor in self._free)
+        lease = Lease([] if is_held else self._free)
         self._free = []
         yield lease
         if sum(tensor.nbytes for tensor in lease.tensors) <= _KEPT_BYTES:

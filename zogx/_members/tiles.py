@@ -1,12 +1,11 @@
-"""The operators that read large weights, done without building the member's whole matrix.
+"""Products and lookups of one member's large matrix, without building the whole of it.
 
 Each returns None where it does not apply.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -14,17 +13,17 @@ from torch import Tensor
 from zogx._kernels.operators import compute_dtype
 from zogx._members.weights import MemberWeights
 
-aten = torch.ops.aten
-
-TILE_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 23}  # to stay in the last-level cache
+# On the CPU a tile stays in the cache. On a GPU, one launch is quickest for all but huge matrices.
+TILE_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 28}
 _ROW_COST = 4096  # a row's own overhead, in elements drawn
 
 
-def _is_tiled(weights: MemberWeights, matrix: Tensor) -> bool:
-    if matrix.layout != torch.strided or matrix.numel() <= TILE_ELEMENTS.get(matrix.device.type, 0):
-        return False
-    dense = matrix.is_contiguous() or matrix.t().is_contiguous()
-    return dense and weights.run_of(matrix) is not None
+def _kind(tensor: Tensor) -> str:
+    return "cpu" if tensor.is_cpu else "cuda"
+
+
+def is_large(matrix: Tensor) -> bool:
+    return matrix.numel() > TILE_ELEMENTS[_kind(matrix)]
 
 
 def _tiles(weights: MemberWeights, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -32,7 +31,7 @@ def _tiles(weights: MemberWeights, matrix: Tensor) -> Iterator[tuple[slice, Tens
     run = weights.run_of(matrix)
     assert run is not None
     rows, columns = matrix.shape
-    step = max(TILE_ELEMENTS[matrix.device.type] // columns, 1)
+    step = max(TILE_ELEMENTS[_kind(matrix)] // columns, 1)
     step -= step % 16 if step > 16 else 0
     buffer = matrix.new_empty((min(step, rows), columns))
     for start in range(0, rows, step):
@@ -42,62 +41,62 @@ def _tiles(weights: MemberWeights, matrix: Tensor) -> Iterator[tuple[slice, Tens
         yield slice(start, start + step), tile
 
 
-def _product(weights: MemberWeights, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    shape = len(x), matrix.shape[1]
-    if not matrix.is_contiguous():  # a tile gives whole columns of the result
-        out = x.new_empty(shape)
-        for part, tile in _tiles(weights, matrix.t()):
-            if bias is None:
-                torch.mm(x, tile.t(), out=out[:, part])
-            else:
-                torch.addmm(bias.expand(shape)[:, part], x, tile.t(), out=out[:, part])
-        return out
-    wide = compute_dtype(x)  # a tile gives a term of each sum, which half types would round
-    out = x.new_zeros(shape, dtype=wide)
+def linear(weights: MemberWeights, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor | None:
+    """x @ matrix.T + bias, for a large matrix."""
+    is_plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
+    if not is_plain or x.shape[-1:] != matrix.shape[1:] or x.dtype != matrix.dtype:
+        return None
+    if torch.is_autocast_enabled(x.device.type) or weights.run_of(matrix) is None:
+        return None
+    flat = x.reshape(-1, x.shape[-1])
+    if matrix.is_contiguous():
+        out = _by_columns(weights, flat, matrix, bias)
+    elif matrix.t().is_contiguous() and (_kind(x) == "cpu" or x.dtype == compute_dtype(x)):
+        out = _by_terms(weights, flat, matrix.t(), bias)
+    else:  # on a GPU, a half type's product is many times faster than a wider one
+        return None
+    return out.view(*x.shape[:-1], len(matrix))
+
+
+def _by_columns(weights: MemberWeights, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """A tile gives whole columns of the result."""
+    out = x.new_empty((len(x), len(matrix)))
+    for part, tile in _tiles(weights, matrix):
+        if bias is None:
+            torch.mm(x, tile.t(), out=out[:, part])
+        else:
+            torch.addmm(bias.expand(out.shape)[:, part], x, tile.t(), out=out[:, part])
+    return out
+
+
+def _by_terms(weights: MemberWeights, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """A tile gives a term of each sum, which half types would round."""
+    wide = compute_dtype(x)
+    out = x.new_zeros((len(x), matrix.shape[1]), dtype=wide)
     if bias is not None:
-        out.copy_(bias.expand(shape))
+        out.copy_(bias)
     for part, tile in _tiles(weights, matrix):
         out.addmm_(x[:, part].to(wide), tile.to(wide))
     return out.to(x.dtype)
 
 
-def _addmm(
-    weights: MemberWeights, bias: Tensor | None, a: Tensor, b: Tensor, **scales: Any
-) -> Tensor | None:
-    fits = a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0] and a.dtype == b.dtype
-    if not fits or any(scale != 1 for scale in scales.values()):
+def lookup(weights: MemberWeights, table: Tensor, indices: Tensor) -> Tensor | None:
+    on_cpu = _kind(table) == "cpu"
+    if not (table.numel() > _ROW_COST if on_cpu else is_large(table)):
         return None
-    on_the_right = _is_tiled(weights, b) and a.layout == torch.strided
-    if not on_the_right and not (_is_tiled(weights, a) and b.layout == torch.strided):
+    is_plain = type(indices) is Tensor and not indices.is_nested and indices.numel()
+    if not (is_plain and table.is_contiguous() and (run := weights.run_of(table))):
         return None
-    bias = None if bias is None else weights.value(bias).expand(len(a), b.shape[1])
-    if on_the_right:
-        return _product(weights, weights.value(a), b, bias)
-    bias = None if bias is None else bias.t()
-    return _product(weights, weights.value(b).t(), a.t(), bias).t().contiguous()
-
-
-def _mv(weights: MemberWeights, matrix: Tensor, vector: Tensor) -> Tensor | None:
-    product = _addmm(weights, None, matrix, vector.unsqueeze(-1))
-    return None if product is None else product.squeeze(1)
-
-
-def _embedding(weights: MemberWeights, table: Tensor, indices: Tensor, *_: Any) -> Tensor | None:
-    run = weights.run_of(table) if table.ndim == 2 and table.is_contiguous() else None
-    if run is None or not indices.numel() or table.numel() <= _ROW_COST:
-        return None
+    if not on_cpu:  # reading the indices would wait for the device
+        out = torch.embedding(table, indices)  # which checks their range
+        for part, tile in _tiles(weights, table):
+            found = torch.embedding(tile, (indices - part.start).clamp(0, len(tile) - 1))
+            out = torch.where((indices >= part.start).unsqueeze(-1), found, out)
+        return out
     used, places = indices.unique(return_inverse=True)
-    if table.numel() <= min(len(used) * _ROW_COST, TILE_ELEMENTS[table.device.type]):
+    if not is_large(table) and table.numel() <= len(used) * _ROW_COST:
         return None
     rows = torch.embedding(table, used)
-    views = rows.unbind()
+    views = list(rows.unbind())
     weights.write(run[0], views, views, (used.long() * table.shape[1] + run[1]).tolist())
     return torch.embedding(rows, places)
-
-
-TILED: dict[Any, Callable[..., Tensor | None]] = {
-    aten.addmm.default: _addmm,
-    aten.mm.default: lambda weights, a, b: _addmm(weights, None, a, b),
-    aten.mv.default: _mv,
-    aten.embedding.default: _embedding,
-}

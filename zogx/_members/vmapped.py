@@ -1,4 +1,4 @@
-"""Many members at once: as stacked tensors, and through a model under vmap."""
+"""call(): many members at once, through a model under vmap."""
 
 from __future__ import annotations
 
@@ -10,25 +10,18 @@ from torch import Tensor, nn
 
 from zogx._base import checks, interrupts, trees, vmap
 from zogx._base.torch_private import pytree
-from zogx._members import low_rank
+from zogx._members import stacks
 from zogx._members.evaluator import Draw
-from zogx._members.scratch import Lease, Scratch
-from zogx._search.directions import Directions, Group
+from zogx._members.low_rank import Matrix, VmappedReader
+from zogx._members.scratch import Scratch
+from zogx._members.watch import Watch
+from zogx._search.directions import Directions
 
-_CHUNK_BYTES = {"cpu": 64 << 20, "cuda": 1 << 30}
-
-
-def stack(
-    directions: Directions, groups: Sequence[Group], members: range, lease: Lease
-) -> dict[int, Tensor]:
-    """By leaf."""
-    stacked: dict[int, Tensor] = {}
-    for group in groups:
-        out = [lease.empty((len(members), *p.shape), p.dtype, p.device) for p in group.params]
-        if members:
-            directions.write(out, group, members.start)
-        stacked.update(zip(group.leaves, out))
-    return stacked
+_ADVICE = (
+    "call() runs the model under torch.vmap, which caches, branches on data, sampling and recurrent"
+    " layers do not suit. For those, use population.members(), which runs it on an ordinary batch."
+    " population.member() suits every model."
+)
 
 
 class Inputs:
@@ -62,15 +55,6 @@ class Inputs:
         return tree if self._kwargs else (tree, {})
 
 
-def _select(groups: Sequence[Group], wanted: Callable[[Tensor], bool]) -> list[Group]:
-    chosen = []
-    for params, leaves, sigma in groups:
-        at = [i for i, param in enumerate(params) if wanted(param)]
-        if at:
-            chosen.append(Group([params[i] for i in at], [leaves[i] for i in at], sigma))
-    return chosen
-
-
 class _ChunkTooLargeError(BaseException):
     """Passes through a model that catches its own errors."""
 
@@ -81,26 +65,42 @@ class _Chunks:
     def __init__(
         self, given: int | None, directions: Directions, params: list[Tensor], vectors: int
     ) -> None:
-        self._given, self._budget = given, _CHUNK_BYTES[params[0].device.type]
-        self._member_bytes = sum(
-            4 * directions.low_rank * sum(p.shape) if directions.has_factors(p) else p.nbytes
-            for p in params
-        )
+        self._given, self._budget = given, stacks.CHUNK_BYTES[params[0].device.type]
+        self._member_bytes = sum(stacks.member_bytes(directions, param) for param in params)
         # A guess at the widest layer's output, which grows with the members as the noise does.
         self._member_bytes += 4 * vectors * max(max(p.shape, default=1) for p in params)
-        self._built = 0
-        self.size = given or self._fitting()
+        self._built = self._running = 0
+        self._size = given or self._fitting()
 
     def _fitting(self) -> int:
         size = self._member_bytes + self._built
         return max(self._budget // max(2 * size, 1) * 2, 1)  # whole pairs
 
-    def on_build(self, size: int, members: int) -> None:
+    def on_build(self, size: int) -> None:
         """A low-rank matrix is needed whole after all, at `size` bytes for each member."""
         self._built = max(self._built, size)
-        if not self._given and self._fitting() < members:
-            self.size = self._fitting()
+        if not self._given and self._fitting() < self._running:
+            self._size = self._fitting()
             raise _ChunkTooLargeError
+
+    def joined(self, evaluate: Callable[[int, int], Any], count: int) -> Any:
+        outputs: list[Tensor] = []
+        start = 0
+        while start < count:
+            interrupts.exposed()
+            self._running = min(self._size, count - start)
+            try:
+                result = evaluate(start, start + self._running)
+            except _ChunkTooLargeError:
+                continue
+            if self._running == count:
+                return result
+            tensors, spec = pytree.tree_flatten(result)
+            outputs = outputs or [t.new_empty((count, *t.shape[1:])) for t in tensors]
+            for output, tensor in zip(outputs, tensors):
+                output[start : start + self._running] = tensor
+            start += self._running
+        return spec.unflatten(outputs)
 
 
 def call(
@@ -113,49 +113,45 @@ def call(
 ) -> Any:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but is {checks.describe(model)}")
-    names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
-    groups, directions = _select(draw.groups, names.__contains__), draw.directions
-    if not groups:
+    named: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
+    trained = (leaf for group in draw.groups for leaf in group.leaves)
+    names = {leaf: named[draw.params[leaf]] for leaf in trained if draw.params[leaf] in named}
+    if not names:
         raise ValueError(
             f"this {type(model).__name__} has none of the parameters that the optimizer trains;"
             " pass the model that it was made for, not a copy"
         )
     if not members:
         raise ValueError(f"start and stop are both {members.start}; call() needs a member")
-    full = _select(groups, lambda param: not directions.has_factors(param))
-    thin = _select(groups, directions.has_factors)
-    vectors = [param for group in full for param in group.params]
-    matrices = [param for group in thin for param in group.params]
-    chunks = _Chunks(chunk_size, directions, vectors + matrices, inputs.vectors())
+    watch, directions = Watch(draw.params, draw.groups), draw.directions
+    bases = {source.leaf: source.base for source in watch.sources if source.leaf in names}
+    groups = stacks.select(watch.groups, set(bases.values()).__contains__)
+    full = stacks.select(groups, lambda param: not directions.has_factors(param))
+    thin = stacks.select(groups, directions.has_factors)
+    chunks = _Chunks(chunk_size, directions, list(bases.values()), inputs.vectors())
+    reader = VmappedReader(watch, chunks.on_build)
 
-    def run(rows: list[Tensor], factors: list[Tensor], own: list[Tensor]) -> Any:
-        weights = {names[param]: row for param, row in zip(vectors, rows)}
-        for matrix, left, right in zip(matrices, factors[::2], factors[1::2]):
-            weights[names[matrix]] = low_rank.Matrix(
-                matrix.detach(), left, right, lambda size: chunks.on_build(size, len(part))
-            )
-        return torch.func.functional_call(model, weights, *inputs.with_own(own))
+    def run(rows: dict[int, Tensor], factors: dict[int, Any], own: list[Tensor]) -> Any:
+        weights = {names[leaf]: row for leaf, row in rows.items()}
+        for leaf, pair in factors.items():
+            weights[names[leaf]] = Matrix(reader, bases[leaf], *pair).stand_in()
+        reader.kept_bytes = 0
+        with watch.watching(reader, reader.alias):
+            return torch.func.functional_call(model, weights, *inputs.with_own(own))
 
-    outputs: list[Tensor] = []
-    at = 0
-    while part := members[at : at + chunks.size]:
-        interrupts.exposed()
-        try:
-            # Seeded anew for each chunk, so that all members share their dropout masks.
-            with scratch.lease() as lease, draw.seeded():
-                result = vmap.over_members(
-                    run,
-                    list(stack(directions, full, part, lease).values()),
-                    low_rank.member_factors(directions, thin, part, lease),
-                    inputs.part(at, at + len(part)),
-                )
-        except _ChunkTooLargeError:
-            continue
-        if len(part) == len(members):
-            return result
-        tensors, spec = pytree.tree_flatten(result)
-        outputs = outputs or [t.new_empty((len(members), *t.shape[1:])) for t in tensors]
-        for output, tensor in zip(outputs, tensors):
-            output[at : at + len(part)] = tensor
-        at += len(part)
-    return spec.unflatten(outputs)
+    def evaluate(start: int, stop: int) -> Any:
+        # Seeded anew for each chunk, so that all members share their dropout masks.
+        with scratch.lease() as lease, draw.seeded():
+            rows = stacks.values(directions, full, members[start:stop], lease)
+            factors = stacks.factors(directions, thin, members[start:stop], lease)
+            return vmap.over_members(run, rows, factors, inputs.part(start, stop))
+
+    try:
+        watch.assign([reader.alias(source.base) for source in watch.sources])
+        return chunks.joined(evaluate, len(members))
+    except (RuntimeError, ValueError, AssertionError) as error:
+        if len(error.args) == 1 and not isinstance(error, torch.OutOfMemoryError):
+            error.args = (f"{error}\n{_ADVICE}",)
+        raise
+    finally:
+        watch.close()

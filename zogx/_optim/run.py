@@ -165,7 +165,7 @@ class Run:
 
     def _evaluate(self, draw: Draw, closure: Callable[[], Any]) -> Tensor:
         """The last member may stay in the parameters, since the update writes over it."""
-        self.evaluator.prepare(draw.groups)
+        self.evaluator.prepare(draw)
         evaluate = partial(interrupts.exposed, closure)
         found: list[Tensor | float] = []
         with torch.no_grad():

@@ -34,42 +34,41 @@ class LowRankDirections(Directions):
         (first, _), (last, _) = self.method.locate(start), self.method.locate(start + count - 1)
         shapes = [(last + 1 - first, self.low_rank, length) for length in tensor.shape]
         left, right = (tensor.new_empty(shape, dtype=torch.float32) for shape in shapes)
-        self._draw(left, Purpose.LEFT_FACTOR, leaf, first)
-        self._draw(right, Purpose.RIGHT_FACTOR, leaf, first)
+        self._draw([left], Purpose.LEFT_FACTOR, [leaf], first)
+        self._draw([right], Purpose.RIGHT_FACTOR, [leaf], first)
         return [left, right]
 
     def write_member_factors(
-        self, left: Tensor, right: Tensor, leaf: int, sigma: float, start: int
+        self, lefts: list[Tensor], rights: list[Tensor], group: Group, start: int
     ) -> None:
         """For the members from `start` on, such that left.T @ right is a member's change."""
-        first, sides = start - self.method.baseline, self.method.sides
+        first, sides, leaves = start - self.method.baseline, self.method.sides, group.leaves
         if first < 0:
-            left[0], right[0] = 0, 0
-            left, right, first = left[1:], right[1:], 0
-        scale = sigma / math.sqrt(self.low_rank)
-        self._draw(left, Purpose.LEFT_FACTOR, leaf, first, scale, mirrored=sides == 2)
-        self._draw(right[::sides], Purpose.RIGHT_FACTOR, leaf, first // sides)
-        if sides == 2 and first % 2:
-            self._draw(right[1::2], Purpose.RIGHT_FACTOR, leaf, first // 2 + 1)
-        elif sides == 2:
-            right[1::2] = right[:-1:2]
+            for factor in (*lefts, *rights):
+                factor[0] = 0
+            lefts, rights, first = [f[1:] for f in lefts], [f[1:] for f in rights], 0
+        scale = group.sigma / math.sqrt(self.low_rank)
+        self._draw(lefts, Purpose.LEFT_FACTOR, leaves, first, scale, mirrored=sides == 2)
+        self._draw([f[::sides] for f in rights], Purpose.RIGHT_FACTOR, leaves, first // sides)
+        if sides == 2:  # both members of a pair have the same right factor
+            self._draw([f[1::2] for f in rights], Purpose.RIGHT_FACTOR, leaves, (first + 1) // 2)
 
     def _draw(
         self,
-        out: Tensor,
+        out: list[Tensor],
         purpose: Purpose,
-        leaf: int,
+        leaves: list[int],
         first: int,
         scale: float = 1.0,
         mirrored: bool = False,
     ) -> None:
-        if rows := out.shape[0]:
+        if rows := out[0].shape[0]:
             operators.points(
-                [out],
+                out,
                 [],
                 seed=self.seed,
                 distribution=self.distribution,
-                leaves=[leaf],
+                leaves=leaves,
                 scale=scale,
                 first=first,
                 rows=rows,

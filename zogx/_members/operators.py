@@ -1,0 +1,165 @@
+"""The functions that read parameters: one table for member(), members() and call()."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zogx._members import by_rows, sequences
+from zogx._members.stand_ins import Args, Keywords, Weight, on_bases
+
+aten = torch.ops.aten
+Operand = Tensor | Weight
+
+
+class Rule(NamedTuple):
+    """Either way returns None where it does not apply."""
+
+    thin: Callable[..., Any] | None = None  # through a weight's products, without its whole value
+    by_rows: Callable[..., Any] | None = None  # for a batch whose rows belong to many members
+    only_reads: bool = True  # it neither writes to an argument nor returns a view of one
+
+
+def thin(func: Any, args: Args, kwargs: Keywords) -> Any:
+    rule = RULES.get(func)
+    if rule is None or rule.thin is None or "out" in kwargs:
+        return None
+    result = rule.thin(func, *args, **kwargs)
+    return result.stand_in() if isinstance(result, Weight) else result
+
+
+def only_reads(func: Any, kwargs: Keywords) -> bool:
+    rule = RULES.get(func)
+    writes = kwargs and ("out" in kwargs or kwargs.get("max_norm") is not None)
+    return rule is not None and rule.only_reads and not writes
+
+
+def _is_matrix(value: Any) -> bool:
+    return isinstance(value, Weight) and value.base.ndim == 2
+
+
+def _ndim(value: Operand) -> int:
+    return (value.base if isinstance(value, Weight) else value).ndim
+
+
+def _plus(product: Tensor | None, bias: Operand | None) -> Tensor | None:
+    if product is None or bias is None:
+        return product
+    return bias.add_to(product) if isinstance(bias, Weight) else product + bias.to(product.dtype)
+
+
+def _linear(_: Any, input: Any, weight: Any, bias: Operand | None = None) -> Tensor | None:
+    if not _is_matrix(weight) or isinstance(input, Weight):
+        return None
+    if bias is None or _ndim(bias) == 1:
+        return weight.linear(input, bias)
+    return _plus(weight.linear(input, None), bias)
+
+
+def _matmul(_: Any, input: Any = None, other: Any = None, *rest: Any, **options: Any) -> Any:
+    return None if rest or options else _product(input, other, None)
+
+
+def _addmm(_: Any, input: Any, mat1: Any, mat2: Any, *rest: Any, **scales: Any) -> Tensor | None:
+    if rest or any(scale != 1 for scale in scales.values()):
+        return None
+    return _product(mat1, mat2, input)
+
+
+def _product(a: Any, b: Any, bias: Operand | None) -> Tensor | None:
+    if _is_matrix(b):
+        return _linear(None, a, b.transposed(), bias)
+    if not isinstance(b, Tensor) or b.layout != torch.strided:
+        return None
+    product = _linear(None, b.mT if b.ndim > 1 else b, a)
+    return _plus(product if product is None or b.ndim < 2 else product.mT.contiguous(), bias)
+
+
+def _embedding(_: Any, input: Any, weight: Any, **options: Any) -> Tensor | None:
+    return weight.lookup(input) if _is_matrix(weight) and options.get("max_norm") is None else None
+
+
+def _lookup(_: Any, weight: Any, indices: Any, *rest: Any, **options: Any) -> Tensor | None:
+    return _embedding(None, indices, weight)
+
+
+def _transpose(_: Any, input: Any, dim0: int = 0, dim1: int = 1) -> Weight | None:
+    return input.transposed() if _is_matrix(input) and {dim0, dim1} in _BOTH_AXES else None
+
+
+def _cast(func: Any, *args: Any, **kwargs: Any) -> Operand | None:
+    """Casts often do nothing. A weight that only lends its dtype is not read."""
+    if not isinstance(weight := args[0], Weight):
+        return on_bases(func, args, kwargs)
+    probe = weight.base.new_empty(0)
+    result = on_bases(func, (probe, *args[1:]), kwargs)
+    if result is probe:
+        return weight if "memory_format" not in kwargs else None
+    return weight.cast(result.dtype) if result.device == probe.device else None
+
+
+def _shaped_like(func: Any, input: Any, other: Any) -> Tensor | None:
+    return None if isinstance(input, Weight) else func(input, other.base)
+
+
+def _functions(names: str, *owners: Any) -> Iterator[Any]:
+    for name in names.split():
+        yield from (getattr(owner, name) for owner in owners if hasattr(owner, name))
+
+
+def _rules(rule: Rule, names: str, *owners: Any) -> dict[Any, Rule]:
+    return dict.fromkeys(_functions(names, *(owners or (torch, Tensor))), rule)
+
+
+def _getters(rule: Rule, names: str) -> dict[Any, Rule]:
+    return {found.__get__: rule for found in _functions(names, Tensor)}
+
+
+_BOTH_AXES = {0, 1}, {0, -1}, {-2, 1}, {-2, -1}
+_ELEMENTWISE = """
+    add sub subtract mul multiply div divide true_divide pow addcmul addcdiv lerp where maximum
+    minimum clamp clip clamp_min clamp_max lt le gt ge neg abs exp expm1 log log1p sqrt rsqrt square
+    reciprocal sin cos tanh sigmoid relu
+    __rsub__ __rdiv__ __rtruediv__ __pow__ __rpow__ __neg__ __abs__ __lt__ __le__ __gt__ __ge__
+"""
+_VIEW = Rule(by_rows=by_rows.derived, only_reads=False)
+
+RULES: dict[Any, Rule] = {
+    F.linear: Rule(_linear, by_rows.linear),
+    F.embedding: Rule(_embedding),
+    **_rules(Rule(_addmm, by_rows.addmm), "addmm"),
+    **_rules(Rule(_matmul, by_rows.matmul), "matmul __matmul__ mm mv"),
+    aten.addmm.default: Rule(_addmm),
+    aten.mm.default: Rule(_matmul),
+    aten.mv.default: Rule(_matmul),
+    aten.embedding.default: Rule(_lookup),
+    **_rules(_VIEW._replace(thin=_transpose), "t transpose"),
+    **_getters(_VIEW._replace(thin=_transpose), "T mT"),
+    **_rules(_VIEW._replace(thin=_cast), "to type_as float double half bfloat16", Tensor),
+    **_rules(_VIEW._replace(thin=_cast), "contiguous", Tensor),
+    **_rules(_VIEW._replace(thin=lambda _, weight: weight), "detach"),
+    **_getters(_VIEW._replace(thin=lambda _, weight: weight), "data"),
+    **_rules(_VIEW._replace(thin=_shaped_like), "view_as reshape_as"),
+    **_rules(_VIEW, "view reshape flatten unflatten squeeze unsqueeze permute narrow"),
+    **_rules(_VIEW, "chunk split unbind __getitem__"),
+    **_rules(Rule(by_rows=by_rows.expand, only_reads=False), "expand broadcast_to"),
+    **_rules(Rule(_shaped_like, by_rows.elementwise, only_reads=False), "expand_as"),
+    **_rules(Rule(by_rows=by_rows.elementwise), _ELEMENTWISE),
+    **_rules(Rule(by_rows=by_rows.elementwise), "softplus", F),
+    **_rules(Rule(by_rows=by_rows.elementwise, only_reads=False), "broadcast_tensors"),
+    **_rules(Rule(by_rows=by_rows.in_place, only_reads=False), "add_ sub_ mul_ div_", Tensor),
+    **_rules(Rule(by_rows=by_rows.layer_norm), "layer_norm", torch, F),
+    **_rules(Rule(by_rows=by_rows.rms_norm), "rms_norm", torch, F),
+    **_rules(Rule(by_rows=by_rows.channel_norm), "group_norm batch_norm instance_norm", F),
+    **_rules(Rule(by_rows=by_rows.prelu), "prelu"),
+    **_rules(Rule(by_rows=by_rows.convolution), "conv1d conv2d conv3d", torch),
+    **_rules(Rule(by_rows=by_rows.convolution), "conv_transpose1d conv_transpose2d", torch),
+    **_rules(Rule(by_rows=by_rows.convolution), "conv_transpose3d", torch),
+    **_rules(Rule(by_rows=sequences.cell), "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", torch),
+    **_rules(Rule(by_rows=sequences.recurrent), "lstm gru rnn_tanh rnn_relu", torch),
+    F.multi_head_attention_forward: Rule(by_rows=sequences.attention),
+}

@@ -1,0 +1,196 @@
+"""Checks a model under members() against member(), one module after another."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zogx._base import checks, random_state
+from zogx._base.torch_private import pytree
+from zogx._members.evaluator import Draw
+
+Block = AbstractContextManager[None]
+Call = tuple[str, int]  # a module's name, and how often it has been called before
+_RANDOM = "The model drew random numbers before that, and they differ between rows. "
+
+
+class _Output(NamedTuple):
+    tensors: list[Tensor]
+    after_a_draw: bool
+
+
+class _Inputs:
+    """A tensor's rows are on the first of its axes that is as long as the first input's."""
+
+    def __init__(self, args: Any, kwargs: dict[str, Any] | None) -> None:
+        tree = args if isinstance(args, tuple) else (args,), kwargs or {}
+        self._leaves, self._spec = pytree.tree_flatten(tree)
+        self.rows = next((len(x) for x in self._leaves if isinstance(x, Tensor) and x.ndim), 0)
+        if not self.rows:
+            raise ValueError("verify() needs an input with rows on axis 0; pass the model a batch")
+
+    def each(self, change: Callable[[Tensor, int], Tensor]) -> Any:
+        def changed(x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            return (change(x, x.shape.index(self.rows)) if self.rows in x.shape else x).clone()
+
+        return self._spec.unflatten(list(map(changed, self._leaves)))
+
+
+def _run(model: nn.Module, inputs: Any, see: Callable[[Call, _Output], None], draw: Draw) -> None:
+    generators = random_state.generators_for(draw.params)
+    states = [generator.get_state() for generator in generators]
+    calls: collections.Counter[str] = collections.Counter()
+
+    def hook_for(name: str) -> Callable[..., None]:
+        def hook(_: nn.Module, __: Any, output: Any) -> None:
+            tensors = [x for x in pytree.tree_leaves(output) if type(x) is Tensor]
+            tensors = [x for x in tensors if x.is_floating_point() and x.layout == torch.strided]
+            same = all(torch.equal(g.get_state(), state) for g, state in zip(generators, states))
+            see((name, calls[name]), _Output(tensors, not same))
+            calls[name] += 1
+
+        return hook
+
+    with ExitStack() as hooks, torch.no_grad():
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_hook(hook_for(name)))
+        model(*inputs[0], **inputs[1])
+
+
+def _agree(batched: Tensor, alone: Tensor, place: int, count: int, eps: float) -> bool:
+    """Whether the member's part of an output is what it gives alone, to rounding."""
+    if batched.ndim != alone.ndim:
+        return False
+    if not batched.ndim or not batched.numel():  # a sum over all rows is no member's
+        return batched.shape == alone.shape or not alone.numel()
+    finite = batched.double().nan_to_num(0, 0, 0)
+    axes = [axis for axis in range(alone.ndim) if batched.shape[axis] != alone.shape[axis]]
+    if axes:
+        size, left = divmod(batched.shape[axes[0]], count)
+        if len(axes) > 1 or left or alone.shape[axes[0]] not in (1, size):
+            return False
+        batched = batched.narrow(axes[0], place * size, size)
+    a, b = torch.broadcast_tensors(batched.double(), alone.double())
+    difference = torch.where((a == b) | (a.isnan() & b.isnan()), 0, a - b).square().mean()
+    scale = torch.maximum(finite.square().mean(), b.nan_to_num(0, 0, 0).square().mean())
+    return bool(difference <= eps * scale)  # so the errors may reach the root of eps
+
+
+def _eps(draw: Draw) -> float:
+    """Of the coarsest arithmetic that the model may use. Noise is never finer than fp32."""
+    dtypes = {torch.float32, *(p.dtype for p in draw.params if p.is_floating_point())}
+    for kind in {param.device.type for param in draw.params} & {"cpu", "cuda"}:
+        if torch.is_autocast_enabled(kind):
+            dtypes.add(torch.get_autocast_dtype(kind))
+        if kind == "cuda":  # TF32 is as coarse
+            dtypes.add(torch.float16)
+    return max(torch.finfo(dtype).eps for dtype in dtypes if dtype.itemsize > 1)
+
+
+class _Comparison:
+    def __init__(self, model: nn.Module, draw: Draw) -> None:
+        self._model, self._draw, self._eps = model, draw, _eps(draw)
+        self._modules = dict(model.named_modules())
+        self._trained = {param for group in draw.groups for param in group.params}
+        if self._trained.isdisjoint(model.parameters()):
+            raise ValueError(
+                f"this {type(model).__name__} has none of the parameters that the optimizer trains;"
+                " pass the model that it was made for, not a copy"
+            )
+        self._batched: dict[Call, list[Tensor]] = {}
+
+    def record(self, block: Block, inputs: Any) -> None:
+        def see(call: Call, output: _Output) -> None:
+            self._batched[call] = [tensor.clone() for tensor in output.tensors]
+
+        self._batched = {}
+        with block:
+            _run(self._model, inputs, see, self._draw)
+
+    def compare(self, block: Block, inputs: Any, member: int, place: int, count: int) -> None:
+        differing: list[tuple[str, bool]] = []
+
+        def see(call: Call, output: _Output) -> None:
+            batched, alone = self._batched.get(call, []), output.tensors
+            # A module may have an autocast of its own.
+            self._eps = max([self._eps, *(torch.finfo(x.dtype).eps for x in batched)])
+            if (
+                len(batched) != len(alone)
+                or not all(_agree(a, b, place, count, self._eps) for a, b in zip(batched, alone))
+                or (alone and self._has_moved_the_rows(call[0], batched[0], alone[0]))
+            ):
+                differing.append((call[0], output.after_a_draw))
+
+        with block:
+            _run(self._model, inputs, see, self._draw)
+        if any(self._matters(*found) for found in differing):
+            name, after_a_draw = differing[0]
+            raise RuntimeError(
+                f"this model does not suit members(): member {member} first differs from member()"
+                f" in the output of {self._describe(name)}. {_RANDOM if after_a_draw else ''}Each"
+                " trained layer needs the rows on axis 0 and in order, and no layer may mix them."
+                " Use population.member() for it."
+            )
+
+    def _has_moved_the_rows(self, name: str, batched: Tensor, alone: Tensor) -> bool:
+        """The shapes tell that even where sigma is too small for the values to."""
+        module = self._modules[name]
+        is_layer = not any(True for _ in module.children()) and not isinstance(module, nn.RNNBase)
+        moved = batched.shape[1:] != alone.shape[1:]
+        return is_layer and moved and not self._trained.isdisjoint(module.parameters())
+
+    def _matters(self, name: str, after_a_draw: bool) -> bool:
+        """Frozen parts may shuffle the rows, and what is sampled from the outputs may differ."""
+        return not self._trained.isdisjoint(self._modules[name].parameters(not after_a_draw))
+
+    def _describe(self, name: str) -> str:
+        kind = type(self._modules[name]).__name__
+        return f"{name!r}, a {kind}" if name else f"the model itself, a {kind}"
+
+
+def verify(
+    model: nn.Module,
+    args: Any,
+    kwargs: dict[str, Any] | None,
+    draw: Draw,
+    member: Callable[[int], Block],
+    members: Callable[[int, int, int], Block],
+) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, but is {checks.describe(model)}")
+    inputs, comparison, last = _Inputs(args, kwargs), _Comparison(model, draw), draw.members - 1
+    for name, module in model.named_modules():
+        if module.training and isinstance(module, _BATCH_NORMS):
+            raise RuntimeError(
+                f"this model does not suit members(): {name!r} is a {type(module).__name__} in"
+                " training mode, which would mix the members' rows. Call model.eval() first."
+            )
+    flags = {module: module.training for module in model.modules()}
+    try:
+        for module in flags:
+            module.training = False  # dropout would differ by design
+        if inputs.rows % draw.members == 0:
+            rows = inputs.rows // draw.members
+            comparison.record(members(0, draw.members, rows), inputs.each(lambda x, _: x))
+            for i in (0, last):
+                own = inputs.each(lambda x, axis, i=i: x.narrow(axis, i * rows, rows))  # type: ignore[misc]
+                comparison.compare(member(i), own, i, i, draw.members)
+        else:
+            for i, start in ((0, 0), (last, last - 1)):
+                twice = inputs.each(lambda x, axis: torch.cat([x, x], axis))
+                comparison.record(members(start, start + 2, inputs.rows), twice)
+                comparison.compare(member(i), inputs.each(lambda x, _: x), i, i - start, 2)
+    finally:
+        for module, training in flags.items():
+            module.training = training
+
+
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
