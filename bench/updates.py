@@ -47,6 +47,22 @@ def low_rank_tell() -> Setup:
     return on_weights(partial(tell, num_samples=DIRECTIONS, low_rank=1), SIDE, SIDE)
 
 
+def step(x: Tensor) -> Run:
+    optimizer = zogx.optim.Adam([x.requires_grad_()], 1e-3, sigma=0.1)
+    return lambda: optimizer.step(lambda: x[(0,) * x.ndim])
+
+
+def layout_cases() -> Iterator[Case]:
+    layouts: dict[str, tuple[Callable[[Tensor], Tensor], tuple[int, ...]]] = {
+        "transposed": (lambda x: x.t().contiguous().t(), (SIDE, SIDE)),
+        "channels-last": (lambda x: x.to(memory_format=torch.channels_last), (2048, 1024, 3, 3)),
+    }
+    for name, (arrange, shape) in layouts.items():
+        ours = on_weights(lambda x, arrange=arrange: step(arrange(x)), *shape)  # type: ignore[misc]
+        peers = {"contiguous": on_weights(step, *shape)}
+        yield Case(f"Adam step, {name}", ours, peers, {"contiguous": 1 / 2})
+
+
 def sgd_cases(count: int, size: str) -> Iterator[Case]:
     for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
         peers = {LIMIT: on_pair(generators.memory_limit, count, dtype)}
@@ -71,6 +87,7 @@ def cases(gpu: bool) -> Iterator[Case]:
     if gpu:
         yield from sgd_cases(count, size)
     yield adam_case(gpu, count, size)
+    yield from layout_cases()
     product = on_weights(partial(updates.product_of_factors, directions=DIRECTIONS), SIDE, SIDE)
     name = f"SGD tell, low_rank=1, {SIDE} x {SIDE} x {DIRECTIONS} directions"
     yield Case(name, low_rank_tell(), {"addmm_": product}, {"addmm_": 1 / 3}, in_check=True)

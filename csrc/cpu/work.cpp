@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <atomic>
 
+#include "cpu/staging.h"
+
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
@@ -124,8 +126,11 @@ Work::Work(const PointsJob& job, const Batch& batch)
     const int64_t per_sample = ceil_div(piece.size, kUnit);
     while (begin < end) {
       const int64_t first = begin % per_sample, units = std::min(end - begin, per_sample - first);
-      targets()[selected].kernels->points(job, batch_, piece, begin / per_sample, first * kUnit,
-                                          std::min((first + units) * kUnit, piece.size));
+      run_staged(
+          batch_, piece, job.points, first * kUnit, std::min((first + units) * kUnit, piece.size),
+          [&](const Piece& part, int64_t from, int64_t to) {
+            targets()[selected].kernels->points(job, batch_, part, begin / per_sample, from, to);
+          });
       begin += units;
     }
   };
@@ -136,8 +141,10 @@ Work::Work(const SumsJob& job, const Batch& batch) : batch_(batch) {
     count([](const Piece& piece) { return ceil_div(piece.size, kUnit); });
     grain_ = ceil_div(kDrawsPerThread, kUnit * job.noise.samples);
     run_units_ = [this, &job](const Piece& piece, int64_t begin, int64_t end) {
-      targets()[selected].kernels->sums(job, batch_, piece, begin * kUnit,
-                                        std::min(end * kUnit, piece.size));
+      run_staged(batch_, piece, 1, begin * kUnit, std::min(end * kUnit, piece.size),
+                 [&](const Piece& part, int64_t from, int64_t to) {
+                   targets()[selected].kernels->sums(job, batch_, part, from, to);
+                 });
     };
     return;
   }

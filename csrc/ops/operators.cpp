@@ -35,8 +35,8 @@ void perturb(Tensors out, Tensors x, int64_t seed, MaybeTensor seed_at, double s
 
 // The same for one tensor. A small one's time goes to passing arguments, and lists cost the most.
 void perturb_one(Tensor out, Tensor x, int64_t seed, double scale, int64_t sample,
-                 int64_t distribution) {
-  perturb({std::move(out)}, {std::move(x)}, seed, {}, scale, {}, sample, distribution, {}, {});
+                 int64_t distribution, int64_t leaf) {
+  perturb({std::move(out)}, {std::move(x)}, seed, {}, scale, {}, sample, distribution, {leaf}, {});
 }
 
 // out += sum of weights[k] * z[first_sample + k], or = if `assign`
@@ -161,8 +161,8 @@ STABLE_TORCH_LIBRARY(zogx, m) {
       "perturb(Tensor(a!)[] out, Tensor[] x, SymInt seed, Tensor? seed_at, float scale, "
       "Tensor? scale_at, SymInt sample, int distribution, int[] leaves, int[] offsets) -> ()");
   m.def(
-      "perturb_one(Tensor(a!) out, Tensor x, int seed, float scale, int sample, int distribution) "
-      "-> ()");
+      "perturb_one(Tensor(a!) out, Tensor x, int seed, float scale, int sample, int distribution, "
+      "int leaf=0) -> ()");
   m.def(
       "accumulate(Tensor(a!)[] out, SymInt seed, Tensor? seed_at, float[] weights, "
       "Tensor? weights_at, SymInt first_sample, int distribution, int[] leaves, int[] offsets, "

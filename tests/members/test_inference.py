@@ -82,7 +82,7 @@ READS = {
     "zogx": lambda w, b, x: zogx.perturb(w, 1, 0.5),
     "conjugate": lambda w, b, x: torch.view_as_complex(w.view(23, 15, 2)).conj() * 2,
     "negated": lambda w, b, x: torch.view_as_complex(w.view(23, 15, 2)).conj().imag * 2,
-    "old constructor": lambda w, b, x: torch.Tensor(list(b)),
+    "old constructor": lambda w, b, x: torch.Tensor(list(b.detach())),
     "format": lambda w, b, x: float(f"{b[2]:.9f}"),
     "pickle": lambda w, b, x: pickle.loads(pickle.dumps([w, b.detach()])),
     "in place": lambda w, b, x: x.clone().add_(w[0]),

@@ -40,9 +40,10 @@ def test_an_inference_step_intercepts_only_the_reads_of_trained_weights(problem)
     optimizer = zogx.optim.SGD(model.parameters(), 1e-6, sigma=1e-3, memory="inference")
     for _ in range(2):  # the first must leave nothing behind that slows the second
         found = counts(lambda: optimizer.step(closure))
-        assert (found["zogx::stack"], found["zogx::update"]) == (2 * trained, 1)
+        assert found["zogx::perturb_one"] + found["zogx::stack"] == 2 * trained
+        assert found["zogx::update"] == 1
         assert found["__torch_dispatch__"] == 0
-        assert 2 * trained <= found["__torch_function__"] <= 6 * trained  # LoRA asks for dtypes
+        assert 2 * trained <= found["__torch_function__"] <= 4 * trained  # LoRA asks for dtypes
 
 
 @pytest.mark.parametrize(("rank", "draws"), [(None, 1), (1, 4)])

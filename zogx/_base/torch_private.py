@@ -148,7 +148,7 @@ def memory_users(tensor: Tensor) -> int:
 
 def is_held_by_torch(tensor: Tensor) -> bool:
     """Whether C++ refers to it, as a scripted module does, and so may read it unseen by Python."""
-    return tensor._use_count() > 1
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd

@@ -25,6 +25,8 @@ RuleId = enum.IntEnum("RuleId", ["ASSIGN", "ADD", "SGD", "MOMENTUM", "ADAM"], st
 
 mark_written = torch.autograd.graph.increment_version
 
+# out = x + scale * z, from (out, x, signed seed, scale, sample, distribution's number, leaf).
+perturb_one = torch.ops.zogx.perturb_one.default
 _accumulate = torch.ops.zogx.accumulate.default
 _check_writable = torch.ops.zogx.check_writable.default
 _stack = torch.ops.zogx.stack.default

@@ -58,7 +58,7 @@ class _Noise:
 class _Drawn(RowsWeight):
     """Its members' values are too many to keep, so it goes through them a few at a time."""
 
-    def __init__(self, reader: _RowsReader, base: Tensor, draw: Callable[[slice], Tensor]) -> None:
+    def __init__(self, reader: Rows, base: Tensor, draw: Callable[[slice], Tensor]) -> None:
         self.reader, self.base, self._draw = reader, base, draw
 
     def stacked(self) -> Tensor:
@@ -78,7 +78,7 @@ class _Factored(_Drawn):
 
     def __init__(
         self,
-        reader: _RowsReader,
+        reader: Rows,
         base: Tensor,
         draw: Callable[[slice], Tensor],
         factors: Callable[[], tuple[Tensor, Tensor]],

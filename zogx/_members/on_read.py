@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from zogx._base import torch_private
@@ -26,6 +27,7 @@ class _MemberWeight(Weight):
     def __init__(self, reader: _MemberReader, base: Tensor, source: Source | None = None) -> None:
         """`source` is given if this is the whole of a parameter."""
         self.reader, self.base, self._source = reader, base, source
+        self.is_large = tiles.is_large(base)
 
     def value(self) -> Tensor:
         weights = self.reader.weights
@@ -34,7 +36,7 @@ class _MemberWeight(Weight):
         return weights.whole(self._source) if self._source else weights.value(self.base)
 
     def linear(self, x: Tensor, bias: Tensor | Weight | None) -> Tensor | None:
-        if not (tiles.is_large(self.base) and self.reader.weights):
+        if not (self.is_large and self.reader.weights):
             return None
         bias = bias.value() if isinstance(bias, Weight) else bias
         return tiles.linear(self.reader.weights, x, self.base, bias)
@@ -63,6 +65,8 @@ class _MemberReader(Reader):
     def function(self, func: Any, args: Args, kwargs: Keywords) -> Any:
         # With gradients, autograd has to see the stand-ins, so that it keeps no member's values.
         if operators.only_reads(func, kwargs) and not torch.is_grad_enabled():
+            if func is not F.embedding and not self.watch.has_net and (values := self._small(args)):
+                return func(*values, **kwargs)
             return self.watch.answer(self, _read, func, args, kwargs)
         if func in DIRECT_READS:
             return self.watch.answer(self, stand_ins.on_values, func, args, kwargs)
@@ -71,6 +75,21 @@ class _MemberReader(Reader):
                 return None
             raise _written("an assignment to .data, as in model.double(),")
         return stand_ins.through_operators(func, args, kwargs)
+
+    def _small(self, args: Args) -> Args | None:
+        """The arguments with the member's values, if all that they need is a small weight's value.
+
+        That is so for most reads, and the general way takes twice as long.
+        """
+        values = None
+        for i, x in enumerate(args):
+            if isinstance(x, StandIn):
+                weight: Any = x.zogx_weight
+                if weight.reader is not self or weight.is_large:
+                    return None
+                values = values or list(args)
+                values[i] = weight.value()
+        return values
 
     def operator(self, func: Any, args: Args, kwargs: Keywords) -> Any:
         if self.weights is None or stand_ins.reads_no_element(func):

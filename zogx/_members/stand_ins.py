@@ -1,7 +1,7 @@
 """Tensors that stand in for a parameter, and hand each use of it to a reader.
 
 A *weight* is what a parameter, or a view of one, holds for the members that are being evaluated. A
-*reader* answers the functions that are called on weights. Functions of other tensors never get here.
+*reader* answers the functions that are called on weights. No other function ever gets here.
 """
 
 from __future__ import annotations
@@ -166,7 +166,7 @@ def name_of(func: Any) -> str:
 
 _SEQUENCES = list, tuple
 _VALUES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
-_PROPERTIES = inspect.getmembers(Tensor, inspect.isdatadescriptor)
+_PROPERTIES: list[tuple[str, Any]] = inspect.getmembers(Tensor, inspect.isdatadescriptor)
 _METHODS = (
     *("size", "dim", "ndimension", "numel", "nelement", "__len__", "stride", "storage_offset"),
     *("element_size", "get_device", "is_contiguous", "is_floating_point", "is_complex"),

@@ -23,7 +23,7 @@ def _kind(tensor: Tensor) -> str:
 
 
 def is_large(matrix: Tensor) -> bool:
-    return matrix.numel() > TILE_ELEMENTS[_kind(matrix)]
+    return matrix.numel() > TILE_ELEMENTS[_kind(matrix)] and matrix.ndim == 2
 
 
 def _tiles(weights: MemberWeights, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:

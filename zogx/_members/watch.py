@@ -71,6 +71,10 @@ class Watch:
     def addresses(self) -> Addresses:
         return Addresses(self.sources)
 
+    @property
+    def has_net(self) -> bool:
+        return self._net is not None
+
     def assign(self, weights: Sequence[Weight]) -> None:
         """Takes one for each source. Gradients flow from a stand-in to its parameter."""
         with torch.inference_mode(False), torch.enable_grad():

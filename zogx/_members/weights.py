@@ -19,6 +19,7 @@ class MemberWeights:
         self._directions, self._watch, self._member = directions, watch, member
         self.is_baseline = member < directions.method.baseline
         self._factors: tuple[int, list[Tensor]] = -1, []  # of the last leaf that was read
+        self._make = directions.maker(member)
         self.reads = 0
 
     def run_of(self, tensor: Tensor) -> tuple[Source, int] | None:
@@ -41,9 +42,8 @@ class MemberWeights:
         )
 
     def whole(self, source: Source) -> Tensor:
-        out = torch.empty_like(source.base)
-        self.write(source, [out], [source.base], ())
-        return out
+        self.reads += 1
+        return self._make(*source)
 
     def value(self, tensor: Tensor) -> Tensor:
         """What a tensor would hold if the member were in the parameters."""
@@ -68,7 +68,7 @@ class MemberWeights:
 
         start, stop = spans[0]
         offset = tensor.storage_offset() * tensor.element_size()
-        raw = memory.new_empty(0).set_(tensor.untyped_storage(), offset, (stop - start,))
+        raw = memory.new_empty(0).set_(tensor.untyped_storage(), offset, (stop - start,), (1,))
         memory[start - begin : stop - begin] = raw
         for source in found:
             self.write(source, [like(source.base)], [source.base], ())

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,9 +42,10 @@ class BackwardCheck:
     def __init__(self) -> None:
         self._warned = False
 
-    def around(self, closure: Callable[[], Any], groups: list[Group]) -> Any:
+    @contextlib.contextmanager
+    def around(self, groups: list[Group]) -> Iterator[None]:
         before = [] if self._warned else [param.grad for param in _trained(groups)]
-        loss = closure()
+        yield
         pairs = zip(_trained(groups), before)
         if any(param.grad is not grad and param.grad is not None for param, grad in pairs):
             warnings.warn(
@@ -54,7 +56,6 @@ class BackwardCheck:
                 stacklevel=2,
             )
             self._warned = True
-        return loss
 
 
 def _offloading_hooks() -> int:

@@ -166,15 +166,11 @@ class Run:
     def _evaluate(self, draw: Draw, closure: Callable[[], Any]) -> Tensor:
         """The last member may stay in the parameters, since the update writes over it."""
         self.evaluator.prepare(draw)
-        evaluate = partial(interrupts.exposed, closure)
-        found: list[Tensor | float] = []
-        with torch.no_grad():
+        found = []
+        with torch.no_grad(), self._check_backward.around(draw.groups):
             for member in draw.local:
                 with self.evaluator.showing(draw, member):
-                    loss = (
-                        evaluate() if found else self._check_backward.around(evaluate, draw.groups)
-                    )
-                    found.append(losses.one_loss(loss))
+                    found.append(losses.one_loss(interrupts.exposed(closure)))
         return losses.joined(found)
 
     def _weigh(self, every: Tensor, limit: float) -> shaping.Weighed:

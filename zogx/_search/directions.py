@@ -5,7 +5,7 @@ Writers leave it to the caller to mark what they wrote.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -60,6 +60,23 @@ class Directions:
                     target.copy_(source)
         elif out:
             self._write(out, group, member, 0)
+
+    def maker(self, member: int) -> Callable[[Tensor, int, float], Tensor]:
+        """What makes a member's value from a parameter, its leaf and its sigma, in few steps."""
+        if member < self.method.baseline:
+            return lambda param, leaf, sigma: param.clone()
+        sample, sign = self.method.locate(member)
+        seed, distribution = operators.signed(self.seed), operators.DISTRIBUTIONS[self.distribution]
+
+        def make(param: Tensor, leaf: int, sigma: float) -> Tensor:
+            out = torch.empty_like(param)
+            if self.has_factors(param):
+                self.write_one([out], Group([param], [leaf], sigma), member)
+            else:
+                operators.perturb_one(out, param, seed, sign * sigma, sample, distribution, leaf)
+            return out
+
+        return make
 
     def write_part(
         self,
