@@ -29,7 +29,8 @@ def fly(launch: np.ndarray, wind: np.ndarray) -> np.ndarray:
     return np.stack(path)
 
 
-@zogx.zero_order(method="antithetic", num_samples=16, sigma=0.1, scalar_output=False)
+# Each shot lands by its own launch alone, which batch_dims=1 tells the estimator.
+@zogx.zero_order(method="antithetic", num_samples=16, sigma=0.1, scalar_output=False, batch_dims=1)
 def landing(launch: Tensor, wind: Tensor) -> Tensor:
     return torch.from_numpy(fly(launch.cpu().numpy(), wind.cpu().numpy())[-1]).to(launch)
 

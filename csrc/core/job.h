@@ -50,7 +50,7 @@ constexpr int32_t kContiguous = -1;
 struct Piece {
   const void* in;  // null where the job reads nothing
   void* out;
-  void* moment[kMaxMoments];  // contiguous, in the compute type
+  void* moment[kMaxMoments];  // contiguous, in the compute type; or sigmas, or a second sum
   int64_t size;
   int64_t first;         // the stream's number for its first element
   int64_t point_stride;  // from one point's row of `out` to the next
@@ -114,6 +114,7 @@ struct PointsJob {
   int64_t points = 1;
   bool mirrored = false;
   int32_t skipped = 0;
+  bool by_element = false;  // each element's scale is its own, in the piece's first moment
 
   // The row of `out` for the job's k-th sample with a plus (side 0) or a minus, or -1 if none.
   ZOGX_INLINE int64_t row(int64_t k, int side) const {
@@ -142,7 +143,11 @@ struct SumsJob {
   Number<double> enabled{1};  // a zero turns the rule into a copy
   RuleId rule = RuleId::kAdd;
   double coefficients[kMaxCoefficients] = {};
+  // Then there is no rule. out = sum of weight(k) * z[k], and the piece's first moment is the sum
+  // of weight(samples + k) * z[k]^2. Both are in the compute type.
+  bool squares = false;
 
+  ZOGX_INLINE int64_t weight_count() const { return noise.samples << squares; }
   ZOGX_INLINE double weight(int64_t k) const {
     return (weights_at ? weights_at[k] : weights[k]) * weight_scale;
   }

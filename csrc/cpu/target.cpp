@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with ZOGX_LANES and ZOGX_KERNELS naming it.
 #include ZOGX_LANES
 
+#include "cpu/adaptive.h"
 #include "cpu/low_rank.h"
 #include "cpu/points.h"
 #include "cpu/sums.h"
@@ -19,7 +20,11 @@ void run_points(const PointsJob& job, const Batch& batch, const Piece& piece, in
     with_source(job, [&](auto source) {
       using T = decltype(type);
       for_each_tile<T>(piece, shape_of(batch, piece), begin, end, [&](const Tile<T>& tile) {
-        points<T, decltype(source)>(job, sample, tile);
+        using D = decltype(source);
+        if constexpr (!std::is_same_v<D, Factors>) {
+          if (job.by_element) return points_by_element<T, D>(job, sample, tile);
+        }
+        points<T, D>(job, sample, tile);
       });
     });
   });
@@ -30,8 +35,12 @@ void run_sums(const SumsJob& job, const Batch& batch, const Piece& piece, int64_
   with_dtype(batch.dtype, [&](auto type) {
     with_distribution(job.noise.distribution, [&](auto distribution) {
       using T = decltype(type);
-      for_each_tile<T>(piece, shape_of(batch, piece), begin, end,
-                       [&](const Tile<T>& tile) { sums<T, decltype(distribution)>(job, tile); });
+      for_each_tile<T>(piece, shape_of(batch, piece), begin, end, [&](const Tile<T>& tile) {
+        if constexpr (!kIsHalf<T>) {
+          if (job.squares) return both_sums<T, decltype(distribution)>(job, tile);
+        }
+        sums<T, decltype(distribution)>(job, tile);
+      });
     });
   });
 }

@@ -1,4 +1,4 @@
-// The launchers, one for each .cu file. Those that return a bool return false, before any launch,
+// The launchers. Those that return a bool return false, before any launch,
 // if a piece needs more blocks than a grid has.
 #pragma once
 
@@ -13,6 +13,8 @@ bool launch_points(const PointsJob& job, const Batch& batch, cudaStream_t stream
 bool launch_large_sums(const SumsJob& job, const Batch& batch, cudaStream_t stream);
 bool launch_small_sums(const SumsJob& job, const Batch& batch, int slices, cudaStream_t stream);
 bool launch_low_rank_sums(const SumsJob& job, const Batch& batch, cudaStream_t stream);
+bool launch_points_by_element(const PointsJob& job, const Batch& batch, cudaStream_t stream);
+bool launch_both_sums(const SumsJob& job, const Batch& batch, cudaStream_t stream);
 void launch_weighing(const WeighingJob& job, cudaStream_t stream);
 
 }  // namespace zogx::cuda

@@ -71,6 +71,7 @@ cudaError_t status(bool fits_a_grid) {
 }
 
 bool launch_sums(const SumsJob& job, const Batch& batch, int device, cudaStream_t stream) {
+  if (job.squares) return launch_both_sums(job, batch, stream);
   if (job.low_rank > 0) return launch_low_rank_sums(job, batch, stream);
   int64_t groups = 0;
   for (int64_t i = 0; i < batch.count; ++i) groups += count_runs<kGroup>(batch.pieces[i]);
@@ -99,7 +100,8 @@ const char* zogx_cuda_check(int device) {
 }
 
 const char* zogx_cuda_points(const PointsJob& job, const Batch& batch, int device, void* stream) {
-  return on_device(device, [&] { return status(launch_points(job, batch, cudaStream_t(stream))); });
+  const auto launch = job.by_element ? launch_points_by_element : launch_points;
+  return on_device(device, [&] { return status(launch(job, batch, cudaStream_t(stream))); });
 }
 
 const char* zogx_cuda_sums(const SumsJob& job, const Batch& batch, int device, void* stream) {

@@ -90,7 +90,7 @@ void Checked::add_entry(size_t i) {
     refuse("offsets[", i, "] is ", entry.offset, " for a tensor of ", entry.size,
            " elements; element numbers lie in [0, 2**56)");
   }
-  for (size_t m = 0; m < moments_; ++m) entry.moments[m] = read_moment(i * moments_ + m, out);
+  for (size_t m = 0; m < moments_; ++m) entry.moments[m] = read_moment(i * moments_ + m, entry);
   if (is_given(arguments_.factors)) entry.factors = read_factors(i, entry);
   if (low_rank_ > 0 && out.dims == 2) entry.factors = measure_matrix(out);
   entries_.push_back(entry);
@@ -106,11 +106,13 @@ const Operand* Checked::read_input(size_t i, const Operand& out) {
   return &in;
 }
 
-const Operand* Checked::read_moment(size_t i, const Operand& out) {
-  const Operand& moment = *read((*arguments_.moments)[i], {"moments", int64_t(i)}, true);
+const Operand* Checked::read_moment(size_t i, const Entry& entry) {
+  const Operand& out = *entry.out;
+  const Name name{arguments_.has_sigmas ? "sigmas" : "moments", int64_t(i)};
+  const Operand& moment = *read((*arguments_.moments)[i], name, !arguments_.has_sigmas);
   const Dtype wanted = out.dtype() == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
   if (moment.dtype() != wanted || moment.device != out.device || !moment.contiguous ||
-      !moment.is_aligned() || !same_sizes(moment, out, 0)) {
+      !moment.is_aligned() || !same_sizes(out, moment, entry.stacked)) {
     refuse(moment.name, " is ", moment.describe(), ", and does not fit a parameter that is ",
            out.describe(), "; it must be contiguous, and float32 unless that is float64");
   }

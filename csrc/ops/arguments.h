@@ -13,7 +13,8 @@ struct Arguments {
 
   const Integers* leaves = nullptr;   // null or empty for 0, 1, 2...
   const Integers* offsets = nullptr;  // null or empty for zeros
-  const Tensors* moments = nullptr;   // tensor by tensor, as many each as the rule has
+  const Tensors* moments = nullptr;   // tensor by tensor, as many each as the job has
+  bool has_sigmas = false;            // the moments are the elements' sigmas, and are only read
   const Tensors* factors = nullptr;   // null or empty, or a left and a right one for each tensor
 };
 
@@ -31,7 +32,7 @@ class Checked {
   const Operand* read(const Tensor& tensor, Name name, bool written);
   void add_entry(size_t i);
   const Operand* read_input(size_t i, const Operand& out);
-  const Operand* read_moment(size_t i, const Operand& out);
+  const Operand* read_moment(size_t i, const Entry& entry);
   Factors read_factors(size_t i, const Entry& entry);
   Factors measure_matrix(const Operand& out) const;
 

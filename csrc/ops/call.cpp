@@ -69,7 +69,7 @@ Noise noise_at(int64_t seed, int64_t distribution, int64_t first_sample, int64_t
 void run(const PointsCall& call) {
   check_seed(call.seed);
   check_real(call.scale, "scale", 0);
-  Checked checked(call, call.job.noise.samples);
+  Checked checked(call, call.job.noise.samples, call.job.by_element);
   checked.add_numbers(call.seed, "seed");
   checked.add_numbers(call.scale, "scale");
   const std::vector<Entry>& entries = checked.finish();
@@ -93,14 +93,17 @@ void run(const SumsCall& call) {
   check_seed(call.seed);
   check_real(call.weights, "weights", 1);
   check_real(call.enabled, "enabled", 0);
-  size_t moments = 0;
+  size_t moments = call.job.squares;
   with_rule<float>(call.job.rule, call.job.coefficients,
-                   [&](auto rule) { moments = decltype(rule)::kMoments; });
+                   [&](auto rule) { moments += decltype(rule)::kMoments; });
   Checked checked(call, call.job.noise.samples, moments, call.job.low_rank);
   checked.add_numbers(call.seed, "seed");
   checked.add_numbers(call.weights, "weights");
   checked.add_numbers(call.enabled, "enabled");
   const std::vector<Entry>& entries = checked.finish();
+  for (const Entry& entry : entries) {
+    if (call.job.squares && entry.out->width == 2) refuse("the two sums need float32 or float64");
+  }
   if (call.job.noise.samples == 0) return;
   auto batches = prepare(entries, call.job, [&](Numbers& numbers, SumsJob& job) {
     numbers.place(call.seed, job.noise.seed);

@@ -66,7 +66,7 @@ void Numbers::place_weights(const Tensor& weights, SumsJob& job) {
 }
 
 void Numbers::place_weights(const double* on_host, SumsJob& job) {
-  const int64_t count = job.noise.samples;
+  const int64_t count = job.weight_count();
   if (count <= kInlineWeights) {
     std::copy_n(on_host, count, job.weights);
   } else if (device_ == kHost) {

@@ -56,10 +56,11 @@ void accumulate(Tensors out, int64_t seed, MaybeTensor seed_at, std::vector<doub
 }
 
 // out[p] = x + scale * z[first + p], or without x if that is empty. Mirrored points go +z[0],
-// -z[0], +z[1]... With `rows` = 0, out has no axis of points and takes one.
+// -z[0], +z[1]... With `rows` = 0, out has no axis of points and takes one. `sigmas`, if given, has
+// a scale for each element.
 void stack(Tensors out, Tensors x, int64_t seed, double scale, int64_t first, int64_t rows,
            bool mirrored, int64_t distribution, int64_t purpose, Integers leaves, Integers offsets,
-           Tensors factors) {
+           Tensors factors, Tensors sigmas) {
   if (purpose < 0 || purpose > int64_t(Purpose::kRightFactor)) {
     refuse("there is no noise for purpose number ", purpose);
   }
@@ -75,6 +76,8 @@ void stack(Tensors out, Tensors x, int64_t seed, double scale, int64_t first, in
   job.noise.purpose = Purpose(purpose);
   call.out = &out, call.rows = rows, call.in = x.empty() ? nullptr : &x;
   call.leaves = &leaves, call.offsets = &offsets, call.factors = &factors;
+  call.moments = &sigmas, call.has_sigmas = job.by_element = !sigmas.empty();
+  if (job.by_element && (x.empty() || !factors.empty())) refuse("sigmas need x, and full rank");
   run(call);
 }
 
@@ -84,7 +87,7 @@ void update(Tensors out, Tensors x, Tensors moments, int64_t seed, Tensor weight
             double weight_scale, MaybeTensor enabled, int64_t rule,
             std::vector<double> coefficients, int64_t distribution, int64_t low_rank,
             Integers leaves) {
-  if (rule < int64_t(RuleId::kSgd) || rule >= kRules) refuse("there is no rule number ", rule);
+  if (rule < 0 || rule >= kRules) refuse("there is no rule number ", rule);
   if (low_rank < 0 || low_rank > kLowRankLimit) {
     refuse("low_rank is ", low_rank, "; it can be ", kLowRankLimit, " at most");
   }
@@ -99,8 +102,20 @@ void update(Tensors out, Tensors x, Tensors moments, int64_t seed, Tensor weight
   std::copy(coefficients.begin(), coefficients.end(), job.coefficients);
   job.noise = noise_at(seed, distribution, 0, weights.numel());
   call.weights = std::move(weights), call.enabled = std::move(enabled);
-  call.out = &out, call.out_name = "the parameters", call.in = &x, call.moments = &moments;
+  call.out = &out, call.out_name = "the parameters", call.moments = &moments;
+  call.in = job.rule == RuleId::kAssign && !call.enabled ? nullptr : &x;
   call.leaves = &leaves;
+  run(call);
+}
+
+// With K samples, first = sum of weights[k] * z[k], and second = sum of weights[K + k] * z[k]^2.
+void both_sums(Tensors first, Tensors second, int64_t seed, std::vector<double> weights,
+               int64_t distribution, Integers leaves) {
+  if (weights.empty() || weights.size() % 2) refuse("give two weights for each sample");
+  SumsCall call;
+  call.job.noise = noise_at(seed, distribution, 0, int64_t(weights.size() / 2));
+  call.job.rule = RuleId::kAssign, call.job.squares = true, call.host_weights = std::move(weights);
+  call.out = &first, call.moments = &second, call.leaves = &leaves;
   run(call);
 }
 
@@ -170,11 +185,14 @@ STABLE_TORCH_LIBRARY(zogx, m) {
   m.def(
       "stack(Tensor(a!)[] out, Tensor[] x, SymInt seed, float scale, SymInt first, SymInt rows, "
       "bool mirrored, int distribution, int purpose, int[] leaves, int[] offsets, "
-      "Tensor[] factors) -> ()");
+      "Tensor[] factors, Tensor[] sigmas) -> ()");
   m.def(
       "update(Tensor(a!)[] out, Tensor[] x, Tensor(b!)[] moments, SymInt seed, Tensor weights, "
       "float weight_scale, Tensor? enabled, int rule, float[] coefficients, int distribution, "
       "int low_rank, int[] leaves) -> ()");
+  m.def(
+      "both_sums(Tensor(a!)[] first, Tensor(b!)[] second, SymInt seed, float[] weights, "
+      "int distribution, int[] leaves) -> ()");
   m.def("check_writable(Tensor(a!)[] params) -> ()");
   m.def(
       "weigh(Tensor losses, int baseline, int sides, bool maximize, int nonfinite, int top, "
@@ -189,6 +207,7 @@ STABLE_TORCH_LIBRARY_IMPL(zogx, CompositeExplicitAutograd, m) {
   m.impl("accumulate", TORCH_BOX(&accumulate));
   m.impl("stack", TORCH_BOX(&stack));
   m.impl("update", TORCH_BOX(&update));
+  m.impl("both_sums", TORCH_BOX(&both_sums));
   m.impl("check_writable", TORCH_BOX(&check_writable));
   m.impl("weigh", TORCH_BOX(&weigh));
 }

@@ -151,7 +151,7 @@ def test_the_private_operators_guard_their_own_arguments(device):
     weights, a, b = (torch.ones(s, device=device) for s in (1, (1, 1, 2), (1, 1, 3)))
 
     def stack(out=rows, first=0, count=4, purpose=0, factors=()):
-        ops.stack([out], [x], 1, 1.0, first, count, False, 0, purpose, [], [], factors)
+        ops.stack([out], [x], 1, 1.0, first, count, False, 0, purpose, [], [], factors, [])
 
     def update(moments=(), rule=2, coefficients=(0.1, 0.0), rank=0):
         ops.update([x], [], moments, 1, weights, 1.0, None, rule, coefficients, 0, rank, [])

@@ -28,7 +28,9 @@ def test_every_operator_passes_opcheck(device):
         (ops.perturb_one.default, make(3), make(3), 5, 0.5, 1, 0),
         (ops.accumulate.default, [make(3)], 5, None, [1.0, 2.0], None, 0, 2, [], [], False),
         (ops.accumulate.default, [make(3)], 0, seed, [], weights, 0, 0, [], [], True),
-        (ops.stack.default, [make(4, 3)], [make(3)], 5, 0.5, 1, 4, True, 0, 0, [], [], []),
+        (ops.stack.default, [make(4, 3)], [make(3)], 5, 0.5, 1, 4, True, 0, 0, [], [], [], []),
+        (ops.stack.default, [make(3)], [make(3)], 5, 1.0, 1, 0, True, 0, 0, [], [], [], [make(3)]),
+        (ops.both_sums.default, [make(3)], [make(3)], 5, [1.0, 2.0], 0, []),
         (
             ops.update.default,
             [make(3)],

@@ -47,6 +47,9 @@ class Job:
         self.samples = kind.get("samples", -(-(self.points + self.skipped) // (1 + self.mirrored)))
         self.weights = self.random.normal(size=self.samples)
         self.weights[1::5] = 0
+        self.by_element, self.squares = kind.get("by_element", False), kind.get("squares", False)
+        self.second_weights = self.random.normal(size=self.samples * self.squares)
+        self.second_weights[1::3] = 0
         self.factors = (*NULL, *NULL, 0, 0, 0, 0.0)
         pieces = [self.piece(leaf, *layout) for leaf, layout in enumerate(layouts)]
 
@@ -61,10 +64,11 @@ class Job:
 
     def points_fields(self, indirect):
         scale = (0.0, self.buffer(np.array([0.3]))) if indirect else (0.3, NULL)
-        return pack(self.factors, *scale, self.points, self.mirrored, self.skipped)
+        return pack(self.factors, *scale, self.points, self.mirrored, self.skipped, self.by_element)
 
     def sums_fields(self, indirect):
-        inline, weights = self.samples <= 16 and not indirect, self.weights / WEIGHT_SCALE
+        weights = np.concatenate([self.weights, self.second_weights]) / WEIGHT_SCALE
+        inline = len(weights) <= 16 and not indirect
         return pack(
             self.rank,
             NULL if inline else self.buffer(weights),
@@ -73,6 +77,7 @@ class Job:
             (1.0, *self.buffer(np.array([float(self.enabled)]))),
             list(RULES).index(self.rule),
             (*RULES[self.rule], *[0.0] * 8)[:8],
+            self.squares,
         )
 
     def buffer(self, before, after=None, shift=0):
@@ -107,9 +112,11 @@ class Job:
         else:
             x = x if self.reads else np.full_like(x, -0.0)
             source = self.buffer(stored(memory[:span], dtype), shift=shift) if self.reads else NULL
+            sigma = self.random.random(count).astype(x.dtype) if self.by_element else 0.3
+            moments[0] = self.buffer(sigma) if self.by_element else NULL
             for row in range(self.points):
                 k, side = divmod(row + self.skipped, 1 + self.mirrored)
-                scale = -0.3 if side else 0.3
+                scale = -sigma if side else sigma
                 result[row * span + places] = reference.perturb(x, scale, draw(k), dtype)
         out = self.buffer(stored(memory, dtype), stored(result, dtype), shift)
         source = source or (NULL if self.rule == "assign" else out)
@@ -121,6 +128,10 @@ class Job:
 
     def summed(self, x, draw, leaf, offset):
         total = reference.weighted_sum(self.weights, draw, len(x), self.dtype)
+        if self.squares:
+            square = lambda k: draw(k).astype(x.dtype) ** 2  # noqa: E731
+            second = reference.weighted_sum(self.second_weights, square, len(x), self.dtype)
+            return total, [self.buffer(np.ones_like(second), second), NULL]
         if self.rule in ("assign", "add"):
             value = total if self.rule == "assign" else x + total
             return reference.rounded(value, self.dtype), [NULL, NULL]
@@ -170,6 +181,12 @@ def all_jobs():
             job(MATRICES, rank=1, rule="adam", samples=35),
             job(MATRICES, rank=5, rule="sgd", samples=7),
         ]
+        jobs += [job(MATRICES, rank=rank, rule="assign", samples=3) for rank in (1, 2)]
+        pairs = {"points": 4, "mirrored": True, "skipped": 1}
+        jobs += [job(LAYOUTS, by_element=True), job(LAYOUTS, by_element=True, **pairs)]
+        if dtype in ("float32", "float64"):
+            both = functools.partial(job, rule="assign", squares=True)
+            jobs += [both(LAYOUTS, samples=3), both([*SMALL, flat(300)], samples=70)]
         jobs.append(job([flat(8300, offset=1000)], rule="sgd", samples=66))
     jobs += [Job("float32", "normal", MANY), Job("bfloat16", "normal", MANY, rule="sgd")]
     # A step that is not taken, in the kernels for large tensors and for low rank.

@@ -44,7 +44,7 @@ PointsJob next_points_job() {
   job.factors = {next_pointer<float>(), next_pointer<float>(), next(), next(), next(),
                  float(next<double>())};
   job.scale = next_number<double>();
-  job.points = next(), job.mirrored = next(), job.skipped = next();
+  job.points = next(), job.mirrored = next(), job.skipped = next(), job.by_element = next();
   return job;
 }
 
@@ -54,6 +54,7 @@ SumsJob next_sums_job() {
   for (double& weight : job.weights) weight = next<double>();
   job.weight_scale = next<double>(), job.enabled = next_number<double>(), job.rule = RuleId(next());
   for (double& coefficient : job.coefficients) coefficient = next<double>();
+  job.squares = next();
   return job;
 }
 

@@ -17,14 +17,21 @@ from zogx._search.directions import Directions
 from zogx._search.resolution import ResolutionCheck
 
 
-def as_value(output: Any, scalar: bool) -> Tensor:
+def as_value(output: Any, settings: Settings) -> Tensor:
     """A copy of the objective's output, in a type that a gradient can pass through."""
     if not isinstance(output, Tensor):
         raise TypeError(
             f"the objective must return a tensor, but returned {checks.describe(output)}; wrap a"
             " number or an array in torch.as_tensor()"
         )
-    if scalar and output.ndim != 0:
+    scalar, dims = settings.scalar_output, settings.batch_dims
+    if dims and (output.ndim != dims if scalar else output.ndim < dims):
+        raise ValueError(
+            f"with batch_dims={dims} the objective must return one loss for each row, but returned"
+            f" shape {list(output.shape)}; keep the rows' axes and reduce the others, or pass"
+            " scalar_output=False to keep those too"
+        )
+    if scalar and output.ndim != dims:
         raise RuntimeError(
             f"the objective must return a scalar (0-dim) tensor, but returned shape"
             f" {list(output.shape)}; reduce it, or pass scalar_output=False"
@@ -60,8 +67,19 @@ class Estimate:
         """The caller is sheltered from Ctrl-C, as is that of `gradient`."""
         self._autocast = random_state.AutocastState()
         output = self.objective.first(tensors)
-        value = as_value(output, self.settings.scalar_output)
-        self._shape = output.shape
+        value = as_value(output, self.settings)
+        self._shape, dims = output.shape, self.settings.batch_dims
+        self._by_rows = []
+        if dims:
+            self._by_rows = list(filter(self.objective.has_rows, range(len(self.objective.leaves))))
+        for variable in self._by_rows:
+            if tensors[variable].shape[:dims] != output.shape[:dims]:
+                raise ValueError(
+                    f"with batch_dims={dims}, a perturbed argument of shape"
+                    f" {list(tensors[variable].shape)} must begin with the output's rows,"
+                    f" {list(output.shape[:dims])}. Expand what the rows share, or leave it out of"
+                    " argnums."
+                )
         self._baseline = output.detach().clone() if self.settings.method.baseline else None
         return value
 
@@ -79,9 +97,9 @@ class Estimate:
             points: Points
             if isinstance(settings.source, str):
                 directions = Directions(settings.method, self.seed, settings.source)
-                points = StreamPoints(settings, variables, leaves, directions)
+                points = StreamPoints(settings, variables, self._by_rows, leaves, directions)
             else:
-                points = SampledPoints(settings, variables, settings.source)
+                points = SampledPoints(settings, variables, self._by_rows, settings.source)
             with self._autocast.applied():
                 losses = self._losses(points, values[len(leaves) :], cotangent)
             return points.gradient(losses, incoming / (settings.sigma * settings.num_samples))
@@ -94,8 +112,8 @@ class Estimate:
     def _losses(self, points: Points, others: Sequence[Any], cotangent: Tensor) -> Tensor:
         """The one loop of all methods. A loss is the output's product with the cotangent."""
         members = self.settings.method.members(self.settings.num_samples)
-        losses = cotangent.new_empty(members)
-        project = _projection(cotangent)
+        losses = cotangent.new_empty((members, *self._shape[: self.settings.batch_dims]))
+        project = _projection(cotangent, self.settings.batch_dims)
         done = 0
         if self._baseline is not None and self.settings.chunk_size is None:
             losses[0], done = project(self._baseline), 1
@@ -123,10 +141,13 @@ class Estimate:
         return losses
 
 
-def _projection(cotangent: Tensor) -> Callable[[Tensor], Tensor]:
+def _projection(cotangent: Tensor, batch_dims: int) -> Callable[[Tensor], Tensor]:
     if cotangent.ndim == 0:
         return lambda output: output  # the cotangent scales the coefficients instead
     unused = cotangent == 0  # so that an infinite output there, such as a mask, does no harm
+    if batch_dims:
+        shape = *cotangent.shape[:batch_dims], cotangent.shape[batch_dims:].numel()
+        return lambda output: (output * cotangent).masked_fill(unused, 0).reshape(shape).sum(-1)
     return lambda output: (output * cotangent).masked_fill(unused, 0).sum()
 
 
@@ -134,7 +155,7 @@ def _record(
     losses: Tensor, start: int, points: list[tuple[Tensor, ...]], evaluate: Callable[..., Tensor]
 ) -> None:
     # Each loss is copied out at once, since it may be a view of memory that the next one reuses.
-    if losses.is_cpu:
+    if losses.is_cpu and losses.ndim == 1:
         values = losses.new_tensor([evaluate(*point).item() for point in points])
     else:
         values = torch.stack([evaluate(*point).to(losses, copy=True) for point in points])

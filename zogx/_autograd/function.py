@@ -125,7 +125,7 @@ def call(
             return _apply(Estimate(settings, seed, objective, resolution), tensors)
         with torch.no_grad():
             output = interrupts.exposed(lambda: function.first(*args, **kwargs))
-            return as_value(output, settings.scalar_output)
+            return as_value(output, settings)
 
     own = [] if settings.generator is None else [settings.generator]
     return rewound_if_interrupted(random_state.generators_for(tensors) + own, work)
@@ -178,6 +178,7 @@ def zero_order(
     generator: torch.Generator | None = None,
     chunk_size: int | None = None,
     scalar_output: bool = True,
+    batch_dims: int = 0,
 ) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]]:
     """Returns a decorator that gives any function an estimated gradient.
 
@@ -200,6 +201,9 @@ def zero_order(
         generator: Where each call's seed is drawn from; by default, torch's own generator.
         chunk_size: Evaluate so many points at a time, under ``torch.vmap``.
         scalar_output: If false, allow any tensor, and estimate its vector-Jacobian product.
+        batch_dims: So many leading axes are rows, and each row of the output depends only on that
+            row of the perturbed arguments. The output is then one loss for each row, and the
+            estimate's error does not grow with their number.
 
     Example:
         >>> @zogx.zero_order("rademacher", "antithetic", sigma=0.5)
@@ -210,7 +214,16 @@ def zero_order(
         >>> x.grad
         tensor([1.])
     """
-    options = (distribution, method, num_samples, sigma, generator, chunk_size, scalar_output)
+    options = (
+        distribution,
+        method,
+        num_samples,
+        sigma,
+        generator,
+        chunk_size,
+        scalar_output,
+        batch_dims,
+    )
     Settings(*options)  # now, for its errors, and at each call, since a Normal's scale may change
     given = argnums if isinstance(argnums, (tuple, list, range)) else [argnums]
     numbers = [checks.integer("argnums", number, -(1 << 31), 31) for number in given]

@@ -21,7 +21,15 @@ from zogx._base import interrupts, random_state, torch_private, trees
 from zogx._kernels.noise import draw_seed, noise
 from zogx._search.resolution import ResolutionCheck
 
-_SETTINGS = ("method", "num_samples", "sigma", "generator", "chunk_size", "scalar_output")
+_SETTINGS = (
+    "method",
+    "num_samples",
+    "sigma",
+    "generator",
+    "chunk_size",
+    "scalar_output",
+    "batch_dims",
+)
 
 _wrappers: weakref.WeakSet[Callable[..., Tensor]] = weakref.WeakSet()
 
@@ -31,7 +39,8 @@ class ZeroOrderGradientModule(nn.Module):
 
     The gradient reaches the parameters and every input that needs one. The decorator's settings,
     ``argnums`` aside, are class keywords. Subclasses inherit them, and each is an attribute that
-    may change between calls. Perturbed evaluations work on copies of the buffers.
+    may change between calls. Perturbed evaluations work on copies of the buffers. With
+    ``batch_dims``, the inputs get their estimate by rows, and the parameters its sum.
 
     Example:
         >>> class Hinge(zogx.nn.ZeroOrderGradientModule, method="antithetic", num_samples=32):
@@ -54,6 +63,7 @@ class ZeroOrderGradientModule(nn.Module):
     generator: torch.Generator | None = None
     chunk_size: int | None = None
     scalar_output: bool = True
+    batch_dims: int = 0
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         for name in ("distribution", *_SETTINGS):

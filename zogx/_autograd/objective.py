@@ -58,6 +58,10 @@ class Objective:
         self._shielded = [i for i in range(len(self.leaves)) if id(tensors[i]) not in parameters]
         self._buffers = {i for i, x in enumerate(tensors) if id(x) in buffers} if buffers else set()
 
+    def has_rows(self, variable: int) -> bool:
+        """A module's parameters are shared by all rows."""
+        return variable in self._shielded
+
     def values(self, tensors: Sequence[Tensor]) -> list[Any]:
         count = len(self.leaves)  # the objective never sees the variables themselves
         return [*tensors[:count], *(x.detach() for x in tensors[count:]), *self._constants]

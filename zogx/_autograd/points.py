@@ -35,12 +35,20 @@ def _only_row(buffer: Tensor) -> Tensor | None:
     return buffer[0].data if is_free and len(buffer) == 1 else None
 
 
+def _by_rows(coefficients: Tensor, noise: Tensor) -> Tensor:
+    return coefficients.reshape(*coefficients.shape, *[1] * (noise.ndim - coefficients.ndim))
+
+
 def _addresses(rows: list[tuple[Tensor, ...]]) -> list[int]:
     return list(map(Tensor.data_ptr, itertools.chain.from_iterable(rows)))
 
 
 class Points:
-    def __init__(self, settings: Settings, variables: list[Tensor], rows: int) -> None:
+    def __init__(
+        self, settings: Settings, variables: list[Tensor], batched: list[int], rows: int
+    ) -> None:
+        """The `batched` variables have independent rows, and a loss then has one for each."""
+        self.batched = set(batched)
         self.settings = settings
         self.variables = variables
         self.rows = min(rows, settings.method.members(settings.num_samples))
@@ -78,11 +86,16 @@ class StreamPoints(Points):
     """The fused path. Small variables get many points from one kernel call."""
 
     def __init__(
-        self, settings: Settings, variables: list[Tensor], leaves: list[int], directions: Directions
+        self,
+        settings: Settings,
+        variables: list[Tensor],
+        batched: list[int],
+        leaves: list[int],
+        directions: Directions,
     ) -> None:
         size = sum(_padded(variable) * variable.element_size() for variable in variables)
         rows = min(max(_BUFFER_BYTES // max(size, 1), 1), _MAX_ROWS)
-        super().__init__(settings, variables, settings.chunk_size or rows)
+        super().__init__(settings, variables, batched, settings.chunk_size or rows)
         self._leaves = leaves
         self._directions = directions
 
@@ -99,15 +112,35 @@ class StreamPoints(Points):
         out = [
             torch.empty_like(x) if row is None else row for x, row in zip(self.variables, reused)
         ]
-        self._directions.write_sum(out, self._leaves, coefficients)
+        if coefficients.ndim == 1:
+            self._directions.write_sum(out, self._leaves, coefficients)
+            return out
+        shared = [i for i in range(len(out)) if i not in self.batched]
+        leaves = [self._leaves[i] for i in shared]
+        self._directions.write_sum([out[i] for i in shared], leaves, coefficients.flatten(1).sum(1))
+        for i in self.batched:
+            self._write_sum_by_rows(out[i], self._leaves[i], coefficients)
         return out
+
+    def _write_sum_by_rows(self, out: Tensor, leaf: int, coefficients: Tensor) -> None:
+        """The noise is drawn again, a few directions at a time."""
+        total = torch.zeros_like(out, dtype=compute_dtype(out))
+        count = max(_BUFFER_BYTES // max(total.nbytes, 1), 1)
+        noise = total.new_empty((min(count, len(coefficients)), *out.shape))
+        for start in range(0, len(coefficients), count):
+            own = _by_rows(coefficients[start : start + count].to(total), noise)
+            self._directions.write_noise(noise[: len(own)], leaf, start)
+            total += noise[: len(own)].mul_(own).sum(0)
+        out.copy_(total)
 
 
 class SampledPoints(Points):
     """A custom sampler cannot repeat its draws, so each is kept until its losses are in."""
 
-    def __init__(self, settings: Settings, variables: list[Tensor], sampler: Sampler) -> None:
-        super().__init__(settings, variables, settings.chunk_size or 1)
+    def __init__(
+        self, settings: Settings, variables: list[Tensor], batched: list[int], sampler: Sampler
+    ) -> None:
+        super().__init__(settings, variables, batched, settings.chunk_size or 1)
         self._sampler = sampler
         self._draws: dict[int, list[Tensor]] = {}
         self._absorbed = 0
@@ -143,8 +176,10 @@ class SampledPoints(Points):
         method = self.settings.method
         first, self._absorbed = self._absorbed, method.directions(stop)
         for k, slope in enumerate(method.slopes(losses, first, self._absorbed), first):
-            for total, z in zip(self._sums, self._draws.pop(k)):
-                total.addcmul_(z, slope.to(total))
+            for i, (total, z) in enumerate(zip(self._sums, self._draws.pop(k))):
+                total.addcmul_(
+                    z, (_by_rows(slope, z) if i in self.batched else slope.sum()).to(total)
+                )
 
     def gradient(self, losses: Tensor, factor: Tensor) -> list[Tensor]:
         return [t.mul_(factor.to(t)).to(x.dtype) for t, x in zip(self._sums, self.variables)]

@@ -39,6 +39,7 @@ class Settings:
         generator: torch.Generator | None,
         chunk_size: int | None,
         scalar_output: bool,
+        batch_dims: int,
     ) -> None:
         self.source, self.spread = _source(distribution)
         self.method = method_named(method)
@@ -51,6 +52,7 @@ class Settings:
         self.generator = generator
         self.chunk_size = checks.optional_count("chunk_size", chunk_size)
         self.scalar_output = checks.flag("scalar_output", scalar_output)
+        self.batch_dims = checks.integer("batch_dims", batch_dims, 0, 6)
         if self.num_samples // (self.chunk_size or 1) >= 1 << 24:
             warnings.warn(
                 f"num_samples is {num_samples}, so each backward pass calls the objective at least"

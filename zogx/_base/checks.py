@@ -62,6 +62,15 @@ def setting(name: str, value: Any, *, or_zero: bool = True) -> float:
     return number
 
 
+def broadcasts(name: str, value: torch.Tensor, param: torch.Tensor) -> None:
+    pairs = zip(reversed(value.shape), reversed(param.shape))
+    if value.ndim > param.ndim or any(size not in (1, own) for size, own in pairs):
+        raise ValueError(
+            f"{name} has shape {list(value.shape)}, which does not broadcast to a parameter of"
+            f" shape {list(param.shape)}; give that parameter a group of its own"
+        )
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, but is {describe(value)}")

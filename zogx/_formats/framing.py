@@ -9,7 +9,15 @@ from pathlib import Path
 from zogx._formats import schema
 
 MAGIC = b"zogx log"
-HEADER = MAGIC + struct.pack("<I", 1)  # no log needs more than format 1
+_HEADER_BYTES = len(MAGIC) + 4
+
+
+def header(number: int) -> bytes:
+    return MAGIC + struct.pack("<I", number)
+
+
+def format_of(data: bytes) -> int:
+    return int.from_bytes(data[len(MAGIC) : _HEADER_BYTES], "little")
 
 
 def varint(number: int) -> bytes:
@@ -51,12 +59,12 @@ def _is_sound(data: bytes, at: int) -> bool:
 def read_frames(path: Path) -> tuple[list[bytes], bytes, bool]:
     """The payloads, the bytes that they take with the header, and whether a torn record follows."""
     with path.open("rb") as file:
-        data = file.read(len(HEADER))
-        if len(data) < len(HEADER) or not data.startswith(MAGIC):
+        data = file.read(_HEADER_BYTES)
+        if len(data) < _HEADER_BYTES or not data.startswith(MAGIC):
             raise ValueError(f"{path} is not a zogx log; give the file that log= wrote")
-        schema.check_format(path, int.from_bytes(data[-4:], "little"), schema.LOG_FORMAT)
+        schema.check_format(path, format_of(data), schema.LOG_FORMAT)
         data += file.read()
-    payloads, at = [], len(HEADER)
+    payloads, at = [], _HEADER_BYTES
     while _is_sound(data, at):
         start, at = _extent(data, at)
         payloads.append(data[start : at - 4])

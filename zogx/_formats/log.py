@@ -24,6 +24,10 @@ class Layout(NamedTuple):
     frozen: list[int]
     distribution: str
     low_rank: int | None
+    bounds: list[Any] | None = None  # for each group, None or the two sides as numbers or lists
+
+    def fields(self) -> dict[str, Any]:
+        return {k: v for k, v in self._asdict().items() if k != "bounds" or v is not None}
 
 
 @dataclasses.dataclass(slots=True)
@@ -88,16 +92,18 @@ def read(path: Path) -> Log:
     payloads, sound, torn = framing.read_frames(path)
     if not payloads:
         raise ValueError(f"{path} ends before its first record, so it holds no run")
+    later = schema.LATER_NOTES if framing.format_of(sound) > 1 else {}
+    notes = {kind: names + later.get(kind, ()) for kind, names in schema.NOTES.items()}
     entries: list[Entry] = []
     try:
         first = json.loads(payloads[0][1:])
-        schema.check_fields(path, first, schema.NOTES["layout"] + schema.START)
+        schema.check_fields(path, first, notes["layout"] + schema.START)
         optimizer, seed = first["optimizer"], checks.integer("seed", first["seed"], 0, 64)
         width = sum(schema.SETTINGS[optimizer].values())
         step = checks.integer("step", first["step"], 0, 55)
         entries.append(_layout(first, Entry(0, None, step, Layout([], [], "", 0), []), None))
         for payload in payloads[1:]:
-            entries.append(_entry(path, payload, entries, width))
+            entries.append(_entry(path, payload, entries, width, notes))
     except schema.UnknownError:
         raise
     except (ValueError, TypeError, LookupError, RecursionError, struct.error) as error:
@@ -109,7 +115,9 @@ def damaged(path: Path, number: int, error: Exception) -> ValueError:
     return ValueError(f"{path} is damaged: record {number} makes no sense ({error!r:.200})")
 
 
-def _entry(path: Path, payload: bytes, entries: list[Entry], width: int) -> Entry:
+def _entry(
+    path: Path, payload: bytes, entries: list[Entry], width: int, notes: Mapping[str, Any]
+) -> Entry:
     last = entries[-1]
     entry = Entry(len(entries), last, last.step, last.layout, last.settings)
     count = len(last.layout.groups) * width
@@ -117,7 +125,7 @@ def _entry(path: Path, payload: bytes, entries: list[Entry], width: int) -> Entr
     if tag != _NOTE:
         return _step(entry, tag, payload[at:], count)
     fields = json.loads(payload[at:])
-    schema.check_fields(path, fields, schema.NOTES[fields["kind"]])
+    schema.check_fields(path, fields, notes[fields["kind"]])
     if fields["kind"] == "layout":
         return _layout(fields, entry, last)
     if fields["kind"] == "mark":
@@ -132,7 +140,10 @@ def _layout(fields: dict[str, Any], entry: Entry, parent: Entry | None) -> Entry
         [checks.integer("a frozen leaf", leaf) for leaf in fields["frozen"]],
         checks.choice("distribution", fields["distribution"], schema.DISTRIBUTIONS),
         checks.optional_count("low_rank", fields["low_rank"]),
+        fields.get("bounds"),
     )
+    if layout.bounds is not None and len(layout.bounds) != len(layout.groups):
+        raise ValueError("the bounds are not those of the groups")
     added = [str(text) for text in fields["added"]]
     if sum(layout.groups) != sum(entry.layout.groups) + len(added):
         raise ValueError("the groups do not hold the parameters")

@@ -66,7 +66,7 @@ class LogWriter(NoLog):
         self._resumed = False
         self._attached = False  # the log's last record is the run's present state
         self._size, self._tail = 0, b""  # of the file's sound part
-        self._torn = False
+        self._torn, self._format = False, 1
         self._layout: records.Layout | None = None
         self._settings: list[float] = []
         self._waiting: list[bytes] = []  # to be written with the next step
@@ -88,7 +88,12 @@ class LogWriter(NoLog):
             self._rewind(position, params)
         elif not self._attached:
             self._begin(state)
-            start = position._asdict()
+            start, self._format = position._asdict(), 2 if self._next_layout.bounds else 1
+        if self._next_layout.bounds and self._format < 2:
+            raise ValueError(
+                f"{self._path} began without bounds, and an older zogx would replay it without"
+                " them; give a group bounds from the first step on, or go on without a log"
+            )
         if self._edits.found(params):
             warnings.warn(
                 f"something other than the optimizer edited the parameters before step"
@@ -100,7 +105,7 @@ class LogWriter(NoLog):
             self._waiting.append(self._mark_of(params))  # at which replay will stop
         if self._next_layout != self._layout:
             added = params[sum(self._layout.groups) if self._layout else 0 :]
-            fields = {**start, **self._next_layout._asdict(), "added": list(map(describe, added))}
+            fields = {**start, **self._next_layout.fields(), "added": list(map(describe, added))}
             self._waiting.append(records.note("layout", **fields, fingerprint=fingerprint(added)))
 
     def record(self, groups: Callable[[], list[dict[str, Any]]], weighed: Weighed) -> None:
@@ -164,12 +169,13 @@ class LogWriter(NoLog):
             )
         self._size, self._tail, self._torn = len(log.sound), log.sound[-4:], log.torn
         self._layout, self._settings = entry.layout, entry.settings
+        self._format = framing.format_of(log.sound)
         if entry is not log.entries[-1]:
             self._waiting.append(records.note("rewind", to=entry.number))
 
     def _append(self, payloads: list[bytes], durable: bool = False) -> None:
         """All of them, or none."""
-        data = b"" if self._size else framing.HEADER
+        data = b"" if self._size else framing.header(self._format)
         for payload in payloads:
             data += framing.frame(data or self._tail, payload)
         if self._size and not self._path.exists():

@@ -10,8 +10,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-STATE_DICT_FORMAT = 1
-LOG_FORMAT = 1
+# Format 2 of both adds a group's bounds. That of state dicts also adds the later optimizers.
+STATE_DICT_FORMAT = 2
+LOG_FORMAT = 2
+FIRST_OPTIMIZERS = ("SGD", "Adam")
 
 # A state dict's "zogx" entry, and the "options" in it.
 HEADER = ("format", "optimizer", "seed", "step", "options", "shapes")
@@ -21,8 +23,20 @@ OPTIONS = (
 )
 
 # By optimizer: what a parameter's state may hold beside its "step", and what it must.
-MOMENTS = {"SGD": ("momentum_buffer",), "Adam": ("exp_avg", "exp_avg_sq")}
-REQUIRED_MOMENTS = {"SGD": (), "Adam": MOMENTS["Adam"]}
+REQUIRED_MOMENTS = {
+    "SGD": (),
+    "Adam": ("exp_avg", "exp_avg_sq"),
+    "PGPE": ("sigma", "velocity"),
+    "SNES": ("sigma",),
+    "SepCMA": ("sigma", "sigma_path", "covariance_path"),
+}
+MOMENTS = {
+    "SGD": ("momentum_buffer",),
+    "Adam": REQUIRED_MOMENTS["Adam"],
+    **{name: (*REQUIRED_MOMENTS[name], "remainder") for name in ("PGPE", "SNES", "SepCMA")},
+}
+# ZeroOrder's state is that of the torch optimizer inside it, which this entry of the header names.
+INNER = "inner"
 
 # By optimizer: a group's settings in the order of a log's step, each with its count of numbers.
 SETTINGS = {
@@ -38,6 +52,7 @@ NOTES = {
     "rewind": ("kind", "to"),
 }
 START = ("optimizer", "seed", "step")
+LATER_NOTES = {"layout": ("bounds",)}  # from format 2 on
 
 
 class UnknownError(ValueError):

@@ -28,6 +28,7 @@ class Loaded(NamedTuple):
     header: Header
     state: dict[Tensor, dict[str, Any]]
     groups: list[dict[str, Any]]  # as saved, without the header
+    inner: str | None = None
 
 
 def _shapes(groups: Groups) -> list[list[list[int]]]:
@@ -35,8 +36,9 @@ def _shapes(groups: Groups) -> list[list[list[int]]]:
 
 
 def write_header(header: Header, groups: Groups) -> dict[str, Any]:
+    is_plain = all(group.get("bounds") is None for group in groups)
     return {
-        "format": 1,
+        "format": 1 if is_plain and header.optimizer in schema.FIRST_OPTIMIZERS else 2,
         "optimizer": header.optimizer,
         "seed": header.seed,
         "step": header.step,
@@ -47,7 +49,8 @@ def write_header(header: Header, groups: Groups) -> dict[str, Any]:
 
 def read_header(fields: Mapping[str, Any]) -> Header:
     schema.check_format("this state dict", fields["format"], schema.STATE_DICT_FORMAT)
-    schema.check_fields("this state dict's 'zogx' entry", fields, schema.HEADER)
+    known = *schema.HEADER, *([schema.INNER] if fields["optimizer"] == "ZeroOrder" else [])
+    schema.check_fields("this state dict's 'zogx' entry", fields, known)
     schema.check_fields("this state dict's 'options' entry", fields["options"], schema.OPTIONS)
     seed = checks.integer("seed", fields["seed"], 0, 64)
     step = checks.integer("step", fields["step"])
@@ -87,17 +90,22 @@ def _read(saved: Mapping[str, Any], optimizer: str, groups: Groups) -> Loaded:
             " into one of those"
         )
     _compare(fields["shapes"], _shapes(groups))
+    kept = [{k: v for k, v in group.items() if k != "zogx"} for group in saved["param_groups"]]
+    for saved_group, group in zip(kept, groups, strict=True):
+        if saved_group.get("bounds") is None and group.get("bounds") is not None:
+            saved_group["bounds"] = group["bounds"]
+    if optimizer not in schema.MOMENTS:
+        return Loaded(header, {}, kept, fields[schema.INNER])
 
     # JSON turns the numbers into strings, and torch.distributed.checkpoint does so for the steps.
     entries: dict[str, dict[str, Any]] = {}
     for key in sorted(saved["state"], key=lambda key: isinstance(key, str)):
         entries.setdefault(str(key), {}).update(saved["state"][key])
-    state, kept = {}, []
+    state = {}
     for saved_group, group in zip(saved["param_groups"], groups, strict=True):
         for key, param in zip(saved_group["params"], group["params"], strict=True):
             if entry := _parameter_state(key, entries.pop(str(key), {}), param, optimizer):
                 state[param] = entry
-        kept.append({name: value for name, value in saved_group.items() if name != "zogx"})
         if saved_group.get("momentum"):
             stepped = [state[param] for param in group["params"] if param in state]
             if stepped and not any("momentum_buffer" in entry for entry in stepped):
@@ -152,4 +160,6 @@ def _parameter_state(
         with torch.inference_mode(False):
             moment = torch.empty(param.shape, dtype=compute_dtype(param), device=param.device)
             state[name] = moment.copy_(saved[name].detach())
+    if "sigma" in state and not ((state["sigma"] > 0) & state["sigma"].isfinite()).all():
+        raise ValueError(f"{what} has a sigma that is not finite and positive in this dtype")
     return state

@@ -76,8 +76,12 @@ _select_instruction_set()
 cuda_problem = _load_cuda()
 
 _registrations = torch.library.Library("zogx", "IMPL")
-_WRITERS = "noise", "perturb", "perturb_one", "accumulate", "stack", "update", "check_writable"
-_FAKES: dict[str, Any] = {**dict.fromkeys(_WRITERS, _trace), "weigh": _trace_weigh}
+_WRITERS = "noise", "perturb", "perturb_one", "accumulate", "stack", "update", "both_sums"
+_FAKES: dict[str, Any] = {
+    **dict.fromkeys(_WRITERS, _trace),
+    "check_writable": _trace,
+    "weigh": _trace_weigh,
+}
 for _name, _fake in _FAKES.items():
     torch.library.register_fake(f"zogx::{_name}", _fake, lib=_registrations)
     # They record no graph, and write to parameters in any grad mode.

@@ -28,6 +28,7 @@ mark_written = torch.autograd.graph.increment_version
 # out = x + scale * z, from (out, x, signed seed, scale, sample, distribution's number, leaf).
 perturb_one = torch.ops.zogx.perturb_one.default
 _accumulate = torch.ops.zogx.accumulate.default
+_both_sums = torch.ops.zogx.both_sums.default
 _check_writable = torch.ops.zogx.check_writable.default
 _stack = torch.ops.zogx.stack.default
 _update = torch.ops.zogx.update.default
@@ -80,9 +81,10 @@ def points(
     purpose: Purpose = Purpose.NOISE,
     offsets: Sequence[int] = (),
     factors: Sequence[Tensor] = (),
+    sigmas: Sequence[Tensor] = (),
 ) -> None:
     """out[p] = x + scale * z[first + p]. With `rows` = 0, `out` has no axis for p."""
-    source = DISTRIBUTIONS[distribution], purpose, leaves, offsets, factors
+    source = DISTRIBUTIONS[distribution], purpose, leaves, offsets, factors, sigmas
     _stack(out, x, signed(seed), scale, first, rows, mirrored, *source)
 
 
@@ -99,6 +101,20 @@ def sums(
     _accumulate(out, signed(seed), None, [], coefficients, 0, *source, True)
 
 
+def both_sums(
+    first: Sequence[Tensor],
+    second: Sequence[Tensor],
+    coefficients: tuple[list[float], list[float]],
+    *,
+    seed: int,
+    distribution: str,
+    leaves: Sequence[int],
+) -> None:
+    """With the coefficients a and b: the sums of a[k] * z[k], and of b[k] * z[k]**2."""
+    a, b = coefficients
+    _both_sums(first, second, signed(seed), a + b, DISTRIBUTIONS[distribution], leaves)
+
+
 def update(
     out: Sequence[Tensor],
     x: Sequence[Tensor],
@@ -111,7 +127,7 @@ def update(
     leaves: Sequence[int],
     slopes: Tensor,
     scale: float,
-    enabled: Tensor,
+    enabled: Tensor | None,
 ) -> None:
     """out = rule(x, the sum of scale * slopes[k] * z[k]), in place if `x` is empty."""
     source = DISTRIBUTIONS[distribution], low_rank, leaves

@@ -32,7 +32,7 @@ class MemberWeights:
         self.reads += 1
         runs = Group(x, [source.leaf] * len(x), source.sigma)
         if self.is_baseline:
-            return self._directions.write_one(out, runs, self._member)
+            return self._directions.write_one(out, runs, self._member, offsets)
         leaf, factors = self._factors
         if leaf != source.leaf:
             factors = self._directions.factors(source.base, source.leaf, self._member, 1)

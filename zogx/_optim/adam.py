@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from zogx._optim.optimizer import Optimizer, with_shared_keywords
+from zogx._update.fused import FusedUpdater
 from zogx._update.rules import AdamRule
 
 
@@ -30,9 +31,10 @@ class Adam(Optimizer):
         tensor([2., 2., 2.])
     """
 
-    _rule = AdamRule
+    def _updater(self) -> FusedUpdater:
+        return FusedUpdater(AdamRule)
 
-    @with_shared_keywords
+    @with_shared_keywords()
     def __init__(
         self,
         params: Iterable[Any],

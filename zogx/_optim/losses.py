@@ -35,15 +35,22 @@ def joined(losses: list[Tensor | float]) -> Tensor:
     )
 
 
+def told_loss(loss: Any, name: str) -> Tensor | float:
+    return torch.nan if loss is None else one_loss(loss, name)
+
+
 def all_losses(losses: Any, local: range) -> Tensor:
     if isinstance(losses, (list, tuple)):
-        losses = joined([v if type(v) is float else one_loss(v, "each loss") for v in losses])
+        losses = joined([v if type(v) is float else told_loss(v, "each loss") for v in losses])
     elif not isinstance(losses, Tensor):
         if not hasattr(losses, "tolist"):
             raise TypeError(
                 f"losses must be a tensor, an array or a list, but is {checks.describe(losses)}"
             )
-        losses = torch.tensor(losses.tolist(), dtype=torch.float64, device="cpu")
+        numbers = losses.tolist()
+        if isinstance(numbers, list) and None in numbers:
+            return all_losses(numbers, local)
+        losses = torch.tensor(numbers, dtype=torch.float64, device="cpu")
     if losses.shape != (len(local),) or losses.is_complex():
         raise ValueError(
             f"tell() needs {len(local)} real losses, one for each member of population.local, but"

@@ -25,7 +25,9 @@ def refuse_ignored(name: str, value: Any, settings: Mapping[str, Any]) -> None:
 
 
 def refuse_outside_groups(name: str, value: Any, param_groups: ParamGroups) -> None:
-    if any(value != group.get(name) for group in param_groups):
+    if not (
+        isinstance(value, (int, float, tuple)) and all(value == g.get(name) for g in param_groups)
+    ):
         raise ValueError(
             f"optimizer.{name} = {value!r} would have no effect; set group[{name!r}] for each group"
             " of optimizer.param_groups"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -17,16 +17,28 @@ from zogx._formats import state_dict as stored
 from zogx._kernels.noise import draw_seed
 from zogx._members.population import Population
 from zogx._optim import mistakes
-from zogx._optim.parameters import all_of, checked_group, sigma_of
+from zogx._optim.parameters import all_of, bounds_of, checked_group, tensors_of
 from zogx._optim.run import KEYWORDS, Run
+from zogx._optim.stats import Stats
+from zogx._search.bounds import checked as checked_bounds
+from zogx._search.low_rank import refuse_bounds
 from zogx._search.options import Options
-from zogx._update.rules import Rule
+from zogx._update.updater import Updater
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
 class Optimizer(torch.optim.Optimizer):
-    _rule: type[Rule]
+    """The class of all of zogx's optimizers, for annotations and ``isinstance``.
+
+    Example:
+        >>> x = torch.nn.Parameter(torch.zeros(2))
+        >>> isinstance(zogx.optim.SNES([x], sigma=0.1), zogx.optim.Optimizer)
+        True
+    """
+
+    def _updater(self) -> Updater:
+        raise TypeError("zogx.optim.Optimizer is only a base class; use SGD, Adam or another one")
 
     def __init__(
         self,
@@ -46,25 +58,38 @@ class Optimizer(torch.optim.Optimizer):
         process_group: Any = None,
         parallel: str = "members",
         log: str | os.PathLike[str] | None = None,
+        bounds: tuple[Any, Any] | None = None,
     ) -> None:
-        self._check_settings(defaults)
+        updater = self._updater()
+        updater.check(defaults)
+        if bounds is not None:  # only then, so that other state dicts stay as they were
+            defaults = {**defaults, "bounds": checked_bounds(bounds, ())}
         options = Options(
             num_samples, method, distribution, maximize, nonfinite, top, shaping, low_rank
         )
         super().__init__(params, defaults)
         seed = draw_seed() if seed is None else checks.integer("seed", seed, 0, 64)
-        header = stored.Header(self._rule.name, seed, 0, options)
-        self._run = Run(self._rule, header, self.param_groups, memory, parallel, process_group, log)
+        for group in self.param_groups:
+            _refuse_bounds_at_low_rank(group, options)
+        header, how = (
+            stored.Header(updater.name, seed, 0, options),
+            (memory, parallel, process_group),
+        )
+        self._run = Run(updater, header, self.param_groups, self.state, *how, log)
 
-    def _check_settings(self, group: Mapping[str, Any]) -> None:
-        self._rule(group)
-        sigma_of(group)
+    @property
+    def stats(self) -> Stats | None:
+        """The last step's ``mean``, ``best`` and ``std`` of the losses, and its kept ``directions``.
+
+        It is None before the first step.
+        """
+        return self._run.stats
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuses a setting that would have no effect here."""
         if name in KEYWORDS and hasattr(self, "_run"):
             mistakes.refuse_ignored(name, value, self._run.keywords)
-        elif hasattr(self, "_run") and name in self.defaults:
+        elif hasattr(self, "_run") and (name in self.defaults or name == "bounds"):
             mistakes.refuse_outside_groups(name, value, self.param_groups)
         super().__setattr__(name, value)
 
@@ -78,20 +103,27 @@ class Optimizer(torch.optim.Optimizer):
             >>> len(optimizer.ask().stack())
             2
         """
-        group = checked_group(param_group)
-        if shared := sorted(KEYWORDS.intersection(group)):
+        group, updater = checked_group(param_group), self._updater()
+        if shared := sorted(KEYWORDS.intersection(group).difference(updater.group_keywords)):
             raise ValueError(f"{shared[0]} holds for all groups; pass it to the optimizer itself")
-        self._check_settings({**self.defaults, **group})
+        whole = {**self.defaults, **group, "params": tensors_of(group["params"])}
+        updater.check(whole)
+        if (limits := bounds_of([whole])[0]) is not None:
+            group["bounds"] = limits
         if hasattr(self, "_run"):
+            _refuse_bounds_at_low_rank(group, self._run.header.options)
             interrupts.sheltered(self._add_to_run, group)
         else:  # torch's constructor comes here too
-            super().add_param_group(group)
+            self._append(group)
+
+    def _append(self, group: dict[str, Any]) -> None:
+        super().add_param_group(group)
 
     def _add_to_run(self, group: dict[str, Any]) -> None:
         with self._run.evaluator.lock:
             self._run.evaluator.check("add_param_group()")
-            super().add_param_group(group)
-            self._run.start_over(self.param_groups)
+            self._append(group)
+            self._run.start_over(self.param_groups, self.state)
 
     def ask(self) -> Population:
         """Returns this step's members. Until ``tell``, it returns the same ones.
@@ -101,7 +133,7 @@ class Optimizer(torch.optim.Optimizer):
             >>> len(zogx.optim.SGD([x], lr=0.1, sigma=0.1, num_samples=8, method="forward").ask())
             9
         """
-        return self._run.ask(self.param_groups)
+        return self._run.ask(self.param_groups, self.state)
 
     def tell(self, losses: Any) -> Tensor:
         """Takes the losses of ``population.local``, updates, and returns their finite mean.
@@ -130,8 +162,25 @@ class Optimizer(torch.optim.Optimizer):
         """
         unused = closure is None and not self._run.is_told
         if unused and torch_private.is_called_by_distributed_checkpoint():
-            return torch.tensor(torch.nan)  # it wants the state allocated, which state_dict does
+            self._allocate()
+            return torch.tensor(torch.nan)
         return interrupts.sheltered(self._run.step, self.param_groups, self.state, closure)
+
+    def _allocate(self) -> None:
+        """For torch.distributed.checkpoint. Our own state gets its places from `state_dict`."""
+
+    def _torch_state(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        if "torch.distributed.checkpoint" in sys.modules:  # it loads only what has a place
+            for keys, group in zip(saved["param_groups"], self.param_groups):
+                for key, param in zip(keys["params"], group["params"]):
+                    if param.requires_grad and not self.state.get(param):
+                        moments = self._run.updater.moments(group)
+                        saved["state"][key] = stored.blank_state(param, moments)
+        return saved
+
+    def _header(self) -> dict[str, Any]:
+        return stored.write_header(self._run.header, self.param_groups)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the moments, seed, step count and settings, to load with ``weights_only=True``.
@@ -146,13 +195,8 @@ class Optimizer(torch.optim.Optimizer):
         with self._run.evaluator.lock:
             self._run.evaluator.check("state_dict()")
             interrupts.sheltered(self._run.log.mark, all_of(self.param_groups))
-            saved = super().state_dict()
-            header = stored.write_header(self._run.header, self.param_groups)
-        if "torch.distributed.checkpoint" in sys.modules:  # it loads only what has a place
-            for keys, group in zip(saved["param_groups"], self.param_groups):
-                for key, param in zip(keys["params"], group["params"]):
-                    if param.requires_grad and not self.state.get(param):
-                        saved["state"][key] = stored.blank_state(param, self._rule(group).moments)
+            self._run.updater.sigmas(self.param_groups, self.state)
+            saved, header = self._torch_state(), self._header()
         if torch_private.is_called_by_distributed_checkpoint():
             saved["param_groups"][0]["zogx"] = header
         return {**saved, "zogx": header}
@@ -176,20 +220,29 @@ class Optimizer(torch.optim.Optimizer):
             )
         interrupts.sheltered(self._load, dict(state_dict))
 
+    def _read(self, saved: Mapping[str, Any]) -> stored.Loaded:
+        updater = self._run.updater
+        loaded = stored.read(saved, updater.name, self.param_groups)
+        for group, own in zip(loaded.groups, self.param_groups):
+            whole = {**dict.fromkeys(self.defaults), **group, "params": own["params"]}
+            updater.check(whole)
+            bounds_of([whole])
+            _refuse_bounds_at_low_rank(whole, loaded.header.options)
+            for name in KEYWORDS.intersection(group).difference(updater.group_keywords):
+                del group[name]
+        return loaded
+
     def _load(self, state_dict: dict[str, Any]) -> None:
         """Between the user's hooks, and around torch, which would cast the moments."""
         loaded: list[stored.Loaded] = []
 
         def read(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            loaded.append(stored.read(saved, self._rule.name, self.param_groups))
-            for group in loaded[0].groups:
-                self._check_settings(dict.fromkeys(self.defaults) | group)
-            groups = [{k: g[k] for k in g if k not in KEYWORDS} for g in loaded[0].groups]
-            return {"state": {}, "param_groups": groups}
+            loaded.append(self._read(saved))
+            return {"state": {}, "param_groups": loaded[0].groups}
 
         def install(_: Any) -> None:
             self.state.update(loaded[0].state)
-            self._run.resume(loaded[0].header, self.param_groups)
+            self._run.resume(loaded[0].header, self.param_groups, self.state)
 
         with (
             self._run.evaluator.lock,
@@ -210,15 +263,40 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({k: v for k, v in state.items() if k not in pickles.FIELDS})
         if not pickles.FIELDS.isdisjoint(state):  # load_state_dict comes here too, without them
-            header, memory, parallel = pickles.read(state, self._rule.name)
-            self._run = Run(self._rule, header, self.param_groups, memory, parallel)
+            updater = self._updater()
+            header, memory, parallel = pickles.read(state, updater.name)
+            self._run = Run(updater, header, self.param_groups, self.state, memory, parallel)
 
 
-def with_shared_keywords(constructor: Constructor) -> Constructor:
+def _refuse_bounds_at_low_rank(group: Mapping[str, Any], options: Options) -> None:
+    if group.get("bounds") is not None:
+        refuse_bounds(options.low_rank)
+
+
+def silence(optimizer: Optimizer) -> None:
+    """For a caller that deals with ties and failed steps itself."""
+    optimizer._run.health.is_silent = True
+
+
+def refuse_keywords(
+    optimizer: Optimizer, keywords: Mapping[str, Any], refused: Mapping[str, str]
+) -> None:
+    """`refused` has the reason for each keyword that the optimizer does not take."""
+    for name, reason in refused.items():
+        if keywords.get(name) is not None:
+            raise TypeError(f"{type(optimizer).__name__} takes no {name}: {reason}; leave it out")
+
+
+def with_shared_keywords(but: Collection[str] = ()) -> Callable[[Constructor], Constructor]:
     """Shows `help` and `inspect` the keywords that a constructor hands on."""
-    signature = inspect.signature(constructor)
-    shared = inspect.signature(Optimizer.__init__).parameters.values()
-    own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
-    parameters = [*own, *(p for p in shared if p.kind == p.KEYWORD_ONLY)]
-    constructor.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    return constructor
+
+    def decorate(constructor: Constructor) -> Constructor:
+        signature = inspect.signature(constructor)
+        shared = inspect.signature(Optimizer.__init__).parameters.values()
+        own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+        left_out = {*but, *signature.parameters}
+        own += [p for p in shared if p.kind == p.KEYWORD_ONLY and p.name not in left_out]
+        constructor.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
+        return constructor
+
+    return decorate

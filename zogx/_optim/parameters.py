@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from zogx._base import checks, tensors
 from zogx._kernels.operators import check_writable
+from zogx._search import bounds
 from zogx._search.directions import Group
 
 ParamGroups = Sequence[Mapping[str, Any]]
@@ -30,6 +31,13 @@ def _distinct(params: Tensor | Iterable[Any]) -> list[Any]:
     for entry in [params] if isinstance(params, Tensor) else params:
         entries.setdefault(id(_unnamed(entry)), entry)
     return list(entries.values())
+
+
+def materialised(params: Any) -> Any:
+    """An optimizer's first argument, such that it can be gone through twice."""
+    if not isinstance(params, (Iterator, list, tuple)):
+        return params
+    return [checked_group(entry) if isinstance(entry, dict) else entry for entry in params]
 
 
 def tensors_of(params: Tensor | Iterable[Any]) -> list[Tensor]:
@@ -64,15 +72,21 @@ def _refuse_wrappers(params: list[Tensor]) -> None:
             )
 
 
-def sigma_of(group: Mapping[str, Any]) -> float:
-    return checks.setting("sigma", group["sigma"], or_zero=False)
+def bounds_of(param_groups: ParamGroups) -> list[Any]:
+    """Each group's, or None. Checking tensors on a GPU waits for it."""
+    return [
+        None
+        if group.get("bounds") is None
+        else bounds.checked(group["bounds"], [p for p in group["params"] if p.requires_grad])
+        for group in param_groups
+    ]
 
 
 def all_of(param_groups: ParamGroups) -> list[Tensor]:
     return [param for group in param_groups for param in group["params"]]
 
 
-def trained_groups(param_groups: ParamGroups) -> list[Group]:
+def trained_groups(param_groups: ParamGroups, sigma_of: Callable[[Any], float]) -> list[Group]:
     """Without the frozen parameters, which keep their numbers."""
     groups, first = [], 0
     for group in param_groups:

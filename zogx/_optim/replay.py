@@ -16,12 +16,15 @@ from zogx._base import checks, interrupts
 from zogx._formats import log as records
 from zogx._formats.fingerprint import describe, fingerprint
 from zogx._kernels.operators import check_writable, step_seeds
-from zogx._optim.parameters import sigma_of, tensors_of
-from zogx._search.directions import Group
+from zogx._optim.parameters import tensors_of
+from zogx._search import bounds
+from zogx._search.directions import Directions, Group
 from zogx._search.low_rank import directions_for
 from zogx._search.methods import METHODS
-from zogx._update.fused import FusedUpdate, State
-from zogx._update.rules import RULES, Rule
+from zogx._search.shaping import Weighed
+from zogx._update.fused import FusedUpdater
+from zogx._update.rules import RULES
+from zogx._update.updater import State, Step
 
 
 def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | None = None) -> int:
@@ -55,8 +58,10 @@ def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | 
     _check_parameters(tensors, history, path)
     for entry in {id(entry.settings): entry for entry in history}.values():
         try:
-            _settings(log, entry)
-        except ValueError as error:
+            for group in records.named_settings(log.optimizer, entry.settings):
+                FusedUpdater(RULES[log.optimizer]).check(group)
+            _directions(entry.layout, tensors, 0)
+        except (ValueError, TypeError) as error:
             raise records.damaged(path, entry.number, error) from None
     if log.torn:
         message = f"{path} ends in a torn record, as a killed run leaves; {total} steps are whole"
@@ -105,21 +110,25 @@ def _leaves(layout: records.Layout) -> list[list[int]]:
     return [[i for i in range(*edge) if i not in frozen] for edge in itertools.pairwise(edges)]
 
 
-def _settings(log: records.Log, entry: records.Entry) -> tuple[list[Rule], list[float]]:
-    groups = records.named_settings(log.optimizer, entry.settings)
-    return list(map(RULES[log.optimizer], groups)), list(map(sigma_of, groups))
+def _directions(layout: records.Layout, tensors: list[Tensor], seed: int) -> Directions:
+    groups = [([tensors[leaf] for leaf in leaves], leaves, 1.0) for leaves in _leaves(layout)]
+    given = zip(layout.bounds or (), groups)
+    limits = bounds.by_leaf([pair and bounds.checked(pair, g[0]) for pair, g in given], groups)
+    return directions_for(METHODS["naive"], seed, layout.distribution, layout.low_rank, {}, limits)
 
 
 def _apply(log: records.Log, entry: records.Entry, tensors: list[Tensor], state: State) -> None:
-    layout, (rules, sigmas) = entry.layout, _settings(log, entry)
+    settings = records.named_settings(log.optimizer, entry.settings)
     groups = [
-        Group([tensors[leaf] for leaf in leaves], leaves, sigma)
-        for leaves, sigma in zip(_leaves(layout), sigmas)
+        Group([tensors[leaf] for leaf in leaves], leaves, own["sigma"])
+        for leaves, own in zip(_leaves(entry.layout), settings)
     ]
-    seed, _ = step_seeds(log.seed, entry.step - 1, 0)
-    directions = directions_for(METHODS["naive"], seed, layout.distribution, layout.low_rank)
+    directions = _directions(entry.layout, tensors, step_seeds(log.seed, entry.step - 1, 0)[0])
     slopes = torch.tensor(entry.slopes or [0.0], dtype=torch.float64, device="cpu")
+    kept = slopes.new_tensor(bool(entry.slopes))
     if groups:
-        update = FusedUpdate(directions, groups, rules, state, {})
-        update.take(slopes, slopes.new_tensor(bool(entry.slopes)))
+        update = FusedUpdater(RULES[log.optimizer]).prepare(
+            Step(directions, groups, settings, state, {})
+        )
+        update.take(Weighed(slopes, kept, mean=kept * torch.nan))
         interrupts.sheltered(update.apply)

@@ -24,14 +24,14 @@ from zogx._members.evaluator import Draw
 from zogx._members.on_read import OnReadEvaluator
 from zogx._members.population import Population
 from zogx._optim import losses, mistakes
-from zogx._optim.parameters import ParamGroups, all_of, trained_groups
+from zogx._optim.parameters import ParamGroups, all_of, bounds_of, trained_groups
+from zogx._optim.stats import Health, Stats
 from zogx._optim.workers import GroupOfWorkers, OneWorker, OtherWorkerError
-from zogx._search import shaping
+from zogx._search import bounds, shaping
 from zogx._search.low_rank import directions_for
 from zogx._search.options import Options
 from zogx._search.resolution import ResolutionCheck
-from zogx._update.fused import FusedUpdate, State
-from zogx._update.rules import Rule
+from zogx._update.updater import State, Step, Update, Updater
 
 EVALUATORS = {"copy": CopyingEvaluator, "inference": OnReadEvaluator}
 KEYWORDS = {*Options.__annotations__, "seed", "memory", "parallel", "process_group", "log"}
@@ -40,15 +40,16 @@ KEYWORDS = {*Options.__annotations__, "seed", "memory", "parallel", "process_gro
 class Run:
     def __init__(
         self,
-        rule: type[Rule],
+        updater: Updater,
         header: Header,
         param_groups: ParamGroups,
+        state: State,
         memory: str,
         parallel: str,
         process_group: Any = None,
         log: Any = None,
     ) -> None:
-        self._rule, self._options, self._steps = rule, header.options, header.step
+        self.updater, self._options, self._steps = updater, header.options, header.step
         self._given = {"memory": memory, "parallel": parallel}
         self._given |= {"process_group": process_group, "log": log}
         self.evaluator = EVALUATORS[checks.choice("memory", memory, EVALUATORS)]()
@@ -65,32 +66,37 @@ class Run:
         self._resolution = ResolutionCheck()
         self._check_backward = mistakes.BackwardCheck()
         self._check_offload = mistakes.OffloadCheck()
-        self.start_over(param_groups)
+        self.stats: Stats | None = None
+        self.health = Health()
+        self.start_over(param_groups, state)
 
     @property
     def header(self) -> Header:
-        return Header(self._rule.name, self._seed, self._steps, self._options)
+        return Header(self.updater.name, self._seed, self._steps, self._options)
 
     @property
     def keywords(self) -> dict[str, Any]:
         return {**vars(self._options), "seed": self._seed, **self._given}
 
-    def resume(self, header: Header, param_groups: ParamGroups) -> None:
+    def resume(self, header: Header, param_groups: ParamGroups, state: State) -> None:
         _, self._seed, self._steps, self._options = header
         self.log.resume()
-        self.start_over(param_groups)
+        self.start_over(param_groups, state)
 
-    def start_over(self, param_groups: ParamGroups) -> None:
+    def start_over(self, param_groups: ParamGroups, state: State) -> None:
         """The parameters or the settings are new, so what was checked of them no longer holds."""
         self._discard_population()
         self._workers.reset()
+        self.updater.start_over()
+        self.updater.sigmas(param_groups, state)  # so that they can be read before the first step
         self._check_resolution(param_groups, on_gpu=True)  # now, so that no step waits for a GPU
 
-    def ask(self, param_groups: ParamGroups) -> Population:
+    def ask(self, param_groups: ParamGroups, state: State) -> Population:
         with self.evaluator.lock:
             if self._population is None or self.evaluator.draw is None:
                 with self._failing_together():
-                    draw = self.evaluator.draw = self.evaluator.draw or self._draw(param_groups)
+                    draw = self.evaluator.draw or self._draw(param_groups, state)
+                self.evaluator.draw = draw
                 self._population = Population(draw, self.evaluator, self._member_failed)
             return self._population
 
@@ -116,33 +122,38 @@ class Run:
         try:
             with self._failing_together():
                 _check_call(closure, bool(told), bool(asked))
-                draw = evaluator.draw = asked or self._draw(param_groups)
-                rules = [self._rule(group) for group in param_groups]
-                position = Position(self._rule.name, self._seed, self._steps)
-                self.log.prepare(position, draw.params, partial(_layout, param_groups, draw), state)
+                draw = evaluator.draw = asked or self._draw(param_groups, state)
+                position = Position(self.updater.name, self._seed, self._steps)
+                layout = partial(_layout, param_groups, draw, self._bounds)
+                self.log.prepare(position, draw.params, layout, state)
 
                 if told:
                     own = losses.all_losses(told[0], draw.local)
                 else:
                     own = self._evaluate(draw, closure)
-                update = FusedUpdate(
-                    draw.directions, draw.groups, rules, state, evaluator.originals
+                if not self.updater.is_fused:
+                    evaluator.restore()
+                update = self.updater.prepare(
+                    Step(draw.directions, draw.groups, param_groups, state, evaluator.originals)
                 )
                 interrupts.exposed()
 
-            settings = partial(_settings, draw, rules)
             leaves = [group.leaves for group in draw.groups]
-            every = self._workers.losses(own, draw.members, lambda: (position, settings(), leaves))
-            weighed = self._weigh(every, update.slope_limit(options.num_samples))
+            every = self._workers.losses(
+                own, draw.members, lambda: (position, update.settings(), leaves)
+            )
+            every, weighed = self._weigh(every, update)
             mean = weighed.mean if own.is_cpu else weighed.mean.to(own.device, non_blocking=True)
+            stats = Stats(every, weighed.kept, options.maximize)
+            self.health.see(every, weighed.mean, weighed.kept, options.maximize)
 
             with self._workers.all_or_none() if self._logs else contextlib.nullcontext():
-                update.take(weighed.slopes, weighed.kept)
-                self.log.record(settings, weighed)
+                update.take(weighed)
+                self.log.record(update.settings, weighed)
 
             update.apply()
             evaluator.forget()
-            self._steps, asked = self._steps + 1, None
+            self._steps, self.stats, asked = self._steps + 1, stats, None
             self.log.updated()
             return mean
         finally:
@@ -150,17 +161,22 @@ class Run:
                 self._discard_population()
             evaluator.leave()
 
-    def _draw(self, param_groups: ParamGroups) -> Draw:
+    def _draw(self, param_groups: ParamGroups, state: State) -> Draw:
         params, options, members = all_of(param_groups), self._options, self._options.members
         for group in param_groups:
-            for name in KEYWORDS.intersection(group):
+            for name in KEYWORDS.intersection(group).difference(self.updater.group_keywords):
                 mistakes.refuse_ignored(name, group[name], self.keywords)
-        self._workers.agree((self.header, self._given["parallel"]), params, members)
-        groups = trained_groups(param_groups)
+        sigmas, self._bounds = self.updater.sigmas(param_groups, state), bounds_of(param_groups)
+        sides = [torch.as_tensor(side) for pair in self._bounds if pair for side in pair]
+        shared = [*params, *sigmas.values(), *sides]
+        self._workers.agree((self.header, self._given["parallel"]), shared, members)
+        groups = trained_groups(param_groups, self.updater.sigma)
         self._check_offload(groups)
         self._check_resolution(param_groups, on_gpu=False)
         seed, torch_seed = step_seeds(self._seed, self._steps, self._workers.stream)
-        directions = directions_for(options.estimator, seed, options.distribution, options.low_rank)
+        limits = bounds.by_leaf(self._bounds, groups) if sides else {}
+        source = options.estimator, seed, options.distribution, options.low_rank
+        directions = directions_for(*source, sigmas, limits)
         return Draw(params, groups, directions, members, self._workers.local(members), torch_seed)
 
     def _evaluate(self, draw: Draw, closure: Callable[[], Any]) -> Tensor:
@@ -173,14 +189,14 @@ class Run:
                     found.append(losses.one_loss(interrupts.exposed(closure)))
         return losses.joined(found)
 
-    def _weigh(self, every: Tensor, limit: float) -> shaping.Weighed:
+    def _weigh(self, every: Tensor, update: Update) -> tuple[Tensor, shaping.Weighed]:
         raises = self._options.nonfinite == "raise"
-        if (raises or self._logs) and not every.is_cpu:
-            every = every.cpu()  # the step's one wait for a GPU
-        weighed = shaping.weigh(every, self._options, limit)
+        if not every.is_cpu and (raises or self._logs or not self.updater.is_fused):
+            every = every.cpu()  # a fused step's one wait for a GPU
+        weighed = update.weigh(every, self._options)
         if raises and not weighed.kept:
             losses.refuse(every)
-        return weighed
+        return every, weighed
 
     @contextlib.contextmanager
     def _failing_together(self) -> Iterator[None]:
@@ -201,8 +217,9 @@ class Run:
         self.evaluator.draw = self._population = None
 
     def _check_resolution(self, param_groups: ParamGroups, on_gpu: bool) -> None:
-        if self._resolution.is_due(min(float(group["sigma"]) for group in param_groups)):
-            pairs = [(p, float(g["sigma"])) for g in param_groups for p in g["params"]]
+        scalar = [g for g in param_groups if not getattr(g["sigma"], "ndim", 0)]
+        if scalar and self._resolution.is_due(min(float(group["sigma"]) for group in scalar)):
+            pairs = [(p, float(group["sigma"])) for group in scalar for p in group["params"]]
             pairs = [pair for pair in pairs if pair[0].requires_grad]
             if any(param.is_cuda for param, _ in pairs) == on_gpu:
                 self._resolution(pairs)
@@ -218,14 +235,10 @@ def _check_call(closure: Any, told: bool, asked: bool) -> None:
         )
 
 
-def _settings(draw: Draw, rules: list[Rule]) -> list[dict[str, Any]]:
-    """As they are now, but with the sigma that the members were made with."""
-    pairs = zip(draw.groups, rules)
-    return [{**vars(rule), "sigma": group.sigma} for group, rule in pairs]
-
-
-def _layout(param_groups: ParamGroups, draw: Draw) -> Layout:
+def _layout(param_groups: ParamGroups, draw: Draw, limits: list[Any]) -> Layout:
     trained = {leaf for group in draw.groups for leaf in group.leaves}
     frozen = [leaf for leaf in range(len(draw.params)) if leaf not in trained]
     sizes = [len(group["params"]) for group in param_groups]
-    return Layout(sizes, frozen, draw.directions.distribution, draw.directions.low_rank or None)
+    source = draw.directions.distribution, draw.directions.low_rank or None
+    plain = [pair and [x.tolist() if isinstance(x, Tensor) else x for x in pair] for pair in limits]
+    return Layout(sizes, frozen, *source, plain if any(plain) else None)

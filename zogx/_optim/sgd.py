@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from zogx._optim.optimizer import Optimizer, with_shared_keywords
+from zogx._update.fused import FusedUpdater
 from zogx._update.rules import SgdRule
 
 
@@ -40,6 +41,8 @@ class SGD(Optimizer):
         process_group: A group of ``torch.distributed`` whose ranks share the work.
         parallel: The ranks split the ``"members"``, or each has its own ``"data"``.
         log: A file to append each step's few numbers to, for :func:`zogx.replay`.
+        bounds: ``(low, high)``, as numbers or tensors, to which members and weights are clipped. A
+            group may have its own.
 
     Example:
         >>> x = torch.nn.Parameter(torch.ones(3))
@@ -50,9 +53,10 @@ class SGD(Optimizer):
         True
     """
 
-    _rule = SgdRule
+    def _updater(self) -> FusedUpdater:
+        return FusedUpdater(SgdRule)
 
-    @with_shared_keywords
+    @with_shared_keywords()
     def __init__(
         self,
         params: Iterable[Any],

@@ -5,14 +5,15 @@ Writers leave it to the caller to mark what they wrote.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from zogx._kernels import operators
+from zogx._search.bounds import Bounds, run_of
 from zogx._search.methods import Method
 
 
@@ -31,6 +32,9 @@ class Directions:
     method: Method
     seed: int
     distribution: str
+    # By leaf. Each element's own sigma, if there are such, replaces its group's.
+    sigmas: Mapping[int, Tensor] = field(default_factory=dict, kw_only=True)
+    bounds: Mapping[int, Bounds] = field(default_factory=dict, kw_only=True)
     low_rank = 0
 
     @property
@@ -53,24 +57,27 @@ class Directions:
         if out and (rows := out[0].shape[0]):
             self._write(out, group, start, rows)
 
-    def write_one(self, out: Sequence[Tensor], group: Group, member: int) -> None:
+    def write_one(
+        self, out: Sequence[Tensor], group: Group, member: int, offsets: Sequence[int] = ()
+    ) -> None:
+        """Only the baseline takes `offsets`, as `write_part` does for the other members."""
         if member < self.method.baseline:
             with torch.no_grad():
                 for target, source in zip(out, group.params):
                     target.copy_(source)
+            self.clip(out, group, offsets)
         elif out:
             self._write(out, group, member, 0)
 
     def maker(self, member: int) -> Callable[[Tensor, int, float], Tensor]:
         """What makes a member's value from a parameter, its leaf and its sigma, in few steps."""
-        if member < self.method.baseline:
-            return lambda param, leaf, sigma: param.clone()
+        is_plain = member >= self.method.baseline and not (self.sigmas or self.bounds)
         sample, sign = self.method.locate(member)
         seed, distribution = operators.signed(self.seed), operators.DISTRIBUTIONS[self.distribution]
 
         def make(param: Tensor, leaf: int, sigma: float) -> Tensor:
             out = torch.empty_like(param)
-            if self.has_factors(param):
+            if not is_plain or self.has_factors(param):
                 self.write_one([out], Group([param], [leaf], sigma), member)
             else:
                 operators.perturb_one(out, param, seed, sign * sigma, sample, distribution, leaf)
@@ -89,6 +96,7 @@ class Directions:
         factors: Sequence[Tensor] = (),
     ) -> None:
         """One kernel call. The group may hold runs of larger tensors, from `offsets` on."""
+        sigmas = [self.sigmas[leaf] for leaf in group.leaves] if self.sigmas else ()
         operators.points(
             out,
             group.params,
@@ -101,15 +109,47 @@ class Directions:
             mirrored=self.method.sides == 2,
             offsets=offsets,
             factors=factors,
+            sigmas=list(map(run_of, sigmas, group.params, offsets)) if offsets else sigmas,
         )
+        self.clip(out, group, offsets)
+
+    def clip(self, out: Sequence[Tensor], group: Group, offsets: Sequence[int] = ()) -> None:
+        for i, leaf in enumerate(group.leaves if self.bounds else ()):
+            if leaf in self.bounds:
+                self.bounds[leaf].clip(out[i], *((group.params[i], offsets[i]) if offsets else ()))
 
     def _write(self, out: Sequence[Tensor], group: Group, start: int, rows: int) -> None:
         self.write_part(out, group, start, rows=rows)
+
+    def write_noise(self, out: Tensor, leaf: int, start: int) -> None:
+        """Fills the rows of `out` with the full-rank directions from `start` on."""
+        source: dict[str, Any] = {"seed": self.seed, "distribution": self.distribution}
+        operators.points(
+            [out],
+            [],
+            leaves=[leaf],
+            scale=1.0,
+            first=start,
+            rows=len(out),
+            mirrored=False,
+            **source,
+        )
 
     def write_sum(self, out: Sequence[Tensor], leaves: Sequence[int], coefficients: Tensor) -> None:
         """Of the full-rank directions, each times its coefficient."""
         operators.sums(
             out, coefficients, seed=self.seed, distribution=self.distribution, leaves=leaves
+        )
+
+    def write_both_sums(
+        self,
+        out: tuple[Sequence[Tensor], Sequence[Tensor]],
+        leaves: Sequence[int],
+        coefficients: tuple[list[float], list[float]],
+    ) -> None:
+        """Of the directions and of their squares, each with coefficients of its own."""
+        operators.both_sums(
+            *out, coefficients, seed=self.seed, distribution=self.distribution, leaves=leaves
         )
 
     def update(
@@ -119,7 +159,7 @@ class Directions:
         moments: Sequence[Tensor],
         kernel: operators.Kernel,
         slopes: Tensor,
-        enabled: Tensor,
+        enabled: Tensor | None,
     ) -> None:
         """Passes the estimate through a rule. It reads `originals` for the parameters, if given."""
         operators.update(

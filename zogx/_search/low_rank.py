@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from zogx._kernels import operators
 from zogx._kernels.operators import Purpose
+from zogx._search.bounds import Bounds
 from zogx._search.directions import Directions, Group
 from zogx._search.methods import Method
 
@@ -91,8 +92,23 @@ class LowRankDirections(Directions):
 
 
 def directions_for(
-    method: Method, seed: int, distribution: str, low_rank: int | None
+    method: Method,
+    seed: int,
+    distribution: str,
+    low_rank: int | None,
+    sigmas: Mapping[int, Tensor],
+    bounds: Mapping[int, Bounds],
 ) -> Directions:
     if low_rank is None:
-        return Directions(method, seed, distribution)
+        return Directions(method, seed, distribution, sigmas=sigmas, bounds=bounds)
+    if bounds:
+        refuse_bounds(low_rank)
     return LowRankDirections(method, seed, distribution, low_rank)
+
+
+def refuse_bounds(low_rank: int | None) -> None:
+    if low_rank is not None:
+        raise ValueError(
+            f"bounds cannot be combined with low_rank={low_rank}, since a clipped matrix is no"
+            " product of factors; leave out one of them"
+        )

@@ -30,7 +30,7 @@ class Method:
 
     def by_direction(self, values: Tensor) -> Tensor:
         """A view of the members' values as [direction, side], without the baseline's."""
-        return values[self.baseline :].view(-1, self.sides)
+        return values[self.baseline :].unflatten(0, (-1, self.sides))
 
     def slopes(self, losses: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
         """Sigma times the weight of each direction from `start` to `stop`."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from zogx._kernels import operators
+from zogx._search.directions import Directions, Group
 from zogx._search.options import Options
 
 
@@ -16,6 +18,14 @@ class Weighed(NamedTuple):
     slopes: Tensor  # each direction's coefficient times sigma
     kept: Tensor  # the number of directions left, and 0 if the step must not be taken
     mean: Tensor  # of the finite losses
+
+
+def slope_limit(
+    largest: float, directions: Directions, groups: Sequence[Group], options: Options
+) -> float:
+    """Slopes below this give an estimate whose every element is below `largest`."""
+    sigma = min(group.sigma for group in groups if group.params)
+    return largest / (directions.largest_draw * options.num_samples) * sigma
 
 
 def weigh(losses: Tensor, options: Options, limit: float) -> Weighed:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from zogx._base import checks
 from zogx._kernels import operators
-from zogx._search.directions import Directions, Group
+from zogx._search import shaping
+from zogx._search.directions import Group
+from zogx._search.options import Options
 from zogx._update.rules import Rule
-
-State = MutableMapping[Tensor, dict[str, Any]]
+from zogx._update.updater import Settings, Step, Update, Updater
 
 
 class _Call(NamedTuple):
@@ -38,24 +39,32 @@ def _moment(state: Mapping[str, Any], name: str, param: Tensor) -> Tensor:
         return fresh if moment is None else fresh.copy_(moment)  # the model has moved since
 
 
-class FusedUpdate:
-    """All that can fail is in the constructor and in `take`, which change nothing."""
+class FusedUpdater(Updater):
+    is_fused = True
 
-    def __init__(
-        self,
-        directions: Directions,
-        groups: Sequence[Group],
-        rules: Sequence[Rule],
-        state: State,
-        originals: Mapping[int, Tensor],
-    ) -> None:
-        """`originals` has the parameters' values by leaf, if they still hold a member."""
-        self._directions, self._state, self._rule = directions, state, rules[0]
+    def __init__(self, rule: type[Rule]) -> None:
+        self._rule, self.name = rule, rule.name
+
+    def check(self, group: Settings) -> None:
+        self._rule(group)
+        self.sigma(group)
+
+    def moments(self, group: Settings) -> Sequence[str]:
+        return self._rule(group).moments
+
+    def prepare(self, step: Step) -> FusedUpdate:
+        return FusedUpdate(step, list(map(self._rule, step.settings)))
+
+
+class FusedUpdate(Update):
+    def __init__(self, step: Step, rules: Sequence[Rule]) -> None:
+        self._directions, self._groups, self._state = step.directions, step.groups, step.state
+        self._rules = rules
         self._after: dict[Tensor, dict[str, Any]] = {}
         self._calls: list[_Call] = []
         self._written: list[Tensor] = []
-        for group, rule in zip(groups, rules):
-            self._plan(group, rule, originals)
+        for group, rule in zip(step.groups, rules):
+            self._plan(group, rule, step.originals)
         if self._written:
             operators.check_writable(self._written)
 
@@ -78,15 +87,20 @@ class FusedUpdate:
             self._written += param, *moments.values()
         self._calls += calls.values()
 
-    def slope_limit(self, directions: int) -> float:
-        """Slopes below this give an estimate whose every element the rule can work with."""
-        wide = all(param.dtype == torch.float64 for param in self._after)
-        largest = self._rule.largest_fp64_gradient if wide else self._rule.largest_gradient
-        sigma = min(call.group.sigma for call in self._calls)
-        return largest / (self._directions.largest_draw * directions) * sigma
+    def settings(self) -> list[dict[str, Any]]:
+        """As they are now, but with the sigma that the members were made with."""
+        pairs = zip(self._groups, self._rules)
+        return [{**vars(rule), "sigma": group.sigma} for group, rule in pairs]
 
-    def take(self, slopes: Tensor, enabled: Tensor) -> None:
+    def weigh(self, losses: Tensor, options: Options) -> shaping.Weighed:
+        wide, rule = all(param.dtype == torch.float64 for param in self._after), self._rules[0]
+        largest = rule.largest_fp64_gradient if wide else rule.largest_gradient
+        limit = shaping.slope_limit(largest, self._directions, self._groups, options)
+        return shaping.weigh(losses, options, limit)
+
+    def take(self, weighed: shaping.Weighed) -> None:
         """Brings the step's numbers to each device."""
+        slopes, enabled = weighed.slopes, weighed.kept
         self._numbers = {}
         for device in {call.device for call in self._calls}:
             if device == slopes.device:
@@ -98,6 +112,7 @@ class FusedUpdate:
     def apply(self) -> None:
         for group, originals, moments, kernel, device in self._calls:
             self._directions.update(group, originals, moments, kernel, *self._numbers[device])
+            self._directions.clip(group.params, group)
         operators.mark_written(self._written)
         self._state.update(self._after)
         torch.clear_autocast_cache()

@@ -1,0 +1,279 @@
+"""PGPE, SNES and SepCMA against their formulas in NumPy, on the same noise."""
+
+import copy
+import io
+import math
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import rankdata
+from torch import nn
+
+import zogx
+from tests import reference
+from tests.helpers import assert_bits, each_dtype, randn, snapshot
+from tests.members.common import one_by_one
+from zogx._members import tiles
+from zogx.optim import PGPE, SNES, SepCMA
+
+KINDS = {
+    "PGPE": lambda params, **more: PGPE(params, 0.05, **{"num_samples": 4, **more}),
+    "SNES": SNES,
+    "SepCMA": SepCMA,
+}
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def shared(losses, by_place):
+    """Each member's value, which is the mean over the places that it ties for."""
+    first, last = rankdata(losses, "min"), rankdata(losses, "max")
+    return np.array([by_place[a - 1 : b].mean() for a, b in zip(first, last)])
+
+
+class Pgpe:
+    def __init__(self, x, sigma):
+        self.x, self.sigma, self.v = x, sigma, 0 * x
+
+    def members(self, z):
+        return np.stack([self.x + self.sigma * z, self.x - self.sigma * z], 1).reshape(
+            -1, z.shape[1]
+        )
+
+    def tell(self, z, losses):
+        u = 0.5 - (rankdata(losses) - 1) / (len(losses) - 1)
+        g = ((u[::2] - u[1::2])[:, None] / 2 * self.sigma * z).mean(0)
+        h = ((u[::2] + u[1::2])[:, None] / 2 * self.sigma * (z**2 - 1)).mean(0)
+        self.sigma = self.sigma + np.clip(0.1 * h, -0.2 * self.sigma, 0.2 * self.sigma)
+        self.v = 0.9 * self.v + 0.05 * g / np.linalg.norm(g)
+        self.v *= min(1, 0.1 / np.linalg.norm(self.v))
+        self.x = self.x + self.v
+
+
+class Snes:
+    def __init__(self, x, sigma):
+        self.x, self.sigma = x, sigma
+
+    def members(self, z):
+        return self.x + self.sigma * z
+
+    def tell(self, z, losses):
+        count, n = z.shape
+        w = np.maximum(0, np.log(count / 2 + 1) - np.log(np.arange(1, count + 1)))
+        u = shared(losses, w / w.sum() - 1 / count)
+        self.x = self.x + self.sigma * (u @ z)
+        self.sigma = self.sigma * np.exp((3 + np.log(n)) / (10 * np.sqrt(n)) * (u @ (z**2 - 1)))
+
+
+class SepCma(Snes):
+    def __init__(self, x, sigma):
+        self.x, self.s, self.c, self.p_s, self.p_c, self.t = x, 2.0, (sigma / 2) ** 2, 0, 0, 0
+        self.stalls = 0
+
+    @property
+    def sigma(self):
+        return self.s * np.sqrt(self.c)
+
+    def tell(self, z, losses):
+        count, n = z.shape
+        w = np.log((count + 1) / 2) - np.log(np.arange(1, count // 2 + 1))
+        w, z = w / w.sum(), z[np.argsort(losses)[: count // 2]]
+        mu, self.t = 1 / (w @ w), self.t + 1
+        c_s = (mu + 2) / (n + mu + 5)
+        d_s = 1 + c_s + 2 * max(0, np.sqrt((mu - 1) / (n + 1)) - 1)
+        c_1 = 1 / (n + 2 * np.sqrt(n) + mu / n)
+        c_mu = min(1 - c_1, (0.25 + mu + 1 / mu - 2) / (n + 4 * np.sqrt(n) + mu / 2))
+        c_c = (1 + 1 / n + mu / n) / (np.sqrt(n) + 1 / n + 2 * mu / n)
+        chi = np.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n * n))
+        y = np.sqrt(self.c) * (w @ z)
+        self.x = self.x + self.s * y
+        self.p_s = (1 - c_s) * self.p_s + np.sqrt(c_s * (2 - c_s) * mu) * (w @ z)
+        length = np.linalg.norm(self.p_s)
+        h = int(length / np.sqrt(1 - (1 - c_s) ** (2 * self.t)) < (1.4 + 2 / (n + 1)) * chi)
+        self.p_c = (1 - c_c) * self.p_c + h * np.sqrt(c_c * (2 - c_c) * mu) * y
+        kept = 1 - c_1 - c_mu + c_1 * (1 - h) * c_c * (2 - c_c)
+        self.c = kept * self.c + c_1 * self.p_c**2 + c_mu * self.c * (w @ z**2)
+        self.s *= np.exp(c_s / d_s * (length / chi - 1))
+        self.stalls += 1 - h
+
+
+FORMULAS = {"PGPE": Pgpe, "SNES": Snes, "SepCMA": SepCma}
+
+
+def flat(tensors, start=0):
+    return torch.cat([x.detach().flatten(start) for x in tensors], start).double().cpu().numpy()
+
+
+@each_kind
+@pytest.mark.parametrize("distribution", ["normal", "uniform"])
+@pytest.mark.parametrize("failures", [None, "skip", "worst"])
+def test_each_step_follows_the_formula(backend, kind, distribution, failures):
+    a, frozen, b = (nn.Parameter(randn(shape, "float64", backend)) for shape in ((2, 3), 2, 3))
+    own = torch.tensor([0.01, 0.02, 0.04], dtype=torch.float64)
+    groups = [{"params": [a, frozen.requires_grad_(False)], "sigma": own}, {"params": [b]}]
+    keywords = {"distribution": distribution, "nonfinite": failures or "raise", "maximize": True}
+    optimizer = KINDS[kind](groups, sigma=0.03, num_samples=37, **keywords)
+    formula = FORMULAS[kind](flat([a, b]), np.array([*own, *own, 0.03, 0.03, 0.03]))
+    for _ in range(12):
+        population = optimizer.ask()
+        draw = lambda k, n, leaf: reference.noise(n, population.seed, k, distribution, leaf)  # noqa: B023, E731
+        z = np.array([[*draw(k, 6, 0), *draw(k, 3, 2)] for k in range(37)], float)
+        members = flat(population.stack()[::2], 1)
+        np.testing.assert_allclose(members, formula.members(z), rtol=1e-9)
+        losses = members**2 @ np.arange(1, 10)
+        losses = losses if kind == "SepCMA" else losses.round(1)  # so that some tie
+        told = [None if failures and i == 3 else -loss for i, loss in enumerate(losses)]
+        optimizer.tell(told)
+        if failures == "worst":
+            losses[3] = np.delete(losses, 3).max()
+        elif failures:
+            direction, dropped = (1, [2, 3]) if kind == "PGPE" else (3, 3)
+            z, losses = np.delete(z, direction, 0), np.delete(losses, dropped)
+        formula.tell(z, losses)
+        np.testing.assert_allclose(flat([a, b]), formula.x, rtol=1e-9)
+        sigmas = flat(optimizer.state[p]["sigma"] for p in (a, b))
+        np.testing.assert_allclose(sigmas, formula.sigma, rtol=1e-9)
+    assert 0 < getattr(formula, "stalls", 1) < 12
+
+
+@pytest.mark.parametrize("kind", [SNES, SepCMA])
+def test_the_default_population_is_the_published_one(kind):
+    layer = nn.Linear(19, 1)
+    assert len(kind(layer.parameters(), sigma=1).ask()) == 12
+    assert len(kind([{"params": layer.parameters()}], sigma=1).ask()) == 12
+
+
+def problem(kind, device, dtype=torch.float32, **keywords):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(30, 12), nn.Linear(12, 20), nn.LayerNorm(20)).to(
+        device, dtype
+    )
+    tokens = torch.tensor([1, 7, 29], device=device)
+    optimizer = KINDS[kind](model.parameters(), **{"sigma": 0.05, "seed": 1, **keywords})
+    return model, tokens, optimizer, lambda: model(tokens).float().sin().sum()
+
+
+def everything(optimizer):
+    params = [p for group in optimizer.param_groups for p in group["params"]]
+    tensors = (x for p in params for x in optimizer.state[p].values() if torch.is_tensor(x))
+    return snapshot([*params, *tensors])
+
+
+@each_kind
+@pytest.mark.parametrize("bounds", [None, (-0.25, torch.tensor(0.5))])
+def test_every_way_to_evaluate_gives_the_same_members(device, kind, bounds, monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_ELEMENTS", {"cpu": 100, "cuda": 100})
+    monkeypatch.setattr(tiles, "_ROW_COST", 10)
+    outputs = []
+    for memory in ("copy", "inference"):
+        model, tokens, optimizer, _ = problem(kind, device, memory=memory, bounds=bounds)
+        for _ in range(3):
+            optimizer.tell(torch.arange(len(optimizer.ask())).cos())
+        population = optimizer.ask()
+        outputs.append(one_by_one(population, lambda _: model(tokens), population.local))  # noqa: B023
+    outputs.append(population.call(model, tokens, shared=True))
+    with population.members(rows=3):
+        outputs.append(model(tokens.repeat(len(population))).view(-1, 3, 20))
+    for output in outputs[1:]:
+        torch.testing.assert_close(output, outputs[0])
+    values = one_by_one(population, lambda _: snapshot(model.parameters()), population.local)
+    assert_bits(values, population.stack())
+
+
+@each_kind
+def test_the_threads_change_no_bit(kind):
+    results = []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        x = nn.Parameter(torch.linspace(-1, 1, 200_003))
+        optimizer = KINDS[kind]([x], sigma=0.1, num_samples=6, seed=1)
+        for _ in range(3):
+            optimizer.tell(optimizer.ask().stack()[0][:, :9].square().sum(1))
+        results.append(everything(optimizer))
+    assert_bits(*results)
+
+
+@each_kind
+@each_dtype
+@pytest.mark.parametrize("way", ["state dict", "pickle"])
+def test_a_resumed_run_has_the_same_bits(device, kind, dtype, way):
+    model, _, optimizer, closure = problem(kind, device, getattr(torch, dtype), bounds=(-1, 1))
+    for _ in range(2):
+        optimizer.step(closure)
+    if way == "pickle":
+        resumed = pickle.loads(pickle.dumps(optimizer))
+    else:
+        torch.save(optimizer.state_dict(), file := io.BytesIO())
+        resumed = KINDS[kind](copy.deepcopy(model).parameters(), sigma=9.0, num_samples=2)
+        resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    for run in (optimizer, resumed) * 2:
+        run.tell(run.ask().stack()[1].float().square().sum((1, 2)))
+    assert_bits(everything(resumed), everything(optimizer))
+    assert optimizer.state_dict()["zogx"]["format"] == 2
+
+
+@each_kind
+@pytest.mark.parametrize("losses", [torch.zeros, torch.randn, None])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_sigma_stays_finite_and_positive(kind, losses):
+    x = nn.Parameter(torch.zeros(2))
+    optimizer = KINDS[kind]([x], sigma=1.0)
+    for _ in range(1500):
+        (members,) = optimizer.ask().stack()
+        optimizer.tell(losses(len(members)) if losses else members.abs().sum(1))
+    sigma = optimizer.state[x]["sigma"]
+    assert sigma.isfinite().all() and (sigma > 0).all() and x.isfinite().all()
+    if losses is torch.zeros and kind != "SepCMA":
+        assert sigma.tolist() == [1, 1] and not x.any()
+
+
+def test_steps_that_a_half_type_cannot_hold_add_up(device):
+    x = nn.Parameter(torch.ones(1, dtype=torch.bfloat16, device=device))
+    optimizer = PGPE([x], 2**-11, sigma=0.1, sigma_lr=0, momentum=0, num_samples=1)
+    for _ in range(64):
+        optimizer.step(lambda: -x)
+    assert x.item() == 1 + 64 * 2**-11
+
+
+@each_kind
+def test_a_failed_step_changes_nothing(device, kind):
+    _, _, optimizer, _ = problem(kind, device)
+    before = everything(optimizer)
+    with pytest.raises(ValueError, match="not finite"):
+        optimizer.step(lambda: math.nan)
+    assert_bits(everything(optimizer), before)
+
+
+@each_kind
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"log": "file"}, "takes no log"),
+        ({"low_rank": 1}, "takes no low_rank"),
+        ({"method": "forward"}, "takes no method"),
+        ({"shaping": "std"}, "takes no shaping"),
+        ({"top": 1}, "takes no top"),
+        ({"distribution": "rademacher"}, "cannot adapt sigma"),
+        ({"sigma": torch.tensor([1.0, 0.0])}, "finite and above 0"),
+        ({"sigma": torch.ones(5)}, r"shape \[5\], which does not broadcast"),
+        ({"num_samples": 0}, "num_samples is 0"),
+    ],
+)
+def test_what_makes_no_sense_is_refused(kind, keywords, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        problem(kind, "cpu", **keywords)
+
+
+def test_sigma_is_changed_in_the_state_and_not_in_the_group():
+    x = nn.Parameter(torch.zeros(2))
+    optimizer = SNES([x], sigma=1.0, seed=1)
+    optimizer.param_groups[0]["sigma"] = 2.0
+    with pytest.raises(ValueError, match=r"state\[p\]\['sigma'\]"):
+        optimizer.ask()
+    optimizer.param_groups[0]["sigma"] = 1.0
+    optimizer.state[x]["sigma"].mul_(2)
+    population = optimizer.ask()
+    assert_bits(population.stack()[0][1], 2 * zogx.noise(x, population.seed, sample=1))
+    with pytest.raises(TypeError, match="adapts sigma itself"):
+        zogx.optim.SigmaScheduler(optimizer, lambda step: 1)

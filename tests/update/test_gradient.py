@@ -1,0 +1,96 @@
+"""ZeroOrder, against zogx's own SGD and torch's optimizers."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from tests.helpers import assert_bits, each_method, snapshot
+from tests.optim.common import dropout_model
+from zogx.optim import SGD, ZeroOrder
+
+
+@each_method
+@pytest.mark.parametrize("rank", [None, 2])
+@pytest.mark.parametrize("memory", ["copy", "inference"])
+def test_around_torchs_sgd_it_is_zogxs_own(device, method, rank, memory):
+    keywords = {"sigma": 0.1, "num_samples": 5, "seed": 1, "method": method, "low_rank": rank}
+    keywords |= {"shaping": "rank", "maximize": True, "memory": memory, "top": 4}
+    results = []
+    for wrapped in (False, True):
+        model, closure = dropout_model(device, torch.float64)
+        params = list(model.parameters())
+        params[1].requires_grad_(False).grad = torch.ones_like(params[1])
+        if wrapped:
+            optimizer = ZeroOrder(torch.optim.SGD(params, 0.01, momentum=0.9), **keywords)
+        else:
+            optimizer = SGD(params, 0.01, momentum=0.9, **keywords)
+        results.append([*(optimizer.step(closure) for _ in range(3)), *params])
+    torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
+
+
+def test_schedulers_and_hooks_of_the_inner_optimizer_work(device):
+    x = nn.Parameter(torch.zeros(4, device=device))
+    inner = torch.optim.SGD([x], 1.0)
+    optimizer = ZeroOrder(inner, sigma=0.1, num_samples=3)
+    inner.register_step_pre_hook(lambda *_: nn.utils.clip_grad_norm_(x, 1) and None)
+    schedulers = [torch.optim.lr_scheduler.ExponentialLR(o, 0.5) for o in (inner, optimizer)]
+    for length in (1, 0.25, 0.0625):
+        before = x.detach().clone()
+        optimizer.step(lambda: 1000 * x.sum())
+        assert (x - before).norm().item() == pytest.approx(length, rel=1e-4)
+        for scheduler in schedulers:
+            scheduler.step()
+        inner.load_state_dict(inner.state_dict())  # which replaces its groups
+
+
+def adamw(device, **keywords):
+    model, closure = dropout_model(device)
+    optimizer = ZeroOrder(torch.optim.AdamW(model[0].parameters(), 0.01), sigma=0.1, **keywords)
+    optimizer.add_param_group({"params": model[3].parameters(), "sigma": 0.2, "lr": 0.02})
+    return model, optimizer, closure
+
+
+def test_a_resumed_run_has_the_same_bits(device):
+    model, optimizer, closure = adamw(device, num_samples=3, bounds=(-0.3, 0.3))
+    optimizer.step(closure)
+    other, resumed, other_closure = adamw(device)
+    other.load_state_dict(model.state_dict())
+    resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    optimizer.step(closure), resumed.step(other_closure)
+    assert_bits(list(model.parameters()), list(other.parameters()))
+    twin = pickle.loads(pickle.dumps(optimizer))
+    for run in (optimizer, twin):
+        run.ask()
+        run.tell(torch.arange(6.0))
+    assert_bits(twin.param_groups[1]["params"], list(model[3].parameters()))
+    groups = [{"params": group["params"]} for group in optimizer.param_groups]
+    with pytest.raises(ValueError, match="around AdamW, not around RMSprop"):
+        ZeroOrder(torch.optim.RMSprop(groups), sigma=0.1).load_state_dict(optimizer.state_dict())
+
+
+def test_a_step_with_no_direction_leaves_the_inner_optimizer_alone(device):
+    model, optimizer, _ = adamw(device, nonfinite="skip")
+    before = snapshot(model.parameters())
+    with pytest.warns(RuntimeWarning, match="kept no direction"):
+        optimizer.step(lambda: torch.nan)
+    assert_bits(list(model.parameters()), before)
+    assert not optimizer.state
+
+
+@pytest.mark.parametrize(
+    ("make", "keywords", "message"),
+    [
+        (list, {}, "pass one of torch's"),
+        (lambda params: SGD(params, 0.1, sigma=0.1), {}, "pass one of torch's"),
+        (torch.optim.LBFGS, {}, "evaluates a closure itself"),
+        (lambda params: torch.optim.Adam(params, maximize=True), {}, "to ZeroOrder instead"),
+        (torch.optim.Adam, {"log": "file"}, "takes no log"),
+        (torch.optim.Adam, {"memory": "none"}, "memory is 'none'"),
+    ],
+)
+def test_what_cannot_work_is_refused(make, keywords, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ZeroOrder(make([nn.Parameter(torch.ones(2))]), sigma=0.1, **keywords)

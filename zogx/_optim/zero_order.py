@@ -1,0 +1,104 @@
+"""Any optimizer of torch's, on a zero-order estimate."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+
+from zogx._base import checks
+from zogx._formats import schema
+from zogx._optim.optimizer import Optimizer, refuse_keywords, with_shared_keywords
+from zogx._update.gradient import GradientUpdater
+
+_REFUSED = {"log": "replay cannot repeat another optimizer's arithmetic"}
+
+
+def _shared(name: str) -> property:
+    """The inner optimizer's attribute, which it replaces when it loads a state dict."""
+    return property(lambda self: getattr(self._inner, name), lambda self, _: None)
+
+
+class ZeroOrder(Optimizer):
+    """Writes the estimate g of :class:`SGD` to each ``.grad``, and steps a torch optimizer.
+
+    The two share ``param_groups`` and ``state``, so a scheduler may be given either. A step hook on
+    the inner one sees the estimate, and can clip it. The keywords are those of :class:`SGD`, but
+    for ``log``.
+
+    Example:
+        >>> x = torch.nn.Parameter(torch.ones(3))
+        >>> inner = torch.optim.RMSprop([x], lr=0.02)
+        >>> optimizer = zogx.optim.ZeroOrder(inner, sigma=0.1, num_samples=8, seed=0)
+        >>> for _ in range(100):
+        ...     loss = optimizer.step(lambda: x.square().sum())
+        >>> bool(x.abs().max() < 0.05)
+        True
+    """
+
+    param_groups: Any = _shared("param_groups")
+    state: Any = _shared("state")
+
+    def _updater(self) -> GradientUpdater:
+        return GradientUpdater(self._inner)
+
+    @with_shared_keywords(but=_REFUSED)
+    def __init__(self, optimizer: torch.optim.Optimizer, *, sigma: float, **keywords: Any) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, Optimizer):
+            raise TypeError(
+                f"optimizer is {checks.describe(optimizer)}; pass one of torch's, such as"
+                " torch.optim.AdamW(model.parameters())"
+            )
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise TypeError(
+                f"{type(optimizer).__name__} evaluates a closure itself, and needs exact gradients;"
+                " choose an optimizer that only reads .grad"
+            )
+        refuse_keywords(self, keywords, _REFUSED)
+        self._inner, self._groups_seen = optimizer, 0
+        defaults = {**optimizer.defaults, "sigma": sigma}
+        before = [dict(group) for group in optimizer.param_groups]
+        try:
+            super().__init__(before, defaults, **keywords)
+        except BaseException:
+            for group, old in zip(optimizer.param_groups, before):
+                for name in group.keys() - old.keys():
+                    del group[name]
+            raise
+
+    def _append(self, group: dict[str, Any]) -> None:
+        own = {name: self.defaults[name] for name in ("sigma", "bounds") if name in self.defaults}
+        if hasattr(self, "_run"):
+            self._inner.add_param_group(own | group)
+        else:  # the constructor goes through the groups that the inner one has already
+            inner = self.param_groups[self._groups_seen]
+            inner.update(own | {name: group[name] for name in ("sigma", "bounds") if name in group})
+            self._groups_seen += 1
+
+    def _allocate(self) -> None:
+        self._inner.step()
+
+    def _torch_state(self) -> dict[str, Any]:
+        return torch.optim.Optimizer.state_dict(self)
+
+    def _header(self) -> dict[str, Any]:
+        return {**super()._header(), schema.INNER: type(self._inner).__name__}
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        with self._run.evaluator.lock:
+            self._run.evaluator.check("load_state_dict()")
+            loaded = self._read(state_dict)
+            if loaded.inner != type(self._inner).__name__:
+                raise ValueError(
+                    f"this is the state of a ZeroOrder around {loaded.inner}, not around"
+                    f" {type(self._inner).__name__}; load it into one of those"
+                )
+            self._inner.load_state_dict(
+                {"state": state_dict["state"], "param_groups": loaded.groups}
+            )
+            self._run.resume(loaded.header, self.param_groups, self.state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_inner": self._inner}

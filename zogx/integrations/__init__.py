@@ -1,0 +1,1 @@
+"""Adapters to other libraries. Each module imports its own library when it is used."""
