@@ -68,6 +68,7 @@ READS = {
     "embedding": lambda w, b, x: F.embedding((x[:, :3].abs() * 3).int(), w[2:]),
     "einsum": lambda w, b, x: torch.einsum("ij,kj,i->k", w, x, b),
     "list": lambda w, b, x: torch.cat([w[0], b, x[0]]),
+    "requires_grad_": lambda w, b, x: F.linear(x, w.requires_grad_(w.requires_grad), b),
     "keyword": lambda w, b, x: torch.add(x[0], other=w[3]),
     "out": lambda w, b, x: torch.mul(w.data, 2, out=x.new_empty(0)),
     "copy": lambda w, b, x: torch.empty_like(w).copy_(w.data),

@@ -358,3 +358,13 @@ def test_misuse(device):
             population.stack()
     with pytest.raises(RuntimeError, match="valid only there"):
         derived + 1
+
+
+def test_a_detached_weight_has_flags_of_its_own(device):
+    layer, x = nn.Linear(5, 2).to(device), randn((4, 5), device=device)
+
+    def run(x):
+        return F.linear(x, layer.weight.detach().requires_grad_(False), layer.bias.requires_grad_())
+
+    assert_as_member(population_of(layer), run, x)
+    assert layer.weight.requires_grad

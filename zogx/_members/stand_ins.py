@@ -22,8 +22,6 @@ Keywords = dict[str, Any]
 class Weight:
     """Its products return None where they have no better way than to use `value`."""
 
-    own: Tensor | None = None  # the parameter's own tensor, with its gradient and its flags
-
     def __init__(self, reader: Reader, base: Tensor) -> None:
         self.reader = reader
         self.base = base  # plain and unperturbed, of the same shape and dtype
@@ -56,15 +54,17 @@ class Weight:
 
 class StandIn(Tensor):
     zogx_weight: Weight
+    zogx_own: Tensor | None = None  # a parameter's own tensor, with its gradient and its flags
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _FACTS or not args or not isinstance(args[0], StandIn):
             return _reader_of(args, kwargs).function(func, args, kwargs or {})
-        own = args[0].zogx_weight.own
+        own = args[0].zogx_own
         if own is None:
             return through_operators(func, args, kwargs or {})
-        return func(own, *args[1:], **kwargs) if kwargs else func(own, *args[1:])
+        result = func(own, *args[1:], **kwargs) if kwargs else func(own, *args[1:])
+        return args[0] if result is own else result
 
     @classmethod
     @interrupts.shelter

@@ -110,8 +110,7 @@ class Watch:
             for param, spare, kind, _ in swapped:
                 torch_private.swap_contents(param, spare)
                 param.__class__, spare.__class__ = kind, StandIn
-                spare.zogx_weight.own = None
-                del param.zogx_weight
+                del param.zogx_weight, param.zogx_own
 
     def answer(
         self, reader: Reader, rule: Callable[..., Any], func: Any, args: Args, kwargs: Keywords
@@ -126,7 +125,7 @@ class Watch:
 
 def _swap_in(param: Any, spare: Any, _: type, kind: type) -> bool:
     """Afterwards the parameter's object is the stand-in, and the spare has its own tensor."""
-    weight = param.zogx_weight = spare.zogx_weight
+    param.zogx_weight = spare.zogx_weight
     before, param.__class__ = type(param), kind
     try:
         torch_private.swap_contents(param, spare)
@@ -134,7 +133,7 @@ def _swap_in(param: Any, spare: Any, _: type, kind: type) -> bool:
         param.__class__ = before
         del param.zogx_weight
         return False
-    spare.__class__, weight.own = Tensor, spare
+    spare.__class__, param.zogx_own = Tensor, spare
     return True
 
 
