@@ -368,3 +368,13 @@ def test_a_detached_weight_has_flags_of_its_own(device):
 
     assert_as_member(population_of(layer), run, x)
     assert layer.weight.requires_grad
+
+
+@pytest.mark.parametrize("expand", [lambda v, x: v.expand(len(x), -1), torch.Tensor.expand_as])
+def test_a_first_state_may_be_written_to(device, expand):
+    first, x = nn.Parameter(randn(5, device=device)), randn((4, 5), device=device)
+    population = population_of([first])
+    expected = population.stack()[0]
+    with population.members():
+        expand(first, x).contiguous().zero_()
+        assert_bits(expand(first, x), expected)

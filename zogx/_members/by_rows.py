@@ -206,7 +206,14 @@ def expand(rows: Rows, func: Any, weight: RowsWeight, *sizes: Any, **kwargs: Any
     if not shape or (keeps_first_axis and shape[0] != 1):
         return derived(rows, func, weight, *sizes, **kwargs)
     like = rows.split(weight.base.new_empty(()).expand(shape))
-    return weight.aligned(len(shape)).expand_as(like).flatten(0, 1)
+    # Always a copy, as a state that is then written to would else change the members' weights.
+    repeated = weight.aligned(len(shape)).expand_as(like)
+    return repeated.clone(memory_format=torch.contiguous_format).flatten(0, 1)
+
+
+def expand_as(rows: Rows, _: Any, weight: RowsWeight, other: Operand) -> Any:
+    shape = (other.base if isinstance(other, Weight) else other).shape
+    return expand(rows, Tensor.expand, weight, shape)
 
 
 def linear(rows: Rows, _: Any, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
