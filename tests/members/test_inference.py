@@ -292,3 +292,9 @@ def test_all_members_take_one_path_through_an_encoder(device, first):
             outputs.append(model(x, src_key_padding_mask=padding))
     torch.testing.assert_close(*outputs, rtol=0, atol=1e-2)
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_frozen_parameter_in_a_trained_ones_memory_sees_the_member(device):
+    w = nn.Parameter(randn((3, 3), device=device))
+    tied = nn.Parameter(w.data[1:], requires_grad=False)
+    assert_alike([w, tied], lambda: tied @ w)

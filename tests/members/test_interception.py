@@ -59,3 +59,11 @@ def test_a_block_of_members_draws_its_noise_once(problem, rank, draws):
         found = counts(three_passes)
         assert 1 <= found["zogx::stack"] <= draws and found["__torch_dispatch__"] == 0
         assert 3 * trained <= found["__torch_function__"] <= 9 * trained
+
+
+def test_parameters_side_by_side_in_one_buffer_need_no_look_at_other_operators(device):
+    params = [torch.nn.Parameter(row.detach()) for row in torch.ones(3, 4, device=device)]
+    params[1].requires_grad_(False)
+    optimizer = zogx.optim.SGD(params, 1e-6, sigma=1e-3, memory="inference")
+    found = counts(lambda: optimizer.step(lambda: (params[0] * params[1] + params[2]).sum()))
+    assert found["__torch_dispatch__"] == 0

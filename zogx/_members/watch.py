@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from zogx._base import interrupts, torch_private
-from zogx._members.addresses import Addresses, Source
+from zogx._members.addresses import Addresses, Source, span_of
 from zogx._members.stand_ins import Args, Keywords, Reader, StandIn, Weight, first_of, replaced
 from zogx._search.directions import Group
 
@@ -47,9 +48,12 @@ def _have_aliases(trained: list[Tensor], params: list[Tensor]) -> bool:
     sharing = [param for param in trained if torch_private.memory_users(param) > 1]
     if not sharing:
         return False
-    plain = (p for p in params if _stand_in_class(type(p)) and p.layout == torch.strided)
+    plain = [p for p in params if _stand_in_class(type(p)) and p.layout == torch.strided]
     known = collections.Counter(param.untyped_storage() for param in plain)  # as in a mapped file
-    return any(torch_private.memory_users(p) > known[p.untyped_storage()] for p in sharing)
+    if any(torch_private.memory_users(p) > known[p.untyped_storage()] for p in sharing):
+        return True
+    spans = sorted(span_of(param) for param in plain if param.numel())
+    return any(begin < end for (_, end), (begin, _) in itertools.pairwise(spans))
 
 
 class Watch:
