@@ -123,11 +123,13 @@ def layers():
     yield nn.utils.parametrizations.weight_norm(nn.Linear(20, 20)), (2, 20)
 
 
+@pytest.mark.filterwarnings("ignore:RNN module weights are not part of")
 @pytest.mark.parametrize("number", range(5))
-def test_torchs_layers(device, number):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_torchs_layers(device, number, mode):
     layer, shape = list(layers())[number]
     layer, x = layer.to(device, torch.float64).eval(), randn(shape, "float64", device)
-    assert_alike(layer.parameters(), lambda: layer(x))
+    assert_alike(layer.parameters(), lambda: layer(x), mode=mode)
 
 
 def test_multihead_attention_also_with_gradients(device):
@@ -298,3 +300,12 @@ def test_a_frozen_parameter_in_a_trained_ones_memory_sees_the_member(device):
     w = nn.Parameter(randn((3, 3), device=device))
     tied = nn.Parameter(w.data[1:], requires_grad=False)
     assert_alike([w, tied], lambda: tied @ w)
+
+
+def test_an_operator_that_gets_a_weight_and_its_storage_as_cudnns_do(device):
+    w = nn.Parameter(randn(6, device=device))
+
+    def run():
+        return w * torch.empty(0, device=device).set_(w.untyped_storage())
+
+    assert_alike([w], run, mode=torch.enable_grad)

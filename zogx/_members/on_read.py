@@ -97,10 +97,15 @@ class _MemberReader(Reader):
         if func.is_view:
             views = stand_ins.on_bases(func, args, kwargs)
             return torch_private.pytree.tree_map_only(Tensor, self._stand_in, views)
+        # cuDNN's recurrent layers read their weights from a tensor that they make of the storage.
+        args = [self.alias(x) if self._is_alias(x) else x for x in args]
         for at, name in torch_private.written_arguments(func):
             if stand_ins.first_of(Weight, [args[at] if at < len(args) else kwargs.get(name)]):
                 raise _written(func)
         return _read(func, args, kwargs)
+
+    def _is_alias(self, x: Any) -> bool:
+        return type(x) is Tensor and bool(self.watch.addresses.find(x))
 
     def _stand_in(self, view: Tensor) -> Tensor:
         return self.alias(view).stand_in()
