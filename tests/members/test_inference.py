@@ -309,3 +309,26 @@ def test_an_operator_that_gets_a_weight_and_its_storage_as_cudnns_do(device):
         return w * torch.empty(0, device=device).set_(w.untyped_storage())
 
     assert_alike([w], run, mode=torch.enable_grad)
+
+
+def tangent(function, x):
+    with torch.autograd.forward_ad.dual_level():
+        output = function(torch.autograd.forward_ad.make_dual(x, x))
+        return torch.autograd.forward_ad.unpack_dual(output).tangent
+
+
+TRANSFORMED = {
+    "vmap": lambda w, x: torch.vmap(lambda row: F.linear(row, w))(x),
+    "vmap of a bias": lambda w, x: torch.vmap(lambda row: F.linear(x, w, row[:23]))(x),
+    "vmap of a lookup": lambda w, x: torch.vmap(lambda row: F.embedding(row, w))((x > 0).long()),
+    "jacfwd": lambda w, x: torch.func.jacfwd(lambda row: F.linear(row, w))(x[0]),
+    "dual": lambda w, x: tangent(lambda x: F.linear(x, w), x),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", TRANSFORMED)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_large_weight_under_transforms(device, name, mode):
+    w, x = nn.Parameter(randn((23, 30), "float64", device)), randn((4, 30), "float64", device)
+    assert_alike([w], lambda: TRANSFORMED[name](w, x), mode=mode)

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
+from zogx._base.torch_private import functorch
 from zogx._kernels.operators import compute_dtype
 from zogx._members.weights import MemberWeights
 
@@ -24,6 +26,13 @@ def _kind(tensor: Tensor) -> str:
 
 def is_large(matrix: Tensor) -> bool:
     return matrix.numel() > TILE_ELEMENTS[_kind(matrix)] and matrix.ndim == 2
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Transforms such as vmap and jvp have no rules for `out=`."""
+    if type(x) is not Tensor or x.layout != torch.strided or x.is_nested:
+        return False
+    return not functorch.is_functorch_wrapped_tensor(x) and unpack_dual(x).tangent is None
 
 
 def _tiles(weights: MemberWeights, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -43,8 +52,9 @@ def _tiles(weights: MemberWeights, matrix: Tensor) -> Iterator[tuple[slice, Tens
 
 def linear(weights: MemberWeights, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor | None:
     """x @ matrix.T + bias, for a large matrix."""
-    is_plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
-    if not is_plain or x.shape[-1:] != matrix.shape[1:] or x.dtype != matrix.dtype:
+    if not _is_plain(x) or x.shape[-1:] != matrix.shape[1:] or x.dtype != matrix.dtype:
+        return None
+    if type(bias) is Tensor and not _is_plain(bias):
         return None
     if torch.is_autocast_enabled(x.device.type) or weights.run_of(matrix) is None:
         return None
@@ -84,7 +94,7 @@ def lookup(weights: MemberWeights, table: Tensor, indices: Tensor) -> Tensor | N
     on_cpu = _kind(table) == "cpu"
     if not (table.numel() > _ROW_COST if on_cpu else is_large(table)):
         return None
-    is_plain = type(indices) is Tensor and not indices.is_nested and indices.numel()
+    is_plain = _is_plain(indices) and indices.numel()
     if not (is_plain and table.is_contiguous() and (run := weights.run_of(table))):
         return None
     if not on_cpu:  # reading the indices would wait for the device
