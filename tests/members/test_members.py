@@ -226,6 +226,7 @@ USES = {
     "spread": lambda w, v, x: torch.distributions.Normal(x, v.exp()).log_prob(x / 2),
     "expand_as": lambda w, v, x: v.expand_as(x) * x,
     "lookup": lambda w, v, x: F.embedding((x[..., 0] > 0).int(), w.T),
+    "contiguous": lambda w, v, x: x * w.t().contiguous().view(-1)[:5],
     "chunks": lambda w, v, x: F.linear(x, w.chunk(2)[1], v[:2]),
 }
 

@@ -216,6 +216,7 @@ def through_an_earlier_transpose(model, x):
         through_an_earlier_transpose,
         lambda model, x: (model.weight.fill_diagonal_(0), x @ model.weight)[1],
         lambda model, x: (model.weight.t().mul_(2), x @ model.weight)[1],
+        lambda model, x: x @ model.weight.t().contiguous().mul_(2) @ model.weight,  # to a copy
     ],
 )
 def test_call_lets_a_write_to_a_weight_last_as_member_does(device, rank, mode, read):

@@ -102,6 +102,10 @@ def _cast(func: Any, *args: Any, **kwargs: Any) -> Operand | None:
     return weight.cast(result.dtype) if result.device == probe.device else None
 
 
+def _contiguous(_: Any, weight: Weight, **options: Any) -> Weight | None:
+    return weight if not options and weight.base.is_contiguous() else None
+
+
 def _shaped_like(func: Any, input: Any, other: Any) -> Tensor | None:
     return None if isinstance(input, Weight) else func(input, other.base)
 
@@ -140,7 +144,7 @@ RULES: dict[Any, Rule] = {
     **_rules(_VIEW._replace(thin=_transpose), "t transpose"),
     **_getters(_VIEW._replace(thin=_transpose), "T mT"),
     **_rules(_VIEW._replace(thin=_cast), "to type_as float double half bfloat16", Tensor),
-    **_rules(_VIEW._replace(thin=_cast), "contiguous", Tensor),
+    **_rules(_VIEW._replace(thin=_contiguous), "contiguous", Tensor),
     **_rules(_VIEW._replace(thin=lambda _, weight: weight), "detach"),
     **_getters(_VIEW._replace(thin=lambda _, weight: weight), "data"),
     **_rules(_VIEW._replace(thin=_shaped_like), "view_as reshape_as"),
