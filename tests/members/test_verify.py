@@ -1,5 +1,6 @@
 """verify() catches the models that pass the check of shapes by chance."""
 
+import collections
 import copy
 
 import pytest
@@ -93,3 +94,16 @@ def test_misuse(device):
         with pytest.raises(error, match=message):
             population.verify(*arguments)
     assert model[1].num_batches_tracked == 0
+
+
+def test_positions_that_pass_for_rows_are_caught_at_any_sigma(device):
+    table = nn.Embedding(8, 6).to(device)
+    model = Around(lambda _, x: x + table(torch.arange(8, device=device))).to(device)
+    model.table, x = table, torch.randn(4, 8, 6, device=device)
+    with pytest.raises(RuntimeError, match="'table', a Embedding"):
+        population_of(model, sigma=1e-6).verify(model, x)
+
+
+def test_keywords_may_be_any_mapping_as_a_tokenizers_are(device):
+    model, x = nn.Linear(3, 2).to(device), torch.randn(4, 3, device=device)
+    population_of(model).verify(model, (), collections.UserDict(input=x))

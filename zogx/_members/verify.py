@@ -28,7 +28,7 @@ class _Inputs:
     """A tensor's rows are on the first of its axes that is as long as the first input's."""
 
     def __init__(self, args: Any, kwargs: dict[str, Any] | None) -> None:
-        tree = args if isinstance(args, tuple) else (args,), kwargs or {}
+        tree = args if isinstance(args, tuple) else (args,), dict(kwargs or {})
         self._leaves, self._spec = pytree.tree_flatten(tree)
         self.rows = next((len(x) for x in self._leaves if isinstance(x, Tensor) and x.ndim), 0)
         if not self.rows:
@@ -144,7 +144,10 @@ class _Comparison:
         """The shapes tell that even where sigma is too small for the values to."""
         module = self._modules[name]
         is_layer = not any(True for _ in module.children()) and not isinstance(module, nn.RNNBase)
-        moved = batched.shape[1:] != alone.shape[1:]
+        # An axis 0 that has not grown holds something else, such as positions.
+        moved = batched.shape[1:] != alone.shape[1:] or (
+            alone.ndim > 0 and len(batched) == len(alone)
+        )
         return is_layer and moved and not self._trained.isdisjoint(module.parameters())
 
     def _matters(self, name: str, after_a_draw: bool) -> bool:
