@@ -169,6 +169,14 @@ def _():
     assert not functorch.is_functorch_wrapped_tensor(values)
 
 
+@relies("is_transforming", "it is true under vmap and in a dual level, and only there")
+def _():
+    assert torch.vmap(lambda x: x * private.is_transforming())(torch.ones(1)).item()
+    with torch.autograd.forward_ad.dual_level():
+        assert private.is_transforming()
+    assert not private.is_transforming()
+
+
 @relies("unwrap_batched", "it gives all members' values with their axis, or None for no axis")
 def _():
     values = torch.arange(6).view(2, 3)

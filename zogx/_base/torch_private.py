@@ -136,6 +136,12 @@ def uncompiled(function: Function) -> Function:
     return cast(Function, run)
 
 
+def is_transforming() -> bool:
+    """Inside vmap, grad or forward differentiation. `unpack_dual` fails in __torch_dispatch__."""
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    return is_dual or _functorch.maybe_current_level() is not None
+
+
 def version(tensor: Tensor) -> int:
     """Counts the writes to a tensor. Torch has a public way to raise it, and none to read it."""
     return tensor._version

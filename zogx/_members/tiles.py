@@ -9,9 +9,8 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
-from zogx._base.torch_private import functorch
+from zogx._base import torch_private
 from zogx._kernels.operators import compute_dtype
 from zogx._members.weights import MemberWeights
 
@@ -30,9 +29,8 @@ def is_large(matrix: Tensor) -> bool:
 
 def _is_plain(x: Tensor) -> bool:
     """Transforms such as vmap and jvp have no rules for `out=`."""
-    if type(x) is not Tensor or x.layout != torch.strided or x.is_nested:
-        return False
-    return not functorch.is_functorch_wrapped_tensor(x) and unpack_dual(x).tangent is None
+    is_dense = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
+    return is_dense and not torch_private.is_transforming()
 
 
 def _tiles(weights: MemberWeights, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -53,8 +51,6 @@ def _tiles(weights: MemberWeights, matrix: Tensor) -> Iterator[tuple[slice, Tens
 def linear(weights: MemberWeights, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor | None:
     """x @ matrix.T + bias, for a large matrix."""
     if not _is_plain(x) or x.shape[-1:] != matrix.shape[1:] or x.dtype != matrix.dtype:
-        return None
-    if type(bias) is Tensor and not _is_plain(bias):
         return None
     if torch.is_autocast_enabled(x.device.type) or weights.run_of(matrix) is None:
         return None
