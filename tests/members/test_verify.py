@@ -107,3 +107,10 @@ def test_positions_that_pass_for_rows_are_caught_at_any_sigma(device):
 def test_keywords_may_be_any_mapping_as_a_tokenizers_are(device):
     model, x = nn.Linear(3, 2).to(device), torch.randn(4, 3, device=device)
     population_of(model).verify(model, (), collections.UserDict(input=x))
+
+
+@pytest.mark.parametrize("memory", ["copy", "inference"])
+def test_a_module_may_return_a_function_of_its_parameters(device, memory):
+    model = nn.Linear(3, 2).to(device)
+    model.forward = lambda x: (model.bias.exp(), model.bias[:1], x @ model.weight.T)
+    population_of(model, memory=memory).verify(model, torch.randn(4, 3, device=device))

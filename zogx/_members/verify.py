@@ -20,7 +20,7 @@ _RANDOM = "The model drew random numbers before that, and they differ between ro
 
 
 class _Output(NamedTuple):
-    tensors: list[Tensor]
+    tensors: list[Tensor | None]  # None for a parameter, or what stands in for one
     after_a_draw: bool
 
 
@@ -50,8 +50,9 @@ def _run(model: nn.Module, inputs: Any, see: Callable[[Call, _Output], None], dr
 
     def hook_for(name: str) -> Callable[..., None]:
         def hook(_: nn.Module, __: Any, output: Any) -> None:
-            tensors = [x for x in pytree.tree_leaves(output) if type(x) is Tensor]
+            tensors = [x for x in pytree.tree_leaves(output) if isinstance(x, Tensor)]
             tensors = [x for x in tensors if x.is_floating_point() and x.layout == torch.strided]
+            tensors = [x if type(x) is Tensor else None for x in tensors]
             same = all(torch.equal(g.get_state(), state) for g, state in zip(generators, states))
             see((name, calls[name]), _Output(tensors, not same))
             calls[name] += 1
@@ -105,11 +106,11 @@ class _Comparison:
                 f"this {type(model).__name__} has none of the parameters that the optimizer trains;"
                 " pass the model that it was made for, not a copy"
             )
-        self._batched: dict[Call, list[Tensor]] = {}
+        self._batched: dict[Call, list[Tensor | None]] = {}
 
     def record(self, block: Block, inputs: Any) -> None:
         def see(call: Call, output: _Output) -> None:
-            self._batched[call] = [tensor.clone() for tensor in output.tensors]
+            self._batched[call] = [None if x is None else x.clone() for x in output.tensors]
 
         self._batched = {}
         with block:
@@ -120,12 +121,13 @@ class _Comparison:
 
         def see(call: Call, output: _Output) -> None:
             batched, alone = self._batched.get(call, []), output.tensors
+            pairs = [(a, b) for a, b in zip(batched, alone) if a is not None and b is not None]
             # A module may have an autocast of its own.
-            self._eps = max([self._eps, *(torch.finfo(x.dtype).eps for x in batched)])
+            self._eps = max([self._eps, *(torch.finfo(a.dtype).eps for a, _ in pairs)])
             if (
                 len(batched) != len(alone)
-                or not all(_agree(a, b, place, count, self._eps) for a, b in zip(batched, alone))
-                or (alone and self._has_moved_the_rows(call[0], batched[0], alone[0]))
+                or not all(_agree(a, b, place, count, self._eps) for a, b in pairs)
+                or (pairs and self._has_moved_the_rows(call[0], *pairs[0]))
             ):
                 differing.append((call[0], output.after_a_draw))
 
