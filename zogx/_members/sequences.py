@@ -59,7 +59,8 @@ def recurrent(rows: Rows, func: Any, x: Any, hx: Any, params: Any, *options: Any
 
     def run(x: Tensor, number: int) -> Iterator[Tensor]:
         w_ih, w_hh, *rest = params[number * size : (number + 1) * size]
-        b_ih, b_hh, *projection = rest if has_biases else [None, None, *rest]
+        b_ih, b_hh = rest[:2] if has_biases else (None, None)
+        projection = rest[2:] if has_biases else rest
         state = [part[number] for part in first]
         for from_input in rows.linear(x, w_ih, b_ih).unbind(1):
             state = _STEPS[func.__name__](from_input, rows.linear(state[0], w_hh, b_hh), state)

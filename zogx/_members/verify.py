@@ -50,9 +50,9 @@ def _run(model: nn.Module, inputs: Any, see: Callable[[Call, _Output], None], dr
 
     def hook_for(name: str) -> Callable[..., None]:
         def hook(_: nn.Module, __: Any, output: Any) -> None:
-            tensors = [x for x in pytree.tree_leaves(output) if isinstance(x, Tensor)]
-            tensors = [x for x in tensors if x.is_floating_point() and x.layout == torch.strided]
-            tensors = [x if type(x) is Tensor else None for x in tensors]
+            found = [x for x in pytree.tree_leaves(output) if isinstance(x, Tensor)]
+            found = [x for x in found if x.is_floating_point() and x.layout == torch.strided]
+            tensors = [x if type(x) is Tensor else None for x in found]
             same = all(torch.equal(g.get_state(), state) for g, state in zip(generators, states))
             see((name, calls[name]), _Output(tensors, not same))
             calls[name] += 1
