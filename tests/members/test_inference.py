@@ -68,6 +68,7 @@ READS = {
     "embedding": lambda w, b, x: F.embedding((x[:, :3].abs() * 3).int(), w[2:]),
     "einsum": lambda w, b, x: torch.einsum("ij,kj,i->k", w, x, b),
     "list": lambda w, b, x: torch.cat([w[0], b, x[0]]),
+    "requires_grad_": lambda w, b, x: F.linear(x, w.requires_grad_(w.requires_grad), b),
     "keyword": lambda w, b, x: torch.add(x[0], other=w[3]),
     "out": lambda w, b, x: torch.mul(w.data, 2, out=x.new_empty(0)),
     "copy": lambda w, b, x: torch.empty_like(w).copy_(w.data),
@@ -122,11 +123,13 @@ def layers():
     yield nn.utils.parametrizations.weight_norm(nn.Linear(20, 20)), (2, 20)
 
 
+@pytest.mark.filterwarnings("ignore:RNN module weights are not part of")
 @pytest.mark.parametrize("number", range(5))
-def test_torchs_layers(device, number):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_torchs_layers(device, number, mode):
     layer, shape = list(layers())[number]
     layer, x = layer.to(device, torch.float64).eval(), randn(shape, "float64", device)
-    assert_alike(layer.parameters(), lambda: layer(x))
+    assert_alike(layer.parameters(), lambda: layer(x), mode=mode)
 
 
 def test_multihead_attention_also_with_gradients(device):
@@ -291,3 +294,41 @@ def test_all_members_take_one_path_through_an_encoder(device, first):
             outputs.append(model(x, src_key_padding_mask=padding))
     torch.testing.assert_close(*outputs, rtol=0, atol=1e-2)
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_frozen_parameter_in_a_trained_ones_memory_sees_the_member(device):
+    w = nn.Parameter(randn((3, 3), device=device))
+    tied = nn.Parameter(w.data[1:], requires_grad=False)
+    assert_alike([w, tied], lambda: tied @ w)
+
+
+def test_an_operator_that_gets_a_weight_and_its_storage_as_cudnns_do(device):
+    w = nn.Parameter(randn(6, device=device))
+
+    def run():
+        return w * torch.empty(0, device=device).set_(w.untyped_storage())
+
+    assert_alike([w], run, mode=torch.enable_grad)
+
+
+def tangent(function, x):
+    with torch.autograd.forward_ad.dual_level():
+        output = function(torch.autograd.forward_ad.make_dual(x, x))
+        return torch.autograd.forward_ad.unpack_dual(output).tangent
+
+
+TRANSFORMED = {
+    "vmap": lambda w, x: torch.vmap(lambda row: F.linear(row, w))(x),
+    "vmap of a bias": lambda w, x: torch.vmap(lambda row: F.linear(x, w, row[:23]))(x),
+    "vmap of a lookup": lambda w, x: torch.vmap(lambda row: F.embedding(row, w))((x > 0).long()),
+    "jacfwd": lambda w, x: torch.func.jacfwd(lambda row: F.linear(row, w))(x[0]),
+    "dual": lambda w, x: tangent(lambda x: F.linear(x, w), x),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", TRANSFORMED)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_large_weight_under_transforms(device, name, mode):
+    w, x = nn.Parameter(randn((23, 30), "float64", device)), randn((4, 30), "float64", device)
+    assert_alike([w], lambda: TRANSFORMED[name](w, x), mode=mode)

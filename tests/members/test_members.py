@@ -226,6 +226,7 @@ USES = {
     "spread": lambda w, v, x: torch.distributions.Normal(x, v.exp()).log_prob(x / 2),
     "expand_as": lambda w, v, x: v.expand_as(x) * x,
     "lookup": lambda w, v, x: F.embedding((x[..., 0] > 0).int(), w.T),
+    "contiguous": lambda w, v, x: x * w.t().contiguous().view(-1)[:5],
     "chunks": lambda w, v, x: F.linear(x, w.chunk(2)[1], v[:2]),
 }
 
@@ -358,3 +359,23 @@ def test_misuse(device):
             population.stack()
     with pytest.raises(RuntimeError, match="valid only there"):
         derived + 1
+
+
+def test_a_detached_weight_has_flags_of_its_own(device):
+    layer, x = nn.Linear(5, 2).to(device), randn((4, 5), device=device)
+
+    def run(x):
+        return F.linear(x, layer.weight.detach().requires_grad_(False), layer.bias.requires_grad_())
+
+    assert_as_member(population_of(layer), run, x)
+    assert layer.weight.requires_grad
+
+
+@pytest.mark.parametrize("expand", [lambda v, x: v.expand(len(x), -1), torch.Tensor.expand_as])
+def test_a_first_state_may_be_written_to(device, expand):
+    first, x = nn.Parameter(randn(5, device=device)), randn((4, 5), device=device)
+    population = population_of([first])
+    expected = population.stack()[0]
+    with population.members():
+        expand(first, x).contiguous().zero_()
+        assert_bits(expand(first, x), expected)

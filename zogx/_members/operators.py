@@ -102,6 +102,10 @@ def _cast(func: Any, *args: Any, **kwargs: Any) -> Operand | None:
     return weight.cast(result.dtype) if result.device == probe.device else None
 
 
+def _contiguous(_: Any, weight: Weight, **options: Any) -> Weight | None:
+    return weight if not options and weight.base.is_contiguous() else None
+
+
 def _shaped_like(func: Any, input: Any, other: Any) -> Tensor | None:
     return None if isinstance(input, Weight) else func(input, other.base)
 
@@ -140,14 +144,14 @@ RULES: dict[Any, Rule] = {
     **_rules(_VIEW._replace(thin=_transpose), "t transpose"),
     **_getters(_VIEW._replace(thin=_transpose), "T mT"),
     **_rules(_VIEW._replace(thin=_cast), "to type_as float double half bfloat16", Tensor),
-    **_rules(_VIEW._replace(thin=_cast), "contiguous", Tensor),
+    **_rules(_VIEW._replace(thin=_contiguous), "contiguous", Tensor),
     **_rules(_VIEW._replace(thin=lambda _, weight: weight), "detach"),
     **_getters(_VIEW._replace(thin=lambda _, weight: weight), "data"),
     **_rules(_VIEW._replace(thin=_shaped_like), "view_as reshape_as"),
     **_rules(_VIEW, "view reshape flatten unflatten squeeze unsqueeze permute narrow"),
     **_rules(_VIEW, "chunk split unbind __getitem__"),
     **_rules(Rule(by_rows=by_rows.expand, only_reads=False), "expand broadcast_to"),
-    **_rules(Rule(_shaped_like, by_rows.elementwise, only_reads=False), "expand_as"),
+    **_rules(Rule(_shaped_like, by_rows.expand_as, only_reads=False), "expand_as"),
     **_rules(Rule(by_rows=by_rows.elementwise), _ELEMENTWISE),
     **_rules(Rule(by_rows=by_rows.elementwise), "softplus", F),
     **_rules(Rule(by_rows=by_rows.elementwise, only_reads=False), "broadcast_tensors"),

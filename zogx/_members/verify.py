@@ -20,7 +20,7 @@ _RANDOM = "The model drew random numbers before that, and they differ between ro
 
 
 class _Output(NamedTuple):
-    tensors: list[Tensor]
+    tensors: list[Tensor | None]  # None for a parameter, or what stands in for one
     after_a_draw: bool
 
 
@@ -28,7 +28,7 @@ class _Inputs:
     """A tensor's rows are on the first of its axes that is as long as the first input's."""
 
     def __init__(self, args: Any, kwargs: dict[str, Any] | None) -> None:
-        tree = args if isinstance(args, tuple) else (args,), kwargs or {}
+        tree = args if isinstance(args, tuple) else (args,), dict(kwargs or {})
         self._leaves, self._spec = pytree.tree_flatten(tree)
         self.rows = next((len(x) for x in self._leaves if isinstance(x, Tensor) and x.ndim), 0)
         if not self.rows:
@@ -50,8 +50,9 @@ def _run(model: nn.Module, inputs: Any, see: Callable[[Call, _Output], None], dr
 
     def hook_for(name: str) -> Callable[..., None]:
         def hook(_: nn.Module, __: Any, output: Any) -> None:
-            tensors = [x for x in pytree.tree_leaves(output) if type(x) is Tensor]
-            tensors = [x for x in tensors if x.is_floating_point() and x.layout == torch.strided]
+            found = [x for x in pytree.tree_leaves(output) if isinstance(x, Tensor)]
+            found = [x for x in found if x.is_floating_point() and x.layout == torch.strided]
+            tensors = [x if type(x) is Tensor else None for x in found]
             same = all(torch.equal(g.get_state(), state) for g, state in zip(generators, states))
             see((name, calls[name]), _Output(tensors, not same))
             calls[name] += 1
@@ -105,11 +106,11 @@ class _Comparison:
                 f"this {type(model).__name__} has none of the parameters that the optimizer trains;"
                 " pass the model that it was made for, not a copy"
             )
-        self._batched: dict[Call, list[Tensor]] = {}
+        self._batched: dict[Call, list[Tensor | None]] = {}
 
     def record(self, block: Block, inputs: Any) -> None:
         def see(call: Call, output: _Output) -> None:
-            self._batched[call] = [tensor.clone() for tensor in output.tensors]
+            self._batched[call] = [None if x is None else x.clone() for x in output.tensors]
 
         self._batched = {}
         with block:
@@ -120,12 +121,13 @@ class _Comparison:
 
         def see(call: Call, output: _Output) -> None:
             batched, alone = self._batched.get(call, []), output.tensors
+            pairs = [(a, b) for a, b in zip(batched, alone) if a is not None and b is not None]
             # A module may have an autocast of its own.
-            self._eps = max([self._eps, *(torch.finfo(x.dtype).eps for x in batched)])
+            self._eps = max([self._eps, *(torch.finfo(a.dtype).eps for a, _ in pairs)])
             if (
                 len(batched) != len(alone)
-                or not all(_agree(a, b, place, count, self._eps) for a, b in zip(batched, alone))
-                or (alone and self._has_moved_the_rows(call[0], batched[0], alone[0]))
+                or not all(_agree(a, b, place, count, self._eps) for a, b in pairs)
+                or (pairs and self._has_moved_the_rows(call[0], *pairs[0]))
             ):
                 differing.append((call[0], output.after_a_draw))
 
@@ -144,7 +146,10 @@ class _Comparison:
         """The shapes tell that even where sigma is too small for the values to."""
         module = self._modules[name]
         is_layer = not any(True for _ in module.children()) and not isinstance(module, nn.RNNBase)
-        moved = batched.shape[1:] != alone.shape[1:]
+        # An axis 0 that has not grown holds something else, such as positions.
+        moved = batched.shape[1:] != alone.shape[1:] or (
+            alone.ndim > 0 and len(batched) == len(alone)
+        )
         return is_layer and moved and not self._trained.isdisjoint(module.parameters())
 
     def _matters(self, name: str, after_a_draw: bool) -> bool:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from zogx._base import interrupts, torch_private
-from zogx._members.addresses import Addresses, Source
+from zogx._members.addresses import Addresses, Source, span_of
 from zogx._members.stand_ins import Args, Keywords, Reader, StandIn, Weight, first_of, replaced
 from zogx._search.directions import Group
 
@@ -47,9 +48,12 @@ def _have_aliases(trained: list[Tensor], params: list[Tensor]) -> bool:
     sharing = [param for param in trained if torch_private.memory_users(param) > 1]
     if not sharing:
         return False
-    plain = (p for p in params if _stand_in_class(type(p)) and p.layout == torch.strided)
+    plain = [p for p in params if _stand_in_class(type(p)) and p.layout == torch.strided]
     known = collections.Counter(param.untyped_storage() for param in plain)  # as in a mapped file
-    return any(torch_private.memory_users(p) > known[p.untyped_storage()] for p in sharing)
+    if any(torch_private.memory_users(p) > known[p.untyped_storage()] for p in sharing):
+        return True
+    spans = sorted(span_of(param) for param in plain if param.numel())
+    return any(begin < end for (_, end), (begin, _) in itertools.pairwise(spans))
 
 
 class Watch:
@@ -110,8 +114,7 @@ class Watch:
             for param, spare, kind, _ in swapped:
                 torch_private.swap_contents(param, spare)
                 param.__class__, spare.__class__ = kind, StandIn
-                spare.zogx_weight.own = None
-                del param.zogx_weight
+                del param.zogx_weight, param.zogx_own
 
     def answer(
         self, reader: Reader, rule: Callable[..., Any], func: Any, args: Args, kwargs: Keywords
@@ -126,7 +129,7 @@ class Watch:
 
 def _swap_in(param: Any, spare: Any, _: type, kind: type) -> bool:
     """Afterwards the parameter's object is the stand-in, and the spare has its own tensor."""
-    weight = param.zogx_weight = spare.zogx_weight
+    param.zogx_weight = spare.zogx_weight
     before, param.__class__ = type(param), kind
     try:
         torch_private.swap_contents(param, spare)
@@ -134,7 +137,7 @@ def _swap_in(param: Any, spare: Any, _: type, kind: type) -> bool:
         param.__class__ = before
         del param.zogx_weight
         return False
-    spare.__class__, weight.own = Tensor, spare
+    spare.__class__, param.zogx_own = Tensor, spare
     return True
 
 
