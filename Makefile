@@ -11,7 +11,7 @@ TOOLS := $(VENV)/.tools-$(TORCH)
 SOURCES := setup.py pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test test-slow bench lint format gpu-check gpu-rehearsal release-check clean
+.PHONY: demo test test-slow bench results lint format gpu-check gpu-rehearsal release-check clean
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.extra-examples
@@ -27,6 +27,9 @@ test-slow: $(VENV)/.extra-test
 
 bench: $(VENV)/.extra-bench
 	$(PY) -m bench
+
+results: $(VENV)/.extra-bench
+	$(PY) -m bench.results
 
 lint: $(VENV)/.extra-lint
 	$(PY) -m ruff check .

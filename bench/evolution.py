@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,19 +15,21 @@ from bench.peers import evolution
 from bench.updates import without_waiting
 
 CHUNK_BYTES = 16 << 20
-PEERS = {"EvoTorch PGPE": evolution.evotorch_pgpe, "evosax Open_ES": evolution.evosax_open_es}
+PEERS: dict[str, Callable[..., Run]] = {
+    "EvoTorch PGPE": evolution.evotorch_pgpe,
+    "evosax Open_ES": partial(evolution.evosax, "Open_ES"),
+}
 
 
-def generation(center: Tensor, losses: Tensor) -> Run:
+def generation(center: Tensor, losses: Tensor, adapts: bool = False) -> Run:
     params, members = [center.requires_grad_()], len(losses)
-    optimizer = zogx.optim.Adam(
-        params,
-        0.01,
-        sigma=0.1,
-        num_samples=members // 2,
-        shaping="rank",
-        nonfinite=without_waiting(losses),
-    )
+    keywords: dict[str, Any] = {"sigma": 0.1, "num_samples": members // 2}
+    optimizer: zogx.optim.Optimizer
+    if adapts:
+        optimizer = zogx.optim.PGPE(params, 0.01, **keywords)
+    else:
+        nonfinite = without_waiting(losses)
+        optimizer = zogx.optim.Adam(params, 0.01, shaping="rank", nonfinite=nonfinite, **keywords)
     chunk = max(CHUNK_BYTES // center.nbytes // 2, 1) * 2
 
     def run() -> None:
@@ -53,6 +57,14 @@ def cases(gpu: bool) -> Iterator[Case]:
         yield Case(f"generation, {name}", ours, peers, targets, weigh=members == 128)
     ours, fewer = on_problem(generation, 10**6, 1280), on_problem(generation, 10**6, 128)
     yield Case("generation, 1M x 1,280 members", ours, {"128 members": fewer}, weigh=True)
+
+    makers: dict[str, Callable[..., Run]] = {
+        "EvoTorch PGPE": partial(evolution.evotorch_pgpe, adapts=True),
+        "evosax PGPE": partial(evolution.evosax, "PGPE"),
+    }
+    peers = {name: on_problem(make, 10**6, 128) for name, make in makers.items()}
+    ours, name = on_problem(partial(generation, adapts=True), 10**6, 128), "PGPE, 1M x 128 members"
+    yield Case(name, ours, peers, dict.fromkeys(peers, 15), weigh=True, in_check=True)
 
     by_hand = {"plain torch": on_problem(evolution.plain_generation, 100, 32)}
     ours, name = on_problem(generation, 100, 32), "generation, 100 x 32 members"

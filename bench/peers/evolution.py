@@ -8,8 +8,8 @@ from torch import Tensor
 from bench.harness import Run
 
 
-def evotorch_pgpe(center: Tensor, losses: Tensor) -> Run:
-    """Its class, which reuses the population's memory, with sigma fixed as zogx has it."""
+def evotorch_pgpe(center: Tensor, losses: Tensor, adapts: bool = False) -> Run:
+    """Its class, which reuses the population's memory. With Adam and a fixed sigma, or ClipUp."""
     import logging
 
     import evotorch
@@ -20,20 +20,20 @@ def evotorch_pgpe(center: Tensor, losses: Tensor) -> Run:
         vectorized=True, device=center.device, store_solution_stats=False,
     )  # fmt: skip
     searcher = evotorch.algorithms.PGPE(
-        problem, popsize=len(losses), center_learning_rate=0.01, stdev_learning_rate=0.0,
-        stdev_init=0.1, optimizer="adam", center_init=center,
+        problem, popsize=len(losses), center_learning_rate=0.01, stdev_learning_rate=0.1 * adapts,
+        stdev_init=0.1, optimizer="clipup" if adapts else "adam", center_init=center,
     )  # fmt: skip
     searcher.step()  # the first one only asks
     return searcher.step
 
 
-def evosax_open_es(center: Tensor, losses: Tensor) -> Run:
+def evosax(name: str, center: Tensor, losses: Tensor) -> Run:
     import jax
     import optax
-    from evosax.algorithms import Open_ES
+    from evosax import algorithms
 
     mean, fitness = (jax.numpy.asarray(t.cpu().numpy()) for t in (center, losses))
-    strategy = Open_ES(len(losses), mean, optimizer=optax.adam(0.01))
+    strategy = getattr(algorithms, name)(len(losses), mean, optimizer=optax.adam(0.01))
     settings, key = strategy.default_params, jax.random.key(0)
     state = strategy.init(key, mean, settings)
     # Apart, or the compiler could drop a population that no objective reads.

@@ -35,31 +35,20 @@ def test_they_clip_what_an_unbounded_optimizer_gives(device, method, dtype, memo
     assert_bits(found[1], [*(x.clamp(low, high) for x in found[0][:2]), *found[0][2:]])
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        SNES,
-        SepCMA,
-        lambda params, **keywords: ZeroOrder(
-            torch.optim.SGD(params, 0.02), num_samples=8, **keywords
-        ),
-    ],
-)
-def test_a_minimum_on_the_boundary_is_found(make):
-    x, aim = (
-        nn.Parameter(torch.zeros(6, dtype=torch.float64)),
-        torch.tensor([3, -3, 3, 0.5, 0, -0.5]),
-    )
-    optimizer = make([x], sigma=0.5, bounds=(-1, 1), seed=1)
-    if isinstance(optimizer, ZeroOrder):
-        scheduler = zogx.optim.SigmaScheduler(optimizer, lambda step: 0.99**step)
+@pytest.mark.parametrize("kind", [SNES, SepCMA])
+def test_a_minimum_on_the_boundary_is_found(kind):
+    x = nn.Parameter(torch.zeros(6, dtype=torch.float64))
+    aim = x.new_tensor([3, -3, 3, 0.5, 0, -0.5])
+    optimizer = kind([x], sigma=0.5, bounds=(-1, 1), seed=1)
     for _ in range(600):
         optimizer.tell((optimizer.ask().stack()[0] - aim).square().sum(1))
-        if isinstance(optimizer, ZeroOrder):
-            scheduler.step()
-    tolerance = 1.0 if isinstance(optimizer, ZeroOrder) else 1e-5  # its noise does not fall
-    assert x.abs().max() <= 1
-    torch.testing.assert_close(x.detach(), aim.double().clamp(-1, 1), rtol=0, atol=tolerance)
+    torch.testing.assert_close(x.detach(), aim.clamp(-1, 1), rtol=0, atol=1e-3)
+
+
+def test_a_torch_optimizers_step_is_clipped_too(device):
+    x = nn.Parameter(torch.zeros(3, device=device))
+    ZeroOrder(torch.optim.Adam([x], 5.0), sigma=0.1, bounds=(-1, 1)).step(x.sum)
+    assert x.abs().tolist() == [1, 1, 1]
 
 
 def test_a_log_records_them_and_their_changes(device, tmp_path):

@@ -106,7 +106,7 @@ def _read(saved: Mapping[str, Any], optimizer: str, groups: Groups) -> Loaded:
         for key, param in zip(saved_group["params"], group["params"], strict=True):
             if entry := _parameter_state(key, entries.pop(str(key), {}), param, optimizer):
                 state[param] = entry
-        if saved_group.get("momentum"):
+        if optimizer == "SGD" and saved_group.get("momentum"):
             stepped = [state[param] for param in group["params"] if param in state]
             if stepped and not any("momentum_buffer" in entry for entry in stepped):
                 _warn_of_missing("momentum_buffer", header.step)

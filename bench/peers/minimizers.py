@@ -1,0 +1,53 @@
+"""Other libraries' searches at their own defaults. Each calls a function of one NumPy vector."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+Function = Callable[[np.ndarray], float]
+
+
+def pycma(
+    fn: Function, x0: np.ndarray, sigma: float, budget: int, target: float, seed: int, **more: Any
+) -> None:
+    """With a diagonal covariance unless told otherwise, and restarts that double the population."""
+    import cma
+
+    options = {"CMA_diagonal": True, "maxfevals": budget, "ftarget": target, "seed": seed + 1}
+    cma.fmin2(fn, x0, sigma, options | {"verbose": -9} | more, restarts=9)
+
+
+def evotorch(
+    name: str,
+    fn: Function,
+    x0: np.ndarray,
+    sigma: float,
+    budget: int,
+    target: float,
+    seed: int,
+    **more: Any,
+) -> None:
+    import evotorch
+
+    seen: list[float] = []
+
+    def evaluate(points: torch.Tensor) -> torch.Tensor:
+        seen.extend(values := [fn(point) for point in np.array(points.numpy())])
+        return torch.tensor(values, dtype=torch.float64)
+
+    problem = evotorch.Problem(
+        "min", evaluate, solution_length=len(x0), initial_bounds=(-1, 1), vectorized=True,
+        dtype=torch.float64, seed=seed, store_solution_stats=False,
+    )  # fmt: skip
+    kind = getattr(evotorch.algorithms, name)
+    searcher = kind(problem, stdev_init=sigma, center_init=torch.tensor(x0), **more)
+    checked = 0
+    while checked < budget:
+        searcher.step()
+        if min(seen[checked:]) <= target:
+            break
+        checked = len(seen)

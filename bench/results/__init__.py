@@ -1,0 +1,1 @@
+"""What the optimizers reach, beside their peers at those peers' own defaults."""
