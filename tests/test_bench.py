@@ -10,9 +10,12 @@ import weakref
 import pytest
 import torch
 
+import zogx
 from bench import __main__ as command_line
 from bench import instructions, llama
 from bench.harness import Case, Config, Shared
+from bench.results import rows
+from tests.helpers import SIGMAS
 
 CPU = Config(torch.device("cpu"), scale=1, rounds=3)
 
@@ -130,3 +133,18 @@ def test_all_launches_of_a_workload_count(tmp_path, capsys):
 def test_forbidden_counters_are_no_failure(tmp_path, capsys):
     assert count_with(tmp_path, ["==ERROR== ERR_NVGPUCTRPERM - no permission"], status=1)
     assert "nothing was counted" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("batch", [1, 64])
+def test_the_exact_gradient_of_the_ranks_is_what_many_directions_give(batch):
+    x, cotangent = torch.randn(batch, 8, requires_grad=True), torch.randn(batch, 8)
+    count = 4000
+    settings = {"sigma": rows.SIGMA, "scalar_output": False, "batch_dims": 1, "chunk_size": 1000}
+    estimated = zogx.zero_order(method="antithetic", num_samples=count, **settings)(rows.ranks)
+    found, exact = (
+        torch.autograd.grad(f(x), x, cotangent)[0] for f in (estimated, rows.smoothed_ranks)
+    )
+    noise = torch.randn(count, batch, 8) * rows.SIGMA
+    slopes = ((rows.ranks(x + noise) - rows.ranks(x - noise)) * cotangent).sum(2) / (2 * rows.SIGMA)
+    error = (slopes[..., None] * noise / rows.SIGMA).std(0) / count**0.5
+    assert ((found - exact).abs() < SIGMAS * error).all()

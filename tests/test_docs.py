@@ -10,15 +10,15 @@ import torch
 
 import zogx
 from tests.helpers import ROOT
-from zogx._members.population import Population
-from zogx._optim.optimizer import Optimizer
+from zogx.integrations.gymnasium import Rollouts
+from zogx.optim import Optimizer, Population
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = [zogx, zogx.diff, zogx.hook, zogx.nn, zogx.optim]
 
 
 def public():
-    found = {getattr(module, name) for module in MODULES for name in module.__all__} | {Population}
+    found = {getattr(module, name) for module in MODULES for name in module.__all__} | {Rollouts}
     for owner in (Optimizer, Population, zogx.nn.ZeroOrderGradientModule):
         found |= {v for name, v in vars(owner).items() if name[0] != "_" and inspect.isfunction(v)}
     return sorted((v for v in found if not inspect.ismodule(v)), key=lambda v: v.__qualname__)
@@ -52,8 +52,9 @@ def test_links_lead_somewhere():
 
 
 def test_no_other_name_is_public():
-    for module in MODULES:
-        assert {name for name in vars(module) if name[0] != "_"} == set(module.__all__)
+    for module in MODULES:  # the integrations appear once they are imported
+        names = {name for name in vars(module) if name[0] != "_"} - {"integrations"}
+        assert names == set(module.__all__)
     files = {info.name for info in pkgutil.iter_modules(zogx.__path__) if info.name[0] != "_"}
-    assert files - {"libzogx_cuda"} == {"diff", "hook", "nn", "optim"}
+    assert files - {"libzogx_cuda"} == {"diff", "hook", "integrations", "nn", "optim"}
     assert (ROOT / "zogx/py.typed").exists()

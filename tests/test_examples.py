@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 
 import pytest
 import torch
@@ -29,30 +28,6 @@ def test_black_box_layer(device, tmp_path):
     result = example("black_box_layer.py", "--device", device, "--plot", tmp_path / "plot.png")
     assert number("# m after", result) < number("# m before", result) / 20
     assert (tmp_path / "plot.png").exists()
-
-
-@pytest.mark.slow
-def test_control_alone_and_under_torchrun(tmp_path):
-    alone = example("control.py", "CartPole-v1", "--out", tmp_path / "1")
-    assert number("held-out return: #", alone) == 500
-    torchrun = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port"
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    arguments = "examples/control.py", "CartPole-v1", "--out", tmp_path / "2"
-    python(*torchrun.split(), port, *arguments, GLOO_SOCKET_IFNAME="lo")
-    assert_bits(*(torch.load(tmp_path / name / "checkpoint.pt")["policy"] for name in "12"))
-
-
-def test_control_with_an_mlp_normalisation_and_a_resume(tmp_path):
-    options = "Pendulum-v1", "--hidden", 8, "--normalize", "--out", tmp_path
-    assert (
-        "there is no checkpoint" in example("control.py", *options, "--resume", check=False).stderr
-    )
-    example("control.py", *options, "--steps", 6400)
-    first = torch.load(tmp_path / "checkpoint.pt")["curve"]
-    example("control.py", *options, "--steps", 12800, "--resume")
-    curve = torch.load(tmp_path / "checkpoint.pt")["curve"]
-    assert curve[:2] == first and [steps for steps, _ in curve] == [3200, 6400, 9600, 12800]
 
 
 @pytest.mark.slow

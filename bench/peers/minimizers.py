@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,11 @@ def pycma(
     import cma
 
     options = {"CMA_diagonal": True, "maxfevals": budget, "ftarget": target, "seed": seed + 1}
-    cma.fmin2(fn, x0, sigma, options | {"verbose": -9} | more, restarts=9)
+    if more.get("AdaptSigma") == "CSA":  # from 300 dimensions on, its default is another rule
+        more["AdaptSigma"] = cma.sigma_adaptation.CMAAdaptSigmaCSA
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cma.fmin2(fn, x0, sigma, options | {"verbose": -9} | more, restarts=9)
 
 
 def evotorch(

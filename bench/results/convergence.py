@@ -18,14 +18,14 @@ SCALES = {"sphere": np.ones(DIMENSION), "ellipsoid": np.logspace(0, 6, DIMENSION
 
 # PGPE has no defaults, so both get EvoTorch's rule of thumb.
 SPEED, PAIRS = SIGMA * math.sqrt(DIMENSION) / 15, 50
-PGPE = {"lr": 0.75 * SPEED, "max_speed": SPEED, "num_samples": PAIRS}
-THEIR_PGPE = {
+PGPE: dict[str, Any] = {"lr": 0.75 * SPEED, "max_speed": SPEED, "num_samples": PAIRS}
+THEIR_PGPE: dict[str, Any] = {
     "popsize": 2 * PAIRS,
     "center_learning_rate": 0.75 * SPEED,
     "stdev_learning_rate": 0.1,
     "optimizer_config": {"max_speed": SPEED},
 }
-NO_STOP = dict.fromkeys(("tolfun", "tolfunhist", "tolx"), 0)
+NO_STOP: dict[str, Any] = dict.fromkeys(("tolfun", "tolfunhist", "tolx"), 0)
 
 
 def ours(
@@ -38,6 +38,10 @@ def ours(
 
 PAIRINGS: dict[str, tuple[Callable[..., None], Callable[..., None]]] = {
     "SepCMA, pycma": (partial(ours, zogx.optim.SepCMA), partial(minimizers.pycma, **NO_STOP)),
+    "SepCMA, pycma with CSA and no negative weights": (
+        partial(ours, zogx.optim.SepCMA),
+        partial(minimizers.pycma, AdaptSigma="CSA", CMA_active=False, **NO_STOP),
+    ),
     "SNES, EvoTorch": (partial(ours, zogx.optim.SNES), partial(minimizers.evotorch, "SNES")),
     "PGPE, EvoTorch": (
         partial(ours, zogx.optim.PGPE, **PGPE),

@@ -9,7 +9,7 @@ from tests.native import as_cuda
 
 STEPS, WORDS, WIDTH = 5, 50, 72
 
-# The model's dtype, whether all members run at once, and Adam's keywords.
+# The model's dtype, whether all members run at once, and the keywords of Adam, or else of SNES.
 RUNS = {
     "bf16": (torch.bfloat16, False, {"num_samples": 8}),
     "bf16 at low rank": (torch.bfloat16, False, {"num_samples": 8, "low_rank": 2}),
@@ -18,6 +18,7 @@ RUNS = {
         True,
         {"num_samples": 40, "low_rank": 1, "distribution": "rademacher", "shaping": "rank"},
     ),
+    "SNES in bf16": (torch.bfloat16, False, {"num_samples": 10, "adapts": True}),
 }
 
 
@@ -42,9 +43,11 @@ def train(dtype, batched, keywords):
     def evaluate():
         return loss(model(tokens[:-1])).detach()
 
-    optimizer = zogx.optim.Adam(
-        model.parameters(), lr=0.01, sigma=0.02, weight_decay=0.1, seed=1, **keywords
-    )
+    keywords = {"sigma": 0.02, "seed": 1, **keywords}
+    if keywords.pop("adapts", False):
+        optimizer = zogx.optim.SNES(model.parameters(), **keywords)
+    else:
+        optimizer = zogx.optim.Adam(model.parameters(), lr=0.01, weight_decay=0.1, **keywords)
     results = {"loss before": evaluate()}
     for step in range(STEPS):
         if batched:
@@ -54,7 +57,7 @@ def train(dtype, batched, keywords):
             results[f"loss {step}"] = optimizer.step(evaluate)
     for name, weight in model.named_parameters():
         results[name] = weight.detach()
-        for moment in ("exp_avg", "exp_avg_sq"):
+        for moment in sorted(optimizer.state[weight].keys() - {"step"}):
             results[f"{name} {moment}"] = optimizer.state[weight][moment]
     return results | {"loss after": evaluate()}
 

@@ -58,12 +58,12 @@ def torch_state():
 
 
 class Trial:
-    def __init__(self, **keywords):
+    def __init__(self, kind=zogx.optim.Adam, **keywords):
         torch.manual_seed(0)
         self.model, self.x = nn.Sequential(nn.Linear(2, 2), nn.Dropout()), torch.ones(3, 2)
         self.params = list(self.model.parameters())
         groups = [{"params": [param]} for param in self.params]
-        self.optimizer = zogx.optim.Adam(groups, 0.1, sigma=0.1, **keywords)
+        self.optimizer = kind(groups, 0.1, sigma=0.1, num_samples=1, **keywords)
 
     def step(self):
         self.optimizer.step(lambda: self.model(self.x).sum())
@@ -96,6 +96,7 @@ class Trial:
         ("step", {"memory": "inference"}, 1),
         ("step", {}, 10_000),
         ("tell", {}, 1),
+        ("step", {"kind": zogx.optim.PGPE}, 1),
         ("member", {}, 1),
         ("member", {"memory": "inference"}, 10_000),
         ("members", {"low_rank": 1}, 1),

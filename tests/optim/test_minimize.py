@@ -74,7 +74,7 @@ def test_a_seed_repeats_and_vectorising_changes_nothing():
     assert (alone.x.tolist(), alone.nit) == (together.x.tolist(), together.nit)
 
 
-def test_restarts_double_the_population_and_leave_local_minima():
+def test_restarts_enlarge_the_population_and_leave_local_minima():
     sizes = []
 
     def rastrigin(x):
@@ -83,7 +83,7 @@ def test_restarts_double_the_population_and_leave_local_minima():
 
     keywords = {"vectorized": True, "target": 1e-8, "max_evaluations": 100_000, "seed": 1}
     assert zogx.minimize(rastrigin, [3.0] * 5, 2.0, **keywords).fun <= 1e-8
-    assert sorted(set(sizes))[:4] == [1, 8, 16, 32]
+    assert sorted(set(sizes))[:4] == [1, 16, 20, 25]
 
 
 def test_no_point_lies_outside_the_bounds():

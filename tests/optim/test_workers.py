@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -15,20 +16,23 @@ import torch.distributed as dist
 import zogx
 from tests.helpers import ROOT, assert_bits, snapshot
 from tests.optim.common import dropout_model, parameters, train
-from zogx.optim import SGD, Adam
+from zogx.optim import PGPE, SGD, SNES, Adam, SepCMA, ZeroOrder
 
 SETTINGS = {
     "8 pairs": {"num_samples": 8},
     "uneven": {"num_samples": 6, "method": "forward", "shaping": "rank", "top": 4, "low_rank": 1},
     "fewer than ranks": {"method": "naive", "memory": "inference"},
+    "PGPE": {"kind": partial(PGPE, lr=0.05), "num_samples": 4, "bounds": (-0.4, 0.4)},
+    "SNES": {"kind": SNES, "memory": "inference"},
+    "SepCMA": {"kind": SepCMA},
+    "ZeroOrder": {"kind": lambda params, **more: ZeroOrder(torch.optim.AdamW(params), **more)},
 }
 
 
 def trained(settings, device, group=None, seed=3):
     model, closure = dropout_model(device)
-    optimizer = Adam(
-        model.parameters(), 0.05, sigma=0.1, seed=seed, process_group=group, **settings
-    )
+    settings = {"sigma": 0.1, "seed": seed, "process_group": group, **settings}
+    optimizer = settings.pop("kind", partial(Adam, lr=0.05))(model.parameters(), **settings)
     means = [optimizer.step(closure) for _ in range(3)]
     train(optimizer, [0])
     return [*snapshot(model.parameters()), *means]

@@ -66,7 +66,7 @@ _ENVIRONMENTS: dict[str, dict[str, Any]] = {
 _TUNED: dict[str, dict[str, Any]] = {
     "CartPole": {"pairs": 16, "sigma": 0.3, "lr": 0.1, "halve_at": 200_000},
     "Swimmer": {"pairs": 4, "sigma": 0.3, "lr": 0.12},
-    "Hopper": {"pairs": 8, "top": 4, "sigma": 0.025, "lr": 0.001},
+    "Hopper": {"pairs": 32, "top": 12, "sigma": 0.04, "lr": 0.004, "halve_at": 600_000},
 }
 _MAY_CHANGE = "steps", "lr", "halve_at"
 

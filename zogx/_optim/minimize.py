@@ -20,6 +20,7 @@ from zogx._search.bounds import Bounds
 from zogx._search.bounds import checked as checked_bounds
 from zogx._update.strategies import default_members
 
+_GROWTH = 1.25  # of the population at a restart; doubling leaves room for too few of them
 _SIGMA_PER_SPEED = 15  # the length of PGPE's sigma, in its longest steps
 
 
@@ -48,7 +49,7 @@ def minimize(
 ) -> Result:
     """Searches for the point at which ``fn`` is least, from its values alone.
 
-    When the search has collapsed or stalled, it starts again with twice the population. A value
+    When the search has collapsed or stalled, it starts again with a larger population. A value
     that is NaN, infinite or None counts as the worst.
 
     Args:
@@ -95,11 +96,13 @@ def minimize(
     )
 
     def optimizer_for(x: Tensor, restarts: int) -> Optimizer:
-        members = default_members(x.numel()) << restarts
+        # Twice the published population finds more in the end, and its generations cost less.
+        members = default_members(x.numel()) << (search.budget >= 500 * x.numel())
+        members = math.ceil(members * _GROWTH**restarts)
         own = {"sigma": sigma, "seed": (seed + (restarts << 40)) % (1 << 64), "bounds": bounds}
         own["nonfinite"] = "worst"
         if method == "pgpe":
-            return PGPE([x], 0.0, num_samples=members, **own)
+            return PGPE([x], 0.0, sigma_lr=0.5, num_samples=members // 2, **own)
         return (SNES if method == "snes" else SepCMA)([x], num_samples=members, **own)
 
     with _progress_bar(search.budget, checks.flag("progress", progress)) as search.bar:
@@ -188,7 +191,7 @@ class _Search:
     def _descend(self, optimizer: Optimizer, x: Tensor) -> None:
         """One run, which ends by evaluating its centre."""
         sigma, centre = optimizer.state[x]["sigma"], x.detach()
-        course = _Course(centre, sigma, len(optimizer.ask()))
+        course = _Course(centre, sigma, len(optimizer.ask()), self._best)
         while not self._reason():
             if isinstance(optimizer, PGPE):
                 speed = math.hypot(*sigma.flatten().tolist()) / _SIGMA_PER_SPEED
@@ -235,8 +238,9 @@ class _Search:
 class _Course:
     """Tells when a run has nothing more to find."""
 
-    def __init__(self, centre: Tensor, sigma: Tensor, members: int) -> None:
-        self._centre, self._sigma = centre, sigma
+    def __init__(self, centre: Tensor, sigma: Tensor, members: int, record: float) -> None:
+        """`record` is the least value of the runs before."""
+        self._centre, self._sigma, self._record = centre, sigma, record
         self._window = 10 + math.ceil(30 * centre.numel() / members)
         self._bests: list[float] = []
 
@@ -252,6 +256,8 @@ class _Course:
         recent = bests[-window:]
         if not max(*recent, *values) - min(recent) > 1e-12 * abs(min(recent)):
             return True  # the values are flat
+        if max(recent) - min(recent) < 0.1 * (min(recent) - self._record):
+            return True  # it is settling above the record
         if len(bests) < 4 * window:
             return False
         before, now = _median(bests[-3 * window : -2 * window]), _median(recent)

@@ -79,7 +79,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def stats(self) -> Stats | None:
-        """The last step's ``mean``, ``best`` and ``std`` of the losses, and its kept ``directions``.
+        """The last step's ``mean``, ``best`` and ``std`` of the losses, and kept ``directions``.
 
         It is None before the first step.
         """

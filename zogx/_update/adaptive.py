@@ -6,6 +6,7 @@ round once, and norms in a fixed order. So the number of threads changes no bit.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ from zogx._search.options import Options
 from zogx._update.updater import Settings, State, Step, Update, Updater
 
 _SUMMED_AT_ONCE = 4096  # torch gives a row of so many to one thread
+_SUMMED_IN_PYTHON = 64
 Coefficients = tuple[list[float], list[float]]
 
 
@@ -37,13 +39,21 @@ class Part:
         self.leaves: list[int] = []
         self.after: dict[str, Tensor] = {}  # the new state
         self.blocked: Tensor | None = None  # the elements whose move a bound has cut short
+        self.moved: Tensor  # the parameters' new values
 
     def __getitem__(self, name: str) -> Tensor:
         """It may be the state's own memory, and must not be written to."""
-        return torch_private.join_dense([self._state[param][name] for param in self.params])
+        return self._joined([self._state[param][name] for param in self.params])
+
+    @functools.cached_property
+    def _is_one_vector(self) -> bool:
+        return len(self.params) == 1 and self.params[0].ndim == 1
+
+    def _joined(self, tensors: list[Tensor]) -> Tensor:
+        return tensors[0] if self._is_one_vector else torch_private.join_dense(tensors)
 
     def views(self, flat: Tensor) -> Sequence[Tensor]:
-        return torch_private.split_dense(flat, self.params)
+        return [flat] if self._is_one_vector else torch_private.split_dense(flat, self.params)
 
     def reduce(self, coefficients: Coefficients) -> None:
         size, like = sum(map(Tensor.numel, self.params)), self._state[self.params[0]]["sigma"]
@@ -53,7 +63,7 @@ class Part:
 
     def move(self, change: Tensor) -> None:
         """A half type carries what its rounding has lost over to the next step."""
-        x = torch_private.join_dense(self.params)
+        x = self._joined([param.detach() for param in self.params])
         is_half = x.dtype != change.dtype
         exact = x + (change + self["remainder"] if is_half else change)
         self.moved = exact.to(x.dtype) if is_half else exact
@@ -74,6 +84,9 @@ class Part:
 def squared_norm(*vectors: Tensor) -> float:
     total = 0.0
     for vector in vectors:
+        if len(vector) <= _SUMMED_IN_PYTHON:
+            total += math.fsum([x * x for x in vector.tolist()])
+            continue
         terms = vector.double().square()
         while len(terms) > _SUMMED_AT_ONCE:
             terms = torch.nn.functional.pad(terms, (0, -len(terms) % _SUMMED_AT_ONCE))
@@ -85,6 +98,10 @@ def squared_norm(*vectors: Tensor) -> float:
 def by_ranking(losses: list[float], values: Sequence[float]) -> list[float]:
     """Gives the best member the first value, and so on. Members that tie share theirs equally."""
     order, found, done = sorted(range(len(losses)), key=losses.__getitem__), list(values), 0
+    if len(set(losses)) == len(losses):
+        for member, value in zip(order, values):
+            found[member] = value
+        return found
     for _, run in itertools.groupby(order, losses.__getitem__):
         tied = list(run)
         share = math.fsum(values[done : done + len(tied)]) / len(tied)
@@ -133,8 +150,8 @@ class Strategy(Updater):
         for group, first in zip(param_groups, self._first_sigmas):
             if (now := group["sigma"]) is not first and (isinstance(now, Tensor) or now != first):
                 raise ValueError(
-                    f"{self.name} adapts sigma itself, so a group's 'sigma' is only its first value,"
-                    " and changing it has no effect; change optimizer.state[p]['sigma'] in place"
+                    f"{self.name} adapts sigma itself, so a group's 'sigma' is only its first"
+                    " value; to change it, write to optimizer.state[p]['sigma']"
                 )
             for param, leaf in zip(group["params"], leaves):
                 if param.requires_grad:
@@ -204,7 +221,6 @@ class _AdaptiveUpdate(Update):
         # A ranking needs two members.
         return weighed if len(values) > 1 else weighed._replace(kept=weighed.kept * 0)
 
-    @torch.no_grad()
     def take(self, weighed: shaping.Weighed) -> None:
         if not weighed.kept:
             return

@@ -82,7 +82,7 @@ class Snes(Strategy):
 
 
 class SepCma(Strategy):
-    """It holds only sigma = s * sqrt(C), and the path p_c divided by sqrt(C). Neither has a scale."""
+    """It needs no s or C of its own, since it holds sigma = s * sqrt(C), and p_c / sqrt(C)."""
 
     name, method, vectors = "SepCMA", "naive", ("sigma_path", "covariance_path")
 

@@ -39,7 +39,7 @@ def output_size(space: Any) -> int:
 
 
 def actions(outputs: np.ndarray, space: Any) -> np.ndarray:
-    """From one row of outputs for each environment. Integers are taken as the actions themselves."""
+    """From one row of outputs for each environment. Integers are the actions themselves."""
     count, is_chosen = len(outputs), outputs.dtype.kind != "f"
     size = math.prod(space.shape) if is_chosen else gym.spaces.flatdim(space)
     if outputs.size != count * size:
