@@ -18,7 +18,7 @@ LAUNCHES = {
     "bf16": {"points": 16, "weighing": 1, "large_sums": 1},
     "bf16 at low rank": {"points": 16 * 10, "weighing": 1, "small_sums": 1, "low_rank_sums": 1},
     "fp32 at low rank, batched": {"points": 3, "weighing": 1, "small_sums": 1, "low_rank_sums": 1},
-    "SNES in bf16": {"points_by_element": 10, "weighing": 1, "both_sums": 1},
+    "SNES in bf16": {"points_by_element": 8, "weighing": 1, "both_sums": 1},
 }
 
 

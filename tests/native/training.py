@@ -18,7 +18,7 @@ RUNS = {
         True,
         {"num_samples": 40, "low_rank": 1, "distribution": "rademacher", "shaping": "rank"},
     ),
-    "SNES in bf16": (torch.bfloat16, False, {"num_samples": 10, "adapts": True}),
+    "SNES in bf16": (torch.bfloat16, False, {"num_samples": 8, "adapts": True}),
 }
 
 
