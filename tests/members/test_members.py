@@ -224,6 +224,7 @@ USES = {
     "one shared row": lambda w, v, x: x[..., :4] + F.linear(x.new_ones(1, 3, 5), w),
     "token": lambda w, v, x: torch.cat([v.view(1, 1, 5).expand(len(x), -1, -1), x], 1),
     "spread": lambda w, v, x: torch.distributions.Normal(x, v.exp()).log_prob(x / 2),
+    "repeat": lambda w, v, x: torch.cat([v[None].repeat(len(x), 2, 1), x], 1),
     "expand_as": lambda w, v, x: v.expand_as(x) * x,
     "lookup": lambda w, v, x: F.embedding((x[..., 0] > 0).int(), w.T),
     "contiguous": lambda w, v, x: x * w.t().contiguous().view(-1)[:5],

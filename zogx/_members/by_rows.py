@@ -211,6 +211,13 @@ def expand(rows: Rows, func: Any, weight: RowsWeight, *sizes: Any, **kwargs: Any
     return repeated.clone(memory_format=torch.contiguous_format).flatten(0, 1)
 
 
+def repeat(rows: Rows, func: Any, weight: RowsWeight, *sizes: Any) -> Any:
+    """Where that is the same as `expand`."""
+    own, shape = weight.base.shape, func(weight.base.to("meta"), *sizes).shape
+    grows_only_ones = all(size in (1, new) for size, new in zip(reversed(own), reversed(shape)))
+    return expand(rows, Tensor.expand, weight, shape) if grows_only_ones else None
+
+
 def expand_as(rows: Rows, _: Any, weight: RowsWeight, other: Operand) -> Any:
     shape = (other.base if isinstance(other, Weight) else other).shape
     return expand(rows, Tensor.expand, weight, shape)

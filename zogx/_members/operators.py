@@ -152,6 +152,7 @@ RULES: dict[Any, Rule] = {
     **_rules(_VIEW, "chunk split unbind __getitem__"),
     **_rules(Rule(by_rows=by_rows.expand, only_reads=False), "expand broadcast_to"),
     **_rules(Rule(_shaped_like, by_rows.expand_as, only_reads=False), "expand_as"),
+    Tensor.repeat: Rule(by_rows=by_rows.repeat),
     **_rules(Rule(by_rows=by_rows.elementwise), _ELEMENTWISE),
     **_rules(Rule(by_rows=by_rows.elementwise), "softplus", F),
     **_rules(Rule(by_rows=by_rows.elementwise, only_reads=False), "broadcast_tensors"),
