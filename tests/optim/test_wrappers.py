@@ -9,16 +9,24 @@ from torch import nn
 import zogx
 from tests.helpers import assert_bits, snapshot
 from tests.optim.common import dropout_model, train
-from zogx.optim import SGD, Adam
+from zogx.optim import SGD, SNES, Adam, ZeroOrder
 
 
-def test_fabric_gives_the_bits_of_the_unwrapped_run():
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda params: Adam(params, 0.1, sigma=0.1, seed=1),
+        lambda params: SNES(params, sigma=0.1, seed=1),
+        lambda params: ZeroOrder(torch.optim.Adam(params, 0.1), sigma=0.1, seed=1),
+    ],
+)
+def test_fabric_gives_the_bits_of_the_unwrapped_run(make):
     from lightning.fabric import Fabric
 
     results = []
     for wrapped in (False, True):
         model, closure = dropout_model("cpu")
-        optimizer = Adam(model.parameters(), 0.1, sigma=0.1, seed=1)
+        optimizer = make(model.parameters())
         if wrapped:
             _, optimizer = Fabric(accelerator="cpu").setup(model, optimizer)
         train(optimizer, range(3))

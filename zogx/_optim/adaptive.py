@@ -23,10 +23,10 @@ _REFUSED = {
 
 
 class _Adaptive(Optimizer):
-    _strategy: type[Strategy]
+    _algorithm: type[Strategy]  # Fabric's wrapper has a `_strategy` of its own
 
     def _updater(self) -> Strategy:
-        return self._strategy()
+        return self._algorithm()
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class _Adaptive(Optimizer):
                 "distribution is 'rademacher', whose squares are all 1 and cannot adapt sigma;"
                 " choose 'normal' or 'uniform'"
             )
-        params, method = materialised(params), self._strategy.method
+        params, method = materialised(params), self._algorithm.method
         if num_samples is None:
             members = default_members(sum(p.numel() for p in tensors_of(params) if p.requires_grad))
             num_samples = members if method == "naive" else members // 2
@@ -79,7 +79,7 @@ class PGPE(_Adaptive):
         True
     """
 
-    _strategy = Pgpe
+    _algorithm = Pgpe
 
     @with_shared_keywords(but=_REFUSED)
     def __init__(
@@ -120,7 +120,7 @@ class SNES(_Adaptive):
         (True, True)
     """
 
-    _strategy = Snes
+    _algorithm = Snes
 
     @with_shared_keywords(but=_REFUSED)
     def __init__(
@@ -157,7 +157,7 @@ class SepCMA(_Adaptive):
         True
     """
 
-    _strategy = SepCma
+    _algorithm = SepCma
 
     @with_shared_keywords(but=_REFUSED)
     def __init__(
