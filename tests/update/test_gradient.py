@@ -94,3 +94,49 @@ def test_a_step_with_no_direction_leaves_the_inner_optimizer_alone(device):
 def test_what_cannot_work_is_refused(make, keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ZeroOrder(make([nn.Parameter(torch.ones(2))]), sigma=0.1, **keywords)
+
+
+def test_a_loaded_state_is_a_copy_that_outlives_inference_mode(device):
+    _, first, closure = adamw(device)
+    first.step(closure)
+    _, second, closure = adamw(device)
+    with torch.inference_mode():
+        second.load_state_dict(first.state_dict())
+        second.load_state_dict(copy.deepcopy(second.state_dict()))
+    second.step(closure)
+    second.load_state_dict(first.state_dict())
+    second.step(closure)
+    assert all(state["step"] == 1 for state in first.state.values())
+
+
+def test_hooks_and_the_inner_optimizers_own_entries_take_part_in_a_state_dict():
+    class Counting(torch.optim.SGD):
+        def state_dict(self):
+            return {**super().state_dict(), "count": 3}
+
+        def load_state_dict(self, state_dict):
+            seen.append(state_dict["count"])
+            super().load_state_dict(state_dict)
+
+    optimizer, seen = ZeroOrder(Counting([nn.Parameter(torch.ones(2))]), sigma=0.1), []
+    optimizer.register_load_state_dict_pre_hook(lambda *_: seen.append("before"))
+    optimizer.register_load_state_dict_post_hook(lambda *_: seen.append("after"))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == ["before", 3, "after"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_is_loaded_whole_or_refused(tmp_path):
+    checkpoint = pytest.importorskip("torch.distributed.checkpoint")
+    from torch.distributed.checkpoint import state_dict as helpers
+
+    (model, first, closure), (other, second, _) = adamw("cpu"), adamw("cpu")
+    first.step(closure)
+    checkpoint.save({"plain": first}, checkpoint_id=tmp_path / "a")
+    with pytest.raises(BaseException, match="lost the AdamW's state"):
+        checkpoint.load({"plain": second}, checkpoint_id=tmp_path / "a")
+    checkpoint.save(helpers.get_optimizer_state_dict(model, first), checkpoint_id=tmp_path / "b")
+    places = helpers.get_optimizer_state_dict(other, second)
+    checkpoint.load(places, checkpoint_id=tmp_path / "b")
+    helpers.set_optimizer_state_dict(other, second, places)
+    assert_bits(*([state["exp_avg"] for state in o.state.values()] for o in (first, second)))

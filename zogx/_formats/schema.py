@@ -37,6 +37,7 @@ MOMENTS = {
 }
 # ZeroOrder's state is that of the torch optimizer inside it, which this entry of the header names.
 INNER = "inner"
+INNER_STATES = "inner_states"  # how many parameters have state there, so that a loss shows
 
 # By optimizer: a group's settings in the order of a log's step, each with its count of numbers.
 SETTINGS = {

@@ -49,7 +49,8 @@ def write_header(header: Header, groups: Groups) -> dict[str, Any]:
 
 def read_header(fields: Mapping[str, Any]) -> Header:
     schema.check_format("this state dict", fields["format"], schema.STATE_DICT_FORMAT)
-    known = *schema.HEADER, *([schema.INNER] if fields["optimizer"] == "ZeroOrder" else [])
+    inner = [schema.INNER, schema.INNER_STATES] if fields["optimizer"] == "ZeroOrder" else []
+    known = *schema.HEADER, *inner
     schema.check_fields("this state dict's 'zogx' entry", fields, known)
     schema.check_fields("this state dict's 'options' entry", fields["options"], schema.OPTIONS)
     seed = checks.integer("seed", fields["seed"], 0, 64)
@@ -95,6 +96,14 @@ def _read(saved: Mapping[str, Any], optimizer: str, groups: Groups) -> Loaded:
         if saved_group.get("bounds") is None and group.get("bounds") is not None:
             saved_group["bounds"] = group["bounds"]
     if optimizer not in schema.MOMENTS:
+        count = sum(bool(saved["state"].get(key)) for group in kept for key in group["params"])
+        if count < fields[schema.INNER_STATES]:
+            raise ValueError(
+                f"this state dict has lost the {fields[schema.INNER]}'s state for"
+                f" {fields[schema.INNER_STATES] - count} parameter(s). With"
+                " torch.distributed.checkpoint, save and load what get_optimizer_state_dict()"
+                " returns."
+            )
         return Loaded(header, {}, kept, fields[schema.INNER])
 
     # JSON turns the numbers into strings, and torch.distributed.checkpoint does so for the steps.

@@ -232,17 +232,21 @@ class Optimizer(torch.optim.Optimizer):
                 del group[name]
         return loaded
 
+    def _install(self, loaded: stored.Loaded, saved: Mapping[str, Any]) -> None:
+        self.state.update(loaded.state)
+
     def _load(self, state_dict: dict[str, Any]) -> None:
         """Between the user's hooks, and around torch, which would cast the moments."""
-        loaded: list[stored.Loaded] = []
+        found: list[tuple[stored.Loaded, dict[str, Any]]] = []
 
         def read(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            loaded.append(self._read(saved))
-            return {"state": {}, "param_groups": loaded[0].groups}
+            found.append((loaded := self._read(saved), saved))
+            return {"state": {}, "param_groups": loaded.groups}
 
         def install(_: Any) -> None:
-            self.state.update(loaded[0].state)
-            self._run.resume(loaded[0].header, self.param_groups, self.state)
+            loaded, saved = found[0]
+            self._install(loaded, saved)
+            self._run.resume(loaded.header, self.param_groups, self.state)
 
         with (
             self._run.evaluator.lock,

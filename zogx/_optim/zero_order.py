@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from zogx._base import checks
 from zogx._formats import schema
+from zogx._formats import state_dict as stored
 from zogx._optim.optimizer import Optimizer, refuse_keywords, with_shared_keywords
+from zogx._optim.parameters import all_of
 from zogx._update.gradient import GradientUpdater
 
 _REFUSED = {"log": "replay cannot repeat another optimizer's arithmetic"}
@@ -81,24 +85,29 @@ class ZeroOrder(Optimizer):
         self._inner.step()
 
     def _torch_state(self) -> dict[str, Any]:
-        return torch.optim.Optimizer.state_dict(self)
+        """The inner one's, which may have entries of its own, through this one's hooks."""
+        with self.register_state_dict_post_hook(lambda *_: self._inner.state_dict(), prepend=True):
+            return torch.optim.Optimizer.state_dict(self)
 
     def _header(self) -> dict[str, Any]:
-        return {**super()._header(), schema.INNER: type(self._inner).__name__}
+        count = sum(bool(self.state.get(param)) for param in all_of(self.param_groups))
+        own = {schema.INNER: type(self._inner).__name__, schema.INNER_STATES: count}
+        return super()._header() | own
 
-    def _load(self, state_dict: dict[str, Any]) -> None:
-        with self._run.evaluator.lock:
-            self._run.evaluator.check("load_state_dict()")
-            loaded = self._read(state_dict)
-            if loaded.inner != type(self._inner).__name__:
-                raise ValueError(
-                    f"this is the state of a ZeroOrder around {loaded.inner}, not around"
-                    f" {type(self._inner).__name__}; load it into one of those"
-                )
-            self._inner.load_state_dict(
-                {"state": state_dict["state"], "param_groups": loaded.groups}
+    def _read(self, saved: Mapping[str, Any]) -> stored.Loaded:
+        loaded = super()._read(saved)
+        if loaded.inner != type(self._inner).__name__:
+            raise ValueError(
+                f"this is the state of a ZeroOrder around {loaded.inner}, not around"
+                f" {type(self._inner).__name__}; load it into one of those"
             )
-            self._run.resume(loaded.header, self.param_groups, self.state)
+        return loaded
+
+    def _install(self, loaded: stored.Loaded, saved: Mapping[str, Any]) -> None:
+        own = {name: value for name, value in saved.items() if name != "zogx"}
+        with torch.inference_mode(False):  # torch would go on to write to the given tensors
+            state = copy.deepcopy(own["state"])
+            self._inner.load_state_dict(own | {"state": state, "param_groups": loaded.groups})
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_inner": self._inner}
