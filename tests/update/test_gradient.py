@@ -140,3 +140,20 @@ def test_a_distributed_checkpoint_is_loaded_whole_or_refused(tmp_path):
     checkpoint.load(places, checkpoint_id=tmp_path / "b")
     helpers.set_optimizer_state_dict(other, second, places)
     assert_bits(*([state["exp_avg"] for state in o.state.values()] for o in (first, second)))
+
+
+def test_the_inner_optimizer_takes_groups_and_is_wrapped_only_once():
+    x, y = (nn.Parameter(torch.zeros(2)) for _ in range(2))
+    inner = torch.optim.SGD([x], 1.0)
+    plain = inner.state_dict()
+    optimizer = ZeroOrder(inner, sigma=0.1, bounds=(-0.5, 0.5), distribution="rademacher")
+    with pytest.raises(ValueError, match="has a sigma already"):
+        ZeroOrder(inner, sigma=0.2)
+    whole = optimizer.state_dict()
+    inner.load_state_dict(plain)
+    with pytest.raises(ValueError, match="before you wrap it"):
+        optimizer.ask()
+    optimizer.load_state_dict(whole)
+    inner.add_param_group({"params": [y]})
+    optimizer.step(lambda: y[0])
+    assert y[0] == -0.5

@@ -24,6 +24,10 @@ def _shared(name: str) -> property:
     return property(lambda self: getattr(self._inner, name), lambda self, _: None)
 
 
+def _own(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: settings[name] for name in ("sigma", "bounds") if name in settings}
+
+
 class ZeroOrder(Optimizer):
     """Writes the estimate g of :class:`SGD` to each ``.grad``, and steps a torch optimizer.
 
@@ -60,6 +64,11 @@ class ZeroOrder(Optimizer):
                 f"{type(optimizer).__name__} evaluates a closure itself, and needs exact gradients;"
                 " choose an optimizer that only reads .grad"
             )
+        if "sigma" in optimizer.defaults:
+            raise ValueError(
+                f"this {type(optimizer).__name__} has a sigma already, as when another ZeroOrder"
+                " has wrapped it; make a new one"
+            )
         refuse_keywords(self, keywords, _REFUSED)
         self._inner, self._groups_seen = optimizer, 0
         defaults = {**optimizer.defaults, "sigma": sigma}
@@ -71,14 +80,15 @@ class ZeroOrder(Optimizer):
                 for name in group.keys() - old.keys():
                     del group[name]
             raise
+        optimizer.defaults.update(_own(self.defaults))  # for the groups that are added to it
 
     def _append(self, group: dict[str, Any]) -> None:
-        own = {name: self.defaults[name] for name in ("sigma", "bounds") if name in self.defaults}
+        own = _own(self.defaults)
         if hasattr(self, "_run"):
             self._inner.add_param_group(own | group)
         else:  # the constructor goes through the groups that the inner one has already
             inner = self.param_groups[self._groups_seen]
-            inner.update(own | {name: group[name] for name in ("sigma", "bounds") if name in group})
+            inner.update(own | _own(group))
             self._groups_seen += 1
 
     def _allocate(self) -> None:

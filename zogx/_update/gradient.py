@@ -30,6 +30,14 @@ class GradientUpdater(Updater):
                 " better ones; pass maximize=True to ZeroOrder instead"
             )
 
+    def sigma(self, group: Settings) -> float:
+        if "sigma" not in group:
+            raise ValueError(
+                "a group has no sigma; load a state dict of the torch optimizer alone before you"
+                " wrap it in ZeroOrder"
+            )
+        return super().sigma(group)
+
     def prepare(self, step: Step) -> Update:
         return _GradientUpdate(step, self._inner)
 
