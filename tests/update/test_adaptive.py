@@ -277,3 +277,11 @@ def test_sigma_is_changed_in_the_state_and_not_in_the_group():
     assert_bits(population.stack()[0][1], 2 * zogx.noise(x, population.seed, sample=1))
     with pytest.raises(TypeError, match="adapts sigma itself"):
         zogx.optim.SigmaScheduler(optimizer, lambda step: 1)
+
+
+def test_sigma_may_be_a_number_of_numpys_and_be_replaced_by_a_number():
+    x = nn.Parameter(torch.zeros(2))
+    optimizer = SNES([x], sigma=np.float32(0.5))
+    optimizer.state[x]["sigma"] = 0.25
+    optimizer.ask()
+    assert optimizer.state[x]["sigma"].tolist() == [0.25, 0.25]

@@ -163,6 +163,8 @@ class Strategy(Updater):
         dtype, device = compute_dtype(param), param.device
         for name in ("sigma", *self.vectors, *(["remainder"] * (dtype != param.dtype))):
             old = own.get(name)
+            if name == "sigma" and old is not None and not isinstance(old, Tensor):
+                first_sigma, old = checks.setting("sigma", old, or_zero=False), None
             if old is not None and old.shape != param.shape:
                 raise ValueError(
                     f"{name} has shape {list(old.shape)}, and its parameter {list(param.shape)};"
@@ -172,7 +174,7 @@ class Strategy(Updater):
                 value = (first_sigma if name == "sigma" else 0) if old is None else old
                 with torch.inference_mode(False), torch.no_grad():
                     own[name] = torch.empty(param.shape, dtype=dtype, device=device)
-                    own[name][...] = value.to(device) if isinstance(value, Tensor) else value
+                    own[name][...] = value.to(device) if isinstance(value, Tensor) else float(value)
         own.setdefault("step", 0)
         return own
 
