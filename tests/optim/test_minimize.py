@@ -124,3 +124,15 @@ def test_a_callback_sees_each_generation_and_may_stop(capsys):
 def test_errors(keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         zogx.minimize(**{"fn": sphere, "x0": [0, 0], "sigma": 1, **keywords})
+
+
+@pytest.mark.parametrize("pairs", [[(-5, 0), (1, 5)], [[-5, 5]] * 2, [(-5, 5)] * 3])
+def test_a_pair_for_each_element_is_not_taken_for_low_and_high(pairs):
+    with pytest.raises(ValueError, match=r"zip\(\*bounds\)"):
+        zogx.minimize(sphere, [0] * len(pairs), 1, bounds=pairs)
+    zogx.minimize(sphere, [0] * len(pairs), 1, bounds=tuple(zip(*pairs)), max_evaluations=20)
+
+
+def test_vectorized_values_may_be_a_column():
+    result = zogx.minimize(lambda x: (x - 1) ** 2, [0], 1, vectorized=True, target=1e-3, seed=0)
+    assert result.fun <= 1e-3

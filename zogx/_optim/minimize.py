@@ -58,7 +58,8 @@ def minimize(
         sigma: The first steps' size, as a number or for each element. About a quarter of the range
             in which you expect the minimum.
         method: ``"sep-cma"``, ``"snes"`` or ``"pgpe"``.
-        bounds: ``(low, high)``. No point outside them is evaluated.
+        bounds: ``(low, high)``, each a number or for each element. No point outside them is
+            evaluated.
         max_evaluations: By default, 1,000 * (n + 10) for n elements.
         target: Stop at a value that is no greater.
         vectorized: ``fn`` takes many points along a new axis 0, and returns a value for each.
@@ -85,7 +86,7 @@ def minimize(
         raise ValueError(f"x0 is {checks.describe(x0)}; it must hold finite numbers, at least one")
     sigma = _as_tensor("sigma", sigma) if hasattr(sigma, "__len__") else sigma
     if bounds is not None:
-        Bounds(checked_bounds(bounds, [start]), start).clip(start)
+        Bounds(_checked_bounds(bounds, start), start).clip(start)
     budget = checks.optional_count("max_evaluations", max_evaluations, 63)
     seed = draw_seed() if seed is None else checks.integer("seed", seed, 0, 64)
     search = _Search(
@@ -127,6 +128,18 @@ def _as_tensor(name: str, values: Any) -> Tensor:
     return tensor if tensor.is_floating_point() else tensor.double()
 
 
+def _checked_bounds(bounds: Any, start: Tensor) -> Any:
+    """SciPy's pair for each element would pass for (low, high) where there are two elements."""
+    if not (isinstance(bounds, list) and all(isinstance(side, tuple) for side in bounds)):
+        low, high = checked_bounds(bounds, [start])
+        if not torch.as_tensor(low == high).all():
+            return low, high
+    raise ValueError(
+        f"bounds is {checks.describe(bounds)}; give (low, high) with room between them. For a list"
+        " with a pair for each element, as SciPy takes, pass tuple(zip(*bounds))."
+    )
+
+
 def _progress_bar(total: int, shown: bool) -> Any:
     if not shown:
         return contextlib.nullcontext()
@@ -157,6 +170,8 @@ class _Function:
 
     def _at_once(self, points: Any) -> Sequence[Any]:
         told = self.fn(points)
+        if getattr(told, "shape", None) == (len(points), 1):
+            told = told[:, 0]
         values = told.tolist() if hasattr(told, "tolist") else told
         if not isinstance(values, (list, tuple)) or len(values) != len(points):
             raise ValueError(
