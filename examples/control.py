@@ -8,6 +8,7 @@ import runpy
 import sys
 
 if __name__ == "__main__":
-    defaults = ["--device", "cpu", *([] if "--resume" in sys.argv else ["--no-normalize"])]
+    is_new = {"--resume", "--play"}.isdisjoint(sys.argv)
+    defaults = ["--device", "cpu", *(["--no-normalize"] if is_new else [])]
     sys.argv[1:1] = ["control", *defaults]  # the flags that follow override them
     runpy.run_module("zogx", run_name="__main__")

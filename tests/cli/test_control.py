@@ -119,3 +119,9 @@ def test_cartpole_is_solved_with_the_same_bits_under_torchrun(tmp_path, algorith
         port = free.getsockname()[1]
     python(*torchrun.split(), port, *arguments, tmp_path / "2", GLOO_SOCKET_IFNAME="lo")
     assert_bits(*([*saved(tmp_path / n)["policy"], saved(tmp_path / n)["sums"]] for n in "12"))
+
+
+def test_the_example_plays_a_normalised_policy(tmp_path):
+    shutil.copy(FOLDER / "control-checkpoint.pt", tmp_path / "checkpoint.pt")
+    played = python(ROOT / "examples/control.py", "Pendulum-v1", "--play", "--out", tmp_path)
+    assert "held-out return" in played.stdout
