@@ -11,6 +11,7 @@ import torch
 from tests.helpers import ROOT, assert_bits, python
 from tests.released import FOLDER
 from zogx._cli.main import main
+from zogx.integrations.gymnasium import Rollouts
 
 pytest.importorskip("gymnasium")
 SMALL = "Pendulum-v1", "--hidden", 4, "--pairs", 2
@@ -125,3 +126,33 @@ def test_the_example_plays_a_normalised_policy(tmp_path):
     shutil.copy(FOLDER / "control-checkpoint.pt", tmp_path / "checkpoint.pt")
     played = python(ROOT / "examples/control.py", "Pendulum-v1", "--play", "--out", tmp_path)
     assert "held-out return" in played.stdout
+
+
+def test_ctrl_c_names_resume_which_ends_as_a_whole_run(tmp_path, monkeypatch, capsys):
+    def interrupted(self, population, play=Rollouts.__call__):
+        returns = play(self, population)
+        if self.steps > 800:
+            raise KeyboardInterrupt
+        return returns
+
+    options = *SMALL, "--steps", 1600, "--out"
+    with monkeypatch.context() as patch:
+        patch.setattr("zogx._cli.control._SECONDS_BETWEEN_CHECKPOINTS", -1)
+        patch.setattr(Rollouts, "__call__", interrupted)
+        assert control(*options, tmp_path / "parts") == 130
+    assert "add --resume" in capsys.readouterr().err
+    assert control("CartPole-v1", "--out", tmp_path / "parts", "--resume") == 1
+    assert "is for Pendulum-v1" in capsys.readouterr().err
+    control(*options, tmp_path / "parts", "--resume"), control(*options, tmp_path / "whole")
+    assert_bits(*(saved(tmp_path / name)["policy"] for name in ("parts", "whole")))
+
+
+def test_an_earlier_runs_folder_that_cannot_be_written_is_one_line(tmp_path, monkeypatch, capsys):
+    def refuse(*_):
+        raise PermissionError("read-only")
+
+    (tmp_path / "checkpoint.pt").touch()
+    monkeypatch.setattr("pathlib.Path.rename", refuse)
+    assert control(*SMALL, "--out", tmp_path) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "change --out" in line

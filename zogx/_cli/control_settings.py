@@ -94,6 +94,8 @@ def chosen(options: argparse.Namespace, saved: dict[str, Any] | None) -> Setting
     for name, value in (saved or {}).items():
         if name not in names:
             raise UsageError(f"the checkpoint has the setting {name!r}; upgrade zogx")
+        if name == "env" and value != options.env:
+            raise UsageError(f"the checkpoint is for {value}; give that id, or another --out")
         if given.get(name, value) != value and name not in _MAY_CHANGE:
             raise UsageError(
                 f"the checkpoint has {name} {value}, not {given[name]}; leave that out, or start"

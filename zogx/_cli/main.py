@@ -25,4 +25,6 @@ def main(arguments: list[str] | None = None) -> int:
         print("zogx:", *str(error).split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
+        if getattr(options, "play", None) is False:
+            print("zogx: stopped; add --resume to go on from the last checkpoint", file=sys.stderr)
         return 130

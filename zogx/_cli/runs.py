@@ -7,7 +7,6 @@ import contextlib
 import importlib
 import json
 import os
-import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -77,7 +76,7 @@ def write(path: Path, fill: Callable[[IO[bytes]], object]) -> None:
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
-    except OSError as error:
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
         raise UsageError(f"cannot write {path} ({error}); make room, or change --out") from None
 
 
@@ -91,7 +90,10 @@ def set_aside(folder: Path) -> None:
         number = len(list(folder.glob("checkpoint-*.pt")))
         while (kept := folder / f"checkpoint-{number + 1}.pt").exists():
             number += 1
-        (folder / CHECKPOINT).rename(kept)
+        try:
+            (folder / CHECKPOINT).rename(kept)
+        except OSError as error:
+            raise UsageError(f"cannot write {kept} ({error}); change --out") from None
         print(f"an earlier run's checkpoint is now {kept}")
 
 
@@ -100,7 +102,7 @@ def load(folder: Path) -> dict[str, Any]:
         raise UsageError(f"there is no checkpoint in {folder}; train first, or give its --out")
     try:
         return dict(torch.load(folder / CHECKPOINT, map_location="cpu", weights_only=True))
-    except (OSError, RuntimeError, EOFError, LookupError, TypeError, pickle.UnpicklingError):
+    except Exception:  # damaged bytes raise nearly anything
         raise UsageError(f"{folder / CHECKPOINT} is damaged, or no checkpoint of zogx's") from None
 
 
