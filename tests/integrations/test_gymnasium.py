@@ -213,3 +213,9 @@ def test_errors(monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnasium", None)
     with pytest.raises(ImportError, match=r"zogx\[control\]"):
         Rollouts("CartPole-v1", policy)
+
+
+def test_an_optimizer_is_no_population():
+    policy = nn.Linear(4, 2)
+    with pytest.raises(TypeError, match=r"pass optimizer.ask\(\)"):
+        Rollouts("CartPole-v1", policy)(zogx.optim.SNES(policy.parameters(), sigma=1))

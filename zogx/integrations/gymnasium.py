@@ -103,6 +103,8 @@ class Rollouts:
 
     def __call__(self, population: Population) -> Tensor:
         """Returns the returns of ``population.local``, for an optimizer with ``maximize=True``."""
+        if not isinstance(population, Population):
+            raise TypeError(f"population is a {type(population).__name__}; pass optimizer.ask()")
         local, count = population.local, self._episodes
 
         def seeds(members: range) -> list[int]:
