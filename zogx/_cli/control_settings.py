@@ -49,8 +49,8 @@ class Settings:
 
 
 ALGORITHMS: dict[str, dict[str, Any]] = {
-    "ars": {},
-    "openes": {"lr": 0.03},
+    "ars": {"top": 8},
+    "openes": {"lr": 0.01},
     "pgpe": {"lr": 0.05},
     "snes": {},
 }
@@ -64,8 +64,8 @@ _ENVIRONMENTS: dict[str, dict[str, Any]] = {
     "Humanoid": {"alive_bonus": 5.0},
 }
 _TUNED: dict[str, dict[str, Any]] = {
-    "CartPole": {"pairs": 16, "sigma": 0.3, "lr": 0.1, "halve_at": 200_000},
-    "Swimmer": {"pairs": 4, "sigma": 0.3, "lr": 0.12},
+    "CartPole": {"pairs": 16, "top": None, "sigma": 0.3, "lr": 0.1, "halve_at": 200_000},
+    "Swimmer": {"pairs": 4, "top": None, "sigma": 0.3, "lr": 0.12},
     "Hopper": {"pairs": 32, "top": 12, "sigma": 0.04, "lr": 0.004, "halve_at": 600_000},
 }
 _MAY_CHANGE = "steps", "lr", "halve_at"
@@ -105,7 +105,7 @@ def chosen(options: argparse.Namespace, saved: dict[str, Any] | None) -> Setting
     kind, algorithm = options.env.rsplit("-v", 1)[0], given.get("algorithm", "ars")
     tuned = _TUNED.get(kind, {}) if algorithm == "ars" else {}
     if "pairs" in given:
-        tuned = {name: value for name, value in tuned.items() if name != "top"}
+        tuned = tuned | {"top": None}
     settings = Settings(**ALGORITHMS[algorithm] | _ENVIRONMENTS.get(kind, {}) | tuned | given)
     if algorithm == "snes" and options.lr is not None:
         raise UsageError("snes sets its own rates; leave out --lr")
