@@ -197,7 +197,7 @@ def test_an_unknown_field_is_refused(log, record):
     initial, optimizer = snapshot(params), SGD(params, 0.1, sigma=0.1, log=log)
     train(optimizer, [0])
     optimizer.state_dict()
-    payloads, content = framing.read_frames(log)[0], framing.HEADER
+    payloads, content = framing.read_frames(log)[0], framing.header(1)
     payloads[record] = payloads[record][:-1] + b',"novel":1}'
     for payload in payloads:
         content += framing.frame(content, payload)
@@ -290,7 +290,7 @@ def test_other_refusals_come_before_any_write(run, log):
     for content, tensors, steps, message in [
         (b"", params, None, "not a zogx log"),
         (b"PK\x03\x04" + bytes(99), params, None, "not a zogx log"),
-        (data[:8] + struct.pack("<I", 2) + data[12:], params, None, "format 2.*upgrade zogx"),
+        (data[:8] + struct.pack("<I", 99) + data[12:], params, None, "format 99.*upgrade zogx"),
         (data[:30], params, None, "before its first record"),
         (data, params[:1], None, "of 2 parameters, not 1"),
         (data, params[::-1], None, r"parameter 0 is float32\[9\]"),
@@ -327,7 +327,7 @@ def test_fuzzed_logs_replay_or_are_refused(log, data):
         return text[:at] + data.draw(pieces) + text[at + data.draw(st.integers(0, 9)) :]
 
     if data.draw(st.integers(0, 3)):  # with sound checksums, so that the parser itself is reached
-        which, content = data.draw(st.integers(0, len(payloads) - 1)), framing.HEADER
+        which, content = data.draw(st.integers(0, len(payloads) - 1)), framing.header(1)
         for i, payload in enumerate(payloads):
             content += framing.frame(content, spliced(payload) if i == which else payload)
     else:
