@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -59,3 +60,11 @@ def python(*arguments, check=True, cwd=ROOT, timeout=900, **environment):
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def torchrun(processes, *arguments, **keywords):
+    """On loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        where = "--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]
+    launch = "-m", "torch.distributed.run", "--nproc-per-node", processes, *where
+    return python(*launch, *arguments, GLOO_SOCKET_IFNAME="lo", **keywords)

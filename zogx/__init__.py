@@ -4,6 +4,7 @@ from zogx import diff, hook, nn, optim
 from zogx._autograd.function import zero_order
 from zogx._autograd.settings import Samplable
 from zogx._kernels.noise import accumulate, noise, perturb
+from zogx._optim.calibrate import calibrate
 from zogx._optim.minimize import minimize
 from zogx._optim.replay import replay
 from zogx._utilities.backward_graph import make_backward_graph
@@ -24,6 +25,7 @@ __all__ = [
     "Samplable",
     "accumulate",
     "apply_update",
+    "calibrate",
     "compute_gradient",
     "diff",
     "flat_grad",

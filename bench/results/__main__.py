@@ -12,9 +12,10 @@ os.environ["OMP_NUM_THREADS"] = "1"  # for NumPy too, so that CPU time is not sp
 
 import torch
 
-from bench.results import bbob, convergence, hopper, rows
+from bench.results import bbob, convergence, hopper, language, rows
 
 SUBJECTS = {"rows": rows, "convergence": convergence, "bbob": bbob, "hopper": hopper}
+SUBJECTS |= {"language": language}
 
 
 def main() -> None:

@@ -2,13 +2,12 @@
 
 import json
 import shutil
-import socket
 import sys
 
 import pytest
 import torch
 
-from tests.helpers import ROOT, assert_bits, python
+from tests.helpers import ROOT, assert_bits, python, torchrun
 from tests.released import FOLDER
 from zogx._cli.main import main
 from zogx.integrations.gymnasium import Rollouts
@@ -115,10 +114,7 @@ def test_cartpole_is_solved_with_the_same_bits_under_torchrun(tmp_path, algorith
     arguments = "examples/control.py", "CartPole-v1", "--algorithm", algorithm, "--out"
     python(*arguments, tmp_path / "1")
     assert metrics(tmp_path / "1")["after"]["return"] == 500
-    torchrun = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port"
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    python(*torchrun.split(), port, *arguments, tmp_path / "2", GLOO_SOCKET_IFNAME="lo")
+    torchrun(2, *arguments, tmp_path / "2")
     assert_bits(*([*saved(tmp_path / n)["policy"], saved(tmp_path / n)["sums"]] for n in "12"))
 
 

@@ -6,6 +6,7 @@ import argparse
 import sys
 
 from zogx._cli import check, control
+from zogx._cli.finetune import command as finetune
 from zogx._cli.runs import UsageError
 
 
@@ -15,9 +16,8 @@ def main(arguments: list[str] | None = None) -> int:
     )
     parser.set_defaults(run=lambda _: check.main())
     commands = parser.add_subparsers(title="commands")
-    control.add_to(
-        commands.add_parser("control", help=control.__doc__, description=control.__doc__)
-    )
+    for name, command in (("control", control), ("finetune", finetune)):
+        command.add_to(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
     options = parser.parse_args(arguments)
     try:
         return options.run(options)
@@ -25,6 +25,6 @@ def main(arguments: list[str] | None = None) -> int:
         print("zogx:", *str(error).split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        if getattr(options, "play", None) is False:
+        if hasattr(options, "resume") and not getattr(options, "play", False):
             print("zogx: stopped; add --resume to go on from the last checkpoint", file=sys.stderr)
         return 130

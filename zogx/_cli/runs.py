@@ -84,6 +84,10 @@ def save(path: Path, value: Any) -> None:
     write(path, lambda file: torch.save(value, file))
 
 
+def write_json(path: Path, value: Any) -> None:
+    write(path, lambda file: file.write(json.dumps(value, indent=2).encode()))
+
+
 def set_aside(folder: Path) -> None:
     """A new run does not write over an earlier one's checkpoint."""
     if (folder / CHECKPOINT).exists():
@@ -109,7 +113,7 @@ def load(folder: Path) -> dict[str, Any]:
 def report(folder: Path, metrics: dict[str, Any], curve: list[Any], **labels: str) -> None:
     from matplotlib.figure import Figure
 
-    write(folder / "metrics.json", lambda file: file.write(json.dumps(metrics, indent=2).encode()))
+    write_json(folder / "metrics.json", metrics)
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
     axes.plot([x for x, _ in curve], [y for _, y in curve])

@@ -53,7 +53,8 @@ class BackwardCheck:
             warnings.warn(
                 "the closure called backward(), which zogx does not need: that costs a backward"
                 " pass for each member, and memory for the gradients. Only return the loss. In"
-                " Lightning, set automatic_optimization = False and call step(closure) yourself.",
+                " Lightning, add zogx.integrations.lightning.ForwardOnly to the module's bases, or"
+                " set automatic_optimization = False and call step(closure) yourself.",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from zogx.integrations._evaluation import in_eval_mode
 from zogx.optim import Population
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class Rollouts:
             return [(population.seed + k * count + j) % 2**32 for k in pairs for j in range(count)]
 
         outcomes: list[Outcome] = []
-        with self._in_eval_mode():
+        with in_eval_mode(self._actor):
             if local and self._verified(population):
                 with population.members(local.start, local.stop, rows=count):
                     outcomes = self._play(seeds(local))
@@ -138,7 +138,10 @@ class Rollouts:
         """
         seeds = range(_HELD_OUT_SEED, _HELD_OUT_SEED + _count("episodes", episodes))
         device = self._like().device
-        with self._in_eval_mode(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with (
+            in_eval_mode(self._actor),
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+        ):
             torch.default_generator.manual_seed(0)  # for a policy that samples
             if device.type == "cuda":
                 torch.cuda.default_generators[device.index].manual_seed(0)
@@ -149,7 +152,7 @@ class Rollouts:
         from zogx.integrations._episodes import shift_and_scale
 
         like = self._like()
-        with self._in_eval_mode():
+        with in_eval_mode(self._actor):
             self._actor(self._probe(1))  # which shows whether it is recurrent
             self._actor.begin()
         numbers = shift_and_scale(self._statistics())
@@ -221,14 +224,3 @@ class Rollouts:
                 message = f"the members play one at a time, which is slower, because {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
         return self._suits_members
-
-    @contextlib.contextmanager
-    def _in_eval_mode(self) -> Iterator[None]:
-        flags = {module: module.training for module in self._actor.modules()}
-        try:
-            self._actor.eval()
-            with torch.no_grad():
-                yield
-        finally:
-            for module, training in flags.items():
-                module.training = training

@@ -1,0 +1,176 @@
+"""`zogx finetune`, on tiny models."""
+
+import json
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.helpers import assert_bits, torchrun
+from tests.tiny import transformers
+from zogx._cli.finetune import progress
+from zogx._cli.main import main
+
+pytest.importorskip("datasets")
+load = transformers.AutoModelForCausalLM.from_pretrained
+GIVEN = "--lr", 1e-3, "--sigma", 1e-2
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return tiny.folder(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def data(tmp_path):
+    rows = ({"prompt": f"{i}:", "completion": "aaa"} for i in range(40))
+    (path := tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+def finetune(model, out, *arguments):
+    return main(
+        ["finetune", *map(str, ["--device", "cpu", "--model", model, "--out", out, *arguments])]
+    )
+
+
+def metrics(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def weights(folder):
+    return list(load(folder).parameters())
+
+
+@pytest.mark.parametrize("options", [[], ["--bf16"], ["--lora", 2]])
+def test_with_no_settings_it_learns_and_saves_what_it_reports(base, data, tmp_path, options):
+    import peft
+
+    out = tmp_path / "out"
+    assert finetune(base, out, "--data", data, "--steps", 40, *options) == 0
+    found = metrics(out)
+    assert found["after"]["loss"] < found["before"]["loss"] - 0.3 and (out / "curve.png").exists()
+    kinds = 14 if "--lora" in options else 12
+    assert found["evaluations"] == 2 * 40 + 3 * kinds + 29
+    assert len(list(out.glob("checkpoint-*"))) == 1
+    reader = peft.AutoPeftModelForCausalLM.from_pretrained if "--lora" in options else load
+    model, tokenizer = (
+        reader(out / "model"),
+        transformers.AutoTokenizer.from_pretrained(out / "model"),
+    )
+    ids = torch.tensor([tokenizer.encode(f"{i}:aaa</s>") for i in range(10, 40)])
+    loss = model(ids, labels=ids.masked_fill(torch.arange(7) < 3, -100)).loss
+    assert loss.item() == pytest.approx(found["after"]["loss"], abs=0.25)  # on other prompts
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bert"])
+def test_labels_are_learnt_on_causal_and_masked_models(tmp_path, kind):
+    rows = (f"{i}{'xxxx' if i % 2 else 'oooo'},{i % 2}" for i in range(200))
+    (tmp_path / "data.csv").write_text("\n".join(["Sentence,Y", *rows]))
+    options = "--data", tmp_path / "data.csv", "--label-column", "y", "--labels", "no,yes"
+    model = tiny.folder(tmp_path / kind, kind)
+    assert finetune(model, tmp_path / "out", *options, "--template", "{text}", "--steps", 150) == 0
+    found = metrics(tmp_path / "out")
+    assert found["after"]["accuracy"] >= 0.9 > found["before"]["accuracy"]
+
+
+def test_a_stopped_run_resumes_to_the_same_bits(base, data, tmp_path, monkeypatch, capsys):
+    def stopped(self, point, *savable, add=progress.Progress.add):
+        add(self, point, *savable)
+        if point["step"] == 10:
+            raise KeyboardInterrupt
+
+    whole, parts, options = tmp_path / "whole", tmp_path / "parts", ("--data", data, "--steps", 15)
+    assert finetune(base, whole, *options) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(progress.Progress, "add", stopped)
+        assert finetune(base, parts, *options) == 130
+    assert "add --resume" in capsys.readouterr().err
+    (parts / "checkpoint-10").mkdir()  # as if it was killed while it wrote one
+    (parts / "checkpoint-10/trainer_state.json").write_text("{")
+    assert finetune(base, parts, "--resume") == 0
+    assert metrics(parts) == metrics(whole)
+    assert_bits(weights(parts / "checkpoint-15"), weights(whole / "checkpoint-15"))
+
+
+def test_a_resume_may_go_on_for_longer_and_refuses_other_changes(base, data, tmp_path, capsys):
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    assert finetune(base, whole, "--data", data, "--steps", 10, *GIVEN) == 0
+    assert finetune(base, parts, "--data", data, "--steps", 5, *GIVEN) == 0
+    (other := tmp_path / "other.jsonl").write_text(data.read_text().replace("aaa", "b"))
+    for options, message in (
+        (["--data", data], "holds a run already"),
+        (["--resume", "--lr", 1e-6], "--lr is 1e-06, but this run began with 0.001"),
+        (["--resume", "--data", other], "the data has changed"),
+        (["--resume", "--steps", 4], "has taken 5 already"),
+    ):
+        assert finetune(base, parts, *options) == 1 and message in capsys.readouterr().err
+    assert finetune(base, parts, "--resume", "--steps", 10) == 0
+    assert_bits(weights(parts / "model"), weights(whole / "model"))
+    assert finetune(base, parts, "--resume") == 0 and metrics(parts) == metrics(whole)
+    record = json.loads((parts / "run.json").read_text())
+    for text, message in (
+        ("[", "is damaged"),
+        (json.dumps(record | {"format": 2}), "newer release"),
+    ):
+        (parts / "run.json").write_text(text)
+        assert finetune(base, parts, "--resume") == 1 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("rate", [1, 1e30])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_run_that_diverges_says_so_and_keeps_the_best_model(base, data, tmp_path, capsys, rate):
+    assert finetune(base, tmp_path / "out", "--data", data, "--steps", 50, "--lr", rate) == 1
+    assert "the run diverged" in capsys.readouterr().err
+    found = metrics(tmp_path / "out")
+    assert found["after"] == found["before"] and found["evaluations"] < 100
+    assert_bits(weights(tmp_path / "out/model"), weights(base))
+
+
+def test_a_reward_of_ones_own_rises(base, data, tmp_path):
+    (tmp_path / "score.py").write_text(
+        "def plain(prompts, completions, completion):\n"
+        "    assert set(completion) == {'aaa'}\n"
+        "    return [sum(c.isascii() and c.isprintable() for c in t) for t in completions]\n"
+    )
+    options = "--reward", f"{tmp_path}/score.py:plain", "--max-new-tokens", 3, "--steps", 30
+    assert finetune(base, tmp_path / "out", "--data", data, *options) == 0
+    found = metrics(tmp_path / "out")
+    assert found["after"]["reward"] > found["before"]["reward"]
+    assert found["evaluations"] == 32 * 30 + 3 * 12 + 29
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_built_in_task_needs_no_data(base, tmp_path):
+    assert finetune(base, tmp_path, "--reward", "--steps", 1) == 0
+    assert 0 <= metrics(tmp_path)["after"]["reward"] <= 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--sigma", 0.1], "--sigma needs --lr"),
+        (["--reward"], "needs a FILE.py:FUNCTION"),
+        (["--reward", "none.py:f"], "give a file that exists"),
+        (["--max-length", 999], "the model takes 8 to 256"),
+        (["--labels", "a,b"], "needs a text and a label"),
+        (["--text-column", "body"], "none is 'body'"),
+        (["--template", "{txet}"], "has to name some of them"),
+        (["--eval-data", "none.csv"], "there is no file none.csv"),
+        (["--resume"], "there is no run in"),
+        (["--seed", -1], "--seed is -1"),
+    ],
+)
+def test_mistakes_are_named_and_nothing_is_written(base, data, tmp_path, capsys, options, message):
+    assert finetune(base, tmp_path / "out", "--data", data, *options) == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_under_torchrun(base, data, tmp_path):
+    options = "finetune", "--device", "cpu", "--model", base, "--data", data, "--steps", 5
+    result = torchrun(2, "-m", "zogx", *options, "--batch", 2, "--out", tmp_path / "two")
+    assert result.stdout.count("held out, step 5") == 1
+    assert finetune(base, tmp_path / "one", "--data", data, "--steps", 1) == 0
+    one, two = metrics(tmp_path / "one"), metrics(tmp_path / "two")
+    assert two["before"] == pytest.approx(one["before"])
+    assert two["after"]["loss"] < two["before"]["loss"]

@@ -1,0 +1,280 @@
+"""Against the real transformers, PEFT and accelerate. Run as a program, it is one rank of two."""
+
+import copy
+import sys
+
+import pytest
+import torch
+
+import zogx
+from tests import tiny
+from tests.helpers import assert_bits, python, snapshot, torchrun
+from tests.tiny import transformers
+
+pytest.importorskip("accelerate")
+from zogx.integrations.transformers import RewardTrainer, Trainer
+
+TOKENS = torch.randint(3, 259, (32, 10), generator=torch.Generator().manual_seed(0))
+LABELS = TOKENS.masked_fill(torch.arange(10) <= torch.arange(32)[:, None] % 7, -100)
+ROWS = [{"input_ids": tokens, "labels": labels} for tokens, labels in zip(TOKENS, LABELS)]
+
+
+class InOrder(Trainer):
+    def _get_train_sampler(self, *_):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+def arguments(folder, batch=8, **more):
+    quiet = {"report_to": "none", "disable_tqdm": True, "save_strategy": "no", "use_cpu": True}
+    usual = {"max_steps": 4, "learning_rate": 1e-3, "per_device_train_batch_size": batch}
+    return transformers.TrainingArguments(str(folder), **quiet | usual | more)
+
+
+def trained(model, args, zogx_args=None, kind=InOrder, resume=None, **more):
+    trainer = kind(model, args, train_dataset=ROWS, zogx_args=zogx_args, **more)
+    trainer.train(resume)
+    assert all(param.grad is None for param in model.parameters())
+    return [param.detach() for param in model.parameters() if param.requires_grad]
+
+
+def with_lora(model):
+    import peft
+
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, lora_dropout=0.5, task_type="CAUSAL_LM"))
+
+
+def assert_same_move(found, expected, start, tolerance=1e-2):
+    """Up to the rounding of losses in fp32, whose differences are a thousandth of their size."""
+    found, expected, start = map(zogx.flatten, (found, expected, start))
+    assert (found - expected).norm() < tolerance * (expected - start).norm()
+
+
+@pytest.mark.parametrize("memory", ["inference", "copy"])
+def test_the_weights_are_a_plain_loops(tmp_path, memory):
+    keywords = {"sigma": 1e-2, "num_samples": 2, "momentum": 0.5, "memory": memory}
+    found = trained(tiny.model("gpt2"), arguments(tmp_path), keywords)
+    model = tiny.model("gpt2").eval()
+    optimizer = zogx.optim.SGD(model.parameters(), 1e-3, seed=42, **keywords)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (4 - step) / 4)
+    for x, y in zip(TOKENS.split(8), LABELS.split(8)):
+        items = (y[:, 1:] != -100).sum()
+        optimizer.step(lambda x=x, y=y, n=items: model(x, labels=y, num_items_in_batch=n).loss)
+        schedule.step()
+    assert_bits(found, list(model.parameters()))
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("keywords", [{"sigma": 1e-2}, {}], ids=["given", "calibrated"])
+def test_four_micro_batches_are_one_batch(tmp_path, keywords, smoothing):
+    whole, parts = (
+        trained(
+            tiny.model(),
+            arguments(
+                tmp_path, 8 // n, gradient_accumulation_steps=n, label_smoothing_factor=smoothing
+            ),
+            keywords,
+        )
+        for n in (1, 4)
+    )
+    assert_same_move(parts, whole, list(tiny.model().parameters()))
+
+
+def test_a_model_that_gives_plain_means_accumulates_and_its_statistics_stay(tmp_path):
+    class Plain(torch.nn.Sequential):
+        def forward(self, input_ids, labels):
+            return {"loss": super().forward(input_ids / 100).square().mean()}
+
+    model = Plain(torch.nn.Linear(10, 4), torch.nn.BatchNorm1d(4))
+    models = [copy.deepcopy(model) for _ in range(2)]
+    whole, parts = (
+        trained(own, arguments(tmp_path, 8 // n, gradient_accumulation_steps=n), {"sigma": 0.1})
+        for own, n in zip(models, (1, 4))
+    )
+    assert_same_move(parts, whole, list(model.parameters()))
+    assert models[1][1].num_batches_tracked == 0 and models[1].training
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("keywords", [{"sigma": 1e-2, "momentum": 0.5}, {}])
+def test_a_resume_is_exact_and_does_not_calibrate_again(tmp_path, capsys, keywords, lora):
+    options = {"max_steps": 7, "save_strategy": "steps", "save_steps": 3, "weight_decay": 0.1}
+    results = []
+    for resume in (None, str(tmp_path / "checkpoint-3")):
+        model = with_lora(tiny.model()) if lora else tiny.model()
+        results.append(trained(model, arguments(tmp_path, **options), keywords, Trainer, resume))
+        assert ("zogx chose these rates" in capsys.readouterr().out) == (not (keywords or resume))
+    assert_bits(*results)
+
+
+def test_with_no_settings_it_learns_evaluates_and_calls_back(tmp_path):
+    class Rates(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, optimizer, **_):
+            rates.append(optimizer.param_groups[-1]["lr"])
+
+    rates, rows = [], [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 8
+    args = arguments(tmp_path, max_steps=60, eval_strategy="steps", eval_steps=60, logging_steps=60)
+    trainer = Trainer(tiny.model(), args, train_dataset=rows, eval_dataset=rows, callbacks=[Rates])
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    logs = {name: value for entry in trainer.state.log_history for name, value in entry.items()}
+    assert logs["eval_loss"] < logs["loss"] < before and "grad_norm" not in logs
+    assert rates[29] == pytest.approx(rates[0] * 30 / 59) and rates[-1] == 0
+
+
+def test_an_optimizer_of_ones_own(tmp_path):
+    model = tiny.model()
+    before, optimizer = (
+        snapshot(model.parameters()),
+        zogx.optim.Adam(model.parameters(), 0.01, sigma=0.01),
+    )
+    after = trained(model, arguments(tmp_path, max_steps=1), optimizers=(optimizer, None))
+    assert (after[0] - before[0]).abs().median() == pytest.approx(0.01, rel=1e-3)
+
+
+def by_torchao(folder):
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    return {"quantization_config": transformers.TorchAoConfig(Int8WeightOnlyConfig())}
+
+
+def by_bitsandbytes(folder):
+    pytest.importorskip("bitsandbytes")
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    return {"quantization_config": config, "device_map": "cpu"}
+
+
+def by_offloading(folder):
+    places = {"model.layers.0": "disk", "model.layers.1": "cpu", "lm_head": "cpu"}
+    places |= {f"model.{name}": "cpu" for name in ("embed_tokens", "norm", "rotary_emb")}
+    return {"device_map": places, "offload_folder": folder / "offloaded"}
+
+
+@pytest.mark.parametrize("how", [by_torchao, by_bitsandbytes, by_offloading])
+def test_lora_trains_on_a_base_that_is_not_plain(tmp_path, how):
+    base, rows = tiny.folder(tmp_path / "base"), [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 8
+    losses = []
+    for resume in (None, str(tmp_path / "checkpoint-30")):
+        model = transformers.AutoModelForCausalLM.from_pretrained(base, **how(tmp_path))
+        args = arguments(tmp_path, max_steps=40, save_strategy="steps", save_steps=30)
+        trainer = Trainer(model := with_lora(model), args, train_dataset=rows)
+        before = trainer.evaluate(rows)["eval_loss"]
+        trainer.train(resume)
+        losses.append(trainer.evaluate(rows)["eval_loss"])
+        assert all(param.grad is None for param in model.parameters())
+    assert losses[0] == losses[1] < before - 0.2
+
+
+@pytest.mark.parametrize(
+    ("settings", "keywords", "message"),
+    [
+        ({"deepspeed": "ds.json"}, {}, "deepspeed='ds.json' does not work"),
+        ({"fp16": True}, {}, "fp16=True .* use bf16"),
+        ({"neftune_noise_alpha": 5}, {}, "neftune_noise_alpha=5"),
+        ({"optim": "adafactor"}, {}, "optim='adafactor' would have no effect"),
+        ({}, {"zogx_args": {"lr": 1e-3}}, "lr comes from the TrainingArguments"),
+        ({}, {"zogx_args": {"shaping": "rank"}}, "shaping='rank'; give a sigma"),
+        ({}, {"zogx_args": {"sigmma": 1}}, "sigmma"),
+        ({}, {"zogx_args": {"method": "central"}}, "method is 'central'"),
+        ({}, {"optimizers": (torch.optim.SGD([torch.ones(1)]), None)}, "one of zogx.optim"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name_before_training(tmp_path, settings, keywords, message):
+    vars(args := arguments(tmp_path)).update(settings)
+    with pytest.raises((ValueError, TypeError), match=message):
+        Trainer(tiny.model(), args, train_dataset=ROWS, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("name", "extra"), [("transformers", "finetune"), ("lightning", "lightning")]
+)
+def test_a_missing_library_names_its_extra(name, extra):
+    code = f"import sys; sys.modules['{name}'] = None; import zogx.integrations.{name}"
+    assert f"pip install 'zogx[{extra}]'" in python("-c", code, check=False).stderr
+
+
+PROMPTS = [{"prompt": text, "wanted": "e"} for text in ("a", "the cat", "so", "it was")]
+
+
+def high_bytes(prompts, completions, wanted):
+    assert len(prompts) == len(completions) == len(wanted)
+    return [sum(map(ord, text)) % 7 for text in completions]
+
+
+def rewarded(folder, model, rewards=high_bytes, rows=PROMPTS, steps=2, **more):
+    more = {"processing_class": tiny.tokenizer(chat=True), "max_new_tokens": 3} | more
+    args = arguments(folder, len(rows), max_steps=steps, lr_scheduler_type="constant")
+    return RewardTrainer(model, args, reward_funcs=rewards, train_dataset=rows, **more)
+
+
+def test_rewards_give_the_weights_of_one_member_and_one_prompt_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setitem(zogx.integrations._reward_trainer._SEQUENCES_AT_ONCE, "cpu", 12)
+    keywords, tokenizer = {"sigma": 0.02, "num_samples": 4}, tiny.tokenizer()
+    found, model = (tiny.model(dtype=torch.float64).eval() for _ in range(2))
+    rewarded(
+        tmp_path,
+        found,
+        [high_bytes, lambda prompts, **_: [None] * len(prompts)],
+        zogx_args=keywords,
+    ).train()
+    options = {"seed": 42, "low_rank": 1, "shaping": "std", "maximize": True}
+    optimizer = zogx.optim.SGD(model.parameters(), 1e-3, **keywords, **options)
+
+    def reward():
+        texts = []
+        for row in PROMPTS:
+            ids = torch.tensor([tokenizer.encode(row["prompt"])])
+            answer = model.generate(ids, max_new_tokens=3)[0, ids.shape[1] :]
+            texts.append(tokenizer.decode(answer, skip_special_tokens=True))
+        return sum(high_bytes(texts, texts, texts)) / 4
+
+    for _ in range(2):
+        optimizer.step(reward)
+    start = list(tiny.model(dtype=torch.float64).parameters())
+    assert_same_move(list(found.parameters()), list(model.parameters()), start, 1e-9)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_with_no_settings_the_reward_rises(tmp_path, kind):
+    def letters(completions, **_):
+        return [
+            sum(c.isascii() and c.isprintable() for c in turns[0]["content"])
+            for turns in completions
+        ]
+
+    rows = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in PROMPTS]
+    trainer = rewarded(tmp_path, tiny.model(kind), letters, rows, 40)
+    before = trainer.evaluate(rows)["eval_reward"]
+    trainer.train()
+    assert trainer.evaluate(rows)["eval_reward"] >= before + 0.75
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rewards": "a/model"}, "pass a function"),
+        ({"rewards": lambda **_: [1.0]}, r"returned \[1.0\] for 128 completions"),
+        ({"rows": [{"question": "a"}]}, r"columns \['question'\] has no 'prompt'"),
+        ({"max_new_tokens": 0}, "max_new_tokens is 0"),
+    ],
+)
+def test_bad_rewards_and_prompts_are_named(tmp_path, change, message):
+    before = snapshot((model := tiny.model()).parameters())
+    with pytest.raises((ValueError, TypeError), match=message):
+        rewarded(tmp_path, model, **change).train()
+    assert_bits(list(model.parameters()), before)
+
+
+def test_two_ranks_agree_with_each_other_and_with_one_process(tmp_path):
+    torchrun(2, "-m", __name__, tmp_path)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert_bits(first, second)
+    alone = trained(tiny.model(), arguments(tmp_path))
+    assert_same_move(first, alone, list(tiny.model().parameters()))
+
+
+if __name__ == "__main__":
+    args, model = arguments(sys.argv[1], 4, ddp_backend="gloo"), tiny.model()
+    model.lm_head.weight.detach().add_(args.process_index)  # rank 0's weights count
+    torch.save(trained(model, args), f"{sys.argv[1]}/{args.process_index}.pt")
+    torch.distributed.destroy_process_group()

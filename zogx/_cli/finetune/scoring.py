@@ -1,0 +1,88 @@
+"""A language model's loss, from the logits of the scored positions alone."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from zogx._cli.finetune.encoding import UNSCORED, Choices, collate
+
+_LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 27}
+
+
+class Scorer:
+    """`model` is transformers' own. PEFT's adapters are inside of it."""
+
+    def __init__(self, model: Any, choices: Choices | None = None) -> None:
+        self._model, self._choices, self._head = model, choices, model.get_output_embeddings()
+        takes_cache = "use_cache" in inspect.signature(model.forward).parameters
+        self._options = {"use_cache": False} if takes_cache else {}
+        # Some models scale or cap what the head gives. Those get all scored positions at once.
+        probe = collate([torch.tensor([[0, 0], [0, 0]])])
+        with torch.no_grad():
+            logits, hidden = self._forward(self._on_device(probe), None)
+            self._is_plain = torch.equal(logits.float(), self._head(hidden).float())
+        self._chunk = max(_LOGITS_AT_ONCE[logits.device.type] // logits.shape[1], 1)
+
+    def _on_device(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: value.to(self._model.device) for name, value in batch.items()}
+
+    def _forward(self, batch: Mapping[str, Tensor], count: int | None) -> tuple[Tensor, Tensor]:
+        """The logits of the first `count` scored positions, and the head's input for all."""
+        found = []
+
+        def select(_: Any, args: tuple[Tensor, ...]) -> Tensor:
+            found.append(args[0][batch["targets"] != UNSCORED])
+            return found[0][None, :count]
+
+        with self._head.register_forward_pre_hook(select):
+            inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+            logits = self._model(**inputs, **self._options).logits
+        return logits[0], found[0]
+
+    def tokens(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """For each scored position, its loss, and whether the target is the likeliest token."""
+        batch = self._on_device(batch)
+        targets = batch["targets"][batch["targets"] != UNSCORED]
+        size = self._chunk if self._is_plain else len(targets)
+        logits, hidden = self._forward(batch, size)
+        parts = []
+        for start in range(0, len(targets), size):
+            part = slice(start, start + size)
+            parts.append(self._judge(self._head(hidden[part]) if start else logits, targets[part]))
+        losses, right = map(torch.cat, zip(*parts))
+        return losses, right
+
+    def _judge(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        if not self._choices:  # as the likeliest token would take another pass over the logits
+            losses = F.cross_entropy(logits.float(), targets, reduction="none")
+            return losses, torch.zeros_like(targets, dtype=torch.bool)
+        logits = self._choices.among_rivals(logits, targets).float()
+        return F.cross_entropy(logits, targets, reduction="none"), logits.argmax(1) == targets
+
+    def loss(self, batch: Mapping[str, Tensor]) -> Tensor:
+        return self.tokens(batch)[0].double().mean()
+
+    @torch.no_grad()
+    def evaluate(self, rows: Sequence[Tensor], size: int) -> dict[str, float]:
+        """The mean loss of a token, and for labels the accuracy. Processes share the work."""
+        rows = sorted(rows, key=lambda row: row.shape[1])
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        sums = torch.zeros(3, dtype=torch.float64, device=self._model.device)
+        for start in range(rank * size, len(rows), ranks * size):
+            losses, right = self.tokens(batch := collate(rows[start : start + size]))
+            owners = (batch["targets"] != UNSCORED).nonzero()[:, 0]
+            wrong = len(owners[~right.cpu()].unique())
+            sums += sums.new_tensor([losses.double().sum(), len(losses), wrong])
+        if ranks > 1:
+            dist.all_reduce(sums)
+        total, count, wrong = sums.tolist()
+        return {"loss": total / count} | (
+            {"accuracy": 1 - wrong / len(rows)} if self._choices else {}
+        )

@@ -1,0 +1,106 @@
+"""The options of `zogx finetune`, of which a resumed run keeps its own."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from zogx._cli.finetune.rewards import BUILT_IN
+from zogx._cli.runs import UsageError
+
+_MAY_CHANGE = "steps", "data", "eval_data"  # the files may move, as their rows are compared
+
+
+@dataclasses.dataclass
+class Settings:
+    model: str = "distilbert/distilgpt2"
+    data: str | None = None
+    eval_data: str | None = None
+    steps: int = 500
+    batch: int = 16
+    lora: int | None = None
+    bf16: bool = False
+    text_column: str | None = None
+    label_column: str | None = None
+    template: str | None = None
+    labels: str | None = None
+    max_length: int | None = None
+    reward: str | None = None
+    max_new_tokens: int | None = None
+    lr: float | None = None
+    sigma: float | None = None
+    seed: int = 0
+
+
+def _above_zero(kind: type) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"is {text}; it must be finite and above 0")
+        return value
+
+    return number
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    add, count, real = parser.add_argument, _above_zero(int), _above_zero(float)
+    add("--model", help=f"a name on the hub or a folder; {Settings.model} by default")
+    add("--data", help="a JSON, JSON Lines, CSV, TSV or Parquet file, or NAME[:CONFIG] on the hub")
+    add("--eval-data", help="by default a tenth of --data, and at most 200 rows, is held out")
+    add("--steps", type=count, help="500 by default, and 100 with --reward")
+    add("--batch", type=count, help="rows in a step on each process; 16, and 8 with --reward")
+    add("--lora", type=count, metavar="RANK", help="train adapters only")
+    add("--bf16", action="store_true", default=None, help="half the memory, and a noisier loss")
+    add("--text-column")
+    add("--label-column")
+    add("--template", help="makes the prompt from the columns, as in '{text} It was'")
+    add("--labels", help="the words for the label column's sorted values, as in terrible,great")
+    add("--max-length", type=count, help="in tokens; 1,024 by default, or the model's limit")
+    add(
+        "--reward",
+        nargs="?",
+        const=BUILT_IN,
+        metavar="FILE.py:FUNCTION",
+        help="raise this reward for the model's completions; alone, it runs a built-in task",
+    )
+    add("--max-new-tokens", type=count, help="the longest completion for --reward; 64 by default")
+    add("--lr", type=real, help="a constant rate, in place of calibration")
+    add("--sigma", type=real, help="with --lr; 0.001 by default")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def chosen(options: argparse.Namespace, saved: Mapping[str, Any] | None) -> Settings:
+    names = [field.name for field in dataclasses.fields(Settings)]
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    if "template" in given:  # a shell passes \n as two characters
+        given["template"] = given["template"].replace("\\n", "\n")
+    for name, value in given.items():
+        if saved and name not in _MAY_CHANGE and value != saved[name]:
+            raise UsageError(
+                f"{_flag(name)} is {value}, but this run began with {saved[name]}; leave it out,"
+                " or start a new run with another --out"
+            )
+    defaults = {"steps": 100, "batch": 8} if "reward" in given else {}
+    settings = Settings(**{**defaults, **(saved or {}), **given})
+    _check(settings)
+    return settings
+
+
+def _check(settings: Settings) -> None:
+    if not settings.data and settings.reward != BUILT_IN:
+        raise UsageError("give --data; or --reward with no value, for a built-in task")
+    if settings.data and settings.reward == BUILT_IN:
+        raise UsageError("--reward needs a FILE.py:FUNCTION for your --data")
+    if not 0 <= settings.seed < 2**32:
+        raise UsageError(f"--seed is {settings.seed}; it must be at least 0 and below 2**32")
+    for name, needed in (("sigma", "lr"), ("max_new_tokens", "reward")):
+        if getattr(settings, name) and not getattr(settings, needed):
+            raise UsageError(f"{_flag(name)} needs {_flag(needed)} too")
+    for name in ("labels", "label_column"):
+        if getattr(settings, name) and settings.reward:
+            raise UsageError(f"{_flag(name)} has no effect with --reward; leave it out")

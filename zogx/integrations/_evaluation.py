@@ -1,0 +1,35 @@
+"""How the integrations run a model: as for inference, and one micro-batch at a time."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from zogx.optim import Population
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Without gradients. In training mode, BatchNorm's statistics would move with each member."""
+    flags = {module: module.training for module in model.modules()}
+    try:
+        if any(flags.values()):
+            model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in flags.items():
+            if module.training != training:
+                module.training = training
+
+
+def losses_of(population: Population, loss: Callable[[], Tensor]) -> Tensor:
+    """In fp64, so that a sum over micro-batches does not round the members' differences away."""
+    found = []
+    for i in population.local:
+        with population.member(i):
+            found.append(loss().to(torch.float64, copy=True).reshape(()))
+    return torch.stack(found)

@@ -1,0 +1,231 @@
+"""transformers' training loop, with each backward pass replaced by the members' losses."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
+
+import zogx
+from zogx.integrations import _adapters
+from zogx.integrations._evaluation import in_eval_mode, losses_of
+
+Groups = list[dict[str, Any]]
+
+
+class _Telling(AcceleratedOptimizer):
+    """The loop calls `step()` with no closure, once it has been through the micro-batches."""
+
+    losses: Any = 0
+
+    def step(self, closure: None = None) -> None:
+        losses, self.losses = self.losses, 0
+        self.optimizer.tell(losses)
+
+
+def _refuse_what_cannot_work(args: Any) -> None:
+    optim = getattr(args.optim, "value", args.optim)
+    reasons = {
+        "deepspeed": "it is built around the backward pass",
+        "fsdp": "zogx does not take sharded parameters",
+        "fp16": "it scales gradients, so use bf16, or load the model in float16",
+        "neftune_noise_alpha": "members run in eval() mode, where it does nothing",
+    }
+    for name, reason in reasons.items():
+        if value := getattr(args, name, None):
+            raise ValueError(f"{name}={value!r} does not work without gradients: {reason}")
+    if optim not in ("adamw_torch", "adamw_torch_fused", "sgd"):
+        raise ValueError(
+            f"optim={optim!r} would have no effect, as zogx.optim.SGD is used; omit it"
+        )
+
+
+class Trainer(transformers.Trainer):
+    """transformers' ``Trainer``, with forward passes only.
+
+    Each micro-batch is evaluated for each member, in ``eval()`` mode. Schedules, evaluation,
+    callbacks, PEFT, ``torchrun`` and checkpoints work as they always do.
+
+    Args:
+        zogx_args: Keywords of :class:`zogx.optim.SGD`. ``memory`` is ``"inference"`` by default,
+            and ``seed`` is ``args.seed``. With a ``sigma``, the rate is ``args.learning_rate``.
+            Without one, :func:`zogx.calibrate` chooses both on the first batch. For another of
+            zogx's optimizers, pass ``optimizers=(optimizer, None)`` instead.
+
+    Example:
+        >>> import transformers
+        >>> from zogx.integrations.transformers import Trainer
+        >>> config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1)
+        >>> rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 8
+        >>> args = transformers.TrainingArguments("out", max_steps=3, use_cpu=True)
+        >>> model = transformers.GPT2LMHeadModel(config)
+        >>> trainer = Trainer(model, args, train_dataset=rows)
+        >>> trainer.train().global_step  # doctest: +ELLIPSIS
+        zogx chose these rates ...
+        3
+    """
+
+    _DEFAULTS: Mapping[str, Any] = {"memory": "inference"}
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        args: Any = None,
+        *others: Any,
+        zogx_args: Mapping[str, Any] | None = None,
+        **keywords: Any,
+    ) -> None:
+        args = args or transformers.TrainingArguments("tmp_trainer")
+        _refuse_what_cannot_work(args)
+        super().__init__(model, args, *others, **keywords)
+        self._keywords = {"seed": args.seed, **self._DEFAULTS, **(zogx_args or {})}
+        self._checkpoint: Any = None
+        self._check(bool(zogx_args))
+        _adapters.bring_to(self.args.device, self.model)
+        # DDP would keep a buffer for each gradient. In this mode accelerate leaves it out.
+        prepare = self.accelerator.prepare_model
+        self.accelerator.prepare_model = functools.partial(prepare, evaluation_mode=True)
+
+    def _check(self, has_keywords: bool) -> None:
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.accelerator.scaler:
+            raise ValueError("accelerate is set up for DeepSpeed, FSDP or fp16; turn that off")
+        if self.args.n_gpu > 1:
+            raise ValueError(
+                f"one process would spread each batch over {self.args.n_gpu} GPUs; launch with"
+                " torchrun, or pick one with CUDA_VISIBLE_DEVICES"
+            )
+        given = self.optimizer or self.optimizer_cls_and_kwargs
+        if given and (has_keywords or not isinstance(given, zogx.optim.Optimizer)):
+            raise TypeError("pass either zogx_args, or one of zogx.optim in `optimizers`")
+        if own := sorted({"lr", "weight_decay", "process_group", "parallel"} & set(self._keywords)):
+            raise TypeError(f"{own[0]} comes from the TrainingArguments; take it out of zogx_args")
+        zogx.optim.SGD([torch.ones(1)], 0, **{"sigma": 1, **self._keywords, "log": None})  # checks
+        if "sigma" not in self._keywords:
+            for name in ("shaping", "momentum"):
+                if (
+                    self._keywords.get(name) != self._DEFAULTS.get(name)
+                    and self._keywords[name] != 0
+                ):
+                    raise ValueError(
+                        f"calibration does not allow for {name}={self._keywords[name]!r}; give a"
+                        " sigma in zogx_args too, and a learning_rate"
+                    )
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._checkpoint = resume_from_checkpoint
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def create_optimizer(self, model: nn.Module | None = None) -> Any:
+        if self.optimizer is None:
+            self.optimizer = self._new_optimizer()
+        if isinstance(self.optimizer, zogx.optim.Optimizer):
+            self.optimizer = self._telling = _Telling(self.optimizer, device_placement=False)
+        self._telling.losses = 0
+        return self.optimizer
+
+    def _new_optimizer(self) -> zogx.optim.SGD:
+        _adapters.bring_to(self.args.device, self.model)  # a resume offloads them again
+        keywords = dict(self._keywords)
+        if self.args.world_size > 1:
+            keywords |= {"process_group": dist.group.WORLD, "parallel": "data"}
+            for param in self.model.parameters():  # as DDP does
+                if param.requires_grad:
+                    dist.broadcast(param.detach(), 0)
+        if "sigma" in keywords:
+            groups: Groups = [{"params": list(self.model.parameters())}]
+        else:
+            groups, keywords["sigma"] = self._saved_groups() or self._calibrated_groups(), 1.0
+        return zogx.optim.SGD(self._with_decay(groups), self.args.learning_rate, **keywords)
+
+    def _with_decay(self, groups: Groups) -> Groups:
+        """Biases and norms have none, as in transformers."""
+        if not self.args.weight_decay:
+            return groups
+        names = {param: name for name, param in self.model.named_parameters()}
+        decayed, parts = set(self.get_decay_parameter_names(self.model)), []
+        for group in groups:
+            for decay in (self.args.weight_decay, 0.0):
+                if params := [p for p in group["params"] if (names[p] in decayed) == bool(decay)]:
+                    own = {"params": params, "names": [names[p] for p in params]}
+                    parts.append({**group, **own, "weight_decay": decay})
+        return parts
+
+    def _saved_groups(self) -> Groups:
+        """Those of the checkpoint, whose rates the loop is about to load."""
+        folder = self._checkpoint
+        if folder is True:
+            folder = transformers.trainer_utils.get_last_checkpoint(self.args.output_dir)
+        if not folder or not (path := Path(folder, "optimizer.pt")).exists():
+            return []
+        saved = torch.load(path, map_location="cpu", weights_only=True)["param_groups"]
+        params = dict(self.model.named_parameters())
+        if not all("names" in group and params.keys() >= set(group["names"]) for group in saved):
+            raise ValueError(f"{folder} is not from a calibrated run of this model; give its sigma")
+        return [{"params": [params[name] for name in group["names"]]} for group in saved]
+
+    def _calibrated_groups(self) -> Groups:
+        batches = iter(self.get_train_dataloader())
+        first = self.get_batch_samples(
+            batches, self.args.gradient_accumulation_steps, self.args.device
+        )
+        with in_eval_mode(self.model), self.accelerator.autocast():
+            groups = self._calibrate(*first)
+        if self.is_world_process_zero():
+            print("zogx chose these rates for", self.state.max_steps, "steps:")
+            for group in groups:
+                print(f"  lr {group['lr']:.1e}  sigma {group['sigma']:.1e}  {group['kind']}")
+        return groups
+
+    def _calibrate(self, batches: list[Any], items: Any) -> Groups:
+        losses = [self._loss(self.model, inputs, items, len(batches)) for inputs in batches]
+        shared = {k: v for k, v in self._keywords.items() if k in ("num_samples", "method")}
+        return self._calibrate_on(lambda: sum(loss().double() for loss in losses), **shared)
+
+    def _calibrate_on(self, loss: Callable[[], Any], **keywords: Any) -> Groups:
+        def closure() -> Tensor:
+            return self.accelerator.reduce(loss(), "mean")
+
+        steps, seed = self.state.max_steps, self.args.seed
+        return zogx.calibrate(self.model, closure, steps=steps, seed=seed, **keywords)
+
+    def _loss(self, model: nn.Module, inputs: Any, items: Any, parts: int) -> Callable[[], Tensor]:
+        """One micro-batch's share of a step's loss."""
+        inputs = self._prepare_inputs(inputs)
+        is_shared_out = getattr(self, "loss_is_scaled_for_ga", None)
+        if is_shared_out is None:
+            counts_items = self.model_accepts_loss_kwargs and items is not None
+            is_shared_out = counts_items or self.compute_loss_func is not None
+
+        def loss() -> Tensor:
+            with self.compute_loss_context_manager():  # a copy, since the labels may be popped
+                whole = self.compute_loss(model, dict(inputs), num_items_in_batch=items)
+            return whole if is_shared_out else whole.double() / parts
+
+        return loss
+
+    def training_step(
+        self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
+    ) -> Tensor:
+        with in_eval_mode(model):
+            losses = self._member_losses(
+                self._telling.optimizer.ask(), model, inputs, num_items_in_batch
+            )
+        self._telling.losses += losses
+        return losses.mean().to(self.args.device, torch.float32)
+
+    def _member_losses(
+        self, population: zogx.optim.Population, model: nn.Module, inputs: Any, items: Any
+    ) -> Tensor:
+        parts = self.current_gradient_accumulation_steps
+        return losses_of(population, self._loss(model, inputs, items, parts))
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        logs.pop("grad_norm", None)  # it would always be 0
+        super().log(logs, *args, **kwargs)

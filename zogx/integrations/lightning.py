@@ -1,0 +1,157 @@
+"""Lightning's `Trainer` with no backward pass. It needs the `lightning` extra."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zogx.integrations._evaluation import in_eval_mode, losses_of
+from zogx.optim import Optimizer, Population
+
+try:
+    import lightning.pytorch as _lightning
+except ImportError as error:
+    raise ImportError(f"this needs lightning ({error}): pip install 'zogx[lightning]'") from None
+
+__all__ = ["ForwardOnly"]
+
+
+class ForwardOnly:
+    """Makes a ``LightningModule`` train with one of zogx's optimizers. Put it first in the bases.
+
+    Write ``training_step`` as usual. It then runs once for each member, in ``eval()`` mode and
+    without gradients. Schedulers, ``accumulate_grad_batches``, checkpoints and DDP work as they
+    always do. A value that is logged for a step is the last member's.
+
+    Example:
+        >>> import lightning
+        >>> from zogx.integrations.lightning import ForwardOnly
+        >>> class Task(ForwardOnly, lightning.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.x = torch.nn.Parameter(torch.zeros(1))
+        ...     def training_step(self, batch):
+        ...         return (self.x - batch).square().mean()
+        ...     def configure_optimizers(self):
+        ...         return zogx.optim.SGD([self.x], 0.25, sigma=0.5, distribution="rademacher")
+        >>> trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True)
+        >>> trainer.fit(task := Task(), torch.ones(2, 1))
+        >>> task.x.item()
+        0.75
+    """
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if cls.backward is _lightning.LightningModule.backward:
+            raise TypeError(f"ForwardOnly has to come first among the bases of {cls.__name__}")
+        if issubclass(cls, _lightning.LightningModule):
+            cls.training_step = _for_each_member(cls.training_step)
+
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        """Does nothing."""
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
+        """Evaluates the last micro-batch, and updates from the losses of all of them."""
+        optimizer_closure()
+        if (step := vars(self).get("_zogx_step")) and step.losses is not None:
+            step.finish()
+
+
+class _Step:
+    """The members' losses, summed over the micro-batches so far."""
+
+    def __init__(self, trainer: Any) -> None:
+        _check(trainer)
+        self.optimizer: Optimizer = trainer.optimizers[0]
+        self.losses: Tensor | None = None
+        self.is_busy = False
+        self._ranks, self._share = trainer.world_size, 1 / trainer.accumulate_grad_batches
+        if self._ranks > 1:  # each rank may have drawn a seed of its own
+            state = self.optimizer.state_dict()
+            state["zogx"] = trainer.strategy.broadcast(state["zogx"])
+            self.optimizer.load_state_dict(state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, ()  # a copy of the module is not in this step
+
+    def add(self, module: Any, training_step: Callable[[], Any]) -> Any:
+        outputs = []
+
+        def loss() -> Tensor:
+            outputs[:] = [output := training_step()]
+            output = output["loss"] if isinstance(output, Mapping) else output
+            return torch.tensor(torch.nan, device=module.device) if output is None else output
+
+        self.is_busy = True
+        try:
+            with in_eval_mode(module):
+                losses = losses_of(self._ask(), loss)
+        finally:
+            self.is_busy = False
+        if (last := outputs[0]) is None:  # Lightning's way to skip a batch
+            return None
+        self.losses = losses * self._share + (0 if self.losses is None else self.losses)
+        mean = losses.mean().float()
+        return {**last, "loss": mean} if isinstance(last, Mapping) else mean
+
+    def _ask(self) -> Population:
+        population = self.optimizer.ask()
+        if len(population.local) < len(population):
+            raise ValueError(
+                "Lightning gives each rank other data, so the ranks cannot split the members; leave"
+                " out the optimizer's process_group"
+            )
+        return population
+
+    def finish(self) -> None:
+        losses, self.losses = self.losses, None
+        assert losses is not None
+        if self._ranks > 1:
+            dist.all_reduce(losses)
+        self.optimizer.tell(losses / self._ranks)
+
+
+def _check(trainer: Any) -> None:
+    if not isinstance(optimizer := trainer.optimizers[0], Optimizer):
+        raise TypeError(
+            f"configure_optimizers() returned {type(optimizer).__name__}, which needs gradients;"
+            " return one of zogx.optim, or wrap this one in zogx.optim.ZeroOrder"
+        )
+    kinds = _lightning.strategies
+    is_plain = isinstance(trainer.strategy, (kinds.SingleDeviceStrategy, kinds.DDPStrategy))
+    if not is_plain or isinstance(trainer.strategy, kinds.DeepSpeedStrategy):
+        name = type(trainer.strategy).__name__
+        raise ValueError(f"ForwardOnly does not work with {name}; use one device, or 'ddp'")
+    if trainer.gradient_clip_val:
+        raise ValueError(
+            f"gradient_clip_val is {trainer.gradient_clip_val}, but there is no gradient to clip;"
+            " leave it out"
+        )
+    if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
+        raise TypeError("all members need the same batch; take it in place of dataloader_iter")
+
+
+def _for_each_member(training_step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(training_step)
+    def wrapper(module: Any, *args: Any, **kwargs: Any) -> Any:
+        once = functools.partial(training_step, module, *args, **kwargs)
+        try:
+            trainer = module.trainer
+        except RuntimeError:  # it has none
+            return once()
+        if not (trainer.training and module.automatic_optimization):
+            return once()
+        step = vars(module).get("_zogx_step")
+        if not step or step.optimizer is not trainer.optimizers[0]:
+            step = module._zogx_step = _Step(trainer)
+        return once() if step.is_busy else step.add(module, once)  # busy in a call to super()
+
+    return wrapper
