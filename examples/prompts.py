@@ -1,14 +1,12 @@
-"""Prompts and completions for finetune.py: from a JSON Lines file, or a small built-in task."""
+"""A small built-in task for finetune.py, and how release 0.1 held rows out."""
 
 from __future__ import annotations
 
-import codecs
-import json
 import random
-import re
-from pathlib import Path
+from typing import TypeVar
 
 Pair = tuple[str, str]
+T = TypeVar("T")
 
 # Model-labelled. The first two thirds of each list are for training, and the rest is held out.
 KINDS = {
@@ -39,45 +37,7 @@ def built_in() -> tuple[list[Pair], list[Pair]]:
     return training, held_out
 
 
-def _lines(path: Path) -> list[str]:
-    data = path.read_bytes()
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-16" if is_wide else "utf-8"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        number = data[: error.start].decode(encoding).count("\n") + 1
-        raise ValueError(
-            f"{path}, line {number}: this is not UTF-8; save the file as that"
-        ) from None
-    # Not splitlines(), which also breaks at characters that a JSON string may hold.
-    return [line.lstrip("\ufeff") for line in re.split(r"\r\n|\r|\n", text)]
-
-
-def read(path: Path) -> list[Pair]:
-    pairs = []
-    for number, line in enumerate(_lines(path), 1):
-        if not line.strip():
-            continue
-        expected = 'each line must be like {"prompt": "...", "completion": "..."}'
-        try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{path}, line {number}: {error.msg}; {expected}") from None
-        for key in ("prompt", "completion"):
-            if (
-                not isinstance(record, dict)
-                or not isinstance(record.get(key), str)
-                or not record[key]
-            ):
-                raise ValueError(f"{path}, line {number}: there is no text for {key!r}; {expected}")
-        pairs.append((record["prompt"], record["completion"]))
-    if len(pairs) < 2:
-        raise ValueError(f"{path} has {len(pairs)} example(s); it needs one more to hold out")
-    return pairs
-
-
-def split(pairs: list[Pair]) -> tuple[list[Pair], list[Pair]]:
+def split(pairs: list[T]) -> tuple[list[T], list[T]]:
     """Holds out a tenth, and at most 200."""
     shuffled = random.Random(0).sample(pairs, len(pairs))
     count = min(max(len(pairs) // 10, 1), 200)

@@ -11,6 +11,8 @@ import torch
 import zogx
 from tests.helpers import ROOT
 from zogx.integrations.gymnasium import Rollouts
+from zogx.integrations.lightning import ForwardOnly
+from zogx.integrations.transformers import RewardTrainer, Trainer
 from zogx.optim import Optimizer, Population
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,7 +20,8 @@ MODULES = [zogx, zogx.diff, zogx.hook, zogx.nn, zogx.optim]
 
 
 def public():
-    found = {getattr(module, name) for module in MODULES for name in module.__all__} | {Rollouts}
+    found = {getattr(module, name) for module in MODULES for name in module.__all__}
+    found |= {Rollouts, ForwardOnly, RewardTrainer, Trainer}
     for owner in (Optimizer, Population, zogx.nn.ZeroOrderGradientModule):
         found |= {v for name, v in vars(owner).items() if name[0] != "_" and inspect.isfunction(v)}
     return sorted((v for v in found if not inspect.ismodule(v)), key=lambda v: v.__qualname__)

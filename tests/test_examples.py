@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
 
-from examples import prompts
+import zogx
 from tests.helpers import ROOT, assert_bits, python
+from tests.released import FOLDER
 
 
 def example(name, *arguments, **keywords):
@@ -44,47 +46,52 @@ def test_swingup_learns(device, tmp_path):
     assert number("#% of episodes", result) > 90
 
 
-PAIRS = [("Größe:", " 大\u2028きい"), ("two\nlines", " b")]
-LINES = [json.dumps({"prompt": p, "completion": c}, ensure_ascii=False) for p, c in PAIRS]
+RELEASED = FOLDER / "finetune"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", " \n\n"])
-def test_files_as_people_save_them(tmp_path, encoding, end):
-    (tmp_path / "data").write_bytes(end.join(LINES).encode(encoding))
-    assert prompts.read(tmp_path / "data") == PAIRS
+def finetune(folder, *arguments, **keywords):
+    """The model's name is part of a checkpoint, so it is the same relative one everywhere."""
+    shared = "--device", "cpu", "--model", "base", "--data", "data.jsonl", "--batch", 3
+    return example("finetune.py", *shared, *arguments, cwd=folder, **keywords)
 
 
-@pytest.mark.parametrize("line", [b"{", b"[]", b'{"prompt": "a"}', b'{"prompt": 1}', b'"\xe9"'])
-def test_a_bad_line_is_named_by_its_number(tmp_path, line):
-    (tmp_path / "data").write_bytes(LINES[0].encode() + b"\r\n\r\n" + line)
-    with pytest.raises(ValueError, match="line 3:"):
-        prompts.read(tmp_path / "data")
-
-
-@pytest.mark.download
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--lora", 2, "--bf16"]])
 def test_finetune_resumes_saves_and_replays(tmp_path, options):
-    import transformers
+    from transformers import AutoModelForCausalLM
 
-    import zogx
-
-    (tmp_path / "data").write_text("\n".join(LINES * 2), encoding="utf-8")
-    arguments = "finetune.py", "--device", "cpu", "--data", tmp_path / "data", *options
-    example(*arguments, "--out", tmp_path / "whole", "--steps", 4)
-    example(*arguments, "--out", tmp_path / "parts", "--steps", 2)
-    assert "--resume" in example(*arguments, "--out", tmp_path / "parts", check=False).stderr
-    example(*arguments, "--out", tmp_path / "parts", "--steps", 4, "--resume")
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    whole, parts = (
-        list(load(tmp_path / name / "model").parameters()) for name in ("whole", "parts")
+    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
+    finetune(tmp_path, *options, "--out", "whole", "--steps", 4)
+    finetune(tmp_path, *options, "--out", "parts", "--steps", 2)
+    assert "--resume" in finetune(tmp_path, *options, "--out", "parts", check=False).stderr
+    finetune(tmp_path, *options, "--out", "parts", "--steps", 4, "--resume")
+    whole, parts, initial = (
+        list(AutoModelForCausalLM.from_pretrained(tmp_path / name).parameters())
+        for name in ("whole/model", "parts/model", "base")
     )
-    assert all(map(torch.equal, whole, parts))
-    initial = list(load("distilbert/distilgpt2", dtype=whole[0].dtype).parameters())
+    assert_bits(parts, whole)
     assert not all(map(torch.equal, whole, initial))
     if not options:
         assert zogx.replay(initial, tmp_path / "parts/steps.log") == 4
-        assert all(map(torch.equal, whole, initial))
+        assert_bits(initial, whole)
+        result = finetune(
+            tmp_path, "--out", "parts", "--steps", 9, "--resume", "--lr", 9, check=False
+        )
+        assert result.returncode and "the run diverged" in result.stderr
+        assert len(torch.load(tmp_path / "parts/checkpoint.pt")["curve"]) == 4
+
+
+def test_finetune_resumes_a_released_checkpoint(tmp_path):
+    """It ends where the release did, up to the rounding of batches that are padded otherwise."""
+    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
+    finetune(tmp_path, "--out", "step-2", "--steps", 4, "--resume")
+    paths = (
+        tmp_path / "step-2/checkpoint.pt",
+        RELEASED / "step-4.pt",
+        RELEASED / "step-2/checkpoint.pt",
+    )
+    found, expected, start = (zogx.flatten(list(torch.load(p)["weights"].values())) for p in paths)
+    assert (found - expected).norm() < 0.01 * (expected - start).norm()
 
 
 def test_the_benchmark_reports_and_names_a_missing_peer(tmp_path):

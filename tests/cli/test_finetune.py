@@ -9,6 +9,7 @@ from tests import tiny
 from tests.helpers import assert_bits, torchrun
 from tests.tiny import transformers
 from zogx._cli.finetune import progress
+from zogx._cli.finetune.divergence import DivergedError, DivergenceCheck
 from zogx._cli.main import main
 
 pytest.importorskip("datasets")
@@ -125,6 +126,14 @@ def test_a_run_that_diverges_says_so_and_keeps_the_best_model(base, data, tmp_pa
     found = metrics(tmp_path / "out")
     assert found["after"] == found["before"] and found["evaluations"] < 100
     assert_bits(weights(tmp_path / "out/model"), weights(base))
+
+
+def test_a_rise_of_the_loss_is_divergence_only_if_the_training_rows_show_it_too():
+    losses = iter([2.0, 1.0, 3.0])
+    check = DivergenceCheck(torch.nn.Linear(1, 1), lambda: next(losses))
+    check({"loss": 2.0}, {"loss": 9.0})
+    with pytest.raises(DivergedError, match="from 2 to 9"):
+        check({"loss": 2.0}, {"loss": 9.0})
 
 
 def test_a_reward_of_ones_own_rises(base, data, tmp_path):

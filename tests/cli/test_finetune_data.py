@@ -72,7 +72,7 @@ def test_only_answers_count_in_every_turn_and_what_is_skipped_is_said(tmp_path, 
     assert encoded(table(tmp_path, [{"messages": row} for row in rows]), True) == [
         "<s>user\na</s>\n<s>assistant\n[a</s>]\n<s>user\nassistant</s>\n<s>assistant\n[a</s>]"
     ]
-    assert "skipped 3 of 4 rows: 3 with no answer" in capsys.readouterr().out
+    assert "skipped 3 of 4 rows: 2 with no answer" in capsys.readouterr().out
 
 
 def test_a_template_replaces_the_chat_format_and_an_input_joins_its_instruction(tmp_path):

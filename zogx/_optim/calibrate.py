@@ -24,7 +24,7 @@ from zogx._optim import losses, parameters
 from zogx._search.directions import Directions, Group
 from zogx._search.methods import METHODS, method_named
 
-# Moves, in sizes of the weights.
+# Moves, in a kind's scale.
 _PROBE, _NUDGE, _FIRST_WALK, _IDLE_WALK = 0.05, 1e-3, 0.1, 0.1
 _WALKS = 1e-4, 0.35  # the least and the most
 _PROBES, _PAIRS = 3, 10  # for each kind, and for all kinds together
@@ -41,6 +41,7 @@ class _Kind(NamedTuple):
     names: list[str]
     params: list[Tensor]
     size: float  # the root mean square, or 0
+    scale: float  # what its moves are measured in
 
 
 def _without_layer_numbers(names: Iterable[str]) -> dict[str, str]:
@@ -63,8 +64,13 @@ def _kinds(model: nn.Module) -> list[_Kind]:
     names: dict[str, list[str]] = {}
     for name, kind in _without_layer_numbers(trained).items():
         names.setdefault(kind, []).append(name)
-    found = ((kind, own, [trained[name] for name in own]) for kind, own in names.items())
-    return [_Kind(kind, own, params, _size(params)) for kind, own, params in found]
+    params = {kind: [trained[name] for name in own] for kind, own in names.items()}
+    sizes = {kind: _size(own) for kind, own in params.items()}
+    # A norm's gains are large, but bear no more noise than a matrix does.
+    matrices = {kind: size or 1.0 for kind, size in sizes.items() if params[kind][0].ndim > 1}
+    most = statistics.median(matrices.values()) if matrices else math.inf
+    scales = {kind: min(size or 1.0, most) for kind, size in sizes.items()} | matrices
+    return [_Kind(kind, names[kind], params[kind], sizes[kind], scales[kind]) for kind in names]
 
 
 def _size(params: list[Tensor]) -> float:
@@ -121,7 +127,7 @@ class _Probe:
 
 def _slope(probe: _Probe, kinds: list[_Kind], kind: _Kind) -> float:
     """How much the loss changes, typically, for a unit of noise on this kind alone."""
-    for move in (_PROBE * (kind.size or 1.0) / 16**attempt for attempt in range(4)):
+    for move in (_PROBE * kind.scale / 16**attempt for attempt in range(4)):
         moves = [move * (other is kind) for other in kinds]
         if math.isfinite(change := _rms(probe.changes(moves)[0] for _ in range(_PROBES))):
             return change / move
@@ -131,14 +137,14 @@ def _slope(probe: _Probe, kinds: list[_Kind], kind: _Kind) -> float:
 def _slopes(probe: _Probe, kinds: list[_Kind]) -> list[float]:
     """The two steepest are measured twice, since a low guess would let them drown out the rest."""
     slopes = [_slope(probe, kinds, kind) for kind in kinds]
-    for i in sorted(range(len(kinds)), key=lambda i: slopes[i] * (kinds[i].size or 1.0))[-2:]:
+    for i in sorted(range(len(kinds)), key=lambda i: slopes[i] * kinds[i].scale)[-2:]:
         slopes[i] = _rms([slopes[i], _slope(probe, kinds, kinds[i])])
     return slopes
 
 
 def _shares(kinds: list[_Kind], slopes: list[float]) -> list[float]:
     """Each kind moves in proportion to its size, but affects the loss no more than a usual matrix."""
-    effects = [(kind, slope * (kind.size or 1.0)) for kind, slope in zip(kinds, slopes) if slope]
+    effects = [(kind, slope * kind.scale) for kind, slope in zip(kinds, slopes) if slope]
     if not effects:
         raise ValueError(
             "the loss does not change when the parameters move. The closure has to run the model;"
@@ -146,10 +152,9 @@ def _shares(kinds: list[_Kind], slopes: list[float]) -> list[float]:
         )
     of_matrices = [effect for kind, effect in effects if kind.params[0].ndim > 1]
     most = _LEEWAY * statistics.median(of_matrices or [effect for _, effect in effects])
-    sizes = [kind.size or 1.0 for kind in kinds]
     return [
-        size * min(most / (slope * size), 1.0) ** 1.25 if slope else 0.0
-        for size, slope in zip(sizes, slopes)
+        kind.scale * min(most / (slope * kind.scale), 1.0) ** 1.25 if slope else 0.0
+        for kind, slope in zip(kinds, slopes)
     ]
 
 

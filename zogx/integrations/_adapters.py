@@ -29,3 +29,5 @@ def bring_to(device: torch.device, model: Any) -> None:
                 for part in parts:
                     part.to_empty(device=device)
                 layer.reset_lora_parameters(name, how)
+    if hasattr(model, "get_base_model") and any(param.is_meta for param in model.parameters()):
+        model.hf_device_map = {}  # or PEFT would offload anew when it loads a checkpoint

@@ -131,7 +131,6 @@ class Trainer(transformers.Trainer):
         return self.optimizer
 
     def _new_optimizer(self) -> zogx.optim.SGD:
-        _adapters.bring_to(self.args.device, self.model)  # a resume offloads them again
         keywords = dict(self._keywords)
         if self.args.world_size > 1:
             keywords |= {"process_group": dist.group.WORLD, "parallel": "data"}

@@ -15,7 +15,8 @@ import torch
 
 from zogx._cli import runs
 from zogx._cli.finetune import progress, settings, task
-from zogx._cli.finetune.progress import DivergedError, Progress
+from zogx._cli.finetune.divergence import DivergedError
+from zogx._cli.finetune.progress import Progress
 from zogx._cli.runs import UsageError
 
 
@@ -96,7 +97,7 @@ def _run(
             _report(chosen.model, record, out, trainer.evaluations)
     if not record.best["step"]:
         print("training did not improve on the model; try more --steps, or more data")
-    print(f"best, of step {record.best['step']}: {training.described(record.best)}")
+    print(f"best, of step {record.best['step']}: {progress.described(record.best)}")
     print(f"model: {out / progress.MODEL}")
 
 

@@ -143,7 +143,8 @@ def _meaning(
 
 
 def _pairs(table: Table, prompt: str, answer: str) -> Callable[[Row], Example]:
-    more = table.find("input", "context")
+    is_continuation = prompt == table.find("prompt")  # it makes sense without roles
+    more = None if is_continuation else table.find("input", "context")
 
     def convert(row: Row) -> Example:
         if isinstance(row[prompt], list) or isinstance(row[answer], list):
@@ -153,7 +154,6 @@ def _pairs(table: Table, prompt: str, answer: str) -> Callable[[Row], Example]:
         if more and (extra := text_in(row, more, required=False)).strip():
             asked = f"{asked}\n\n{extra}"
         chat = [{"role": "user", "content": asked}, {"role": "assistant", "content": reply.strip()}]
-        is_continuation = prompt == table.find("prompt")  # it needs no roles to make sense
         return Example(asked, reply, chat) if is_continuation else Example(messages=chat)
 
     return convert

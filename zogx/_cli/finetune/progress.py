@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import shutil
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,6 @@ Metrics = dict[str, float]
 RECORD, MODEL = "run.json", "model"
 _FORMAT = 1
 _FIELDS = {"format", "settings", "rows", "curve", "best"}
-
-
-class DivergedError(Exception):
-    """Its text says how it showed."""
 
 
 def read(folder: Path) -> dict[str, Any]:
@@ -49,6 +44,29 @@ def last_checkpoint(folder: Path) -> tuple[int, Path | None]:
     return max(found, key=lambda pair: pair[0])
 
 
+def save_model(folder: Path, *savable: Any) -> None:
+    """The earlier model stays until the new one is whole."""
+    new, old, best = (folder / f"{MODEL}{end}" for end in (".partial", ".old", ""))
+    try:
+        shutil.rmtree(new, ignore_errors=True)
+        for part in savable:
+            part.save_pretrained(new)
+        if best.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            best.rename(old)
+        new.rename(best)
+        shutil.rmtree(old, ignore_errors=True)
+    except Exception as error:  # safetensors has an error of its own for a full disk
+        raise UsageError(f"cannot write {new} ({error}); make room, or change --out") from None
+
+
+def described(metrics: Metrics) -> str:
+    if "reward" in metrics:
+        return f"reward {metrics['reward']:.4g}"
+    accuracy = f", accuracy {metrics['accuracy']:.1%}" if "accuracy" in metrics else ""
+    return f"loss {metrics['loss']:.4g}{accuracy}"
+
+
 def _badness(metrics: Metrics) -> float:
     return -metrics["reward"] if "reward" in metrics else metrics["loss"]
 
@@ -72,31 +90,12 @@ class Progress:
         self.curve[:] = [point for point in self.curve if point["step"] <= step]
 
     def add(self, point: Metrics, *savable: Any) -> None:
-        """Saves the model if it is the best so far, and raises if the run has diverged."""
-        if not math.isfinite(badness := _badness(point)):
-            raise DivergedError(f"a held-out figure is {badness} at step {point['step']}")
+        """Saves the model if it is the best so far."""
+        badness = _badness(point)
         self.curve.append(point)
         if not self.best or badness < _badness(self.best):
             self._record["best"] = point
             if self._writes:
-                self._save(savable)
+                save_model(self._folder, *savable)
         if self._writes:
             runs.write_json(self._folder / RECORD, self._record)
-        if "reward" not in point and badness > 1.5 * (first := self.curve[0]["loss"]) + 0.5:
-            raise DivergedError(
-                f"the held-out loss went from {first:.3g} to {badness:.3g} by step {point['step']}"
-            )
-
-    def _save(self, savable: tuple[Any, ...]) -> None:
-        new, old, best = (self._folder / f"{MODEL}{end}" for end in (".partial", ".old", ""))
-        try:
-            shutil.rmtree(new, ignore_errors=True)
-            for part in savable:
-                part.save_pretrained(new)
-            if best.exists():
-                shutil.rmtree(old, ignore_errors=True)
-                best.rename(old)
-            new.rename(best)
-            shutil.rmtree(old, ignore_errors=True)
-        except Exception as error:  # safetensors has an error of its own for a full disk
-            raise UsageError(f"cannot write {new} ({error}); make room, or change --out") from None

@@ -24,7 +24,7 @@ class Scorer:
         takes_cache = "use_cache" in inspect.signature(model.forward).parameters
         self._options = {"use_cache": False} if takes_cache else {}
         # Some models scale or cap what the head gives. Those get all scored positions at once.
-        probe = collate([torch.tensor([[0, 0], [0, 0]])])
+        probe = collate([torch.arange(8).repeat(2, 1)])
         with torch.no_grad():
             logits, hidden = self._forward(self._on_device(probe), None)
             self._is_plain = torch.equal(logits.float(), self._head(hidden).float())

@@ -13,7 +13,7 @@ Row = dict[str, Any]
 MAX_ROWS = 1_000_000
 
 # Cells stay text, so that "007" and "NA" are kept as they are.
-_CELLS = {"converters": dict.fromkeys(range(1024), str), "index_col": False}
+_CELLS = {"converters": dict.fromkeys(range(1024), str), "na_filter": False, "index_col": False}
 _FORMATS: dict[str, tuple[str, dict[str, Any], str]] = {
     ".json": ("from_json", {}, "a JSON list of objects, or one object on each line"),
     ".jsonl": ("from_json", {}, "one JSON object on each line"),

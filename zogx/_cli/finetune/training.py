@@ -12,8 +12,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from zogx._cli.finetune import rewards
+from zogx._cli.finetune.divergence import DivergenceCheck
 from zogx._cli.finetune.encoding import collate
-from zogx._cli.finetune.progress import Metrics, Progress
+from zogx._cli.finetune.progress import Metrics, Progress, described
 from zogx._cli.finetune.scoring import Scorer
 from zogx._cli.finetune.settings import Settings
 from zogx._cli.finetune.task import Task, new_tokens
@@ -58,7 +59,7 @@ class _Supervised(_Counting):
 class _Rewarded(_Counting, RewardTrainer):
     def measure(self, rows: list[Any]) -> Metrics:
         reward = self.evaluate(rows)["eval_reward"]
-        return {"reward": reward, "loss": -reward}
+        return {"reward": reward + 0.0, "loss": 0.0 - reward}  # never -0.0
 
 
 def _arguments(settings: Settings, out: Path, device: torch.device) -> OnOneDevice:
@@ -116,10 +117,14 @@ class Watcher(transformers.TrainerCallback):
         self._progress, self._trainer, self._task = progress, trainer, task
         trainer.evaluations = progress.curve[-1]["evaluations"] if progress.curve else 0
         trainer.add_callback(self)
+        some = task.training[:: len(task.training) // 32 + 1]
+        loss = None if isinstance(trainer, _Rewarded) else lambda: trainer.measure(some)["loss"]
+        self._check = DivergenceCheck(trainer.model, loss)
 
     def look(self, step: int) -> None:
         metrics = self._trainer.measure(self._task.held_out)
         tqdm.write(f"held out, step {step}: {described(metrics)}")
+        self._check(next(iter(self._progress.curve), metrics), metrics)
         point = {"step": step, "evaluations": self._trainer.evaluations, **metrics}
         self._progress.add(point, self._trainer.model, self._task.tokenizer)
 
@@ -136,10 +141,3 @@ class Watcher(transformers.TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._bar.close()
-
-
-def described(metrics: Metrics) -> str:
-    if "reward" in metrics:
-        return f"reward {metrics['reward']:.4g}"
-    accuracy = f", accuracy {metrics['accuracy']:.1%}" if "accuracy" in metrics else ""
-    return f"loss {metrics['loss']:.4g}{accuracy}"
