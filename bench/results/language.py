@@ -174,7 +174,7 @@ def seconds_for_a_pass(settings: Settings, rounds: int = 10) -> dict[str, float]
 
 
 def run(seeds: list[int], scale: float) -> Iterator[dict[str, Any]]:
-    """ZOGX_DATA is the folder with trec/ and sst2/. ZOGX_RUNS may name some cases and contenders."""
+    """ZOGX_DATA is the folder with trec/ and sst2/. ZOGX_RUNS may name cases and contenders."""
     if "ZOGX_DATA" not in os.environ:
         print("  skipped: set ZOGX_DATA, as docs/results.md explains")
         return

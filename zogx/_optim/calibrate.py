@@ -143,7 +143,7 @@ def _slopes(probe: _Probe, kinds: list[_Kind]) -> list[float]:
 
 
 def _shares(kinds: list[_Kind], slopes: list[float]) -> list[float]:
-    """Each kind moves in proportion to its size, but affects the loss no more than a usual matrix."""
+    """Each kind moves by its scale, or less if it would affect the loss more than matrices do."""
     effects = [(kind, slope * kind.scale) for kind, slope in zip(kinds, slopes) if slope]
     if not effects:
         raise ValueError(
@@ -196,7 +196,7 @@ def calibrate(
     gradients and in inference memory. The weights and torch's random state stay as they are.
 
     Args:
-        closure: Returns the loss of one batch, the same at each call, and of the size to train with.
+        closure: Returns the loss of one batch, the same at each call, of the size to train on.
         steps: The length of the run. A longer one gets lower rates.
         num_samples, method: As the optimizer will have them.
         seed: By default it follows from the state of torch's generator.

@@ -139,7 +139,8 @@ class Encoder:
             ):
                 continue
             asked = render(self._tokenizer, messages[:turn], add_generation_prompt=True)
-            start = text.find(answer, max(len(os.path.commonprefix([asked, text])), end))
+            shared = os.path.commonprefix([asked, text])  # noqa: RUF071
+            start = text.find(answer, max(len(shared), end))
             if start < 0:
                 raise UnusableRowError("with an answer that the chat template rewrites")
             end = start + len(answer)

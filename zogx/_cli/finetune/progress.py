@@ -1,4 +1,4 @@
-"""What a run keeps in its folder beside the Trainer's checkpoints: its record, and its best model."""
+"""What a run keeps beside the Trainer's checkpoints: its record, and its best model."""
 
 from __future__ import annotations
 
