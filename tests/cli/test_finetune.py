@@ -165,6 +165,7 @@ def test_the_built_in_task_needs_no_data(base, tmp_path):
         (["--labels", "a,b"], "needs a text and a label"),
         (["--text-column", "body"], "none is 'body'"),
         (["--template", "{txet}"], "has to name some of them"),
+        (["--template", "{mask}: {prompt}"], "end --template at {mask}"),
         (["--eval-data", "none.csv"], "there is no file none.csv"),
         (["--resume"], "there is no run in"),
         (["--seed", -1], "--seed is -1"),

@@ -55,9 +55,16 @@ SHARE_GPT = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]
         ({"Prompt": "q", "COMPLETION": "a", "id": 1}, AS_CHAT, "q[a</s>]"),
         ({"prompt": turns("q"), "completion": turns("q", "a")[1:]}, AS_CHAT, AS_PLAIN),
         ({"messages": turns("q", "a")}, AS_CHAT, AS_PLAIN),
-        ({"messages": turns([{"type": "text", "text": "q"}], "a")}, AS_CHAT, AS_PLAIN),
+        ({"messages": turns(*([{"type": "text", "text": t}] for t in "qa"))}, AS_CHAT, AS_PLAIN),
         ({"conversations": SHARE_GPT}, AS_CHAT, AS_PLAIN),
         ({"instruction": "q", "input": "", "output": "a"}, AS_CHAT, AS_PLAIN),
+        ({"input": "q", "output": "a"}, AS_CHAT, AS_PLAIN),
+        ({"text": "q", "response": "a"}, AS_CHAT, AS_PLAIN),
+        (
+            {"system": "s", "messages": turns("q", "a")},
+            f"<s>system\ns</s>\n{AS_CHAT}",
+            f"System: s\n{AS_PLAIN}",
+        ),
         ({"text": "abc"}, "a[bc</s>]", "a[bc</s>]"),
     ],
 )
@@ -79,6 +86,14 @@ def test_a_template_replaces_the_chat_format_and_an_input_joins_its_instruction(
     found = table(tmp_path, [{"instruction": "q", "input": "{x}", "output": 7}])
     assert encoded(found) == ["User: q\n\n{x}\nAssistant: [7</s>]"]
     assert encoded(found, True, template="{input}/{instruction}=") == ["{x}/q=[7</s>]"]
+
+
+def test_columns_that_are_left_out_are_named_and_chats_differ_by_all_their_questions(
+    tmp_path, capsys
+):
+    rows = [{"messages": turns("hi", "hi", text, "a"), "score": 1} for text in "xy"]
+    assert [e.key for e in from_table(table(tmp_path, rows), None, None, None)] == ["hi x", "hi y"]
+    assert "using the columns ['messages'], and not ['score']" in capsys.readouterr().out
 
 
 def test_long_rows_are_cut_and_counted(tmp_path, capsys):
@@ -122,6 +137,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.csv", "text;label\na;b\n", "needs commas as its separator"),
         ("a.csv", "text,label\na,b,c\nd,e,f\n", "separated by commas"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "one JSON object on each line"),
+        ("a.jsonl", '{"text": "1.50"}\n{"text": 2}', "one type for each key"),
         ("a.jsonl", "", "cannot be read"),
         ("a.xlsx", "PK", r"\.parquet"),
         ("a.jsonl", '{"title": "a"}', r"has the columns \['title'\], but needs"),
@@ -148,8 +164,8 @@ def test_a_data_set_by_name_gives_its_own_words_for_the_labels(tmp_path):
 
 
 def test_label_words_follow_the_sorted_values():
-    rows = [Example("", value) for value in ("10", "9", "-1")]
-    assert label_words(rows, "a, b,c", []) == {"-1": "a", "9": "b", "10": "c"}
+    rows = [Example("", value) for value in ("10", "9.5", "-1")]
+    assert label_words(rows, "a, b,c", []) == {"-1": "a", "9.5": "b", "10": "c"}
     with pytest.raises(UsageError, match="has 3 values"):
         label_words(rows, "a,b", [])
     with pytest.raises(UsageError, match="spell each label in one way"):

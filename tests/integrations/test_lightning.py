@@ -88,7 +88,29 @@ def test_a_batch_without_a_loss_is_skipped():
     assert_bits(fit(Skipping(), max_epochs=1), fit(Task(), max_steps=2))
 
 
+def test_the_other_package_name_and_a_step_that_writes_to_its_batch():
+    other = pytest.importorskip("pytorch_lightning")
+
+    class Writing(ForwardOnly, other.LightningModule):
+        configure_optimizers, hooks = Ordinary.configure_optimizers, 0
+
+        def training_step(self, batch):
+            return self.net(batch.mul_(2) / 2).square().mean()
+
+        def on_before_optimizer_step(self, optimizer):
+            self.hooks += 1
+
+    task = Writing()
+    task.net, task.seed = Ordinary().net, 3
+    trainer = other.Trainer(accelerator="cpu", max_epochs=2, barebones=True)
+    trainer.fit(task, torch.utils.data.DataLoader(DATA, 8))
+    assert_bits(list(task.parameters()), fit(Task()))
+    assert task.hooks == 8
+
+
 def test_mistakes_are_named():
+    with pytest.raises(TypeError, match="an optimizer_step of your own"):
+        fit(type("Own", (Task,), {"optimizer_step": Ordinary.optimizer_step})())
     with pytest.raises(TypeError, match="ForwardOnly has to come first"):
         type("Backwards", (Ordinary, ForwardOnly), {})
     with pytest.raises(ValueError, match="gradient_clip_val is 1"):

@@ -122,6 +122,12 @@ def test_with_no_settings_it_learns_evaluates_and_calls_back(tmp_path):
     assert rates[29] == pytest.approx(rates[0] * 30 / 59) and rates[-1] == 0
 
 
+def test_a_batch_with_no_label_changes_nothing(tmp_path):
+    rows, model = [{"input_ids": [5, 6], "labels": [-100, -100]}], tiny.model()
+    Trainer(model, arguments(tmp_path), train_dataset=rows, zogx_args={"sigma": 0.1}).train()
+    assert_bits(list(model.parameters()), list(tiny.model().parameters()))
+
+
 def test_an_optimizer_of_ones_own(tmp_path):
     model = tiny.model()
     before, optimizer = (
@@ -263,6 +269,17 @@ def test_bad_rewards_and_prompts_are_named(tmp_path, change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         rewarded(tmp_path, model, **change).train()
     assert_bits(list(model.parameters()), before)
+
+
+def test_completions_end_alike_before_and_after_training(tmp_path):
+    model, tokenizer = tiny.model(), tiny.tokenizer()
+    first = model.generate(torch.tensor([tokenizer.encode("a")]), max_new_tokens=1)[0, -1].item()
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(first)
+    options = {"processing_class": tokenizer, "zogx_args": {"sigma": 1e-6}}
+    trainer = rewarded(tmp_path, model, rows=PROMPTS[:1], steps=1, **options)
+    before = trainer.evaluate(PROMPTS[:1])["eval_reward"]
+    trainer.train()
+    assert trainer.evaluate(PROMPTS[:1])["eval_reward"] == before
 
 
 def test_two_ranks_agree_with_each_other_and_with_one_process(tmp_path):

@@ -72,6 +72,8 @@ class RewardTrainer(Trainer):
             raise TypeError(f"reward_funcs is {reward_funcs!r}; pass a function, or a list of them")
         if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
             raise ValueError(f"max_new_tokens is {max_new_tokens!r}; it must be at least 1")
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model is {model!r}; pass what from_pretrained returns")
         if "maximize" in (keywords.get("zogx_args") or {}):
             raise TypeError("rewards are always raised; take maximize out of zogx_args")
         tokenizer = processing_class or transformers.AutoTokenizer.from_pretrained(
@@ -82,6 +84,10 @@ class RewardTrainer(Trainer):
         keywords |= {"processing_class": tokenizer, "data_collator": _Prompts(tokenizer)}
         super().__init__(model, args, **keywords)
         self._max_new_tokens, self._is_verified = max_new_tokens, False
+        # train() would add the tokenizer's, and so change what an earlier evaluation measured.
+        ends = model.generation_config.eos_token_id
+        ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
+        self._ends = sorted(ends - {None}) or None
 
     def _generate(self, model: Any, inputs: Mapping[str, Any], copies: int = 1) -> Tensor:
         ids, mask = (inputs[name].repeat(copies, 1) for name in ("input_ids", "attention_mask"))
@@ -91,6 +97,7 @@ class RewardTrainer(Trainer):
                 input_ids=ids,
                 attention_mask=mask,
                 max_new_tokens=self._max_new_tokens,
+                eos_token_id=self._ends,
                 pad_token_id=self.data_collator.padding,
                 **options,
             )

@@ -170,6 +170,8 @@ class Trainer(transformers.Trainer):
         return [{"params": [params[name] for name in group["names"]]} for group in saved]
 
     def _calibrated_groups(self) -> Groups:
+        if not self.state.max_steps:
+            raise RuntimeError("calibration needs the run's length; let train() make the optimizer")
         batches = iter(self.get_train_dataloader())
         first = self.get_batch_samples(
             batches, self.args.gradient_accumulation_steps, self.args.device
@@ -198,13 +200,15 @@ class Trainer(transformers.Trainer):
         """One micro-batch's share of a step's loss."""
         inputs = self._prepare_inputs(inputs)
         is_shared_out = getattr(self, "loss_is_scaled_for_ga", None)
+        counts_items = self.model_accepts_loss_kwargs and items is not None
         if is_shared_out is None:
-            counts_items = self.model_accepts_loss_kwargs and items is not None
             is_shared_out = counts_items or self.compute_loss_func is not None
 
         def loss() -> Tensor:
             with self.compute_loss_context_manager():  # a copy, since the labels may be popped
                 whole = self.compute_loss(model, dict(inputs), num_items_in_batch=items)
+            if counts_items:  # a step with no label at all would give 0 / 0
+                whole = torch.where(torch.as_tensor(items) > 0, whole, 0.0)
             return whole if is_shared_out else whole.double() / parts
 
         return loss

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import importlib
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,11 +18,21 @@ from zogx.integrations._evaluation import in_eval_mode, losses_of
 from zogx.optim import Optimizer, Population
 
 try:
-    import lightning.pytorch as _lightning
+    importlib.import_module(
+        "pytorch_lightning" if "pytorch_lightning" in sys.modules else "lightning"
+    )
 except ImportError as error:
     raise ImportError(f"this needs lightning ({error}): pip install 'zogx[lightning]'") from None
 
 __all__ = ["ForwardOnly"]
+
+
+def _package_of(kind: type) -> Any:
+    """Lightning comes under two names, each with classes of its own."""
+    packages = filter(None, map(sys.modules.get, ("lightning.pytorch", "pytorch_lightning")))
+    return next(
+        (package for package in packages if issubclass(kind, package.LightningModule)), None
+    )
 
 
 class ForwardOnly:
@@ -27,7 +40,7 @@ class ForwardOnly:
 
     Write ``training_step`` as usual. It then runs once for each member, in ``eval()`` mode and
     without gradients. Schedulers, ``accumulate_grad_batches``, checkpoints and DDP work as they
-    always do. A value that is logged for a step is the last member's.
+    always do. Each gets its own copy of the batch. A value that is logged for a step is the last member's.
 
     Example:
         >>> import lightning
@@ -48,10 +61,10 @@ class ForwardOnly:
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        if cls.backward is _lightning.LightningModule.backward:
-            raise TypeError(f"ForwardOnly has to come first among the bases of {cls.__name__}")
-        if issubclass(cls, _lightning.LightningModule):
-            cls.training_step = _for_each_member(cls.training_step)
+        if package := _package_of(cls):
+            if cls.backward is package.LightningModule.backward:
+                raise TypeError(f"ForwardOnly has to come first among the bases of {cls.__name__}")
+            cls.training_step = _for_each_member(cls.training_step)  # type: ignore[attr-defined]
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
         """Does nothing."""
@@ -61,8 +74,12 @@ class ForwardOnly:
     ) -> None:
         """Evaluates the last micro-batch, and updates from the losses of all of them."""
         optimizer_closure()
-        if (step := vars(self).get("_zogx_step")) and step.losses is not None:
-            step.finish()
+        module: Any = self
+        if module._zogx_step.losses is not None:
+            for callback in module.trainer.callbacks:
+                callback.on_before_optimizer_step(module.trainer, module, optimizer.optimizer)
+            module.on_before_optimizer_step(optimizer.optimizer)
+            module._zogx_step.finish()
 
 
 class _Step:
@@ -125,7 +142,7 @@ def _check(trainer: Any) -> None:
             f"configure_optimizers() returned {type(optimizer).__name__}, which needs gradients;"
             " return one of zogx.optim, or wrap this one in zogx.optim.ZeroOrder"
         )
-    kinds = _lightning.strategies
+    kinds = _package_of(type(trainer.lightning_module)).strategies
     is_plain = isinstance(trainer.strategy, (kinds.SingleDeviceStrategy, kinds.DDPStrategy))
     if not is_plain or isinstance(trainer.strategy, kinds.DeepSpeedStrategy):
         name = type(trainer.strategy).__name__
@@ -147,11 +164,24 @@ def _for_each_member(training_step: Callable[..., Any]) -> Callable[..., Any]:
             trainer = module.trainer
         except RuntimeError:  # it has none
             return once()
-        if not (trainer.training and module.automatic_optimization):
+        if not trainer.training:
             return once()
+        if (
+            not module.automatic_optimization
+            or type(module).optimizer_step is not ForwardOnly.optimizer_step
+        ):
+            raise TypeError(
+                "ForwardOnly takes the steps itself, so it does not go with manual optimization or"
+                " an optimizer_step of your own; leave it out, and call optimizer.step(closure)"
+            )
         step = vars(module).get("_zogx_step")
         if not step or step.optimizer is not trainer.optimizers[0]:
             step = module._zogx_step = _Step(trainer)
-        return once() if step.is_busy else step.add(module, once)  # busy in a call to super()
+        if step.is_busy:  # this is a call to super()
+            return once()
+        batch, *rest = args  # each member gets a copy, since a training_step may write to it
+        return step.add(
+            module, lambda: training_step(module, copy.deepcopy(batch), *rest, **kwargs)
+        )
 
     return wrapper

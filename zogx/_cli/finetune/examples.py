@@ -14,11 +14,13 @@ from zogx._cli.runs import UsageError
 Messages = list[dict[str, Any]]
 T = TypeVar("T")
 
-MASK = "{mask}"
+MASK = "\0mask"  # {mask} in a prompt, where the data's own text could not pass for it
+_FIELD = r"\{([\w .-]+)\}"
 MAX_HELD_OUT = 200
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+PROMPT_COLUMNS = "prompt", "instruction", "question", "text"
 _TEXT_COLUMNS = "text", "sentence", "question", "review", "content"
-LABEL_COLUMNS = "label", "labels", "category", "class", "intent", "sentiment"
+LABEL_COLUMNS = "label", "labels", "category", "class", "intent", "sentiment", "target"
 
 
 class UnusableRowError(Exception):
@@ -36,7 +38,7 @@ class Example(NamedTuple):
     @property
     def key(self) -> str:
         """What makes two examples ask the same."""
-        asked = next((m["content"] for m in self.messages or () if m["role"] == "user"), "")
+        asked = " ".join(m["content"] for m in self.messages or () if m["role"] == "user")
         return " ".join((self.prompt or asked or self.answer).lower().split())
 
 
@@ -57,10 +59,12 @@ def usable(rows: Iterable[Any], convert: Callable[[Any], T], name: str) -> list[
 
 
 def text_in(row: Row, column: str, required: bool = True) -> str:
-    value = row.get(column)
+    value = row[column]
     if value is not None and not isinstance(value, (str, int, float)):
         raise UnusableRowError(f"with a {type(value).__name__} in {column!r}, which is no text")
     text = "" if value is None or value != value else str(value)
+    if isinstance(value, float) and value.is_integer():  # 42, in a column that also has 1.5
+        text = str(int(value))
     if required and not text.strip():
         raise UnusableRowError(f"with nothing in {column!r}")
     return text
@@ -76,17 +80,18 @@ def messages_in(row: Row, column: str, role: str = "user") -> Messages:
         if not (speaker := str(turn.pop("from", turn.get("role", ""))).lower()):
             raise UnusableRowError(f"with an entry in {column!r} that has no role")
         content = turn.pop("value", turn.get("content", ""))
-        if isinstance(content, list):
-            if not all(isinstance(part, dict) and part.get("text") for part in content):
+        if not isinstance(content, str):
+            is_list = isinstance(content, list)
+            if not is_list or not all(isinstance(p, dict) and p.get("text") for p in content):
                 raise UnusableRowError("with content other than text")
             content = "".join(part["text"] for part in content)
-        found.append({**turn, "role": _ROLES.get(speaker, speaker), "content": str(content)})
+        found.append({**turn, "role": _ROLES.get(speaker, speaker), "content": content})
     return found
 
 
 def filler(table: Table, template: str, text: str | None) -> Callable[[Row], str]:
-    """Fills in each {column}. {text} is the column `text`, and {mask} stays."""
-    names = set(re.findall(r"\{([\w -]+)\}", template)) - {"mask"}
+    """Fills in each {column}. {text} is the column `text`, and {mask} becomes MASK."""
+    names = set(re.findall(_FIELD, template)) - {"mask"}
     columns = {name: text if name == "text" and text else table.find(name) for name in names}
     if not names or not all(columns.values()):
         raise table.lacks(
@@ -95,7 +100,7 @@ def filler(table: Table, template: str, text: str | None) -> Callable[[Row], str
 
     def fill(row: Row) -> str:
         values = {f"{{{k}}}": text_in(row, str(v), len(names) == 1) for k, v in columns.items()}
-        return re.sub(r"\{[\w -]+\}", lambda match: values.get(match[0], match[0]), template)
+        return re.sub(_FIELD, lambda match: values.get(match[0], MASK), template)
 
     return fill
 
@@ -106,30 +111,45 @@ def column_named(table: Table, given: str | None, usual: Sequence[str]) -> str |
     return table.find(given) if given else table.find(*usual)
 
 
+class _Watched(dict[str, Any]):
+    """A row that notes which of its columns are read."""
+
+    def __init__(self, row: Row, used: set[str]) -> None:
+        super().__init__(row)
+        self._used = used
+
+    def __getitem__(self, column: str) -> Any:
+        self._used.add(column)
+        return super().__getitem__(column)
+
+
 def from_table(
     table: Table, text_column: str | None, label_column: str | None, template: str | None
 ) -> list[Example]:
-    return usable(table.rows, _meaning(table, text_column, label_column, template), table.name)
+    used: set[str] = set()
+    convert = _meaning(table, text_column, label_column, template)
+    found = usable((_Watched(row, used) for row in table.rows), convert, table.name)
+    if unused := [column for column in table.columns if column not in used]:
+        print(f"{table.name}: using the columns {sorted(used)}, and not {unused}")
+    return found
 
 
 def _meaning(
     table: Table, text_column: str | None, label_column: str | None, template: str | None
 ) -> Callable[[Row], Example]:
-    text, label = (
-        column_named(table, text_column, _TEXT_COLUMNS),
-        column_named(table, label_column, LABEL_COLUMNS),
-    )
+    text = column_named(table, text_column, _TEXT_COLUMNS)
+    label = column_named(table, label_column, LABEL_COLUMNS)
     chat = table.find("messages", "conversations")
-    prompt = table.find("prompt", "instruction", "question")
+    prompt = column_named(table, text_column, (*PROMPT_COLUMNS, "input"))
     answer = table.find("completion", "output", "response", "answer")
-    if not (text_column or label_column):
-        if chat and not template:
-            return lambda row: Example(messages=messages_in(row, chat))
-        if answer and template:
-            fill = filler(table, template, text or prompt)
+    if not (label_column or (text_column and label)):
+        if chat and not (template or text_column):
+            return lambda row: Example(messages=_system(table, row) + messages_in(row, chat))
+        if answer and template and answer != prompt:
+            fill = filler(table, template, prompt)
             return lambda row: Example(fill(row), text_in(row, answer))
-        if answer and prompt:
-            return _pairs(table, prompt, answer)
+        if answer and prompt and answer != prompt:
+            return lambda row: _pair(table, row, prompt, answer)
     if label and (text or template):
         fill = filler(table, template or "{text}\nLabel:", text)
         return lambda row: Example(fill(row), _label_in(row, label, table), is_label=True)
@@ -142,21 +162,29 @@ def _meaning(
     )
 
 
-def _pairs(table: Table, prompt: str, answer: str) -> Callable[[Row], Example]:
-    is_continuation = prompt == table.find("prompt")  # it makes sense without roles
-    more = None if is_continuation else table.find("input", "context")
+def _system(table: Table, row: Row) -> Messages:
+    column = table.find("system", "system_prompt")
+    text = text_in(row, column, required=False).strip() if column else ""
+    return [{"role": "system", "content": text}] if text else []
 
-    def convert(row: Row) -> Example:
-        if isinstance(row[prompt], list) or isinstance(row[answer], list):
-            context = [{**message, "weight": 0} for message in messages_in(row, prompt)]
-            return Example(messages=context + messages_in(row, answer, "assistant"))
-        asked, reply = text_in(row, prompt), text_in(row, answer)
-        if more and (extra := text_in(row, more, required=False)).strip():
-            asked = f"{asked}\n\n{extra}"
-        chat = [{"role": "user", "content": asked}, {"role": "assistant", "content": reply.strip()}]
-        return Example(asked, reply, chat) if is_continuation else Example(messages=chat)
 
-    return convert
+def prompt_in(table: Table, row: Row, column: str) -> str:
+    """An instruction is followed by its input."""
+    asked, more = text_in(row, column), table.find("input", "context")
+    extra = text_in(row, more, required=False) if more and more != column else ""
+    return f"{asked}\n\n{extra}" if extra.strip() else asked
+
+
+def _pair(table: Table, row: Row, prompt: str, answer: str) -> Example:
+    system = _system(table, row)
+    if isinstance(row[prompt], list) or isinstance(row[answer], list):
+        context = [{**message, "weight": 0} for message in messages_in(row, prompt)]
+        return Example(messages=system + context + messages_in(row, answer, "assistant"))
+    asked, reply = prompt_in(table, row, prompt), text_in(row, answer)
+    chat = [*system, {"role": "user", "content": asked}]
+    chat.append({"role": "assistant", "content": reply.strip()})
+    is_continuation = prompt == table.find("prompt") and not system  # it needs no roles
+    return Example(asked, reply, chat) if is_continuation else Example(messages=chat)
 
 
 def _label_in(row: Row, column: str, table: Table) -> str:
@@ -168,8 +196,8 @@ def _label_in(row: Row, column: str, table: Table) -> str:
 def label_words(examples: Iterable[Example], given: str | None, names: list[str]) -> dict[str, str]:
     """The word for each value of the label column. `names` are the data's own, if it has any."""
     values = sorted({example.answer for example in examples})
-    if all(re.fullmatch(r"-?\d+", value) for value in values):
-        values.sort(key=int)
+    if all(re.fullmatch(r"-?\d+(\.\d+)?", value) for value in values):
+        values.sort(key=float)
     if given:
         words = [word.strip() for word in given.split(",")]
     else:

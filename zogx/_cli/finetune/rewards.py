@@ -56,19 +56,19 @@ def prompts_of(
     table: Table, tokenizer: Any, text_column: str | None, template: str | None, longest: int
 ) -> list[Row]:
     """Each row gets a `prompt`, and keeps its other columns for the reward function."""
-    column = examples.column_named(
-        table, text_column, ("prompt", "question", "instruction", "text")
-    )
+    column = examples.column_named(table, text_column, examples.PROMPT_COLUMNS)
     if not (column or template):
         raise table.lacks("--reward needs `prompt`; name another with --text-column")
     fill = examples.filler(table, template or "{text}", column)
 
     def convert(row: Row) -> Row:
         prompt: Any
-        if column and not template and isinstance(row[column], list):
+        if template or not column:
+            text = prompt = fill(row)
+        elif isinstance(row[column], list):
             text = render(tokenizer, prompt := examples.messages_in(row, column))
         else:
-            text = prompt = fill(row)
+            text = prompt = examples.prompt_in(table, row, column)
         if len(tokenizer.encode(text, verbose=False)) > longest:
             raise examples.UnusableRowError(f"with a prompt of more than {longest} tokens")
         return {**row, "prompt": prompt}

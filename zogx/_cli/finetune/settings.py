@@ -101,6 +101,8 @@ def _check(settings: Settings) -> None:
     for name, needed in (("sigma", "lr"), ("max_new_tokens", "reward")):
         if getattr(settings, name) and not getattr(settings, needed):
             raise UsageError(f"{_flag(name)} needs {_flag(needed)} too")
+    if "{mask}" in (settings.template or "") and settings.reward:
+        raise UsageError("{mask} is for labels; take it out of --template")
     for name in ("labels", "label_column"):
         if getattr(settings, name) and settings.reward:
             raise UsageError(f"{_flag(name)} has no effect with --reward; leave it out")

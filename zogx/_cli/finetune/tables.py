@@ -14,9 +14,10 @@ MAX_ROWS = 1_000_000
 
 # Cells stay text, so that "007" and "NA" are kept as they are.
 _CELLS = {"converters": dict.fromkeys(range(1024), str), "na_filter": False, "index_col": False}
+_JSON = {"on_mixed_types": None}  # or the texts of such a column would be decoded a second time
 _FORMATS: dict[str, tuple[str, dict[str, Any], str]] = {
-    ".json": ("from_json", {}, "a JSON list of objects, or one object on each line"),
-    ".jsonl": ("from_json", {}, "one JSON object on each line"),
+    ".json": ("from_json", _JSON, "a list of JSON objects, with one type for each key"),
+    ".jsonl": ("from_json", _JSON, "one JSON object on each line, with one type for each key"),
     ".csv": ("from_csv", _CELLS, "a header, and cells that are separated by commas"),
     ".tsv": ("from_csv", {**_CELLS, "sep": "\t", "quoting": 3}, "a header, and tabs between cells"),
     ".parquet": ("from_parquet", {}, "Parquet"),
@@ -91,5 +92,8 @@ def _table(name: str, data: Any) -> Table:
         raise UsageError(
             f"{name} has {len(data):,} rows, and this command takes {MAX_ROWS:,}; give it a sample"
         )
+    for column, kind in data.features.items():
+        if str(getattr(kind, "dtype", "")).startswith("timestamp"):
+            print(f"{name}: {column!r} was read as dates; to keep it as text, use CSV or Parquet")
     classes = {key: kind.names for key, kind in data.features.items() if hasattr(kind, "names")}
     return Table(name, data.column_names, data.to_list(), classes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +50,10 @@ def load(settings: Settings) -> Task:
     found = [tables.read(settings.data) if settings.data else rewards.comparisons()]
     if settings.eval_data:
         found.append(tables.read(settings.eval_data, _EVALUATION_SPLITS))
+    if Path(settings.model, "adapter_config.json").exists():
+        raise UsageError(
+            f"{settings.model} holds adapters; merge them first, by merge_and_unload()"
+        )
     config = _pretrained(transformers.AutoConfig, settings.model)
     tokenizer = _pretrained(transformers.AutoTokenizer, settings.model)
     is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -56,6 +61,8 @@ def load(settings: Settings) -> Task:
     if getattr(config, "is_encoder_decoder", False):
         raise UsageError(f"{settings.model} is an encoder-decoder; use zogx's Trainer from Python")
     longest = _longest(settings, config, tokenizer)
+    if not is_masked and (settings.template or "").partition("{mask}")[2].count("{"):
+        raise UsageError(f"{settings.model} reads from left to right; end --template at {{mask}}")
     columns = settings.text_column, settings.label_column, settings.template
 
     if settings.reward and not is_masked:
@@ -64,8 +71,9 @@ def load(settings: Settings) -> Task:
         return Task(tokenizer, *_parts(rows, lambda row: str(row["prompt"])))
 
     parts = [] if settings.reward else [examples.from_table(table, *columns) for table in found]
+    wants_labels = settings.labels or "{mask}" in (settings.template or "")
     has_labels = {part[0].is_label for part in parts}
-    if has_labels != {True} and (is_masked or settings.labels or True in has_labels):
+    if has_labels != {True} and (is_masked or wants_labels or True in has_labels):
         cause = f"{settings.model} is a masked model" if is_masked else "this trains on labels"
         raise found[-1 if len(parts) < 2 or parts[0][0].is_label else 0].lacks(
             f"{cause}, which needs a text and a label; see --text-column and --label-column"
@@ -93,7 +101,7 @@ def _choices(
     words = examples.label_words(every, settings.labels, table.classes.get(str(column), []))
     shown = ", ".join(w if v == w else f"{v} = {w}" for v, w in list(words.items())[:12])
     print(f"labels: {shown}{', ...' * (len(words) > 12)}")
-    starts_line = (settings.template or "").split(examples.MASK)[0].endswith("\n")
+    starts_line = (settings.template or "").split("{mask}")[0].endswith("\n")
     return Choices(tokenizer, words, "" if starts_line else " ")
 
 

@@ -18,6 +18,7 @@ from zogx._cli.finetune.progress import Metrics, Progress, described
 from zogx._cli.finetune.scoring import Scorer
 from zogx._cli.finetune.settings import Settings
 from zogx._cli.finetune.task import Task, new_tokens
+from zogx._cli.runs import UsageError
 from zogx.integrations.transformers import RewardTrainer, Trainer
 
 
@@ -57,6 +58,14 @@ class _Supervised(_Counting):
 
 
 class _Rewarded(_Counting, RewardTrainer):
+    def _mean_rewards(self, *args: Any) -> Tensor:
+        try:
+            return super()._mean_rewards(*args)
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                f"the reward failed: {error!r}. It is called as f(prompts, completions, **columns)."
+            ) from None
+
     def measure(self, rows: list[Any]) -> Metrics:
         reward = self.evaluate(rows)["eval_reward"]
         return {"reward": reward + 0.0, "loss": 0.0 - reward}  # never -0.0
@@ -96,6 +105,7 @@ def trainer_for(
     shared = {"args": _arguments(settings, out, device), "zogx_args": keywords}
     shared |= {"model": models[0], "train_dataset": task.training}
     trainer: Any
+    shared["args"].use_cache = getattr(models[1].config, "use_cache", False)  # it goes to the model
     if settings.reward:
         trainer = _Rewarded(
             reward_funcs=rewards.function_named(settings.reward),
