@@ -57,12 +57,12 @@ CASES = {
         GPT2,
         TREC,
         1000,
-        71,
+        77,
         {"MeZO": (2e-5, 6e-5), "FZOO": (3e-3, 8e-3), **BACKPROPAGATION},
         seeds=2,
     ),
     "sst2": Case(GPT2, SST2, 1000, 77, {"MeZO": (2e-6, 1e-5), **BACKPROPAGATION}),
-    "lora": Case(GPT2, TREC, 1000, 53, {"MeZO": (3e-4, 1e-3)}, lora=8),
+    "lora": Case(GPT2, TREC, 1000, 53, {"MeZO": (3e-4, 1e-3, 3e-3)}, lora=8),
     "smol": Case(SMOL, TREC, 500, 62, {"MeZO": (2e-5, 5e-5)}),
 }
 

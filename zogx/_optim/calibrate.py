@@ -41,7 +41,11 @@ class _Kind(NamedTuple):
     names: list[str]
     params: list[Tensor]
     size: float  # the root mean square, or 0
-    scale: float  # what its moves are measured in
+
+    @property
+    def scale(self) -> float:
+        """What its moves are measured in."""
+        return self.size or 1.0
 
 
 def _without_layer_numbers(names: Iterable[str]) -> dict[str, str]:
@@ -65,12 +69,7 @@ def _kinds(model: nn.Module) -> list[_Kind]:
     for name, kind in _without_layer_numbers(trained).items():
         names.setdefault(kind, []).append(name)
     params = {kind: [trained[name] for name in own] for kind, own in names.items()}
-    sizes = {kind: _size(own) for kind, own in params.items()}
-    # A norm's gains are large, but bear no more noise than a matrix does.
-    matrices = {kind: size or 1.0 for kind, size in sizes.items() if params[kind][0].ndim > 1}
-    most = statistics.median(matrices.values()) if matrices else math.inf
-    scales = {kind: min(size or 1.0, most) for kind, size in sizes.items()} | matrices
-    return [_Kind(kind, names[kind], params[kind], sizes[kind], scales[kind]) for kind in names]
+    return [_Kind(kind, names[kind], own, _size(own)) for kind, own in params.items()]
 
 
 def _size(params: list[Tensor]) -> float:
