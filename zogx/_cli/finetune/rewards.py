@@ -23,10 +23,7 @@ def comparisons(count: int = 2200, seed: int = 0) -> Table:
     chooser = random.Random(seed)
     pairs = chooser.sample([(a, b) for a in range(10, 100) for b in range(a + 1, 100)], count)
     rows = [
-        {
-            "prompt": "Of {} and {}, the smaller is".format(*chooser.sample(pair, 2)),
-            "answer": pair[0],
-        }
+        {"prompt": "min({}, {}) =".format(*chooser.sample(pair, 2)), "answer": pair[0]}
         for pair in pairs
     ]
     return Table("the built-in task", ["prompt", "answer"], rows, {})
