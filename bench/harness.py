@@ -176,23 +176,26 @@ def _weigh_apart(case: Case, name: str, config: Config) -> int:
     return int(subprocess.check_output(command, env=environment, text=True).split()[-1])
 
 
-def _resident(field: str) -> int:
+def resident(field: str) -> int:
     match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
     assert match
     return int(match[1]) * 1024
 
 
+def trim() -> None:
+    """Gives freed memory back to the system."""
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
+
+
 def weigh(setup: Setup, config: Config) -> int:
     """The peak of a run, with all that its setup holds, beyond the code that a tiny run loads."""
     setup(dataclasses.replace(config, scale=config.scale / 1000))()
-    gc.collect()
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
-    trim(0)
-    before = _resident("VmRSS")
+    trim()
+    before = resident("VmRSS")
     run = setup(config)
-    gc.collect()
-    trim(0)
+    trim()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     run()
     run()
-    return _resident("VmHWM") - before
+    return resident("VmHWM") - before

@@ -12,10 +12,12 @@ os.environ["OMP_NUM_THREADS"] = "1"  # for NumPy too, so that CPU time is not sp
 
 import torch
 
-from bench.results import bbob, convergence, hopper, language, rows
+from bench.results import bbob, convergence, curves, hopper, language, memory, reward, rows
 
-SUBJECTS = {"rows": rows, "convergence": convergence, "bbob": bbob, "hopper": hopper}
-SUBJECTS |= {"language": language}
+SUBJECTS = {
+    subject.__name__.rpartition(".")[2]: subject
+    for subject in (rows, convergence, bbob, hopper, language, reward, memory)
+}
 
 
 def main() -> None:
@@ -33,10 +35,13 @@ def main() -> None:
         print(SUBJECTS[name].__doc__, flush=True)
         found = []
         for row in SUBJECTS[name].run(args.seeds, args.scale):
-            cells = (f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in row.items())
+            shown = ((k, v) for k, v in row.items() if k != "curve")
+            cells = (f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in shown)
             print(" ", ", ".join(cells), flush=True)
             found.append(row)
             (args.out / f"results-{name}.json").write_text(json.dumps(found, indent=1))
+    if {"hopper", "language"} <= set(args.only) and "ZOGX_DATA" in os.environ:
+        curves.plot(args.out)
 
 
 if __name__ == "__main__":

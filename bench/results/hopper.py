@@ -8,7 +8,7 @@ import json
 import math
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,7 +18,8 @@ import torch
 from zogx._cli.main import main as command
 from zogx.integrations.gymnasium import Rollouts
 
-ENV, STEPS = "Hopper-v5", 1_500_000
+ENV, STEPS, LOOKS = "Hopper-v5", 1_500_000, 15
+Look = Callable[[int, Callable[[], Rollouts]], None]  # takes the steps so far, and the policy
 
 
 @contextlib.contextmanager
@@ -41,8 +42,14 @@ def time_in_environments() -> Iterator[list[float]]:
         yield seconds
 
 
-def ours(seed: int, steps: int) -> tuple[float, int]:
-    with tempfile.TemporaryDirectory() as out:
+def ours(seed: int, steps: int, look: Look) -> tuple[float, int]:
+    play = Rollouts.__call__
+
+    def generation(rollouts: Rollouts, population: Any) -> Any:
+        look(rollouts.steps, lambda: rollouts)
+        return play(rollouts, population)
+
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(Rollouts, "__call__", generation):
         options = "--device", "cpu", "--seed", str(seed), "--steps", str(steps), "--out", out
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             command(["control", ENV, *options])
@@ -50,7 +57,7 @@ def ours(seed: int, steps: int) -> tuple[float, int]:
     return metrics["after"]["return"], metrics["evaluations"]
 
 
-def evotorch_pgpe(seed: int, steps: int) -> tuple[float, int]:
+def evotorch_pgpe(seed: int, steps: int, look: Look) -> tuple[float, int]:
     """A linear policy with ClipUp, by EvoTorch's rule of thumb for MuJoCo."""
     from evotorch.algorithms import PGPE
     from evotorch.neuroevolution import GymNE
@@ -63,18 +70,36 @@ def evotorch_pgpe(seed: int, steps: int) -> tuple[float, int]:
         problem, popsize=32, center_learning_rate=0.75 * speed, stdev_learning_rate=0.1,
         radius_init=15 * speed, optimizer_config={"max_speed": speed},
     )  # fmt: skip
+
+    def centre() -> Rollouts:
+        return Rollouts(ENV, problem.to_policy(searcher.status["center"]), normalize=False)
+
     while problem.interaction_count < steps:
         searcher.step()
-    policy = problem.to_policy(searcher.status["center"])
-    return Rollouts(ENV, policy, normalize=False).evaluate(), problem.interaction_count
+        look(problem.interaction_count, centre)
+    return centre().evaluate(), problem.interaction_count
+
+
+def attempt(train: Callable[..., tuple[float, int]], seed: int, steps: int) -> dict[str, Any]:
+    """The curve has the return of 5 held-out episodes, whose time does not count."""
+    curve: list[tuple[float, float]] = []
+    start = time.process_time()
+
+    def look(done: int, policy: Callable[[], Rollouts]) -> None:
+        nonlocal start
+        if done * LOOKS >= len(curve) * steps:
+            now, so_far = time.process_time(), inside[0]
+            curve.append((now - start, policy().evaluate(episodes=5)))
+            start, inside[0] = start + time.process_time() - now, so_far
+
+    with time_in_environments() as inside:
+        result, steps = train(seed, steps, look)
+        seconds = time.process_time() - start
+    times = {"CPU seconds": seconds, "share in the environment": inside[0] / seconds}
+    return {"return": result, "steps": steps, **times, "curve": [*curve, (seconds, result)]}
 
 
 def run(seeds: list[int], scale: float) -> Iterator[dict[str, Any]]:
-    runs = [*(("zogx", ours, seed) for seed in seeds), ("EvoTorch PGPE", evotorch_pgpe, seeds[0])]
-    for name, train, seed in runs:
-        with time_in_environments() as inside:
-            start = time.process_time()
-            result, steps = train(seed, math.ceil(scale * STEPS))
-            seconds = time.process_time() - start
-        times = {"CPU seconds": seconds, "share in the environment": inside[0] / seconds}
-        yield {"who": name, "seed": seed, "return": result, "steps": steps, **times}
+    for name, train in (("zogx", ours), ("EvoTorch's PGPE", evotorch_pgpe)):
+        for seed in seeds if train is ours else seeds[:1]:
+            yield {"who": name, "seed": seed, **attempt(train, seed, math.ceil(scale * STEPS))}

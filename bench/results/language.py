@@ -147,9 +147,9 @@ def attempt(
         job = task.load(replace(settings, eval_data=str(test)))
     found = Scorer(model, job.choices).evaluate(job.held_out, BATCH)
     best = min(curve, key=lambda point: point["loss"])
-    points = " ".join(f"{p['evaluations']}:{p['loss']:.3f}:{p['accuracy']:.3f}" for p in curve)
+    points = [(point["evaluations"], point["loss"], point["accuracy"]) for point in curve]
     held_out = {f"held-out {name}": best[name] for name in ("loss", "accuracy")}
-    return {"passes": passes, **found, **held_out, "held-out passes:loss:accuracy": points}
+    return {"passes": passes, **found, **held_out, "curve": points}
 
 
 def seconds_for_a_pass(settings: Settings, rounds: int = 10) -> dict[str, float]:

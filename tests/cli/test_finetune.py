@@ -143,6 +143,8 @@ def test_a_reward_of_ones_own_rises(base, data, tmp_path):
         "    return [sum(c.isascii() and c.isprintable() for c in t) for t in completions]\n"
     )
     options = "--reward", f"{tmp_path}/score.py:plain", "--max-new-tokens", 3, "--steps", 30
+    rows = (json.dumps({"prompt": f"{i}:", "completion": "aaa"}) for i in range(600))
+    data.write_text("\n".join(rows))  # so that 60 are held out
     assert finetune(base, tmp_path / "out", "--data", data, *options) == 0
     found = metrics(tmp_path / "out")
     assert found["after"]["reward"] > found["before"]["reward"]

@@ -18,7 +18,7 @@ from zogx.integrations._trainer import Groups, Trainer
 Reward = Callable[..., Sequence[float | None]]
 
 _SEQUENCES_AT_ONCE = {"cpu": 256, "cuda": 1024}
-# In calibrate's sigmas, each of which is a quarter of how far its weights may wander in a run.
+# In calibrate's sigmas. Greedy completions differ only under more noise than a loss needs.
 _SIGMA, _WALK = 2.0, 4.0
 
 

@@ -39,8 +39,8 @@ class ForwardOnly:
     """Makes a ``LightningModule`` train with one of zogx's optimizers. Put it first in the bases.
 
     Write ``training_step`` as usual. It then runs once for each member, in ``eval()`` mode and
-    without gradients. Schedulers, ``accumulate_grad_batches``, checkpoints and DDP work as they
-    always do. Each gets its own copy of the batch. A value that is logged for a step is the last member's.
+    without gradients, on its own copy of the batch. Schedulers, ``accumulate_grad_batches``,
+    checkpoints and DDP work as they always do. What a step logs is the last member's value.
 
     Example:
         >>> import lightning
