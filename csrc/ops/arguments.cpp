@@ -42,6 +42,7 @@ Checked::Checked(const Arguments& arguments, int64_t samples, size_t moments, in
   check_length(arguments.in, "params", count, count);
   check_length(arguments.leaves, "leaves", count, count);
   check_length(arguments.offsets, "offsets", count, count);
+  check_length(arguments.heights, "heights", count, count);
   check_length(arguments.factors, "factors", 2 * count, count);
   if ((arguments.moments ? arguments.moments->size() : 0) != moments * count) {
     refuse("this rule needs ", moments, " moments for each tensor");
@@ -92,7 +93,7 @@ void Checked::add_entry(size_t i) {
   }
   for (size_t m = 0; m < moments_; ++m) entry.moments[m] = read_moment(i * moments_ + m, entry);
   if (is_given(arguments_.factors)) entry.factors = read_factors(i, entry);
-  if (low_rank_ > 0 && out.dims == 2) entry.factors = measure_matrix(out);
+  if (low_rank_ > 0 && out.dims == 2) entry.factors = measure_matrix(i, entry);
   entries_.push_back(entry);
 }
 
@@ -147,11 +148,17 @@ Factors Checked::read_factors(size_t i, const Entry& entry) {
           low_rank_scale(rank)};
 }
 
-Factors Checked::measure_matrix(const Operand& out) const {
-  if (out.sizes[0] > INT32_MAX || out.sizes[1] > INT32_MAX) {
+Factors Checked::measure_matrix(size_t i, const Entry& entry) const {
+  const Operand& out = *entry.out;
+  const int64_t rows = is_given(arguments_.heights) ? (*arguments_.heights)[i] : out.sizes[0];
+  const int64_t columns = out.sizes[1];
+  if (rows < 0 || rows > INT32_MAX || columns > INT32_MAX) {
     refuse(out.name, " is ", out.describe(), "; low-rank noise needs sides below 2**31");
   }
-  return {nullptr, nullptr, low_rank_, out.sizes[0], out.sizes[1], low_rank_scale(low_rank_)};
+  if (entry.size > 0 && (entry.offset % columns || entry.offset + entry.size > rows * columns)) {
+    refuse(out.name, " is no run of whole rows of a ", rows, " x ", columns, " matrix");
+  }
+  return {nullptr, nullptr, low_rank_, rows, columns, low_rank_scale(low_rank_)};
 }
 
 }  // namespace zogx::ops

@@ -13,6 +13,7 @@ struct Arguments {
 
   const Integers* leaves = nullptr;   // null or empty for 0, 1, 2...
   const Integers* offsets = nullptr;  // null or empty for zeros
+  const Integers* heights = nullptr;  // null or empty, or the rows of each whole low-rank matrix
   const Tensors* moments = nullptr;   // tensor by tensor, as many each as the job has
   bool has_sigmas = false;            // the moments are the elements' sigmas, and are only read
   const Tensors* factors = nullptr;   // null or empty, or a left and a right one for each tensor
@@ -34,7 +35,7 @@ class Checked {
   const Operand* read_input(size_t i, const Operand& out);
   const Operand* read_moment(size_t i, const Entry& entry);
   Factors read_factors(size_t i, const Entry& entry);
-  Factors measure_matrix(const Operand& out) const;
+  Factors measure_matrix(size_t i, const Entry& entry) const;
 
   const Arguments& arguments_;
   int64_t samples_;

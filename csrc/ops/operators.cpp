@@ -82,11 +82,12 @@ void stack(Tensors out, Tensors x, int64_t seed, double scale, int64_t first, in
 }
 
 // out = rule(x, sum of weight_scale * weights[k] * z[k]), in place if x is empty, and = x unless
-// `enabled`. Matrices get noise of `low_rank`, unless that is 0.
+// `enabled`. Matrices get noise of `low_rank`, unless that is 0. A shard of one is at its offset in
+// a matrix of its height.
 void update(Tensors out, Tensors x, Tensors moments, int64_t seed, Tensor weights,
             double weight_scale, MaybeTensor enabled, int64_t rule,
             std::vector<double> coefficients, int64_t distribution, int64_t low_rank,
-            Integers leaves) {
+            Integers leaves, Integers offsets, Integers heights) {
   if (rule < 0 || rule >= kRules) refuse("there is no rule number ", rule);
   if (low_rank < 0 || low_rank > kLowRankLimit) {
     refuse("low_rank is ", low_rank, "; it can be ", kLowRankLimit, " at most");
@@ -104,7 +105,7 @@ void update(Tensors out, Tensors x, Tensors moments, int64_t seed, Tensor weight
   call.weights = std::move(weights), call.enabled = std::move(enabled);
   call.out = &out, call.out_name = "the parameters", call.moments = &moments;
   call.in = job.rule == RuleId::kAssign && !call.enabled ? nullptr : &x;
-  call.leaves = &leaves;
+  call.leaves = &leaves, call.offsets = &offsets, call.heights = &heights;
   run(call);
 }
 
@@ -189,7 +190,7 @@ STABLE_TORCH_LIBRARY(zogx, m) {
   m.def(
       "update(Tensor(a!)[] out, Tensor[] x, Tensor(b!)[] moments, SymInt seed, Tensor weights, "
       "float weight_scale, Tensor? enabled, int rule, float[] coefficients, int distribution, "
-      "int low_rank, int[] leaves) -> ()");
+      "int low_rank, int[] leaves, int[] offsets, int[] heights) -> ()");
   m.def(
       "both_sums(Tensor(a!)[] first, Tensor(b!)[] second, SymInt seed, float[] weights, "
       "int distribution, int[] leaves) -> ()");

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from zogx._base import shards
+
 _PLAIN = {Tensor, torch.nn.Parameter}
 
 
@@ -16,7 +18,7 @@ def is_quantised(tensor: Tensor) -> bool:
 
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether its class answers operators itself, so that a kernel might write to a temporary."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return type(shards.local(tensor)).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def values_of(tensor: Tensor) -> Tensor:

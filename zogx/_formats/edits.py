@@ -11,11 +11,13 @@ import contextlib
 import torch
 from torch import Tensor
 
+from zogx._base import shards
+
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _checksum(param: Tensor) -> Tensor:
-    bits = param.detach().view(_INTEGERS[param.element_size()])
+    bits = shards.local(param).detach().view(_INTEGERS[param.element_size()])
     return bits.sum(dtype=bits.dtype)  # it wraps, so the order of the terms does not matter
 
 

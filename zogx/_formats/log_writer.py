@@ -59,11 +59,12 @@ class NoLog:
 class LogWriter(NoLog):
     """Nothing is written before the first step, so that a refused log is never touched."""
 
-    def __init__(self, path: Any) -> None:
+    def __init__(self, path: Any, whole: Callable[[Tensor], Tensor]) -> None:
+        """`whole` gets a sharded parameter from the other processes."""
         if not isinstance(path, (str, os.PathLike)):
             raise TypeError(f"log must be a path, but is {checks.describe(path)}")
         self._path = Path(path).absolute()
-        self._resumed = False
+        self._whole, self._resumed = whole, False
         self._attached = False  # the log's last record is the run's present state
         self._size, self._tail = 0, b""  # of the file's sound part
         self._torn, self._format = False, 1
@@ -106,7 +107,7 @@ class LogWriter(NoLog):
         if self._next_layout != self._layout:
             added = params[sum(self._layout.groups) if self._layout else 0 :]
             fields = {**start, **self._next_layout.fields(), "added": list(map(describe, added))}
-            self._waiting.append(records.note("layout", **fields, fingerprint=fingerprint(added)))
+            self._waiting.append(records.note("layout", **fields, fingerprint=self._digest(added)))
 
     def record(self, groups: Callable[[], list[dict[str, Any]]], weighed: Weighed) -> None:
         settings = records.flat_settings(self._optimizer, groups())
@@ -132,7 +133,10 @@ class LogWriter(NoLog):
 
     def _mark_of(self, params: list[Tensor]) -> bytes:
         known = params[: sum(self._layout.groups) if self._layout else 0]
-        return records.note("mark", fingerprint=fingerprint(known))
+        return records.note("mark", fingerprint=self._digest(known))
+
+    def _digest(self, params: list[Tensor]) -> str:
+        return fingerprint(map(self._whole, params))
 
     def _begin(self, state: Mapping[Tensor, Mapping[str, Any]]) -> None:
         moments = schema.MOMENTS[self._optimizer]
@@ -159,7 +163,7 @@ class LogWriter(NoLog):
             if is_mark and entry.step == step:
                 count = sum(entry.layout.groups)
                 if count not in digests:
-                    digests[count] = fingerprint(params[:count])
+                    digests[count] = self._digest(params[:count])
                 if entry.fingerprint == digests[count]:
                     break
         else:

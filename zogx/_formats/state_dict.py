@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zogx._base import checks
+from zogx._base import checks, shards
 from zogx._formats import schema
-from zogx._kernels.operators import compute_dtype
+from zogx._kernels.operators import zeros_for
 from zogx._search.options import Options
 
 Groups = Sequence[Mapping[str, Any]]
@@ -60,8 +60,7 @@ def read_header(fields: Mapping[str, Any]) -> Header:
 
 def blank_state(param: Tensor, moments: Sequence[str]) -> dict[str, Any]:
     """Of a parameter that has taken no step. Loading drops it again."""
-    like: dict[str, Any] = {"dtype": compute_dtype(param), "device": param.device}
-    return {"step": 0, **{name: torch.zeros(param.shape, **like) for name in moments}}
+    return {"step": 0, **{name: zeros_for(param) for name in moments}}
 
 
 def read(saved: Mapping[str, Any], optimizer: str, groups: Groups) -> Loaded:
@@ -161,14 +160,14 @@ def _parameter_state(
         raise ValueError(f"{what} has no {missing[0]!r}; load a state dict that is whole")
     state: dict[str, Any] = {"step": checks.integer("a parameter's step", saved["step"])}
     present = [name for name in moments if name in saved]
-    if not state["step"] and not any(saved[name].any() for name in present):
+    if not state["step"] and not any(shards.local(saved[name]).any() for name in present):
         return {}
     for name in present:
         if saved[name].shape != param.shape:
             raise TypeError(f"{name} of shape {list(saved[name].shape)} for {list(param.shape)}")
         with torch.inference_mode(False):
-            moment = torch.empty(param.shape, dtype=compute_dtype(param), device=param.device)
-            state[name] = moment.copy_(saved[name].detach())
+            state[name] = zeros_for(param)
+            shards.local(state[name]).copy_(shards.part_of(saved[name].detach(), param))
     if "sigma" in state and not ((state["sigma"] > 0) & state["sigma"].isfinite()).all():
         raise ValueError(f"{what} has a sigma that is not finite and positive in this dtype")
     return state

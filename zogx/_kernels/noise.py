@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from zogx._base import checks, torch_private, trees
+from zogx._base import checks, shards, torch_private, trees
 from zogx._base.tensors import is_quantised, subclassed
 from zogx._kernels import native
 from zogx._kernels.operators import DISTRIBUTIONS, mark_written, signed
 
 Tree = TypeVar("Tree")
+Address = tuple[int, int, list[int], list[int]]  # sample, distribution, leaves and offsets
 
 # Called directly, since a small call's time is all overhead.
 _noise = torch.ops.zogx.noise.default
@@ -53,7 +54,7 @@ def _address(
     leaves: Iterable[int] | int | None,
     offsets: Iterable[int] | int | None,
     sample_name: str = "sample",
-) -> tuple[int, int, list[int], list[int]]:
+) -> Address:
     # The usual values are let through here, since a small call's time is all overhead.
     if type(sample) is not int or not 0 <= sample < 1 << 32:
         sample = checks.integer(sample_name, sample, 0, 32)
@@ -65,6 +66,11 @@ def _address(
         [] if leaves is None else _per_tensor("leaves", leaves, count, 32),
         [] if offsets is None else _per_tensor("offsets", offsets, count, 56),
     )
+
+
+def _local(tensors: list[Tensor], address: Address) -> tuple[list[Tensor], Address]:
+    """This process's shards, at their own places in the stream."""
+    return shards.all_local(tensors), (*address[:3], shards.offsets(tensors, address[3]))
 
 
 def _traced(number: float) -> Tensor:
@@ -94,6 +100,7 @@ def noise(
 
     Args:
         like: A floating tensor or a pytree of them. Only shapes, layouts, dtypes and devices count.
+            A ``DTensor`` that is sharded by rows gets its part of the whole tensor's noise.
         seed: An int in [0, 2**64), or a 0-dim int64 tensor, which is read as its 64 bits.
         sample: Which of the seed's 2**32 directions.
         distribution: ``"normal"``, ``"rademacher"`` or ``"uniform"``: mean 0 and variance 1.
@@ -108,6 +115,12 @@ def noise(
     tensors, rebuild = trees.flatten(like)
     key = _seed(seed)
     address = _address(len(tensors), sample, distribution, leaves, offsets)
+    if not is_compiling() and shards.any_in(tensors):
+        parts, address = _local(tensors, address)
+        checks.kernel_operands("like", parts)
+        out = [torch.empty_like(tensor) for tensor in tensors]
+        _noise(shards.all_local(out), *key, *address)
+        return rebuild(out)
     try:
         out = [torch.empty_like(tensor) for tensor in tensors]
         if out:
@@ -159,6 +172,16 @@ def perturb(
     targets = trees.flatten_as("out", out, params, rebuild) if separate else tensors
     if out is not None and not compiling:
         _refuse_quantised(targets)
+    if not compiling and (shards.any_in(tensors) or (separate and shards.any_in(targets))):
+        parts, address = _local(tensors, address)
+        targets = [torch.empty_like(tensor) for tensor in tensors] if out is None else targets
+        shards.check_alike(targets, tensors)
+        where: Any = {"sample": sample, "leaves": address[2] or None, "offsets": address[3]}
+        perturb(
+            parts, seed, scale, distribution=distribution, out=shards.all_local(targets), **where
+        )
+        mark_written(targets)
+        return rebuild(targets) if out is None else out
     try:
         if out is None:
             targets = [torch.empty_like(tensor) for tensor in tensors]
@@ -222,13 +245,16 @@ def accumulate(
     key = _seed(seed)
     address = _address(len(tensors), first_sample, distribution, leaves, offsets, "first_sample")
     factors = _weights(weights)
+    parts = tensors
     if not is_compiling():
         _refuse_quantised(tensors)
+        if shards.any_in(tensors):
+            parts, address = _local(tensors, address)
     try:
         if tensors:
-            _accumulate(tensors, *key, *factors, *address, False)
+            _accumulate(parts, *key, *factors, *address, False)
     except Exception as error:
-        checks.kernel_operands("out", tensors)
+        checks.kernel_operands("out", parts)
         native.raise_refusal(error)
         raise
     mark_written(tensors)

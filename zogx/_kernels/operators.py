@@ -1,19 +1,19 @@
 """The compiled operators behind names. csrc/ops/operators.cpp says what each computes.
 
 They do not tell autograd that they wrote. Whoever has them write to a user's tensor must call
-`mark_written`.
+`mark_written`. `points` and `update` also take DTensors, and work on this process's shards.
 """
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from zogx._base import checks
+from zogx._base import checks, shards
 from zogx._kernels import native
 
 # Each in the order of its enum in csrc/core/.
@@ -51,6 +51,14 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
+def zeros_for(param: Tensor) -> Tensor:
+    """A moment's first value. It is sharded as its parameter is."""
+    if shards.is_sharded(param):
+        like: dict[str, Any] = {"memory_format": torch.contiguous_format}
+        return torch.zeros_like(param.detach(), dtype=compute_dtype(param), **like)
+    return torch.zeros(param.shape, dtype=compute_dtype(param), device=param.device)
+
+
 def step_seeds(seed: int, step: int, stream: int) -> tuple[int, int]:
     """The seed of a step's directions, and one for torch's generators that depends on `stream`."""
     directions, generators = native.library.step_seeds(seed, step, 0)
@@ -59,6 +67,8 @@ def step_seeds(seed: int, step: int, stream: int) -> tuple[int, int]:
 
 def check_writable(params: list[Tensor]) -> None:
     """Runs all of the kernels' checks, over all of the tensors together, and writes nothing."""
+    if shards.any_in(params):
+        params = shards.all_local(params)
     try:
         _check_writable(params)
     except Exception as error:
@@ -84,6 +94,8 @@ def points(
     sigmas: Sequence[Tensor] = (),
 ) -> None:
     """out[p] = x + scale * z[first + p]. With `rows` = 0, `out` has no axis for p."""
+    if shards.any_in(x):
+        offsets, out, x = shards.offsets(x, offsets), shards.all_local(out), shards.all_local(x)
     source = DISTRIBUTIONS[distribution], purpose, leaves, offsets, factors, sigmas
     _stack(out, x, signed(seed), scale, first, rows, mirrored, *source)
 
@@ -130,7 +142,11 @@ def update(
     enabled: Tensor | None,
 ) -> None:
     """out = rule(x, the sum of scale * slopes[k] * z[k]), in place if `x` is empty."""
-    source = DISTRIBUTIONS[distribution], low_rank, leaves
+    place: tuple[Sequence[int], Sequence[int]] = (), ()
+    if shards.any_in(out):
+        place = shards.offsets(out), [whole.shape[0] if whole.ndim else 0 for whole in out]
+        out, x, moments = map(shards.all_local, (out, x, moments))
+    source = DISTRIBUTIONS[distribution], low_rank, leaves, *place
     _update(out, x, moments, signed(seed), slopes, scale, enabled, *kernel, *source)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from zogx._base import torch_private
+from zogx._base import shards, torch_private
 from zogx._kernels.operators import mark_written
 from zogx._members.evaluator import Draw, Evaluator
 from zogx._search.directions import Group
@@ -18,6 +18,12 @@ def _fits(copy: Tensor | None, param: Tensor) -> bool:
     if copy is None:
         return False
     return (copy.shape, copy.dtype, copy.device) == (param.shape, param.dtype, param.device)
+
+
+def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if shards.any_in(targets):
+        targets, sources = shards.all_local(targets), shards.all_local(sources)
+    torch_private.copy_all(targets, sources)
 
 
 class CopyingEvaluator(Evaluator):
@@ -37,7 +43,7 @@ class CopyingEvaluator(Evaluator):
                 for leaf, param in params.items()
             }
             del kept
-            torch_private.copy_all(list(self._copies.values()), list(params.values()))
+            _copy_all(list(self._copies.values()), list(params.values()))
         self._borrowed = list(params.values())
 
     def _member(self, draw: Draw, member: int) -> contextlib.AbstractContextManager[None]:
@@ -54,7 +60,7 @@ class CopyingEvaluator(Evaluator):
     def restore(self) -> None:
         if self._borrowed:
             with torch.inference_mode():  # which may write to any tensor
-                torch_private.copy_all(self._borrowed, list(self._copies.values()))
+                _copy_all(self._borrowed, list(self._copies.values()))
             torch.clear_autocast_cache()
             self.forget()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -82,6 +82,9 @@ class Evaluator:
                 yield
         finally:
             torch.clear_autocast_cache()
+
+    def start_over(self, params: Sequence[Tensor]) -> None:
+        """The parameters are new, or have been loaded."""
 
     def prepare(self, draw: Draw) -> None:
         """Comes before the first member."""

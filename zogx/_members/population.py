@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zogx._base import checks, interrupts, torch_private
+from zogx._base import checks, interrupts, shards, torch_private
 from zogx._base.tensors import values_of
 from zogx._members import batched, stacks, verify, vmapped
 from zogx._members.evaluator import Draw, Evaluator
@@ -33,7 +33,9 @@ class Population:
         (4, True)
     """
 
-    def __init__(self, draw: Draw, evaluator: Evaluator, on_error: Callable[[], None]) -> None:
+    def __init__(
+        self, draw: Draw, evaluator: Evaluator, on_error: Callable[[Exception], None]
+    ) -> None:
         self.seed = draw.directions.seed
         self.local = draw.local
         self._draw, self._evaluator, self._on_error = draw, evaluator, on_error
@@ -89,6 +91,7 @@ class Population:
 
     @contextlib.contextmanager
     def _members(self, start: int, stop: int | None, rows: int) -> Iterator[None]:
+        self._refuse_shards("members()")
         with self._occupying("members()"):
             if not (members := self._range(start, stop)):
                 raise ValueError(f"start and stop are both {start}; members() needs a member")
@@ -101,8 +104,8 @@ class Population:
         self._evaluator.occupy(action, self._draw)
         try:
             yield
-        except Exception:
-            self._on_error()
+        except Exception as error:
+            self._on_error(error)
             raise
         finally:
             self._evaluator.leave()
@@ -126,6 +129,7 @@ class Population:
         def members(start: int, stop: int, rows: int) -> interrupts.Block:
             return self.members(start, stop, rows=rows)
 
+        self._refuse_shards("verify()")
         self._evaluator.check("verify()", self._draw)
         interrupts.sheltered(verify.verify, model, args, kwargs, self._draw, self.member, members)
 
@@ -140,6 +144,7 @@ class Population:
             >>> [list(tensor.shape) for tensor in population.stack(2, 7)]
             [[5, 2, 3], [5, 2]]
         """
+        self._refuse_shards("stack()")
         draw = self._draw
         with self._evaluator.lock:
             self._evaluator.check("stack()", draw)
@@ -181,6 +186,8 @@ class Population:
             torch.Size([8, 5, 2])
         """
 
+        self._refuse_shards("call()")
+
         def run() -> Any:
             with self._evaluator.lock, torch.no_grad():
                 self._evaluator.check("call()", self._draw)
@@ -191,6 +198,9 @@ class Population:
                 return vmapped.call(model, inputs, self._draw, members, size, scratch)
 
         return interrupts.sheltered(run)
+
+    def _refuse_shards(self, action: str) -> None:
+        shards.refuse(self._draw.params, action, "use member(i), or the optimizer's step()")
 
     def _range(self, start: int, stop: int | None) -> range:
         start = checks.integer("start", start)

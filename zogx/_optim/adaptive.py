@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from zogx._base import checks
+from zogx._base import checks, shards
 from zogx._optim.optimizer import Optimizer, refuse_keywords, with_shared_keywords
 from zogx._optim.parameters import materialised, tensors_of
 from zogx._update.adaptive import Strategy
@@ -42,6 +42,7 @@ class _Adaptive(Optimizer):
                 " choose 'normal' or 'uniform'"
             )
         params, method = materialised(params), self._algorithm.method
+        shards.refuse(tensors_of(params), type(self).__name__, "use SGD, Adam or ZeroOrder")
         if num_samples is None:
             members = default_members(sum(p.numel() for p in tensors_of(params) if p.requires_grad))
             num_samples = members if method == "naive" else members // 2

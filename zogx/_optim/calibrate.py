@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zogx._base import checks, interrupts
+from zogx._base import checks, interrupts, shards
 from zogx._kernels.noise import draw_seed
 from zogx._kernels.operators import step_seeds
 from zogx._members.evaluator import Draw
 from zogx._members.on_read import OnReadEvaluator
+from zogx._members.sharded import InGathersEvaluator, reshard
 from zogx._optim import losses, parameters
 from zogx._search.directions import Directions, Group
 from zogx._search.methods import METHODS, method_named
@@ -78,7 +79,12 @@ def _size(params: list[Tensor]) -> float:
     for param in params:
         if param.numel():
             places = torch.arange(0, param.numel(), param.numel() // 2048 | 1, device=param.device)
-            values += param.detach()[torch.unravel_index(places, param.shape)].flatten().tolist()
+            values += (
+                shards.whole(param)
+                .detach()[torch.unravel_index(places, param.shape)]
+                .flatten()
+                .tolist()
+            )
     return _rms(values) if values else 0.0
 
 
@@ -94,6 +100,9 @@ class _Probe:
         groups = [parameters.checked_group({"params": kind.params}) for kind in kinds]
         self._groups = parameters.trained_groups(groups, lambda _: 0.0)
         self._closure, self._seed, self._count = closure, seed, 0
+        is_sharded = shards.any_in(self._params)
+        self._evaluator = InGathersEvaluator(lambda _: None) if is_sharded else OnReadEvaluator()
+        self._evaluator.start_over(self._params)
         self.centre = 0.0
         (self.centre,) = self.changes([0.0] * len(kinds))
         if math.isinf(self.centre):
@@ -113,7 +122,7 @@ class _Probe:
         return [loss - self.centre if math.isfinite(loss) else math.inf for loss in found]
 
     def _evaluate(self, draw: Draw) -> list[float]:
-        evaluator, found = OnReadEvaluator(), []
+        evaluator, found = self._evaluator, []
         try:
             evaluator.prepare(draw)
             for member in draw.local:
@@ -227,6 +236,7 @@ def calibrate(
     if seed is None:
         seed = draw_seed(torch.default_generator.clone_state())
     seed = checks.integer("seed", seed, 0, 64)
+    reshard(model.modules())
     parameters.checked_group({"params": list(model.parameters())})
 
     kinds = _kinds(model)

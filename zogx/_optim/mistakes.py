@@ -34,6 +34,25 @@ def refuse_outside_groups(name: str, value: Any, param_groups: ParamGroups) -> N
         )
 
 
+def check_sharded(members: int, memory: str, parallel: str, process_group: Any, **_: Any) -> None:
+    """All processes have to gather together, so each has to run as many members as the others."""
+    if process_group is None:
+        raise ValueError(
+            "the parameters are DTensors, whose processes have to share their losses; pass"
+            " process_group=torch.distributed.group.WORLD and parallel='data'"
+        )
+    if parallel == "members" and memory == "copy":
+        raise ValueError(
+            "with sharded parameters and memory='copy', all ranks hold one member together; pass"
+            " parallel='data', or memory='inference' to give each rank a member of its own"
+        )
+    if parallel == "members" and members % (ranks := process_group.size()):
+        raise ValueError(
+            f"with sharded parameters, {ranks} ranks cannot split {members} members unevenly;"
+            " change num_samples, or pass parallel='data'"
+        )
+
+
 def _trained(groups: list[Group]) -> Iterator[Tensor]:
     return (param for group in groups for param in group.params)
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from zogx._base import checks, interrupts, torch_private
+from zogx._base import checks, interrupts, shards, torch_private
 from zogx._formats import pickles
 from zogx._formats import state_dict as stored
 from zogx._kernels.noise import draw_seed
@@ -112,6 +112,10 @@ class Optimizer(torch.optim.Optimizer):
             group["bounds"] = limits
         if hasattr(self, "_run"):
             _refuse_bounds_at_low_rank(group, self._run.header.options)
+            if not self._run.is_sharded:
+                shards.refuse(
+                    whole["params"], "an optimizer that began without any", "make a new one"
+                )
             interrupts.sheltered(self._add_to_run, group)
         else:  # torch's constructor comes here too
             self._append(group)
@@ -194,7 +198,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         with self._run.evaluator.lock:
             self._run.evaluator.check("state_dict()")
-            interrupts.sheltered(self._run.log.mark, all_of(self.param_groups))
+            interrupts.sheltered(self._run.mark, all_of(self.param_groups))
             self._run.updater.sigmas(self.param_groups, self.state)
             saved, header = self._torch_state(), self._header()
         if torch_private.is_called_by_distributed_checkpoint():

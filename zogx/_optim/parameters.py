@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from zogx._base import checks, tensors
+from zogx._base import checks, shards, tensors
 from zogx._kernels.operators import check_writable
 from zogx._search import bounds
 from zogx._search.directions import Group
@@ -48,7 +48,7 @@ def tensors_of(params: Tensor | Iterable[Any]) -> list[Tensor]:
     for entry in _distinct(params):
         entries += _distinct(entry["params"]) if isinstance(entry, dict) else [entry]
     leaves = [_unnamed(entry) for entry in entries]
-    checks.kernel_operands("params", leaves, skip=lambda _: True)
+    checks.kernel_operands("params", shards.all_local(leaves), skip=lambda _: True)
     return leaves
 
 
@@ -57,9 +57,20 @@ def checked_group(group: Any) -> dict[str, Any]:
         raise TypeError(f"a group must be a dict with 'params', but is {checks.describe(group)}")
     entries = _distinct(group["params"])
     params = [_unnamed(entry) for entry in entries]
-    checks.kernel_operands("the parameters", params, skip=_is_frozen)
+    checks.kernel_operands("the parameters", _parts(params), skip=_is_frozen)
     _refuse_wrappers(params)
     return {**group, "params": entries}
+
+
+def _parts(params: list[Tensor]) -> list[Tensor]:
+    """A DTensor as its shard, which is frozen if it is."""
+    for param in params:
+        if shards.is_sharded(param) and param.requires_grad:
+            shards.first_row(param)
+    return [
+        shards.local(p).detach().requires_grad_(p.requires_grad) if shards.is_sharded(p) else p
+        for p in params
+    ]
 
 
 def _refuse_wrappers(params: list[Tensor]) -> None:

@@ -16,6 +16,7 @@ from zogx._base import checks, interrupts
 from zogx._formats import log as records
 from zogx._formats.fingerprint import describe, fingerprint
 from zogx._kernels.operators import check_writable, step_seeds
+from zogx._members.sharded import Units
 from zogx._optim.parameters import tensors_of
 from zogx._search import bounds
 from zogx._search.directions import Directions, Group
@@ -51,6 +52,7 @@ def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | 
     """
     tensors, path = tensors_of(params), Path(path)
     log = records.read(path)
+    Units(tensors)  # which drops FSDP2's gathers, as they would hide the new weights
     history = log.entries[-1].history()
     first, total = history[0].step, history[-1].step - history[0].step
     if steps is not None and (steps := checks.integer("steps", steps)) > total:

@@ -14,15 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._base import checks, interrupts
+from zogx._base import checks, interrupts, shards
 from zogx._formats.log import Layout
 from zogx._formats.log_writer import LogWriter, NoLog, Position
 from zogx._formats.state_dict import Header
 from zogx._kernels.operators import step_seeds
 from zogx._members.copied import CopyingEvaluator
-from zogx._members.evaluator import Draw
+from zogx._members.evaluator import Draw, Evaluator
 from zogx._members.on_read import OnReadEvaluator
 from zogx._members.population import Population
+from zogx._members.sharded import InGathersEvaluator, InShardsEvaluator, Units
 from zogx._optim import losses, mistakes
 from zogx._optim.parameters import ParamGroups, all_of, bounds_of, trained_groups
 from zogx._optim.stats import Health, Stats
@@ -34,6 +35,7 @@ from zogx._search.resolution import ResolutionCheck
 from zogx._update.updater import State, Step, Update, Updater
 
 EVALUATORS = {"copy": CopyingEvaluator, "inference": OnReadEvaluator}
+SHARDED_EVALUATORS = {"copy": InShardsEvaluator, "inference": InGathersEvaluator}
 KEYWORDS = {*Options.__annotations__, "seed", "memory", "parallel", "process_group", "log"}
 
 
@@ -52,12 +54,19 @@ class Run:
         self.updater, self._options, self._steps = updater, header.options, header.step
         self._given = {"memory": memory, "parallel": parallel}
         self._given |= {"process_group": process_group, "log": log}
-        self.evaluator = EVALUATORS[checks.choice("memory", memory, EVALUATORS)]()
+        checks.choice("memory", memory, EVALUATORS)
         checks.choice("parallel", parallel, ("members", "data"))
-        writer = NoLog() if log is None else LogWriter(log)
+        self.is_sharded = shards.any_in(all_of(param_groups))
         self._workers = OneWorker()
         if process_group is not None:
             self._workers = GroupOfWorkers(process_group, parallel, all_of(param_groups))
+        writer = NoLog() if log is None else LogWriter(log, self._workers.whole)
+        self.evaluator: Evaluator
+        if self.is_sharded:
+            self.evaluator = SHARDED_EVALUATORS[memory](self._workers.meet)
+        else:
+            Units(all_of(param_groups))  # which refuses FSDP2's gathered copies
+            self.evaluator = EVALUATORS[memory]()
         self._seed, self._logs = self._workers.from_first(header.seed, log is not None)
         self.log = writer if self._workers.rank == 0 else NoLog()
 
@@ -87,6 +96,9 @@ class Run:
         """The parameters or the settings are new, so what was checked of them no longer holds."""
         self._discard_population()
         self._workers.reset()
+        if self.is_sharded:
+            mistakes.check_sharded(self._options.members, **self._given)
+        self.evaluator.start_over(all_of(param_groups))
         self.updater.start_over()
         self.updater.sigmas(param_groups, state)  # so that they can be read before the first step
         self._check_resolution(param_groups, on_gpu=True)  # now, so that no step waits for a GPU
@@ -125,7 +137,8 @@ class Run:
                 draw = evaluator.draw = asked or self._draw(param_groups, state)
                 position = Position(self.updater.name, self._seed, self._steps)
                 layout = partial(_layout, param_groups, draw, self._bounds)
-                self.log.prepare(position, draw.params, layout, state)
+                with self._lending(draw.params):
+                    self.log.prepare(position, draw.params, layout, state)
 
                 if told:
                     own = losses.all_losses(told[0], draw.local)
@@ -160,6 +173,16 @@ class Run:
             if not asked:
                 self._discard_population()
             evaluator.leave()
+
+    def mark(self, params: list[Tensor]) -> None:
+        """A state dict is being saved."""
+        with self._lending(params):
+            self.log.mark(params)
+
+    def _lending(self, params: list[Tensor]) -> contextlib.AbstractContextManager[None]:
+        """A log's fingerprints are of whole tensors, and only rank 0 knows when it needs one."""
+        lends = self.is_sharded and self._logs
+        return self._workers.lending(params) if lends else contextlib.nullcontext()
 
     def _draw(self, param_groups: ParamGroups, state: State) -> Draw:
         params, options, members = all_of(param_groups), self._options, self._options.members
@@ -208,9 +231,12 @@ class Run:
             self._workers.fail()
             raise
 
-    def _member_failed(self) -> None:
+    def _member_failed(self, error: Exception) -> None:
+        if isinstance(error, OtherWorkerError):
+            return
         # With "skip" or "worst", the caller may catch the error and tell a NaN for that member.
-        if self._options.nonfinite == "raise":
+        # With shards, the others would wait for this process to gather.
+        if self._options.nonfinite == "raise" or self.is_sharded:
             self._workers.fail()
 
     def _discard_population(self) -> None:

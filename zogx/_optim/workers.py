@@ -15,17 +15,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zogx._base import checks
+from zogx._base import checks, shards
 from zogx._formats.fingerprint import fingerprint
 from zogx._kernels.operators import signed
 
 # A row starts with _FAILED, or with a checksum: of the step before losses, and below _FAILED, of
 # the settings before a checksum of the parameters.
 _FAILED = -1.0
+_LENDING = 0.5
 
 
 def _checksum(value: object) -> float:
     return float(zlib.crc32(repr(value).encode()))
+
+
+def _number(value: float) -> Tensor:
+    return torch.tensor([value], dtype=torch.float64, device="cpu")
 
 
 class OneWorker:
@@ -51,6 +56,17 @@ class OneWorker:
         """All members' losses, from this process's. It checks that all describe the same step."""
         return own
 
+    def meet(self, passes: int) -> None:
+        """Before a member's next forward pass. Raises if another process has failed."""
+
+    def whole(self, param: Tensor) -> Tensor:
+        """For rank 0, inside of `lending`."""
+        return param
+
+    def lending(self, params: list[Tensor]) -> contextlib.AbstractContextManager[None]:
+        """A block in which the others gather each shard that rank 0 asks for."""
+        return contextlib.nullcontext()
+
     def fail(self) -> None:
         """Takes the place of this process's next message, so that the others raise."""
 
@@ -70,6 +86,13 @@ class GroupOfWorkers(OneWorker):
         self.rank, self._size = process_group.rank(), process_group.size()
         self.stream = 0 if self._splits else self.rank
         self._agreed, self._width = False, 2
+        ranks = set(dist.get_process_group_ranks(process_group))
+        meshes = {p.device_mesh for p in params if shards.is_sharded(p)}  # type: ignore[attr-defined]
+        if not all(ranks >= set(mesh.mesh.flatten().tolist()) for mesh in meshes):
+            raise ValueError(
+                f"process_group has only the ranks {sorted(ranks)}, and the parameters are spread"
+                " over more; pass torch.distributed.group.WORLD"
+            )
 
     def local(self, members: int) -> range:
         if not self._splits:
@@ -120,10 +143,19 @@ class GroupOfWorkers(OneWorker):
     def agree(self, settings: object, params: list[Tensor], members: int) -> None:
         if self._agreed:
             return
-        weights = torch.tensor([_checksum(fingerprint(params))], dtype=torch.float64, device="cpu")
-        table = self._exchange(_FAILED - 1 - _checksum(settings), weights, self._width)
-        _compare("settings", table[:, 0])
-        _compare("weights", table[:, 1])
+        first, sharded = _FAILED - 1 - _checksum(settings), list(filter(shards.is_sharded, params))
+
+        def everyones(value: object) -> Tensor:
+            table = self._exchange(first, _number(_checksum(value)), self._width)
+            _compare("settings", table[:, 0])
+            return table[:, 1]
+
+        _compare("weights", everyones(fingerprint(p for p in params if not shards.is_sharded(p))))
+        if sharded:  # of which only the replicas can be compared
+            places = everyones([shards.first_row(p) for p in sharded if p.requires_grad])
+            weights = everyones(fingerprint(shards.local(p) for p in sharded if p.requires_grad))
+            replica = (places[:, None] == places).int().argmax(1)
+            _compare("weights", weights - weights[replica])
         self._agreed = True
         self._width = 1 + (-(-members // self._size) if self._splits else members)
 
@@ -134,6 +166,27 @@ class GroupOfWorkers(OneWorker):
             return _ordered_sum(table[:, 1:] / table.new_tensor(self._size))
         edges = torch.arange(self._size + 1, device="cpu").mul(members).floor_divide(self._size)
         return table[:, 1:][torch.arange(self._width - 1, device="cpu") < edges.diff()[:, None]]
+
+    def meet(self, passes: int) -> None:
+        _compare("numbers of forward passes", self._exchange(passes, None, self._width)[:, 0])
+
+    def whole(self, param: Tensor) -> Tensor:
+        if shards.is_sharded(param):
+            self._ask_for(self._lent[param])
+        return shards.whole(param)
+
+    def _ask_for(self, leaf: int) -> int:
+        """Rank 0's word counts."""
+        table = self._exchange(_LENDING, _number(leaf), self._width)
+        _compare("calls of state_dict() or step()", table[:, 0])
+        return int(table[0, 1])
+
+    @contextlib.contextmanager
+    def lending(self, params: list[Tensor]) -> Iterator[None]:
+        self._lent = {param: leaf for leaf, param in enumerate(params)}
+        yield
+        while (leaf := self._ask_for(-1)) >= 0:
+            shards.whole(params[leaf])
 
     def fail(self) -> None:
         with contextlib.suppress(RuntimeError):  # the caller's own error says more

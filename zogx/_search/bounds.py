@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._base import checks
+from zogx._base import checks, shards
 
 Side = float | Tensor
 
@@ -21,6 +21,7 @@ def checked(bounds: Any, params: Sequence[Tensor]) -> tuple[Side, Side]:
     low, high = _side(bounds[0], -math.inf), _side(bounds[1], math.inf)
     for side in (low, high):
         if isinstance(side, Tensor):
+            shards.refuse(params, "a tensor in bounds", "give numbers")
             for param in params:
                 checks.broadcasts("bounds", side, param)
     if isinstance(low, Tensor) and isinstance(high, Tensor):
@@ -60,7 +61,8 @@ class Bounds:
             self._flat = self._flat or [side.reshape(-1) for side in sides]
             sides = [run_of(side, run, offset) for side in self._flat]
         with torch.inference_mode():  # which may write to any tensor
-            return values.clamp_(*sides)
+            shards.local(values).clamp_(*sides)
+        return values
 
 
 def run_of(whole: Tensor, run: Tensor, offset: int) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from zogx._base import shards
 from zogx._kernels import operators
 from zogx._search.bounds import Bounds, run_of
 from zogx._search.methods import Method
@@ -64,7 +65,7 @@ class Directions:
         if member < self.method.baseline:
             with torch.no_grad():
                 for target, source in zip(out, group.params):
-                    target.copy_(source)
+                    shards.local(target).copy_(shards.local(source))
             self.clip(out, group, offsets)
         elif out:
             self._write(out, group, member, 0)

@@ -34,7 +34,7 @@ class LowRankDirections(Directions):
             return []
         (first, _), (last, _) = self.method.locate(start), self.method.locate(start + count - 1)
         shapes = [(last + 1 - first, self.low_rank, length) for length in tensor.shape]
-        left, right = (tensor.new_empty(shape, dtype=torch.float32) for shape in shapes)
+        left, right = (torch.empty(s, dtype=torch.float32, device=tensor.device) for s in shapes)
         self._draw([left], Purpose.LEFT_FACTOR, [leaf], first)
         self._draw([right], Purpose.RIGHT_FACTOR, [leaf], first)
         return [left, right]

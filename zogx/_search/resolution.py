@@ -9,6 +9,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from zogx._base import shards
+
 _LOOKED_AT = 256  # elements of each tensor, about
 
 
@@ -25,7 +27,8 @@ class ResolutionCheck:
         """Takes each tensor with its sigma."""
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return
-        pairs = [(tensor.detach(), sigma) for tensor, sigma in perturbed if tensor.numel()]
+        pairs = [(shards.local(tensor).detach(), sigma) for tensor, sigma in perturbed]
+        pairs = [pair for pair in pairs if pair[0].numel()]
         if not pairs:
             return
         lost = [tensor.numel() * _share_lost(tensor, sigma) for tensor, sigma in pairs]

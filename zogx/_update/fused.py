@@ -35,7 +35,7 @@ def _moment(state: Mapping[str, Any], name: str, param: Tensor) -> Tensor:
     if moment is not None and (moment.dtype, moment.device) == (dtype, device):
         return moment.contiguous()
     with torch.inference_mode(False):
-        fresh = torch.zeros(param.shape, dtype=dtype, device=device)
+        fresh = operators.zeros_for(param)
         return fresh if moment is None else fresh.copy_(moment)  # the model has moved since
 
 

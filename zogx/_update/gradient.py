@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zogx._base import shards
 from zogx._kernels.operators import Kernel, RuleId
 from zogx._search import shaping
 from zogx._search.directions import Group
@@ -66,7 +67,7 @@ class _GradientUpdate(Update):
             self._step.directions.update(
                 Group(out, leaves, sigma), [], [], assign, weighed.slopes, None
             )
-            if not all(x.isfinite().all() for x in out if x.dtype == torch.float16):
+            if not all(shards.whole(x.isfinite().all()) for x in out if x.dtype == torch.float16):
                 raise ValueError(
                     "the estimate overflows float16. Nothing has changed. Scale the losses down,"
                     " pass shaping='rank', or use bfloat16."
