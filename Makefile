@@ -27,6 +27,7 @@ test-slow: $(VENV)/.extra-test
 
 bench: $(VENV)/.extra-bench
 	$(PY) -m bench
+	$(PY) -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 -m bench.sharded
 
 results: $(VENV)/.extra-bench
 	$(PY) -m bench.results

@@ -169,6 +169,7 @@ def test_the_built_in_task_needs_no_data(base, tmp_path):
         (["--template", "{txet}"], "has to name some of them"),
         (["--template", "{mask}: {prompt}"], "end --template at {mask}"),
         (["--eval-data", "none.csv"], "there is no file none.csv"),
+        (["--fsdp"], "launch with torchrun"),
         (["--resume"], "there is no run in"),
         (["--seed", -1], "--seed is -1"),
     ],
@@ -186,3 +187,22 @@ def test_under_torchrun(base, data, tmp_path):
     one, two = metrics(tmp_path / "one"), metrics(tmp_path / "two")
     assert two["before"] == pytest.approx(one["before"])
     assert two["after"]["loss"] < two["before"]["loss"]
+
+
+@pytest.mark.parametrize(
+    "more", [[], pytest.param(["--lora", 2, "--bf16"], marks=pytest.mark.slow)]
+)
+def test_fsdp_gives_the_model_of_a_run_without_shards(base, data, tmp_path, more):
+    from safetensors.torch import load_file
+
+    options = "-m", "zogx", "finetune", "--device", "cpu", "--model", base, "--data", data, *more
+    options += "--batch", 3, *GIVEN
+    torchrun(2, *options, "--steps", 10, "--out", tmp_path / "whole")
+    torchrun(2, *options, "--steps", 5, "--out", tmp_path / "shards", "--fsdp")
+    torchrun(2, *options, "--steps", 10, "--out", tmp_path / "shards", "--resume")
+    assert metrics(tmp_path / "shards") == metrics(tmp_path / "whole")
+    assert metrics(tmp_path / "whole")["best_step"] == 10
+    read = (
+        (lambda f: list(load_file(f / "adapter_model.safetensors").values())) if more else weights
+    )
+    assert_bits(read(tmp_path / "shards/model"), read(tmp_path / "whole/model"))

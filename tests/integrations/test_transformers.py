@@ -1,6 +1,7 @@
 """Against the real transformers, PEFT and accelerate. Run as a program, it is one rank of two."""
 
 import copy
+import os
 import sys
 
 import pytest
@@ -290,7 +291,50 @@ def test_two_ranks_agree_with_each_other_and_with_one_process(tmp_path):
     assert_same_move(first, alone, list(tiny.model().parameters()))
 
 
-if __name__ == "__main__":
+def sharded_run(folder, lora, ranks=1, resume=None):
+    """With `ranks` = 1 it is not sharded."""
+    options = {"ddp_backend": "gloo", "fsdp": True} if ranks > 1 else {}
+    options |= {"save_strategy": "steps", "save_steps": 2, "weight_decay": 0.1}
+    model, name = tiny.model("llama" if lora else "gpt2"), f"lora-{lora}"
+    keywords = {"sigma": 0.01, "momentum": 0.5} if lora else {}
+    args = arguments(f"{folder}/{name}", 6 // ranks, **options)
+    trainer = InOrder(with_lora(model) if lora else model, args, None, ROWS, zogx_args=keywords)
+    trainer.train(resume)
+    trainer.save_model(f"{folder}/{name}-{ranks}")
+    assert trainer.evaluate(ROWS[:7])["eval_loss"] > 0
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_fsdp_saves_what_from_pretrained_loads_and_resumes_on_other_ranks(tmp_path):
+    import peft
+
+    def forget_the_last_step():
+        for state in tmp_path.glob("lora-*/checkpoint-4/trainer_state.json"):
+            state.unlink()  # as if it was killed while it wrote
+
+    def saved(folder, lora):
+        if lora:
+            return list(peft.PeftModel.from_pretrained(tiny.model(), folder).parameters())
+        return list(transformers.AutoModelForCausalLM.from_pretrained(folder).parameters())
+
+    for ranks in (2, 3):
+        torchrun(ranks, "-m", __name__, tmp_path, "fsdp")
+        forget_the_last_step()
+    for lora in (False, True):
+        sharded_run(tmp_path, lora, resume=True)
+        sharded_run(tmp_path / "alone", lora)
+        start = list((with_lora(tiny.model()) if lora else tiny.model("gpt2")).parameters())
+        expected = saved(tmp_path / f"alone/lora-{lora}-1", lora)
+        for ranks in (1, 2, 3):
+            assert_same_move(saved(tmp_path / f"lora-{lora}-{ranks}", lora), expected, start)
+
+
+if __name__ == "__main__" and sys.argv[2:]:
+    size = int(os.environ["WORLD_SIZE"])
+    for lora in (False, True):
+        sharded_run(sys.argv[1], lora, size, resume=size == 3)
+    torch.distributed.destroy_process_group()
+elif __name__ == "__main__":
     args, model = arguments(sys.argv[1], 4, ddp_backend="gloo"), tiny.model()
     model.lm_head.weight.detach().add_(args.process_index)  # rank 0's weights count
     torch.save(trained(model, args), f"{sys.argv[1]}/{args.process_index}.pt")

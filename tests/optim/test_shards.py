@@ -147,7 +147,9 @@ def resumed(kind, folder, shard=True, saves=False):
 
 def failures(rank, memory, log):
     model, found = built(), {}
-    optimizer = SGD(model.parameters(), 0.002, sigma=0.1, seed=5, **together(memory=memory, log=log))
+    optimizer = SGD(
+        model.parameters(), 0.002, sigma=0.1, seed=5, **together(memory=memory, log=log)
+    )
     for name, at in (("first", 0), ("after a pass", 1), ("next member", 2), ("last", 3)):
         points = iter(range(9))
 

@@ -232,7 +232,7 @@ def test_differences_are_noticed_by_all(ranks):
         assert "the weights of rank(s) [1] differ" in rank["weights"]
         assert "the settings of rank(s) [1] differ" in rank["settings"]
         assert "parameter groups of rank(s) [1" in rank["lr"]
-        assert "is a DTensor" in rank["dtensor"]
+        assert "pass process_group" in rank["dtensor"]
 
 
 @pytest.fixture

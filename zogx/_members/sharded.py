@@ -87,7 +87,9 @@ class Units:
                 self._check_resharded()
             self._has_failed, passes = True, itertools.count()
             for root in self._roots:
-                hook = root.register_forward_pre_hook(lambda *_: before_forward(next(passes)), prepend=True)
+                hook = root.register_forward_pre_hook(
+                    lambda *_: before_forward(next(passes)), prepend=True
+                )
                 stack.enter_context(hook)
             yield
             self._has_failed = False

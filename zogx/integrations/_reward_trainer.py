@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 import zogx
+from zogx.integrations import _sharding
 from zogx.integrations._evaluation import in_eval_mode
 from zogx.integrations._trainer import Groups, Trainer
 
@@ -74,6 +75,10 @@ class RewardTrainer(Trainer):
             raise ValueError(f"max_new_tokens is {max_new_tokens!r}; it must be at least 1")
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is {model!r}; pass what from_pretrained returns")
+        if getattr(args, "fsdp", None) or _sharding.is_sharded(model):
+            raise ValueError(
+                "members generate side by side, which fsdp does not allow; leave it out"
+            )
         if "maximize" in (keywords.get("zogx_args") or {}):
             raise TypeError("rewards are always raised; take maximize out of zogx_args")
         tokenizer = processing_class or transformers.AutoTokenizer.from_pretrained(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,7 +15,8 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 
 import zogx
-from zogx.integrations import _adapters
+from zogx.integrations import _adapters, _sharding
+from zogx.integrations._checkpoints import ShardedCheckpoints, last_whole
 from zogx.integrations._evaluation import in_eval_mode, losses_of
 
 Groups = list[dict[str, Any]]
@@ -34,7 +36,6 @@ def _refuse_what_cannot_work(args: Any) -> None:
     optim = getattr(args.optim, "value", args.optim)
     reasons = {
         "deepspeed": "it is built around the backward pass",
-        "fsdp": "zogx does not take sharded parameters",
         "fp16": "it scales gradients, so use bf16, or load the model in float16",
         "neftune_noise_alpha": "members run in eval() mode, where it does nothing",
     }
@@ -47,11 +48,35 @@ def _refuse_what_cannot_work(args: Any) -> None:
         )
 
 
-class Trainer(transformers.Trainer):
+def _share_first_ranks_weights(model: nn.Module, device: torch.device) -> None:
+    """As DDP does, since each rank may have drawn a head or adapters of its own."""
+    for param in model.parameters():
+        if param.requires_grad and not hasattr(param, "to_local"):
+            dist.broadcast(values := param.detach().to(device), 0)
+            if values.device != param.device:
+                param.detach().copy_(values)
+
+
+def _without_fsdp(args: Any) -> Any:
+    """accelerate would shard after the optimizer is made, and gather the whole model to save it."""
+    if args.world_size < 2 and not dist.is_initialized():
+        raise ValueError("fsdp needs several processes; launch with torchrun")
+    for name in ("cpu_offload", "cpu_ram_efficient_loading", "min_num_params", "xla"):
+        if args.fsdp_config.get(name):
+            raise ValueError(
+                f"fsdp_config has {name}; leave out fsdp, and call fully_shard yourself"
+            )
+    args = copy.copy(args)
+    args.fsdp = args.fsdp_plugin_args = None
+    return args
+
+
+class Trainer(ShardedCheckpoints):
     """transformers' ``Trainer``, with forward passes only.
 
     Each micro-batch is evaluated for each member, in ``eval()`` mode. Schedules, evaluation,
-    callbacks, PEFT, ``torchrun`` and checkpoints work as they always do.
+    callbacks, PEFT, ``torchrun`` and checkpoints work as they always do. So does FSDP2, whether
+    ``args.fsdp`` asks for it or ``fully_shard`` has wrapped the model.
 
     Args:
         zogx_args: Keywords of :class:`zogx.optim.SGD`. ``memory`` is ``"inference"`` by default,
@@ -84,6 +109,15 @@ class Trainer(transformers.Trainer):
     ) -> None:
         args = args or transformers.TrainingArguments("tmp_trainer")
         _refuse_what_cannot_work(args)
+        if args.fsdp:
+            blocks, args = (
+                args.fsdp_config.get("transformer_layer_cls_to_wrap"),
+                _without_fsdp(args),
+            )
+            if model is None:
+                raise TypeError("fsdp does not work with model_init; pass the model")
+            _share_first_ranks_weights(model, args.device)
+            _sharding.shard(model, args.device, blocks)
         super().__init__(model, args, *others, **keywords)
         self._keywords = {"seed": args.seed, **self._DEFAULTS, **(zogx_args or {})}
         self._checkpoint: Any = None
@@ -95,7 +129,7 @@ class Trainer(transformers.Trainer):
 
     def _check(self, has_keywords: bool) -> None:
         if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.accelerator.scaler:
-            raise ValueError("accelerate is set up for DeepSpeed, FSDP or fp16; turn that off")
+            raise ValueError("accelerate is set up for DeepSpeed, FSDP or fp16; use plain torchrun")
         if self.args.n_gpu > 1:
             raise ValueError(
                 f"one process would spread each batch over {self.args.n_gpu} GPUs; launch with"
@@ -119,6 +153,8 @@ class Trainer(transformers.Trainer):
                     )
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True and (last := last_whole(self.args.output_dir)[1]):
+            resume_from_checkpoint = str(last)
         self._checkpoint = resume_from_checkpoint
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
@@ -131,12 +167,11 @@ class Trainer(transformers.Trainer):
         return self.optimizer
 
     def _new_optimizer(self) -> zogx.optim.SGD:
+        _sharding.reshard(self.model)
         keywords = dict(self._keywords)
-        if self.args.world_size > 1:
+        if self.args.world_size > 1 or _sharding.is_sharded(self.model):
             keywords |= {"process_group": dist.group.WORLD, "parallel": "data"}
-            for param in self.model.parameters():  # as DDP does
-                if param.requires_grad:
-                    dist.broadcast(param.detach(), 0)
+            _share_first_ranks_weights(self.model, self.args.device)
         if "sigma" in keywords:
             groups: Groups = [{"params": list(self.model.parameters())}]
         else:
@@ -159,8 +194,6 @@ class Trainer(transformers.Trainer):
     def _saved_groups(self) -> Groups:
         """Those of the checkpoint, whose rates the loop is about to load."""
         folder = self._checkpoint
-        if folder is True:
-            folder = transformers.trainer_utils.get_last_checkpoint(self.args.output_dir)
         if not folder or not (path := Path(folder, "optimizer.pt")).exists():
             return []
         saved = torch.load(path, map_location="cpu", weights_only=True)["param_groups"]

@@ -39,6 +39,8 @@ def run(options: argparse.Namespace) -> int:
     if device.index and "LOCAL_RANK" not in os.environ:  # the Trainer always takes the first
         raise UsageError(f"for --device {device}, set CUDA_VISIBLE_DEVICES={device.index} instead")
     with runs.processes(device) as group:
+        if chosen.fsdp and group is None:
+            raise UsageError("--fsdp needs several processes; launch with torchrun -m zogx")
         leads = group is None or group.rank() == 0
         with contextlib.nullcontext() if leads else contextlib.redirect_stdout(io.StringIO()):
             _run(chosen, saved, out, device, leads)
@@ -59,6 +61,7 @@ def _run(
     import transformers
 
     from zogx._cli.finetune import training
+    from zogx.integrations._checkpoints import last_whole
 
     transformers.logging.disable_progress_bar()
     job = task.load(chosen)
@@ -66,7 +69,7 @@ def _run(
     rows = [_checksum(job.training), _checksum(job.held_out)]
     if saved and saved["rows"] != rows:
         raise UsageError(f"the data has changed since the run in {out} began; use another --out")
-    done, checkpoint = progress.last_checkpoint(out)
+    done, checkpoint = last_whole(out)
     if chosen.steps < done:
         raise UsageError(
             f"--steps is {chosen.steps}, but the run in {out} has taken {done} already"

@@ -8,7 +8,9 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from zogx._base import shards
 from zogx._cli.finetune.progress import Metrics
+from zogx._members.sharded import reshard
 
 
 class DivergedError(Exception):
@@ -23,12 +25,13 @@ class DivergenceCheck:
     """Make it before training. `training_loss` is that of some fixed rows, if there is one."""
 
     def __init__(self, model: nn.Module, training_loss: Callable[[], float] | None) -> None:
+        reshard(model.modules())
         self._params = [param.detach() for param in model.parameters() if param.requires_grad]
         self._training_loss = training_loss
         self._first_size, self._first_loss = self._size(), training_loss() if training_loss else 0.0
 
     def _size(self) -> float:
-        norms = (torch.linalg.vector_norm(param).item() for param in self._params)
+        norms = (shards.whole(torch.linalg.vector_norm(param)).item() for param in self._params)
         return math.hypot(*norms) / math.sqrt(sum(param.numel() for param in self._params))
 
     def __call__(self, first: Metrics, now: Metrics) -> None:

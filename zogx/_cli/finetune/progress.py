@@ -33,29 +33,25 @@ def read(folder: Path) -> dict[str, Any]:
     return record
 
 
-def last_checkpoint(folder: Path) -> tuple[int, Path | None]:
-    """Its step and its folder. The Trainer writes its own state last, so that shows a whole one."""
-    found: list[tuple[int, Path | None]] = [(0, None)]
-    for state in folder.glob("checkpoint-*/trainer_state.json"):
-        try:
-            found.append((json.loads(state.read_bytes())["global_step"], state.parent))
-        except ValueError:
-            continue
-    return max(found, key=lambda pair: pair[0])
+def save_model(folder: Path, model: Any, tokenizer: Any, writes: bool = True) -> None:
+    """The earlier model stays until the new one is whole. For shards, all processes take part."""
+    from zogx.integrations import _sharding
 
-
-def save_model(folder: Path, *savable: Any) -> None:
-    """The earlier model stays until the new one is whole."""
     new, old, best = (folder / f"{MODEL}{end}" for end in (".partial", ".old", ""))
     try:
-        shutil.rmtree(new, ignore_errors=True)
-        for part in savable:
-            part.save_pretrained(new)
-        if best.exists():
+        if writes:
+            shutil.rmtree(new, ignore_errors=True)
+            tokenizer.save_pretrained(new)
+        if _sharding.is_sharded(model):
+            _sharding.save_pretrained(model, new)
+        elif writes:
+            model.save_pretrained(new)
+        if writes:
+            if best.exists():
+                shutil.rmtree(old, ignore_errors=True)
+                best.rename(old)
+            new.rename(best)
             shutil.rmtree(old, ignore_errors=True)
-            best.rename(old)
-        new.rename(best)
-        shutil.rmtree(old, ignore_errors=True)
     except Exception as error:  # safetensors has an error of its own for a full disk
         raise UsageError(f"cannot write {new} ({error}); make room, or change --out") from None
 
@@ -89,13 +85,12 @@ class Progress:
     def go_back_to(self, step: int) -> None:
         self.curve[:] = [point for point in self.curve if point["step"] <= step]
 
-    def add(self, point: Metrics, *savable: Any) -> None:
+    def add(self, point: Metrics, model: Any, tokenizer: Any) -> None:
         """Saves the model if it is the best so far."""
         badness = _badness(point)
         self.curve.append(point)
         if not self.best or badness < _badness(self.best):
             self._record["best"] = point
-            if self._writes:
-                save_model(self._folder, *savable)
+            save_model(self._folder, model, tokenizer, self._writes)
         if self._writes:
             runs.write_json(self._folder / RECORD, self._record)

@@ -23,6 +23,7 @@ class Settings:
     batch: int = 16
     lora: int | None = None
     bf16: bool = False
+    fsdp: bool = False
     text_column: str | None = None
     label_column: str | None = None
     template: str | None = None
@@ -53,6 +54,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--batch", type=count, help="rows in a step on each process; 16, and 8 with --reward")
     add("--lora", type=count, metavar="RANK", help="train adapters only")
     add("--bf16", action="store_true", default=None, help="half the memory, and a noisier loss")
+    add("--fsdp", action="store_true", default=None, help="shard the model, under torchrun")
     add("--text-column")
     add("--label-column")
     add("--template", help="makes the prompt from the columns, as in '{text} It was'")
@@ -103,6 +105,6 @@ def _check(settings: Settings) -> None:
             raise UsageError(f"{_flag(name)} needs {_flag(needed)} too")
     if "{mask}" in (settings.template or "") and settings.reward:
         raise UsageError("{mask} is for labels; take it out of --template")
-    for name in ("labels", "label_column"):
+    for name in ("labels", "label_column", "fsdp"):
         if getattr(settings, name) and settings.reward:
-            raise UsageError(f"{_flag(name)} has no effect with --reward; leave it out")
+            raise UsageError(f"{_flag(name)} does not go with --reward; leave it out")

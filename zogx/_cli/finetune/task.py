@@ -124,4 +124,8 @@ def models(settings: Settings, is_masked: bool, device: torch.device) -> tuple[A
             task_type=None if is_masked else "CAUSAL_LM",
         )
         trained = peft.get_peft_model(plain, config)
+    if settings.fsdp:
+        from zogx.integrations import _sharding
+
+        _sharding.shard(trained, device)
     return trained.to(device).eval(), plain
