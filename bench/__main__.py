@@ -12,7 +12,6 @@ import torch
 
 from bench import (
     evolution,
-    flat,
     harness,
     kernels,
     language,
@@ -24,7 +23,7 @@ from bench import (
 )
 from zogx._kernels import native
 
-SUBJECTS = (kernels, updates, zero_order, flat, evolution, members, language, llama)
+SUBJECTS = (kernels, updates, zero_order, evolution, members, language, llama)
 
 
 def hardware(device: torch.device) -> str:

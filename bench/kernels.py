@@ -44,7 +44,6 @@ def perturb_cases(gpu: bool, count: int, size: str) -> Iterator[Case]:
             targets, rademacher_peers, rademacher_targets = {TORCH: 8}, limit, {LIMIT: 0.9}
             if label == "fp32":
                 peers["torch.compile"] = pair(generators.compiled)
-                peers["torch's stateless normal"] = pair(generators.stateless)
         case = partial(Case, moved=moved, in_check=True)
         yield case(f"perturb, normal, {size} {label}", pair(perturb), peers, targets)
         ours = pair(partial(perturb, distribution="rademacher"))
@@ -68,10 +67,10 @@ def accumulate_case(distribution: str, samples: int, count: int, size: str, targ
     return Case(name, on_pair(ours, count), peers, {peer: target}, rounds=rounds, in_check=True)
 
 
-def listed(tensors: int, count: int, in_place: bool) -> Setup:
+def listed(tensors: int, count: int) -> Setup:
     def setup(config: Config) -> Run:
         x = [torch.ones(config.size(count), device=config.device) for _ in range(tensors)]
-        out = x if in_place else [torch.zeros_like(tensor) for tensor in x]
+        out = [torch.zeros_like(tensor) for tensor in x]
         return lambda: zogx.perturb(x, 1, 0.1, out=out)
 
     return setup
@@ -82,11 +81,10 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield from perturb_cases(gpu, count, size)
     yield accumulate_case("normal", 16, count, size, 3 if gpu else 10)
     yield accumulate_case("rademacher", 64, count, size, 0 if gpu else 50)
-    yield accumulate_case("normal", 20_000, 4096, "4K", 0)
-    for label, in_place in (("in place", True), ("to out", False)):
-        whole = {"one tensor of 1M": listed(1, 10**6, in_place)}
-        name = f"perturb, 1,000 tensors of 1,000, {label}"
-        yield Case(name, listed(1000, 1000, in_place), whole, dict.fromkeys(whole, 0.4))
+    if gpu:  # it has a kernel of its own for few elements
+        yield accumulate_case("normal", 20_000, 4096, "4K", 0)
+    whole, name = {"one tensor of 1M": listed(1, 10**6)}, "perturb, 1,000 tensors of 1,000"
+    yield Case(name, listed(1000, 1000), whole, dict.fromkeys(whole, 0.4))
     small = {TORCH: on_pair(generators.draw_then_add, 100)}
     yield Case("perturb, one tensor of 100", on_pair(perturb, 100), small, {TORCH: 0.5})
     if not gpu:

@@ -37,11 +37,6 @@ def plainly(_: nn.Module, work: Work) -> Run:
     return torch.no_grad()(work)
 
 
-def by_call(model: nn.Module, x: Tensor) -> Run:
-    optimizer = zogx.optim.SGD(model.parameters(), 0.1, sigma=0.01, num_samples=128, low_rank=1)
-    return lambda: optimizer.ask().call(model, x)
-
-
 def on_mlp(make: Callable[[nn.Module, Tensor], Run]) -> Setup:
     def setup(config: Config) -> Run:
         width = config.size(1024)
@@ -118,7 +113,6 @@ def cases(gpu: bool) -> Iterator[Case]:
     peers = {PLAIN: on_mlp(lambda model, x: plainly(model, lambda: model(x)))}
     ours = on_mlp(lambda model, x: in_members(model, lambda: model(x), 256))
     yield Case("members, low_rank=1, MLP x 256", ours, peers, {PLAIN: 1 / 1.25})
-    yield Case("call, low_rank=1, MLP x 256", on_mlp(by_call), peers)
 
     shape, dtype = (llama.SHAPES["1B"], torch.bfloat16) if gpu else (SMOL, torch.float32)
     large = Shared(partial(llama.build, shape, dtype=dtype))

@@ -3,10 +3,21 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from bench.harness import OURS, problem
+
+_PLOTTED = {  # the case and the peer of each bar
+    "A generation, no objective, against evosax": "generation, 1M x 128 members: evosax",
+    "perturb, against torch's normal_ and add": r"perturb, normal, \w+ fp32: normal_",
+    "zero_order, against TorchOpt": "zero_order, 10M .*: TorchOpt",
+    "An Adam update, against torch's": "Adam.*: normal_, mul_",
+    "A step on distilgpt2, against MeZO": "distilgpt2 step, 4 x 32, inference: MeZO",
+    "The same, against its forward passes alone": "distilgpt2 step, 4 x 32, inference, rademacher",
+    "8 members generating, against a plain batch": "members, low_rank=1, generate",
+}
 
 
 def _duration(seconds: float) -> str:
@@ -47,13 +58,19 @@ def save(results: list[dict[str, Any]], title: str, path: Path) -> None:
 def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = [
-        (f"{result['name']}  |  {name}", entry)
-        for result in reversed(results)
-        for name, entry in reversed(result["contenders"].items())
+    ratios = {
+        f"{result['name']}: {name}": entry
+        for result in results
+        for name, entry in result["contenders"].items()
         if "ratio" in entry
-    ]
-    figure = Figure(figsize=(10, 1.3 + 0.24 * len(rows)), layout="constrained")
+    }
+    rows = [
+        (label, entry)
+        for label, pattern in reversed(_PLOTTED.items())
+        for name, entry in ratios.items()
+        if re.match(pattern, name)
+    ] or list(ratios.items())[7::-1]
+    figure = Figure(figsize=(8, 1.1 + 0.26 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for y, (_, entry) in enumerate(rows):
         ratio = entry["ratio"]
@@ -64,7 +81,7 @@ def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
     axes.margins(x=0.15, y=0.01)
-    axes.set_yticks(range(len(rows)), [label for label, _ in rows], fontsize=8)
+    axes.set_yticks(range(len(rows)), [label for label, _ in rows], fontsize=9)
     axes.set_xlabel("the peer's time over zogx's (median and quartiles)")
     figure.suptitle(title, fontsize=9)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=100)

@@ -52,15 +52,10 @@ def step(x: Tensor) -> Run:
     return lambda: optimizer.step(lambda: x[(0,) * x.ndim])
 
 
-def layout_cases() -> Iterator[Case]:
-    layouts: dict[str, tuple[Callable[[Tensor], Tensor], tuple[int, ...]]] = {
-        "transposed": (lambda x: x.t().contiguous().t(), (SIDE, SIDE)),
-        "channels-last": (lambda x: x.to(memory_format=torch.channels_last), (2048, 1024, 3, 3)),
-    }
-    for name, (arrange, shape) in layouts.items():
-        ours = on_weights(lambda x, arrange=arrange: step(arrange(x)), *shape)  # type: ignore[misc]
-        peers = {"contiguous": on_weights(step, *shape)}
-        yield Case(f"Adam step, {name}", ours, peers, {"contiguous": 1 / 2})
+def transposed_case() -> Case:
+    ours = on_weights(lambda x: step(x.t().contiguous().t()), SIDE, SIDE)
+    peers = {"contiguous": on_weights(step, SIDE, SIDE)}
+    return Case("Adam step, transposed", ours, peers, {"contiguous": 1 / 2})
 
 
 def sgd_cases(count: int, size: str) -> Iterator[Case]:
@@ -87,7 +82,7 @@ def cases(gpu: bool) -> Iterator[Case]:
     if gpu:
         yield from sgd_cases(count, size)
     yield adam_case(gpu, count, size)
-    yield from layout_cases()
+    yield transposed_case()
     product = on_weights(partial(updates.product_of_factors, directions=DIRECTIONS), SIDE, SIDE)
     name = f"SGD tell, low_rank=1, {SIDE} x {SIDE} x {DIRECTIONS} directions"
     yield Case(name, low_rank_tell(), {"addmm_": product}, {"addmm_": 1 / 3}, in_check=True)

@@ -79,7 +79,7 @@ def main(args: argparse.Namespace) -> None:
     log = args.out / "steps.log"
     if log.exists() and not args.resume:
         raise UsageError(f"{args.out} holds a run already; pass --resume, or another --out")
-    saved = runs.load(args.out) if args.resume else {"format": FORMAT, "curve": []}
+    saved: dict[str, Any] = runs.load(args.out) if args.resume else {"format": FORMAT, "curve": []}
     setup = {name: getattr(args, name) for name in ("model", "bf16", "lora", "seed")}
     if args.resume:
         check_resume(args, saved, setup)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,16 +36,6 @@ def memory_limit(x: Tensor, out: Tensor) -> Run:
 def compiled(x: Tensor, out: Tensor) -> Run:
     formula = torch.compile(lambda x, out: out.copy_(x + 0.1 * torch.randn_like(x)), dynamic=False)
     return lambda: formula(x, out)
-
-
-def stateless(x: Tensor, out: Tensor) -> Run:
-    random = importlib.import_module("torch.func._random")
-    key, kept = random.key(0, device=x.device), torch.empty_like(x)
-    try:
-        random.normal_(key, kept)
-    except NotImplementedError:
-        raise ImportError(f"torch {torch.__version__} lacks it on this device") from None
-    return lambda: torch.add(x, random.normal_(key, kept), alpha=0.1, out=out)
 
 
 def triton_randn(x: Tensor, out: Tensor) -> Run:

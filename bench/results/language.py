@@ -132,7 +132,7 @@ def peer(name: str, rate: float, settings: Settings, passes: int) -> tuple[Any, 
             if name in BACKPROPAGATION:
                 optimizer.zero_grad()
                 loss().backward()
-            optimizer.step(None if name in BACKPROPAGATION else loss)  # type: ignore[arg-type]
+            optimizer.step(None if name in BACKPROPAGATION else loss)
             schedule.step()
     for param, value in zip(params, best):
         param.detach().copy_(value)
@@ -157,12 +157,14 @@ def seconds_for_a_pass(settings: Settings, rounds: int = 10) -> dict[str, float]
     with contextlib.redirect_stdout(io.StringIO()):
         job = task.load(settings)
     _, model = task.models(settings, False, CPU)
-    scorer, batch = Scorer(model, job.choices), {}
+    scorer = Scorer(model, job.choices)
+    batch: dict[str, torch.Tensor] = {}
     trained = torch.nn.ParameterList(p for p in model.parameters() if p.requires_grad)
     closure = partial(scorer.loss, batch)
     options: dict[str, Any] = {"sigma": SIGMA, "memory": "inference", "distribution": "rademacher"}
     own = partial(zogx.optim.SGD(trained.parameters(), 1e-9, **options).step, closure)
-    steps, seconds = {"zogx": own, "MeZO": mezo(trained, closure, 1e-9, SIGMA)}, {}
+    steps: dict[str, Callable[[], Any]] = {"zogx": own, "MeZO": mezo(trained, closure, 1e-9, SIGMA)}
+    seconds: dict[str, float] = {}
     for turn in range(rounds + 1):
         batch.update(collate(random.Random(turn).sample(job.training, BATCH)))
         for name, step in steps.items():

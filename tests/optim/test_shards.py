@@ -305,9 +305,8 @@ def test_a_checkpoint_of_two_ranks_resumes_on_three_and_on_one(runs, folder, kin
 def test_moments_are_sharded_and_the_log_replays_with_and_without_shards(runs, folder):
     assert [rank["moments"][0] for rank in runs] == [4, 3, 3, 3, 1]
     for size, rank in ((2, runs[1]), (3, runs[4])):
-        assert (
-            zogx.replay(params := list(Model("bfloat16").parameters()), folder / f"{size}.log") == 8
-        )
+        params = list(Model("bfloat16").parameters())
+        assert zogx.replay(params, folder / f"{size}.log") == 8
         assert_bits(params, rank["logged"])
         assert_bits(params, rank["replayed"])
 

@@ -99,7 +99,7 @@ def kernel_operands(
         where = f"tensor {index} of {name}"
         if hasattr(value, "to_local"):
             raise TypeError(
-                f"{where} is a DTensor, which only the optimizers and the noise take; use a plain tensor"
+                f"{where} is a DTensor, which this does not take; use its full_tensor()"
             ) from None
         if skip(value):
             continue

@@ -69,6 +69,7 @@ def _kinds(model: nn.Module) -> list[_Kind]:
     names: dict[str, list[str]] = {}
     for name, kind in _without_layer_numbers(trained).items():
         names.setdefault(kind, []).append(name)
+    params: dict[str, list[Tensor]]
     params = {kind: [trained[name] for name in own] for kind, own in names.items()}
     return [_Kind(kind, names[kind], own, _size(own)) for kind, own in params.items()]
 

@@ -24,7 +24,7 @@ def last_whole(folder: str | Path) -> tuple[int, Path | None]:
 
 
 class ShardedCheckpoints(transformers.Trainer):
-    """A sharded model's go through torch.distributed.checkpoint, and load on any number of ranks."""
+    """Shards are saved by torch.distributed.checkpoint, and load on any number of ranks."""
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if not _sharding.is_sharded(self.model):

@@ -90,7 +90,7 @@ class RewardTrainer(Trainer):
         super().__init__(model, args, **keywords)
         self._max_new_tokens, self._is_verified = max_new_tokens, False
         # train() would add the tokenizer's, and so change what an earlier evaluation measured.
-        ends = model.generation_config.eos_token_id
+        ends = self.model.generation_config.eos_token_id
         ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
         self._ends = sorted(ends - {None}) or None
 

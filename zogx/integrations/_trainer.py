@@ -98,6 +98,7 @@ class Trainer(ShardedCheckpoints):
     """
 
     _DEFAULTS: Mapping[str, Any] = {"memory": "inference"}
+    optimizer: Any
 
     def __init__(
         self,

@@ -100,7 +100,7 @@ class _Step:
         return bool, ()  # a copy of the module is not in this step
 
     def add(self, module: Any, training_step: Callable[[], Any]) -> Any:
-        outputs = []
+        outputs: list[Any] = []
 
         def loss() -> Tensor:
             outputs[:] = [output := training_step()]

@@ -102,7 +102,7 @@ def trainer_for(
     keywords: dict[str, Any] = {"distribution": "rademacher", "nonfinite": "skip"}
     if settings.lr:
         keywords["sigma"] = settings.sigma or 1e-3
-    shared = {"args": _arguments(settings, out, device), "zogx_args": keywords}
+    shared: dict[str, Any] = {"args": _arguments(settings, out, device), "zogx_args": keywords}
     shared |= {"model": models[0], "train_dataset": task.training}
     trainer: Any
     shared["args"].use_cache = getattr(models[1].config, "use_cache", False)  # it goes to the model
