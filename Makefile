@@ -6,23 +6,29 @@ TORCH ?= 2.13.0
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PY := $(VENV)/bin/python
-PIP := $(PY) -m pip --disable-pip-version-check install --quiet
+PIP := $(PY) -m pip --disable-pip-version-check install --quiet --no-compile
+# Only for this machine's cards, if any, unless the environment says otherwise.
+CARDS := $(if $(ZOGX_CUDA)$(ZOGX_CUDA_ARCHITECTURES),,ZOGX_CUDA_ARCHITECTURES=native)
+BUILD := $(PIP) --no-build-isolation --editable
 TOOLS := $(VENV)/.tools-$(TORCH)
 SOURCES := setup.py pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test test-slow bench results lint format gpu-check gpu-rehearsal release-check clean
+.PHONY: demo test test-slow bench results lint format docs gpu-check gpu-rehearsal release-check clean
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.extra-examples
-	$(PY) -m zogx
-	$(PY) examples/digits.py
+	@echo "checking the kernels against their known answers"
+	@$(PY) -m zogx
+	@echo "training a network whose true gradient is zero, by zogx and then by backpropagation"
+	@$(PY) examples/digits.py
 
 test: $(VENV)/.extra-test
-	$(PY) -m pytest -q
+	$(PY) -m pytest -q -n 2 --dist loadfile
 
 # Needs nvcc, the network, and Debian's qemu-user, g++-aarch64-linux-gnu and libsimde-dev.
 test-slow: $(VENV)/.extra-test
+	ZOGX_CUDA=1 $(BUILD) . --no-deps
 	$(PY) -m pytest -q -m 'slow or download'
 
 bench: $(VENV)/.extra-bench
@@ -43,8 +49,11 @@ format: $(VENV)/.extra-lint
 	$(PY) -m ruff format .
 	$(VENV)/bin/clang-format -i $(NATIVE)
 
-# One wheel on the CPU build, the oldest and the newest torch, and then the sdist and a git URL.
-RELEASE ?= torch==2.13.0 torch==2.10.0 torch
+docs: $(VENV)/.extra-docs
+	$(PY) -m sphinx --quiet --fail-on-warning --fresh-env docs out/docs
+
+# A wheel and a git URL, beside the oldest and the newest torch.
+RELEASE ?= torch==2.10.0 torch
 release-check: $(TOOLS)
 	$(PIP) build
 	$(PY) tests/release.py $(RELEASE)
@@ -58,19 +67,16 @@ gpu-rehearsal: $(VENV)/.extra-test
 	$(PY) tests/gpu_check.py --device cpu
 
 clean:
-	rm -rf build dist out zogx/*.so *.egg-info $(VENV)/.built
+	rm -rf build dist out zogx/*.so *.egg-info $(VENV)/.extra-*
 
 $(TOOLS):
-	test -x $(PY) || $(PYTHON) -m venv $(VENV)
-	$(PIP) '$(if $(TORCH),torch==$(TORCH),torch>=2.10)' 'setuptools>=70.1' pybind11 cmake ninja numpy
-	rm -f $(VENV)/.tools-*
-	touch $@
+	@echo "installing torch and the build tools into $(VENV)"
+	@test -x $(PY) || $(PYTHON) -m venv $(VENV)
+	@$(PIP) '$(if $(TORCH),torch==$(TORCH),torch>=2.10)' 'setuptools>=70.1' pybind11 cmake ninja numpy
+	@rm -f $(VENV)/.tools-*
+	@touch $@
 
-$(VENV)/.built: $(TOOLS) $(SOURCES)
-	@echo "building zogx; where there is nvcc this takes a few minutes, unless ZOGX_CUDA=0"
-	$(PIP) --no-build-isolation --no-deps --editable .
-	touch $@
-
-$(VENV)/.extra-%: $(TOOLS) pyproject.toml | $(VENV)/.built
-	$(PIP) --no-build-isolation --editable '.[$*]'
-	touch $@
+$(VENV)/.extra-%: $(TOOLS) $(SOURCES)
+	@echo "installing zogx[$*]; the CPU kernels take a minute to compile, and CUDA's a few more"
+	@$(CARDS) $(BUILD) '.[$*]'
+	@touch $@

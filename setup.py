@@ -58,12 +58,26 @@ def find_nvcc() -> str | None:
     return next(filter(None, found), None)
 
 
+def usable_cards() -> str:
+    """The compute capabilities of this machine's GPUs, if this torch can use them."""
+    if not any(Path(find_headers()["TORCH_LIBRARY_DIR"]).glob("libtorch_cuda.*")):
+        return ""
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(query, text=True, timeout=30)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
 def cuda_architectures() -> str:
     given = os.environ.get("ZOGX_CUDA_ARCHITECTURES", "")
+    given = usable_cards() if given == "native" else given
     names = given.replace(",", " ").replace(";", " ").replace(".", "").split()
     if not all(re.fullmatch(r"\d{2,3}", name) for name in names):
-        sys.exit(f"ZOGX_CUDA_ARCHITECTURES is {given!r}; list numbers, as in '80 90'")
-    return ";".join(sorted(names, key=int))
+        sys.exit(
+            f"ZOGX_CUDA_ARCHITECTURES is {given!r}; list numbers, as in '80 90', or say native"
+        )
+    return ";".join(sorted(set(names), key=int))
 
 
 class CMakeBuild(build_ext):
@@ -91,6 +105,8 @@ class CMakeBuild(build_ext):
             sys.exit(f"ZOGX_CUDA is {choice!r}; set it to 0 or 1, or leave it unset")
         if choice == "0":
             return "ZOGX_CUDA=0 was set at build time"
+        if os.environ.get("ZOGX_CUDA_ARCHITECTURES") == "native" and not cuda_architectures():
+            return "ZOGX_CUDA_ARCHITECTURES=native found no GPU for this torch at build time"
         nvcc = find_nvcc()
         if nvcc is None:
             return "nvcc was not found at build time"

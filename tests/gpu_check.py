@@ -7,7 +7,6 @@ import argparse
 import importlib.util
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -28,23 +27,11 @@ def is_installed(name):
     return importlib.util.find_spec(name) is not None
 
 
-def architectures():
-    if given := os.environ.get("ZOGX_CUDA_ARCHITECTURES"):
-        return given
-    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    try:
-        return " ".join(sorted(set(subprocess.check_output(query, text=True, timeout=30).split())))
-    except (OSError, subprocess.SubprocessError) as error:
-        sys.exit(
-            f"nvidia-smi names no GPU ({error}). Set ZOGX_CUDA_ARCHITECTURES if there is one, or"
-            " rehearse with --device cpu."
-        )
-
-
 def build(device):
     setup = [PYTHON, "setup.py", "build_ext", "--inplace"]
     if device == "cuda":
-        settings = {"ZOGX_CUDA": "1", "ZOGX_CUDA_ARCHITECTURES": architectures()}
+        cards = os.environ.get("ZOGX_CUDA_ARCHITECTURES", "native")
+        settings = {"ZOGX_CUDA": "1", "ZOGX_CUDA_ARCHITECTURES": cards}
         compiling = Command("compile", setup, settings)
     else:  # a build would replace the checkout's libraries
         compiling = Command("load setup.py", [*setup, "--help"])

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.helpers import ROOT, python
 from zogx._kernels import native
@@ -47,11 +48,12 @@ def test_an_unusable_nvcc_gives_a_cpu_build_that_says_why(tmp_path):
     nvcc.write_text("#!/bin/sh\necho 'error: unsupported \"GNU\" version; too new' >&2\nexit 1\n")
     nvcc.chmod(0o755)
 
-    def build(choice):
-        settings = {"CUDACXX": str(nvcc), "ZOGX_CUDA": choice}
+    def build(choice, cards=""):
+        settings = {"CUDACXX": str(nvcc), "ZOGX_CUDA": choice, "ZOGX_CUDA_ARCHITECTURES": cards}
         return python("setup.py", "build_ext", "--inplace", cwd=tmp_path, check=False, **settings)
 
     assert "ZOGX_CUDA=1 demands the CUDA kernels" in build("1").stderr
+    assert ("found no GPU" in build("1", "native").stderr) != torch.cuda.is_available()
     assert build("").returncode == 0
     report = python("-m", "zogx", cwd=tmp_path).stdout
     assert "CUDA architectures: none" in report and 'unsupported "GNU" version; too new' in report
