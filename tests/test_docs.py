@@ -4,18 +4,21 @@ import doctest
 import inspect
 import pkgutil
 import re
+import shlex
 
 import pytest
 import torch
 
 import zogx
 from tests.helpers import ROOT
+from zogx._cli.main import main
 from zogx.integrations.gymnasium import Rollouts
 from zogx.integrations.lightning import ForwardOnly
 from zogx.integrations.transformers import RewardTrainer, Trainer
 from zogx.optim import Optimizer, Population
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+MARKS = {"tutorial-language.md": pytest.mark.download}
 MODULES = [zogx, zogx.diff, zogx.hook, zogx.nn, zogx.optim]
 
 
@@ -28,7 +31,9 @@ def public():
 
 
 def snippets(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    """In a tutorial, the commands count too. tests/release.py runs the installs."""
+    kinds = "python|sh" if page.name.startswith("tutorial") else "python"
+    return re.findall(rf"```({kinds})\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize("thing", public(), ids=lambda thing: thing.__qualname__)
@@ -38,20 +43,32 @@ def test_each_public_docstring_has_an_example_that_runs(thing, tmp_path, monkeyp
     test = doctest.DocTestParser().get_doctest(thing.__doc__, names, thing.__qualname__, None, None)
     failed, attempted = doctest.DocTestRunner().run(test)
     assert attempted and not failed
-    assert re.search(rf"\b{thing.__name__}\b", (ROOT / "docs/api.md").read_text())
+    listed = rf"(auto\w+:: \S+\.|:members:.* ){thing.__name__}\b"
+    assert re.search(listed, (ROOT / "docs/api.md").read_text())
 
 
-@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(p, id=p.name, marks=MARKS.get(p.name, ())) for p in PAGES if snippets(p)]
+)
 def test_the_manuals_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(snippets(page)), str(page), "exec"), names := {})
-    assert names["zogx"] is zogx
+    names = {}
+    for kind, code in snippets(page):
+        if kind == "python":
+            exec(compile(code, str(page), "exec"), names)
+            continue
+        for program, *arguments in map(shlex.split, code.splitlines()):
+            assert program == "pip" or (program == "zogx" and main(arguments) == 0)
 
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (file or page.name)
+            assert target.exists(), f"{page.name}: {file}"
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert anchor in anchors, f"{page.name}: {file}#{anchor}"
 
 
 def test_no_other_name_is_public():

@@ -19,7 +19,7 @@ from zogx._utilities.flat import (
 )
 from zogx._utilities.hooks import register_hook
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Samplable",
