@@ -43,7 +43,7 @@ class Case(NamedTuple):
     model: str
     data: Data
     passes: int
-    calibration: int  # what zogx.calibrate takes of them
+    overhead: int  # what zogx takes of them to calibrate, and to balance the labels
     rates: dict[str, tuple[float, ...]]
     lora: int | None = None
     seeds: int = 1
@@ -57,13 +57,13 @@ CASES = {
         GPT2,
         TREC,
         1000,
-        77,
+        117,
         {"MeZO": (2e-5, 6e-5), "FZOO": (3e-3, 8e-3), **BACKPROPAGATION},
         seeds=2,
     ),
-    "sst2": Case(GPT2, SST2, 1000, 77, {"MeZO": (2e-6, 1e-5), **BACKPROPAGATION}),
+    "sst2": Case(GPT2, SST2, 1000, 117, {"MeZO": (2e-6, 1e-5), **BACKPROPAGATION}),
     "lora": Case(GPT2, TREC, 1000, 53, {"MeZO": (3e-4, 1e-3, 3e-3)}, lora=8),
-    "smol": Case(SMOL, TREC, 500, 62, {"MeZO": (2e-5, 5e-5)}),
+    "smol": Case(SMOL, TREC, 500, 102, {"MeZO": (2e-5, 5e-5)}),
 }
 
 
@@ -102,7 +102,7 @@ def ours(settings: Settings, steps: int, out: str) -> tuple[Any, Curve, int]:
 
 
 def peer(name: str, rate: float, settings: Settings, passes: int) -> tuple[Any, Curve, int]:
-    """With the command's rows, loss and schedule, and its choice of the best of ten checkpoints.
+    """With the command's rows and schedule, and its choice of the best of ten checkpoints.
 
     MeZO and FZOO are settings of zogx's SGD here, which saves time and changes no formula.
     """
@@ -196,7 +196,7 @@ def _runs(
     if "time" in contenders:
         yield seconds_for_a_pass(base)
     for settings in each if "zogx" in contenders else ():
-        steps = max((passes - case.calibration) // 2, 1)
+        steps = max((passes - case.overhead) // 2, 1)
         train = partial(ours, settings, steps, f"{scratch}/{settings.seed}")
         yield {"who": "zogx", "seed": settings.seed, **attempt(train, settings, test)}
     for name in filter(contenders.__contains__, case.rates):

@@ -16,7 +16,7 @@ from bench.results.language import SMOL
 from zogx._cli.finetune import rewards
 from zogx._cli.main import main as command
 
-STEPS, FRESH, PAIRS = 100, 500, 90 * 89 // 2
+STEPS, FRESH, PAIRS = 40, 500, 90 * 89 // 2
 
 
 def fresh_rows() -> list[dict[str, Any]]:

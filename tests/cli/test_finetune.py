@@ -196,10 +196,15 @@ def test_fsdp_gives_the_model_of_a_run_without_shards(base, data, tmp_path, more
     from safetensors.torch import load_file
 
     options = "-m", "zogx", "finetune", "--device", "cpu", "--model", base, "--data", data, *more
-    options += "--batch", 3, *GIVEN
-    torchrun(2, *options, "--steps", 10, "--out", tmp_path / "whole")
-    torchrun(2, *options, "--steps", 5, "--out", tmp_path / "shards", "--fsdp")
-    torchrun(2, *options, "--steps", 10, "--out", tmp_path / "shards", "--resume")
+    options += ("--batch", 3, *GIVEN) if more else ("--batch", 8, "--template", "{text}")
+    if not more:  # labels, which are calibrated and balanced
+        rows = (
+            {"text": f"{i}{'xxx' if i % 2 else 'ooo'}", "label": "ny"[i % 2]} for i in range(99)
+        )
+        data.write_text("\n".join(map(json.dumps, rows)))
+    for out, first in (("whole", []), ("shards", ["--fsdp"])):
+        torchrun(2, *options, "--steps", 5, "--out", tmp_path / out, *first)
+        torchrun(2, *options, "--steps", 10, "--out", tmp_path / out, "--resume")
     assert metrics(tmp_path / "shards") == metrics(tmp_path / "whole")
     assert metrics(tmp_path / "whole")["best_step"] == 10
     read = (

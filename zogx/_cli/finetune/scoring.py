@@ -20,18 +20,18 @@ class Scorer:
     """`model` is transformers' own. PEFT's adapters are inside of it."""
 
     def __init__(self, model: Any, choices: Choices | None = None) -> None:
-        self._model, self._choices, self._head = model, choices, model.get_output_embeddings()
+        self.model, self._choices, self.head = model, choices, model.get_output_embeddings()
         takes_cache = "use_cache" in inspect.signature(model.forward).parameters
         self._options = {"use_cache": False} if takes_cache else {}
         # Some models scale or cap what the head gives. Those get all scored positions at once.
         probe = collate([torch.arange(8).repeat(2, 1)])
         with torch.no_grad():
             logits, hidden = self._forward(self._on_device(probe), None)
-            self._is_plain = torch.equal(logits.float(), self._head(hidden).float())
+            self.is_plain = torch.equal(logits.float(), self.head(hidden).float())
         self._chunk = max(_LOGITS_AT_ONCE[logits.device.type] // logits.shape[1], 1)
 
     def _on_device(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: value.to(self._model.device) for name, value in batch.items()}
+        return {name: value.to(self.model.device) for name, value in batch.items()}
 
     def _forward(self, batch: Mapping[str, Tensor], count: int | None) -> tuple[Tensor, Tensor]:
         """The logits of the first `count` scored positions, and the head's input for all."""
@@ -41,21 +41,26 @@ class Scorer:
             found.append(args[0][batch["targets"] != UNSCORED])
             return found[0][None, :count]
 
-        with self._head.register_forward_pre_hook(select):
+        with self.head.register_forward_pre_hook(select):
             inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
-            logits = self._model(**inputs, **self._options).logits
+            logits = self.model(**inputs, **self._options).logits
         return logits[0], found[0]
+
+    def outputs(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """For all scored positions at once: the logits, the head's input and the target."""
+        batch = self._on_device(batch)
+        return *self._forward(batch, None), batch["targets"][batch["targets"] != UNSCORED]
 
     def tokens(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """For each scored position, its loss, and whether the target is the likeliest token."""
         batch = self._on_device(batch)
         targets = batch["targets"][batch["targets"] != UNSCORED]
-        size = self._chunk if self._is_plain else len(targets)
+        size = self._chunk if self.is_plain else len(targets)
         logits, hidden = self._forward(batch, size)
         parts = []
         for start in range(0, len(targets), size):
             part = slice(start, start + size)
-            parts.append(self._judge(self._head(hidden[part]) if start else logits, targets[part]))
+            parts.append(self._judge(self.head(hidden[part]) if start else logits, targets[part]))
         losses, right = map(torch.cat, zip(*parts))
         return losses, right
 
@@ -74,7 +79,7 @@ class Scorer:
         """The mean loss of a token, and for labels the accuracy. Processes share the work."""
         rows = sorted(rows, key=lambda row: row.shape[1])
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        sums = torch.zeros(3, dtype=torch.float64, device=self._model.device)
+        sums = torch.zeros(3, dtype=torch.float64, device=self.model.device)
         for turn in range(0, len(rows), ranks * size):
             own = rows[turn + rank * size :][:size]  # with none, it still has to gather its shards
             losses, right = self.tokens(batch := collate(own or rows[:1]))

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 from tqdm import tqdm
 
-from zogx._cli.finetune import rewards
+from zogx._cli.finetune import balance, rewards
 from zogx._cli.finetune.divergence import DivergenceCheck
 from zogx._cli.finetune.encoding import collate
 from zogx._cli.finetune.progress import Metrics, Progress, described
@@ -34,6 +34,7 @@ class _Counting(Trainer):
     """An evaluation is one batch under one set of weights, whether scored or completed."""
 
     evaluations = 0
+    balance: balance.Balance | None = None
 
     def _calibrate_on(self, loss: Callable[[], Any], **keywords: Any) -> Any:
         def counted() -> Any:
@@ -51,7 +52,7 @@ class _Supervised(_Counting):
     scorer: Scorer
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-        return self.scorer.loss(inputs)
+        return (self.balance or self.scorer).loss(inputs)
 
     def measure(self, rows: list[Tensor]) -> Metrics:
         return self.scorer.evaluate(rows, self.args.per_device_eval_batch_size)
@@ -115,7 +116,10 @@ def trainer_for(
         )
     else:
         trainer = _Supervised(data_collator=collate, **shared)
-        trainer.scorer = Scorer(models[1], task.choices)
+        trainer.scorer = scorer = Scorer(models[1], task.choices)
+        batch = min(settings.batch, len(task.training))
+        if task.choices and not settings.lr and balance.suits(scorer, task.choices, batch):
+            trainer.balance = balance.Balance(scorer, task.choices, task.training, batch)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 
@@ -146,6 +150,9 @@ class Watcher(transformers.TrainerCallback):
         self._bar.update()
         step, steps = state.global_step, state.max_steps
         if step % max(-(-steps // 10), 5) == 0 or step == steps:
+            if self._trainer.balance:
+                self._trainer.balance.settle()
+                self._trainer.evaluations += len(self._trainer.balance.batches)
             self.look(step)
             control.should_save = True
 
