@@ -73,6 +73,8 @@ def test_labels_are_learnt_on_causal_and_masked_models(tmp_path, kind):
     assert finetune(model, tmp_path / "out", *options, "--template", "{text}", "--steps", 150) == 0
     found = metrics(tmp_path / "out")
     assert found["after"]["accuracy"] >= 0.9 > found["before"]["accuracy"]
+    kinds = {"gpt2": 16, "bert": 26}[kind]
+    assert found["evaluations"] == 2 * 150 + 3 * kinds + 29 + 10 * 64 // 16  # with balancing
 
 
 def test_a_stopped_run_resumes_to_the_same_bits(base, data, tmp_path, monkeypatch, capsys):
@@ -180,9 +182,9 @@ def test_mistakes_are_named_and_nothing_is_written(base, data, tmp_path, capsys,
 
 
 def test_under_torchrun(base, data, tmp_path):
-    options = "finetune", "--device", "cpu", "--model", base, "--data", data, "--steps", 5
+    options = "finetune", "--device", "cpu", "--model", base, "--data", data, "--steps", 30
     result = torchrun(2, "-m", "zogx", *options, "--batch", 2, "--out", tmp_path / "two")
-    assert result.stdout.count("held out, step 5") == 1
+    assert result.stdout.count("held out, step 30") == 1
     assert finetune(base, tmp_path / "one", "--data", data, "--steps", 1) == 0
     one, two = metrics(tmp_path / "one"), metrics(tmp_path / "two")
     assert two["before"] == pytest.approx(one["before"])

@@ -23,11 +23,11 @@ _LEAST_BATCH, _SAMPLE = 8, 64
 def suits(scorer: Scorer, choices: Choices, batch: int) -> bool:
     """A small batch has no mean to speak of, and a frozen head cannot take the shift."""
     takes_shift = scorer.is_plain and scorer.head.weight.requires_grad
-    return takes_shift and choices.depth == 1 and batch >= _LEAST_BATCH
+    return takes_shift and bool(choices.rivals.all()) and batch >= _LEAST_BATCH
 
 
 class Balance:
-    """For label words that differ in their first token, so that each row has one target."""
+    """For label words that all part ways at one token, so that each row has one target."""
 
     def __init__(self, scorer: Scorer, choices: Choices, rows: list[Tensor], batch: int) -> None:
         self._scorer, self._tokens = scorer, choices.tokens.tolist()
