@@ -1,7 +1,5 @@
 """The loss that `zogx finetune` trains labels on, and the shift that it writes into the model."""
 
-import math
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,23 +27,52 @@ def label_logits(scorer, choices, rows):
     return scorer.model(collate(rows)["input_ids"]).logits[:, -1, choices.tokens].detach()
 
 
-def test_the_loss_is_that_of_logits_less_their_mean_plus_the_labels_shares():
+def best_shift(logits, labels):
+    shift = torch.zeros(logits.shape[1], dtype=torch.float64, requires_grad=True)
+    optimizer = torch.optim.LBFGS([shift], max_iter=100, line_search_fn="strong_wolfe")
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := F.cross_entropy(logits.double() + shift, labels)).backward()
+        return loss
+
+    optimizer.step(closure)
+    return (shift - shift.mean()).detach()
+
+
+def test_the_loss_is_the_least_that_any_shift_gives():
     scorer, choices = parts()
     logits = label_logits(scorer, choices, data := rows())
-    expected = F.cross_entropy(
-        logits - logits.mean(0) + torch.tensor([8.5, 16.5, 8.5]).log(), LABELS
-    )
+    expected = F.cross_entropy(logits + best_shift(logits, LABELS), LABELS)
     found = balance.Balance(scorer, choices, data, 8).loss(collate(data))
     assert found.item() == pytest.approx(expected.item(), rel=1e-5)
 
 
-def test_settling_gives_the_labels_their_shares_and_moves_nothing_else():
+def test_a_batch_that_lacks_a_label_has_a_finite_loss():
+    scorer, choices = parts()
+    only_b = [row for row, label in zip(rows(), LABELS) if label == 1]
+    assert 0 < balance.Balance(scorer, choices, rows(), 8).loss(collate(only_b)) < 0.01
+
+
+@pytest.mark.parametrize("share", [0.5, 0.1, 0.03])
+def test_a_good_classifier_gets_its_own_threshold_back_however_rare_a_label(share):
+    labels = (torch.arange(4000) < 4000 * share).long()
+    x = 3 * labels + torch.randn(4000, generator=torch.Generator().manual_seed(0)).double()
+    logits = torch.stack([0 * x, 3 * x + 7], 1)
+    found = balance._best_shift(logits, labels, torch.ones_like(x))
+    assert found.tolist() == pytest.approx(best_shift(logits, labels).tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("counts", [[8, 16, 8], [3, 290, 7]], ids=["all rows", "a sample"])
+def test_settling_gives_the_labels_their_shares_and_moves_nothing_else(counts):
     scorer, choices = parts()
     weight, data = scorer.head.weight, rows()
+    if sum(counts) > len(data):  # each label's rows are alike, so that a sample has no error
+        data = [data[i] for i, count in zip((0, 1, 3), counts) for _ in range(count)]
     before = weight.detach().clone()
     balance.Balance(scorer, choices, data, 8).settle()
-    means = label_logits(scorer, choices, data).mean(0)
-    assert (means - means[0]).tolist() == pytest.approx([0, math.log(16.5 / 8.5), 0], abs=1e-4)
+    shares = label_logits(scorer, choices, data).softmax(1).mean(0)
+    assert (shares * len(data)).tolist() == pytest.approx(counts, rel=0.02)
     assert (weight != before).any(1).nonzero()[:, 0].tolist() == choices.tokens.tolist()
 
 

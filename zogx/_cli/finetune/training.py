@@ -54,6 +54,11 @@ class _Supervised(_Counting):
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         return (self.balance or self.scorer).loss(inputs)
 
+    def _calibrate_on(self, loss: Callable[[], Any], **keywords: Any) -> Any:
+        factor = balance.CAUTION if self.balance else 1
+        groups = super()._calibrate_on(loss, **keywords)
+        return [{**group, "lr": factor * group["lr"]} for group in groups]
+
     def measure(self, rows: list[Tensor]) -> Metrics:
         return self.scorer.evaluate(rows, self.args.per_device_eval_batch_size)
 
