@@ -4,12 +4,14 @@ If a test here fails under a new torch, mend the name that it tests in zogx/_bas
 """
 
 import ast
+import contextlib
 import functools
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -379,6 +381,38 @@ def _():
     get_optimizer_state_dict(model, optimizer)
     optimizer.step()
     assert seen == [True, False]
+
+
+@contextlib.contextmanager
+def sharded_layer(**policy):
+    from torch.distributed import fsdp
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = dist.device_mesh.init_device_mesh("cpu", (1,))
+        policy = fsdp.MixedPrecisionPolicy(**policy)
+        yield fsdp.fully_shard(nn.Linear(2, 2), mesh=mesh, mp_policy=policy)
+    finally:
+        dist.destroy_process_group()
+
+
+@relies("fsdp_dtype", "it is the policy's param_dtype")
+def _():
+    for dtype in (None, torch.bfloat16):
+        with sharded_layer(param_dtype=dtype) as layer:
+            assert private.fsdp_dtype(layer) is dtype
+
+
+@relies("around_fsdp_methods", "a registered method gathers between the first two hooks")
+def _():
+    with sharded_layer() as layer:
+        layer.other, seen = layer.forward, []
+        dist.fsdp.register_fsdp_forward_method(layer, "other")
+        hooks = [lambda: seen.append(hasattr(layer.weight, "to_local"))] * 3
+        with private.around_fsdp_methods(layer, *hooks):
+            layer.other(torch.ones(2))
+        layer.other(torch.ones(2))
+        assert seen[:2] == [True, False] and len(seen) == 3
 
 
 def defined_names():

@@ -4,6 +4,7 @@ import datetime
 import os
 import signal
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -70,6 +71,8 @@ def built(dtype="float32", layout=None, shard=True):
         options["reshard_after_forward"] = False
     if layout == "mixed precision":
         options["mp_policy"] = MixedPrecisionPolicy(torch.float64)
+    if layout == "bf16 passes":
+        options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16)
     blocks = list(model.blocks)
     for unit in [blocks[0], blocks[1:]] if layout == "grouped" else blocks:
         fully_shard(unit, **options)
@@ -93,18 +96,22 @@ def rounded_loss(model):
     return (model(TOKENS).double() * 2**20).round() * 6
 
 
+def small_loss(model):
+    return rounded_loss(model) / 2**22
+
+
 def trained(model, optimizer, steps=3):
     """The passes outside of a step leave the root gathered."""
     found = []
     for _ in range(steps):
         with torch.no_grad():
             found.append(model(TOKENS))
-        found.append(optimizer.step(lambda: rounded_loss(model) / 2**22))
+        found.append(optimizer.step(lambda: small_loss(model)))
     with torch.no_grad():
         population, losses = optimizer.ask(), []
         for i in population.local:
             with population.member(i):
-                losses.append(rounded_loss(model) / 2**22)
+                losses.append(small_loss(model))
         model(TOKENS)
         optimizer.tell(losses)
         return [*found, model(TOKENS), *whole(model)]
@@ -202,6 +209,42 @@ def refusals():
     return {message: error_of(action) for message, action in actions.items()}
 
 
+def by_a_registered_method(rank, memory):
+    """FSDP2 gathers for it without the module's hooks, and the closure has bound it beforehand."""
+    model = built()
+    model.score = model.forward
+    dist.fsdp.register_fsdp_forward_method(model, "score")
+    optimizer = KINDS["sgd"](model.parameters(), sigma=0.1, seed=5, **together(memory=memory))
+    error = error_of(lambda: optimizer.step(lambda: 1 / (rank != 1) * model.score(TOKENS)))
+    for _ in range(2):
+        optimizer.step(partial(small_loss, model.score))
+    return error, whole(model)
+
+
+def warnings_of(action):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        action()
+    return " ".join(str(warning.message) for warning in caught)
+
+
+def computing_in_bf16(memory):
+    model = built(layout="bf16 passes")
+    model.gate.bias.detach().to_local().fill_(100)
+    make = partial(SGD, model.parameters(), 0.1, sigma=1e-5, **together(memory=memory))
+    warned = warnings_of(lambda: make().ask())
+    groups = zogx.calibrate(model, lambda: model(TOKENS), steps=9, seed=0)
+    return warned, {group["kind"]: group["sigma"] for group in groups}
+
+
+def edited_on_rank_1(rank, log):
+    model = built()
+    optimizer = KINDS["sgd"](model.parameters(), sigma=0.1, seed=5, **together(log=log))
+    optimizer.step(lambda: model(TOKENS))
+    model.table.weight.detach().to_local().add_(rank == 1)
+    return warnings_of(lambda: optimizer.step(lambda: model(TOKENS)))
+
+
 def scenarios(rank, folder):
     size = dist.get_world_size()
     found = {case: run(*case) for case in CASES}
@@ -212,6 +255,9 @@ def scenarios(rank, folder):
         found["resumed", kind] = resumed(kind, folder, saves=size == 2)
     for memory in ("copy", "inference"):
         found["failures", memory] = failures(rank, memory, folder / f"{size}-{memory}.log")
+        found["method", memory] = by_a_registered_method(rank, memory)
+        found["bf16 passes", memory] = computing_in_bf16(memory)
+    found["edited"] = edited_on_rank_1(rank, folder / f"{size}-edited.log")
     found["refusals"] = refusals()
 
     model = built("bfloat16")
@@ -322,6 +368,32 @@ def test_an_error_on_one_rank_is_an_error_on_all_and_changes_nothing(runs, memor
         for name in ("first", "after a pass", "next member", "last", "member"):
             assert ("ZeroDivision" if number == 1 else "failed on rank(s) [1]") in errors[name]
         assert_bits(after, expected)
+
+
+@pytest.mark.parametrize("memory", ["copy", "inference"])
+def test_a_registered_forward_method_counts_as_a_pass(runs, memory):
+    model = Model()
+    optimizer = KINDS["sgd"](model.parameters(), sigma=0.1, seed=5)
+    for _ in range(2):
+        optimizer.step(partial(small_loss, model))
+    for number, rank in zip((0, 1, 0, 1, 2), runs):
+        error, weights = rank["method", memory]
+        assert ("ZeroDivision" if number == 1 else "failed on rank(s) [1]") in error
+        assert_bits(weights, whole(model))
+
+
+@pytest.mark.parametrize("memory", ["copy", "inference"])
+def test_sigma_is_held_against_the_dtype_of_mixed_precision(runs, memory):
+    for rank in runs:
+        warned, sigmas = rank["bf16 passes", memory]
+        assert "resolution of these torch.bfloat16" in warned
+        assert sigmas["gate.bias"] >= 100 * torch.finfo(torch.bfloat16).eps
+
+
+def test_the_log_notices_an_edit_of_another_ranks_shard(runs, folder):
+    assert "edited the parameters" in runs[0]["edited"]
+    with pytest.raises(RuntimeError, match="edited them"):
+        zogx.replay(Model().parameters(), folder / "2-edited.log")
 
 
 def test_a_gather_that_is_under_way_does_not_hide_a_member(runs):

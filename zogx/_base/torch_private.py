@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -192,3 +193,26 @@ def is_called_by_distributed_checkpoint() -> bool:
     while frame and frame.f_globals.get("__name__") != "torch.distributed.checkpoint.state_dict":
         frame = frame.f_back
     return frame is not None
+
+
+def fsdp_dtype(unit: Any) -> torch.dtype | None:
+    """What FSDP2 casts a unit's gathered weights to. Its policy can be given, but not read."""
+    return unit._get_fsdp_state()._mp_policy.param_dtype
+
+
+@contextlib.contextmanager
+def around_fsdp_methods(
+    unit: Any, before: Callable[[], None], gathered: Callable[[], None], after: Callable[[], None]
+) -> Iterator[None]:
+    """Hooks for the methods from `register_fsdp_forward_method`, which run none of the module's."""
+    if not any(isinstance(value, types.MethodType) for value in vars(unit).values()):
+        yield
+        return
+    state = unit._get_fsdp_state()
+    begin, end = state._pre_forward, state._post_forward
+    try:
+        state._pre_forward = lambda *args: (before(), begin(*args), gathered())[1]
+        state._post_forward = lambda *args: (end(*args), after())[0]
+        yield
+    finally:
+        state._pre_forward, state._post_forward = begin, end

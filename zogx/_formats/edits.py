@@ -7,6 +7,7 @@ step, and again before the next.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -29,11 +30,12 @@ class Edits:
         self._trained: list[Tensor] = []
         self._found = self._recorded = False
 
-    def found(self, params: list[Tensor]) -> bool:
+    def found(self, params: list[Tensor], anyone: Callable[[bool], bool] = bool) -> bool:
+        """`anyone` adds what the other processes have found."""
         self._trained = [] if self._recorded else [p for p in params if p.requires_grad]
         pairs = [(self._sums[p], _checksum(p)) for p in self._trained if p in self._sums]
         same = [(then.to(now.device) == now).to(pairs[0][1].device) for then, now in pairs]
-        self._found = bool(same) and not torch.stack(same).all()
+        self._found = anyone(bool(same) and not torch.stack(same).all())
         return self._found
 
     def note(self) -> None:

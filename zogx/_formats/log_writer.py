@@ -14,7 +14,6 @@ from torch import Tensor
 from zogx._base import checks
 from zogx._formats import framing, schema
 from zogx._formats import log as records
-from zogx._formats.edits import Edits
 from zogx._formats.fingerprint import describe, fingerprint
 from zogx._search.shaping import Weighed
 
@@ -43,14 +42,12 @@ class NoLog:
         params: list[Tensor],
         layout: Callable[[], records.Layout],
         state: Mapping[Tensor, Mapping[str, Any]],
+        edited: bool,
     ) -> None:
         """Before a step, while the parameters hold their own values. It writes nothing."""
 
     def record(self, groups: Callable[[], list[dict[str, Any]]], weighed: Weighed) -> None:
         """Writes the step, with the groups' settings."""
-
-    def updated(self) -> None:
-        """The parameters hold the step's result."""
 
     def mark(self, params: list[Tensor]) -> None:
         """A state dict is being saved."""
@@ -71,10 +68,9 @@ class LogWriter(NoLog):
         self._layout: records.Layout | None = None
         self._settings: list[float] = []
         self._waiting: list[bytes] = []  # to be written with the next step
-        self._edits = Edits()
 
     def resume(self) -> None:
-        self._resumed, self._attached, self._edits = True, False, Edits()
+        self._resumed, self._attached = True, False
 
     def prepare(
         self,
@@ -82,6 +78,7 @@ class LogWriter(NoLog):
         params: list[Tensor],
         layout: Callable[[], records.Layout],
         state: Mapping[Tensor, Mapping[str, Any]],
+        edited: bool,
     ) -> None:
         self._waiting, self._next_layout, start = [], layout(), {}
         self._optimizer = position.optimizer
@@ -95,7 +92,7 @@ class LogWriter(NoLog):
                 f"{self._path} began without bounds, and an older zogx would replay it without"
                 " them; give a group bounds from the first step on, or go on without a log"
             )
-        if self._edits.found(params):
+        if edited:
             warnings.warn(
                 f"something other than the optimizer edited the parameters before step"
                 f" {position.step + 1}, so {self._path} cannot be replayed past that point. Keep"
@@ -115,9 +112,6 @@ class LogWriter(NoLog):
         slopes = weighed.slopes.tolist() if weighed.kept else []
         self._append([*self._waiting, records.step(before, settings, slopes)])
         self._attached, self._layout, self._settings = True, self._next_layout, settings
-
-    def updated(self) -> None:
-        self._edits.note()
 
     def mark(self, params: list[Tensor]) -> None:
         try:

@@ -42,6 +42,7 @@ class Evaluator:
         self.draw: Draw | None = None
         self.lock = threading.RLock()
         self.scratch = Scratch()
+        self.dtypes: dict[Tensor, torch.dtype] = {}  # what parameters are cast to for a pass
         self._user: int | None = None  # the thread that is in a member or a step
 
     def check(self, action: str, draw: Draw | None = None) -> None:

@@ -8,6 +8,7 @@ and after each member.
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import itertools
 import sys
@@ -18,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zogx._base import shards
+from zogx._base import shards, torch_private
 from zogx._members.copied import CopyingEvaluator
 from zogx._members.evaluator import Draw, Evaluator
 from zogx._search.directions import Group
@@ -34,6 +35,27 @@ def units_among(objects: Iterable[Any]) -> list[Any]:
 def reshard(modules: Iterable[nn.Module]) -> None:
     for unit in units_among(modules):
         unit.reshard()
+
+
+def _nothing() -> None:
+    pass
+
+
+Hook = Callable[[], None]
+
+
+@contextlib.contextmanager
+def _hooked(
+    unit: Any, before: Hook, gathered: Hook = _nothing, after: Hook = _nothing
+) -> Iterator[None]:
+    """Around each pass through the unit."""
+    with (
+        unit.register_forward_pre_hook(lambda *_: before(), prepend=True),
+        unit.register_forward_pre_hook(lambda *_: gathered()),
+        unit.register_forward_hook(lambda *_: after()),
+        torch_private.around_fsdp_methods(unit, before, gathered, after),
+    ):
+        yield
 
 
 class Units:
@@ -69,6 +91,15 @@ class Units:
     def __iter__(self) -> Iterator[Any]:
         return iter(self._all)
 
+    def dtypes(self) -> dict[Tensor, torch.dtype]:
+        """What mixed precision casts the parameters to. An inner unit's word comes last."""
+        return {
+            param: torch_private.fsdp_dtype(unit) or param.dtype
+            for root in self._roots
+            for unit in units_among(root.modules())
+            for param in unit.parameters()
+        }
+
     def drop_gathers(self) -> None:
         for root in self._roots:
             # Where torch has it, this also drops a gather that is under way, and mends a pass that
@@ -87,10 +118,7 @@ class Units:
                 self._check_resharded()
             self._has_failed, passes = True, itertools.count()
             for root in self._roots:
-                hook = root.register_forward_pre_hook(
-                    lambda *_: before_forward(next(passes)), prepend=True
-                )
-                stack.enter_context(hook)
+                stack.enter_context(_hooked(root, lambda: before_forward(next(passes))))
             yield
             self._has_failed = False
 
@@ -117,6 +145,7 @@ class _Sharded(Evaluator):
 
     def start_over(self, params: Sequence[Tensor]) -> None:
         self._units = Units(params)
+        self.dtypes = self._units.dtypes()
 
     def leave(self) -> None:
         try:
@@ -155,9 +184,8 @@ class InGathersEvaluator(_Sharded):
                 self._unsharded.prepare(plain)
                 stack.enter_context(self._unsharded.showing(plain, member))
             for unit, places in self._places.items():
-                stack.enter_context(unit.register_forward_pre_hook(gathers.forget, prepend=True))
-                stack.enter_context(unit.register_forward_pre_hook(gathers.perturber(places)))
-                stack.enter_context(unit.register_forward_hook(gathers.forget))
+                perturb = functools.partial(gathers.perturb, places)
+                stack.enter_context(_hooked(unit, gathers.forget, perturb, gathers.forget))
             yield
         if any(self._places.values()) and not gathers.count:
             raise RuntimeError(
@@ -207,24 +235,21 @@ class _Gathers:
         self._draw, self._member, self.count = draw, member, 0
         self._perturbed: dict[int, tuple[nn.Module, str]] = {}
 
-    def forget(self, *_: Any) -> None:
+    def forget(self) -> None:
         """Those that FSDP2 has dropped."""
         for leaf, (module, name) in list(self._perturbed.items()):
             if getattr(module, name) is self._draw.params[leaf]:
                 del self._perturbed[leaf]
 
-    def perturber(self, places: list[Place]) -> Callable[..., None]:
-        def perturb(*_: Any) -> None:
-            groups: dict[float, Group] = {}
-            for module, name, leaf, sigma in places:
-                gathered = getattr(module, name)
-                if leaf not in self._perturbed and not shards.is_sharded(gathered):
-                    self._perturbed[leaf] = module, name
-                    group = groups.setdefault(sigma, Group([], [], sigma))
-                    group.params.append(gathered)
-                    group.leaves.append(leaf)
-            for group in groups.values():
-                self._draw.directions.write_one(group.params, group, self._member)
-            self.count += 1
-
-        return perturb
+    def perturb(self, places: list[Place]) -> None:
+        groups: dict[float, Group] = {}
+        for module, name, leaf, sigma in places:
+            gathered = getattr(module, name)
+            if leaf not in self._perturbed and not shards.is_sharded(gathered):
+                self._perturbed[leaf] = module, name
+                group = groups.setdefault(sigma, Group([], [], sigma))
+                group.params.append(gathered)
+                group.leaves.append(leaf)
+        for group in groups.values():
+            self._draw.directions.write_one(group.params, group, self._member)
+        self.count += 1

@@ -24,6 +24,7 @@ from zogx._members.sharded import InGathersEvaluator, reshard
 from zogx._optim import losses, parameters
 from zogx._search.directions import Directions, Group
 from zogx._search.methods import METHODS, method_named
+from zogx._search.resolution import coarsest
 
 # Moves, in a kind's scale.
 _PROBE, _NUDGE, _FIRST_WALK, _IDLE_WALK = 0.05, 1e-3, 0.1, 0.1
@@ -104,7 +105,7 @@ class _Probe:
         is_sharded = shards.any_in(self._params)
         self._evaluator = InGathersEvaluator(lambda _: None) if is_sharded else OnReadEvaluator()
         self._evaluator.start_over(self._params)
-        self.centre = 0.0
+        self.dtypes, self.centre = self._evaluator.dtypes, 0.0
         (self.centre,) = self.changes([0.0] * len(kinds))
         if math.isinf(self.centre):
             raise ValueError("the closure's loss is not finite at the model's own weights; mend it")
@@ -250,7 +251,8 @@ def calibrate(
 
     # A kind with no effect yet, such as LoRA's A, gets one as the others move.
     walks = [reach * share or _IDLE_WALK * (k.size or reach) for k, share in zip(kinds, shares)]
-    sigmas = [max(walk / _SIGMAS_IN_A_WALK, _resolved(kind)) for kind, walk in zip(kinds, walks)]
+    least = [_resolved(kind, probe.dtypes) for kind in kinds]
+    sigmas = [max(walk / _SIGMAS_IN_A_WALK, floor) for walk, floor in zip(walks, least)]
     spread = math.hypot(*(sigma * own for sigma, own in zip(sigmas, slopes))) * slope / predicted
     spread = math.hypot(spread, noise, probe.centre * sees_level)
     return [
@@ -260,7 +262,7 @@ def calibrate(
     ]
 
 
-def _resolved(kind: _Kind) -> float:
+def _resolved(kind: _Kind, dtypes: dict[Tensor, torch.dtype]) -> float:
     """The least sigma that moves a weight of the usual size to another number."""
-    limits = [torch.finfo(param.dtype) for param in kind.params]
+    limits = [torch.finfo(coarsest(param, dtypes)) for param in kind.params]
     return max(max(limit.eps * kind.size, limit.tiny) for limit in limits)

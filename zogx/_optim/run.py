@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from zogx._base import checks, interrupts, shards
+from zogx._formats.edits import Edits
 from zogx._formats.log import Layout
 from zogx._formats.log_writer import LogWriter, NoLog, Position
 from zogx._formats.state_dict import Header
@@ -69,6 +70,7 @@ class Run:
             self.evaluator = EVALUATORS[memory]()
         self._seed, self._logs = self._workers.from_first(header.seed, log is not None)
         self.log = writer if self._workers.rank == 0 else NoLog()
+        self._edits = Edits()
 
         self._population: Population | None = None
         self._told: list[Any] = []  # tell's losses, on their way through step
@@ -90,6 +92,7 @@ class Run:
     def resume(self, header: Header, param_groups: ParamGroups, state: State) -> None:
         _, self._seed, self._steps, self._options = header
         self.log.resume()
+        self._edits = Edits()
         self.start_over(param_groups, state)
 
     def start_over(self, param_groups: ParamGroups, state: State) -> None:
@@ -137,8 +140,9 @@ class Run:
                 draw = evaluator.draw = asked or self._draw(param_groups, state)
                 position = Position(self.updater.name, self._seed, self._steps)
                 layout = partial(_layout, param_groups, draw, self._bounds)
+                edited = self._was_edited(draw.params)
                 with self._lending(draw.params):
-                    self.log.prepare(position, draw.params, layout, state)
+                    self.log.prepare(position, draw.params, layout, state, edited)
 
                 if told:
                     own = losses.all_losses(told[0], draw.local)
@@ -167,7 +171,7 @@ class Run:
             update.apply()
             evaluator.forget()
             self._steps, self.stats, asked = self._steps + 1, stats, None
-            self.log.updated()
+            self._edits.note()
             return mean
         finally:
             if not asked:
@@ -178,6 +182,12 @@ class Run:
         """A state dict is being saved."""
         with self._lending(params):
             self.log.mark(params)
+
+    def _was_edited(self, params: list[Tensor]) -> bool:
+        """Only a log needs to know. Rank 0 writes it, but cannot see the others' shards."""
+        if self._logs and self.is_sharded:
+            return self._edits.found(params, self._workers.anyone)
+        return self._logs and self._workers.rank == 0 and self._edits.found(params)
 
     def _lending(self, params: list[Tensor]) -> contextlib.AbstractContextManager[None]:
         """A log's fingerprints are of whole tensors, and only rank 0 knows when it needs one."""
@@ -248,7 +258,7 @@ class Run:
             pairs = [(p, float(group["sigma"])) for group in scalar for p in group["params"]]
             pairs = [pair for pair in pairs if pair[0].requires_grad]
             if any(param.is_cuda for param, _ in pairs) == on_gpu:
-                self._resolution(pairs)
+                self._resolution(pairs, self.evaluator.dtypes)
 
 
 def _check_call(closure: Any, told: bool, asked: bool) -> None:

@@ -22,7 +22,7 @@ from zogx._kernels.operators import signed
 # A row starts with _FAILED, or with a checksum: of the step before losses, and below _FAILED, of
 # the settings before a checksum of the parameters.
 _FAILED = -1.0
-_LENDING = 0.5
+_EDITS, _LENDING = 0.25, 0.5
 
 
 def _checksum(value: object) -> float:
@@ -58,6 +58,10 @@ class OneWorker:
 
     def meet(self, passes: int) -> None:
         """Before a member's next forward pass. Raises if another process has failed."""
+
+    def anyone(self, own: bool) -> bool:
+        """Whether it is true on any process."""
+        return own
 
     def whole(self, param: Tensor) -> Tensor:
         """For rank 0, inside of `lending`."""
@@ -175,11 +179,17 @@ class GroupOfWorkers(OneWorker):
             self._ask_for(self._lent[param])
         return shards.whole(param)
 
+    def anyone(self, own: bool) -> bool:
+        return bool(self._for_the_log(_EDITS, own).any())
+
     def _ask_for(self, leaf: int) -> int:
         """Rank 0's word counts."""
-        table = self._exchange(_LENDING, _number(leaf), self._width)
+        return int(self._for_the_log(_LENDING, leaf)[0])
+
+    def _for_the_log(self, first: float, own: int) -> Tensor:
+        table = self._exchange(first, _number(own), self._width)
         _compare("calls of state_dict() or step()", table[:, 0])
-        return int(table[0, 1])
+        return table[:, 1]
 
     @contextlib.contextmanager
     def lending(self, params: list[Tensor]) -> Iterator[None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -23,31 +23,44 @@ class ResolutionCheck:
     def is_due(self, sigma: float) -> bool:
         return sigma < self._below
 
-    def __call__(self, perturbed: Iterable[tuple[Tensor, float]]) -> None:
-        """Takes each tensor with its sigma."""
+    def __call__(
+        self,
+        perturbed: Iterable[tuple[Tensor, float]],
+        dtypes: Mapping[Tensor, torch.dtype] | None = None,
+    ) -> None:
+        """Takes each tensor with its sigma, and the dtypes that any of them are cast to."""
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return
-        pairs = [(shards.local(tensor).detach(), sigma) for tensor, sigma in perturbed]
-        pairs = [pair for pair in pairs if pair[0].numel()]
-        if not pairs:
+        parts = [
+            (shards.local(tensor).detach(), sigma, coarsest(tensor, dtypes or {}))
+            for tensor, sigma in perturbed
+        ]
+        parts = [part for part in parts if part[0].numel()]
+        if not parts:
             return
-        lost = [tensor.numel() * _share_lost(tensor, sigma) for tensor, sigma in pairs]
-        self._below = min(sigma for _, sigma in pairs) / 2
-        if 2 * sum(lost) > sum(tensor.numel() for tensor, _ in pairs):
+        lost = [part[0].numel() * _share_lost(*part) for part in parts]
+        self._below = min(part[1] for part in parts) / 2
+        if 2 * sum(lost) > sum(part[0].numel() for part in parts):
             self._below = 0
-            tensor, sigma = pairs[lost.index(max(lost))]
+            _, sigma, dtype = parts[lost.index(max(lost))]
             warnings.warn(
-                f"sigma={sigma:g} is below the resolution of these {tensor.dtype} values, so most"
+                f"sigma={sigma:g} is below the resolution of these {dtype} values, so most"
                 " of the perturbation rounds away. Raise sigma, or use a wider dtype.",
                 RuntimeWarning,
                 stacklevel=2,
             )
 
 
-def _share_lost(tensor: Tensor, sigma: float) -> float:
+def coarsest(tensor: Tensor, dtypes: Mapping[Tensor, torch.dtype]) -> torch.dtype:
+    """Of its own dtype, and the one that it is cast to."""
+    cast = dtypes.get(tensor, tensor.dtype)
+    return cast if cast.itemsize < tensor.dtype.itemsize else tensor.dtype
+
+
+def _share_lost(tensor: Tensor, sigma: float, dtype: torch.dtype) -> float:
     for axis in range(tensor.ndim):
         step = min(tensor.numel() // _LOOKED_AT, tensor.shape[axis])
         if step > 1:
             tensor = tensor[(slice(None),) * axis + (slice(None, None, step),)]
-    size = tensor.abs().cpu().double()
-    return float((((size + sigma).to(tensor.dtype) == size) & size.isfinite()).double().mean())
+    size = tensor.abs().cpu().to(dtype).double()
+    return float((((size + sigma).to(dtype) == size) & size.isfinite()).double().mean())

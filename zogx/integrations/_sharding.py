@@ -1,8 +1,12 @@
-"""A transformers model under FSDP2. No process ever gathers more than a part of it."""
+"""A transformers model under FSDP2. No process ever gathers more than a part of it.
+
+An integration uses only zogx's public names, so this has its own `reshard` and `_whole`.
+"""
 
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -30,15 +34,33 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
+def _blocks(root: Any, classes: list[str] | None) -> list[nn.Module]:
+    """Those that share a parameter with the rest, as a tied embedding does, stay with the root."""
+    names = classes or getattr(root, "_no_split_modules", None) or []
+    found = [module for module in root.modules() if type(module).__name__ in names]
+    if not found and not classes:
+        stacks = [module for module in root.modules() if isinstance(module, nn.ModuleList)]
+        found = list(max(stacks, key=lambda s: sum(map(Tensor.numel, s.parameters())), default=[]))
+    if classes and not found:
+        raise ValueError(
+            f"{type(root).__name__} has no blocks of the classes {list(classes)}; name its own in"
+            " fsdp_config['transformer_layer_cls_to_wrap']"
+        )
+
+    def uses(module: nn.Module) -> Counter[Tensor]:
+        return Counter(param for _, param in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(root)
+    return [b for b in found if all(everywhere[param] == n for param, n in uses(b).items())]
+
+
 def shard(model: Any, device: torch.device, blocks: list[str] | None = None) -> None:
     """Each of the `blocks`, by the name of its class, is gathered on its own."""
     root = model.get_base_model() if hasattr(model, "get_base_model") else model
-    blocks = blocks or getattr(root, "_no_split_modules", None) or []
-    units = [module for module in root.modules() if type(module).__name__ in blocks]
-    if not units:
+    if not (units := _blocks(root, blocks)):
         raise ValueError(
-            f"{type(root).__name__} has no blocks of the classes {list(blocks)}; name its own in"
-            " fsdp_config['transformer_layer_cls_to_wrap'], or call fully_shard yourself"
+            f"{type(root).__name__} has no stack of layers with weights of their own, so each"
+            " process would gather all of it; train it without FSDP"
         )
     mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
     for unit in (*reversed(units), root):
@@ -50,6 +72,20 @@ def shard(model: Any, device: torch.device, blocks: list[str] | None = None) -> 
 
 def _whole(tensor: Tensor) -> Tensor:
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def _weights(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict, with tied tensors once, and without the frozen base under PEFT's adapters."""
+    reshard(model)
+    tied = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    tied -= {name for name, _ in model.named_parameters()}
+    adapters = set(getattr(model, "peft_config", ()))
+    return {
+        name: tensor.detach()
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if name not in tied
+        and (not adapters or tensor.requires_grad or adapters.intersection(name.split(".")))
+    }
 
 
 def _files(tensors: dict[str, Tensor]) -> Iterator[list[str]]:
@@ -68,17 +104,13 @@ def _files(tensors: dict[str, Tensor]) -> Iterator[list[str]]:
 
 def save_pretrained(model: Any, folder: str | Path) -> None:
     """All processes call it, and the first one writes."""
-    reshard(model)
     leads, folder = dist.get_rank() == 0, Path(folder)
     if hasattr(model, "peft_config"):
-        adapters = {name: _whole(p) for name, p in model.named_parameters() if p.requires_grad}
+        adapters = {name: _whole(tensor) for name, tensor in _weights(model).items()}
         if leads:
             model.save_pretrained(folder, state_dict=adapters, save_embedding_layers=False)
         return
-    state = model.state_dict(keep_vars=True)
-    tied = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    tied -= {name for name, _ in model.named_parameters()}
-    tensors, places = {name: t for name, t in state.items() if name not in tied}, {}
+    tensors, places = _weights(model), {}
     if leads:
         folder.mkdir(parents=True, exist_ok=True)
     for number, names in enumerate(files := list(_files(tensors)), 1):
@@ -94,14 +126,12 @@ def save_pretrained(model: Any, folder: str | Path) -> None:
         text = json.dumps({**index, "weight_map": places}, indent=2)
         (folder / "model.safetensors.index.json").write_text(text)
         (folder / "model.safetensors").unlink(missing_ok=True)  # an older one would be preferred
+        if hasattr(model, "config"):  # as its own save_pretrained does
+            model.config.dtype = model.dtype
+            model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
         for config in (getattr(model, name, None) for name in ("config", "generation_config")):
             if config is not None:
                 config.save_pretrained(folder)
-
-
-def _trained(model: nn.Module) -> dict[str, Tensor]:
-    reshard(model)
-    return {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
 
 
 def has_shards(folder: str | Path) -> bool:
@@ -111,14 +141,14 @@ def has_shards(folder: str | Path) -> bool:
 def save_checkpoint(model: nn.Module, state: dict[str, Any], folder: str | Path) -> None:
     """`state` is the optimizer's. Its settings go where transformers has them, without moments."""
     dcp.save(
-        {"weights": _trained(model), "state": state["state"]}, checkpoint_id=Path(folder, _SHARDS)
+        {"weights": _weights(model), "state": state["state"]}, checkpoint_id=Path(folder, _SHARDS)
     )
     if not dist.is_initialized() or dist.get_rank() == 0:
         torch.save({**state, "state": {}}, Path(folder, "optimizer.pt"))
 
 
 def load_weights(model: nn.Module, folder: str | Path) -> None:
-    dcp.load({"weights": _trained(model)}, checkpoint_id=Path(folder, _SHARDS))
+    dcp.load({"weights": _weights(model)}, checkpoint_id=Path(folder, _SHARDS))
 
 
 def load_optimizer(optimizer: torch.optim.Optimizer, folder: str | Path) -> None:

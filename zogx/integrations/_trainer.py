@@ -52,8 +52,8 @@ def _share_first_ranks_weights(model: nn.Module, device: torch.device) -> None:
     """As DDP does, since each rank may have drawn a head or adapters of its own."""
     for param in model.parameters():
         if param.requires_grad and not hasattr(param, "to_local"):
-            dist.broadcast(values := param.detach().to(device), 0)
-            if values.device != param.device:
+            dist.broadcast(values := param.detach().to(device, copy=True), 0)
+            if not torch.equal(values.to(param.device), param):  # a write would copy a mapped file
                 param.detach().copy_(values)
 
 
@@ -136,6 +136,9 @@ class Trainer(ShardedCheckpoints):
                 f"one process would spread each batch over {self.args.n_gpu} GPUs; launch with"
                 " torchrun, or pick one with CUDA_VISIBLE_DEVICES"
             )
+        needs_shards = self.args.load_best_model_at_end and _sharding.is_sharded(self.model)
+        if needs_shards and self.args.save_only_model:
+            raise ValueError("under FSDP, load_best_model_at_end needs save_only_model=False")
         given = self.optimizer or self.optimizer_cls_and_kwargs
         if given and (has_keywords or not isinstance(given, zogx.optim.Optimizer)):
             raise TypeError("pass either zogx_args, or one of zogx.optim in `optimizers`")

@@ -127,5 +127,8 @@ def models(settings: Settings, is_masked: bool, device: torch.device) -> tuple[A
     if settings.fsdp:
         from zogx.integrations import _sharding
 
-        _sharding.shard(trained, device)
+        try:
+            _sharding.shard(trained, device)
+        except ValueError as error:
+            raise UsageError(f"--fsdp: {error}") from None
     return trained.to(device).eval(), plain

@@ -1,0 +1,79 @@
+"""How a transformers model is sharded and saved. One rank is enough for these."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests import tiny
+from tests.helpers import assert_bits
+from tests.tiny import transformers
+from zogx.integrations import _sharding, _trainer
+
+CPU, TOKENS = torch.device("cpu"), torch.tensor([[3, 4, 5]])
+
+
+@pytest.fixture(autouse=True)
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("names_its_blocks", [True, False])
+def test_a_masked_model_keeps_its_tied_embedding_in_the_root(names_its_blocks):
+    model = tiny.model("bert").eval()
+    expected = model(TOKENS).logits
+    if not names_its_blocks:
+        model._no_split_modules = None
+    _sharding.shard(model, CPU)
+    units = [m for m in model.modules() if isinstance(m, dist.fsdp.FSDPModule)]
+    assert units == [model, *model.bert.encoder.layer]
+    assert torch.equal(model(TOKENS).logits, expected)
+
+
+def test_a_model_without_blocks_is_refused():
+    with pytest.raises(ValueError, match="no stack of layers"):
+        _sharding.shard(torch.nn.Linear(2, 2), CPU)
+    with pytest.raises(ValueError, match="no blocks of the classes"):
+        _sharding.shard(tiny.model(), CPU, ["Blok"])
+
+
+def test_the_saved_config_describes_the_model_as_it_is(tmp_path):
+    tiny.model("gpt2", torch.bfloat16).save_pretrained(tmp_path / "base")
+    auto = transformers.AutoModelForSequenceClassification
+    _sharding.shard(model := auto.from_pretrained(tmp_path / "base").float(), CPU)
+    _sharding.save_pretrained(model, tmp_path / "saved")
+    loaded = auto.from_pretrained(tmp_path / "saved")
+    assert loaded.dtype == torch.float32
+    assert loaded.config.architectures == ["GPT2ForSequenceClassification"]
+
+
+def test_a_checkpoint_has_buffers_and_layers_that_are_frozen_by_now(tmp_path):
+    model, fresh = tiny.model(), tiny.model()
+    for each in (model, fresh):
+        each.register_buffer("count", torch.tensor([float(each is model)]))
+    model.lm_head.weight.requires_grad_(False).add_(1)
+    expected = [tensor.clone() for tensor in model.state_dict().values()]
+    _sharding.shard(model, CPU)
+    _sharding.save_checkpoint(model, {"state": {}}, tmp_path)
+    _sharding.load_weights(fresh, tmp_path)
+    assert_bits(list(fresh.state_dict().values()), expected)
+
+
+def test_sharing_weights_writes_only_those_that_differ():
+    model = torch.nn.Linear(2, 3)
+    version = model.weight._version
+    with mock.patch.object(dist, "broadcast", lambda x, _: x.add_(x.ndim == 1)):
+        expected = model.bias + 1
+        _trainer._share_first_ranks_weights(model, CPU)
+    assert model.weight._version == version and torch.equal(model.bias, expected)
+
+
+def test_the_best_model_cannot_be_loaded_without_its_shards(tmp_path):
+    options = {"load_best_model_at_end": True, "save_only_model": True, "eval_strategy": "steps"}
+    args = transformers.TrainingArguments(tmp_path, use_cpu=True, **options)
+    _sharding.shard(model := tiny.model(), CPU)
+    with pytest.raises(ValueError, match="needs save_only_model=False"):
+        _trainer.Trainer(model, args, eval_dataset=[{}])
