@@ -15,7 +15,7 @@ _PLOTTED = {  # the case and the peer of each bar
     "zero_order, against TorchOpt": "zero_order, 10M .*: TorchOpt",
     "An Adam update, against torch's": "Adam.*: normal_, mul_",
     "A step on distilgpt2, against MeZO": "distilgpt2 step, 4 x 32, inference: MeZO",
-    "The same, against its forward passes alone": "distilgpt2 step, 4 x 32, inference, rademacher",
+    "With Rademacher noise, against bare passes": "distilgpt2 step, 4 x 32, inference, rademacher",
     "8 members generating, against a plain batch": "members, low_rank=1, generate",
 }
 

@@ -35,16 +35,22 @@ def plot(folder: Path) -> None:
 
     figure = Figure(figsize=(8, 2.8), layout="constrained")
     panels = (
-        ("hopper", hopper, "A policy for Hopper", "held-out return"),
-        ("language", trec, "distilgpt2 on TREC", "held-out accuracy, %"),
+        ("hopper", hopper, "A policy for Hopper", "held-out return", "CPU seconds"),
+        (
+            "language",
+            trec,
+            "distilgpt2 on TREC",
+            "held-out accuracy, %",
+            "CPU seconds, from the time of a pass",
+        ),
     )
-    for axes, (name, lines, title, label) in zip(figure.subplots(1, 2), panels):
+    for axes, (name, lines, title, label, unit) in zip(figure.subplots(1, 2), panels):
         named = {}
         for who, seconds, values in lines(
             json.loads((folder / f"results-{name}.json").read_text())
         ):
             (named[who],) = axes.plot(seconds, values, color="C0" if who == "zogx" else "C1")
-        axes.set(title=title, xlabel="CPU seconds", ylabel=label)
+        axes.set(title=title, xlabel=unit, ylabel=label)
         axes.legend(named.values(), named, loc="lower right")
     figure.savefig(folder / "curves.png", dpi=100)
 

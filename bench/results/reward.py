@@ -42,6 +42,7 @@ def scores(name: str, rows: list[dict[str, Any]]) -> torch.Tensor:
 
 def run(seeds: list[int], scale: float) -> Iterator[dict[str, Any]]:
     rows, flags = fresh_rows(), [f"--seed={seeds[0]}", f"--steps={math.ceil(scale * STEPS)}"]
+    flags.append("--device=cpu")
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
         start = time.process_time()
         if command(["finetune", "--reward", f"--model={SMOL}", f"--out={out}", *flags]):
