@@ -458,6 +458,7 @@ def private_uses(source):
     own = {node.name for node in nodes if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
     own |= {node.id for node in nodes if isinstance(node, ast.Name) and type(node.ctx) is ast.Store}
     own |= {"_asdict", "_fields", "_replace", "_make", *dir(sys)}
+    own.add("_no_split_modules")  # of transformers' models
     for node in nodes:
         names = []
         if isinstance(node, ast.Import):

@@ -75,11 +75,11 @@ class ForwardOnly:
         """Evaluates the last micro-batch, and updates from the losses of all of them."""
         optimizer_closure()
         module: Any = self
-        if module._zogx_step.losses is not None:
+        if (step := vars(module)["_zogx_step"]).losses is not None:
             for callback in module.trainer.callbacks:
                 callback.on_before_optimizer_step(module.trainer, module, optimizer.optimizer)
             module.on_before_optimizer_step(optimizer.optimizer)
-            module._zogx_step.finish()
+            step.finish()
 
 
 class _Step:
@@ -176,7 +176,7 @@ def _for_each_member(training_step: Callable[..., Any]) -> Callable[..., Any]:
             )
         step = vars(module).get("_zogx_step")
         if not step or step.optimizer is not trainer.optimizers[0]:
-            step = module._zogx_step = _Step(trainer)
+            step = vars(module)["_zogx_step"] = _Step(trainer)
         if step.is_busy:  # this is a call to super()
             return once()
         batch, *rest = args  # each member gets a copy, since a training_step may write to it
