@@ -154,7 +154,7 @@ def test_the_private_operators_guard_their_own_arguments(device):
         ops.stack([out], [x], 1, 1.0, first, count, False, 0, purpose, [], [], factors, [])
 
     def update(moments=(), rule=2, coefficients=(0.1, 0.0), rank=0):
-        ops.update([x], [], moments, 1, weights, 1.0, None, rule, coefficients, 0, rank, [])
+        ops.update([x], [], moments, 1, weights, 1.0, None, rule, coefficients, 0, rank, [], [], [])
 
     def weigh(sides=1, top=0):
         ops.weigh(weights, 0, sides, False, 0, top, 0, 1.0)

@@ -21,6 +21,7 @@ def test_every_operator_passes_opcheck(device):
         return torch.rand(shape, device=device)
 
     seed, weights = torch.tensor(3, device=device), make(2)
+    momentum = 3, [0.1] * 3, 0, 0, [], [], []
     calls = [
         (ops.noise.default, [make(3), make(2, 2)], -5, None, 1, 0, [], []),
         (ops.perturb.default, [make(3)], [make(3)], 0, seed, 0.0, make(), 1, 1, [4], [9]),
@@ -31,21 +32,7 @@ def test_every_operator_passes_opcheck(device):
         (ops.stack.default, [make(4, 3)], [make(3)], 5, 0.5, 1, 4, True, 0, 0, [], [], [], []),
         (ops.stack.default, [make(3)], [make(3)], 5, 1.0, 1, 0, True, 0, 0, [], [], [], [make(3)]),
         (ops.both_sums.default, [make(3)], [make(3)], 5, [1.0, 2.0], 0, []),
-        (
-            ops.update.default,
-            [make(3)],
-            [],
-            [make(3)],
-            5,
-            weights,
-            2.0,
-            None,
-            3,
-            [0.1] * 3,
-            0,
-            0,
-            [],
-        ),
+        (ops.update.default, [make(3)], [], [make(3)], 5, weights, 2.0, None, *momentum),
         (ops.check_writable.default, [make(3)]),
         (ops.weigh.default, make(6), 0, 2, False, 1, 2, 1, 1e9),
     ]

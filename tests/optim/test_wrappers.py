@@ -1,6 +1,7 @@
 """Other libraries' wrappers and tensors, against the real ones."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -136,11 +137,16 @@ def test_a_frozen_base_that_is_not_plain_stacks_and_logs(change, tmp_path):
     assert_bits(initial, list(model[1].parameters()))
 
 
-def test_offloading_after_the_optimizer_was_made_is_an_error():
+@pytest.mark.parametrize("drops_other", [False, True])  # whose hooks are as many as the new ones
+def test_offloading_after_the_optimizer_was_made_is_an_error(drops_other):
     model, other, x = two_layers(), two_layers(), torch.randn(4, 32)
     optimizer = SGD(model.parameters(), 0.1, sigma=0.1)
     by_offloading(other)
-    optimizer.step(lambda: (model(x) - other(x)).square().mean())
+    gc.collect()
+    optimizer.step(lambda other=other: (model(x) - other(x)).square().mean())
+    if drops_other:
+        del other
+        gc.collect()
     by_offloading(model)
     with pytest.raises(RuntimeError, match="offloaded after this optimizer was made"):
         optimizer.step(lambda: model(x).square().mean())

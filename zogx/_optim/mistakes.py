@@ -6,6 +6,7 @@ import contextlib
 import gc
 import sys
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -80,10 +81,25 @@ class BackwardCheck:
             self._warned = True
 
 
-def _offloading_hooks() -> int:
-    """Changes when accelerate offloads a module, since each hook refers to its class."""
-    kind = getattr(sys.modules.get("accelerate.hooks"), "AlignDevicesHook", None)
-    return 0 if kind is None else sys.getrefcount(kind)
+class _Offloads:
+    """A number that rises when accelerate offloads a module, since each hook refers to its class.
+
+    It allows for the hooks that it knows, or those that are freed could make up for new ones.
+    """
+
+    def __init__(self) -> None:
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._rest = self._count = 0
+
+    def __call__(self) -> int:
+        kind = getattr(sys.modules.get("accelerate.hooks"), "AlignDevicesHook", None)
+        if kind is not None and sys.getrefcount(kind) - len(self._known) != self._rest:
+            self._known.update([thing for thing in gc.get_objects() if type(thing) is kind])
+            self._rest, self._count = sys.getrefcount(kind) - len(self._known), self._count + 1
+        return self._count
+
+
+_offloads = _Offloads()
 
 
 class OffloadCheck:
@@ -93,10 +109,10 @@ class OffloadCheck:
     """
 
     def __init__(self) -> None:
-        self._hooks = _offloading_hooks()
+        self._seen = _offloads()
 
     def __call__(self, groups: list[Group]) -> None:
-        if (hooks := _offloading_hooks()) == self._hooks:
+        if (count := _offloads()) == self._seen:
             return
         modules = (m for m in gc.get_objects() if issubclass(type(m), nn.Module) and vars(m))
         held = {param for module in modules for param in nn.Module.parameters(module, False)}
@@ -108,4 +124,4 @@ class OffloadCheck:
                     " offloaded after this optimizer was made. Offload first, and then add LoRA"
                     " adapters that stay on a device and make an optimizer for those."
                 )
-        self._hooks = hooks
+        self._seen = count

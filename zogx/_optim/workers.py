@@ -90,8 +90,8 @@ class GroupOfWorkers(OneWorker):
         self.rank, self._size = process_group.rank(), process_group.size()
         self.stream = 0 if self._splits else self.rank
         self._agreed, self._width = False, 2
-        ranks = set(dist.get_process_group_ranks(process_group))
         meshes = {p.device_mesh for p in params if shards.is_sharded(p)}  # type: ignore[attr-defined]
+        ranks = set(dist.get_process_group_ranks(process_group) if meshes else ())
         if not all(ranks >= set(mesh.mesh.flatten().tolist()) for mesh in meshes):
             raise ValueError(
                 f"process_group has only the ranks {sorted(ranks)}, and the parameters are spread"
