@@ -210,9 +210,16 @@ def around_fsdp_methods(
         return
     state = unit._get_fsdp_state()
     begin, end = state._pre_forward, state._post_forward
+
+    def call(first: Callable[[], Any], own: Any, then: Callable[[], Any], *args: Any) -> Any:
+        first()
+        result = own(*args)
+        then()
+        return result
+
     try:
-        state._pre_forward = lambda *args: (before(), begin(*args), gathered())[1]
-        state._post_forward = lambda *args: (end(*args), after())[0]
+        state._pre_forward = functools.partial(call, before, begin, gathered)
+        state._post_forward = functools.partial(call, lambda: None, end, after)
         yield
     finally:
         state._pre_forward, state._post_forward = begin, end
