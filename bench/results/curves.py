@@ -51,7 +51,7 @@ def plot(folder: Path) -> None:
         ):
             (named[who],) = axes.plot(seconds, values, color="C0" if who == "zogx" else "C1")
         axes.set(title=title, xlabel=unit, ylabel=label)
-        axes.legend(named.values(), named, loc="lower right")
+        axes.legend(named.values(), named, loc="best")
     figure.savefig(folder / "curves.png", dpi=100)
 
 
