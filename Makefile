@@ -23,8 +23,9 @@ demo: $(VENV)/.extra-examples
 	@echo "training a network whose true gradient is zero, by zogx and then by backpropagation"
 	@$(PY) examples/digits.py
 
+# Two workers with threads of their own would wait on each other. Tests of threading set a count.
 test: $(VENV)/.extra-test
-	$(PY) -m pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(PY) -m pytest -q -n 2 --dist loadfile
 
 # Needs nvcc, the network, and Debian's qemu-user, g++-aarch64-linux-gnu and libsimde-dev.
 test-slow: $(VENV)/.extra-test

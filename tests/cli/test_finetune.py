@@ -191,9 +191,8 @@ def test_under_torchrun(base, data, tmp_path):
     assert two["after"]["loss"] < two["before"]["loss"]
 
 
-@pytest.mark.parametrize(
-    "more", [[], pytest.param(["--lora", 2, "--bf16"], marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], ["--lora", 2, "--bf16"]])
 def test_fsdp_gives_the_model_of_a_run_without_shards(base, data, tmp_path, more):
     from safetensors.torch import load_file
 
