@@ -304,6 +304,7 @@ def sharded_run(folder, lora, ranks=1, resume=None):
     assert trainer.evaluate(ROWS[:7])["eval_loss"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_fsdp_saves_what_from_pretrained_loads_and_resumes_on_other_ranks(tmp_path):
     import peft

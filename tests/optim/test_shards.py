@@ -19,6 +19,7 @@ from tests.helpers import assert_bits, snapshot, torchrun
 from tests.optim.test_workers import error_of
 from zogx.optim import SGD, SNES, Adam, ZeroOrder
 
+pytestmark = pytest.mark.slow
 TOKENS = torch.arange(7)
 KINDS = {
     "sgd": partial(SGD, lr=0.002, weight_decay=0.1, distribution="rademacher"),
