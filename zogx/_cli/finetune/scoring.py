@@ -80,8 +80,8 @@ class Scorer:
         rows = sorted(rows, key=lambda row: row.shape[1])
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         sums = torch.zeros(3, dtype=torch.float64, device=self.model.device)
-        for turn in range(0, len(rows), ranks * size):
-            own = rows[turn + rank * size :][:size]  # with none, it still has to gather its shards
+        for start in range(rank * size, len(rows) + rank * size, ranks * size):
+            own = rows[start : start + size]  # with none, it still has to gather its shards
             losses, right = self.tokens(batch := collate(own or rows[:1]))
             owners = (batch["targets"] != UNSCORED).nonzero()[:, 0]
             wrong = len(owners[~right.cpu()].unique())
