@@ -1,7 +1,7 @@
 """Every private name of torch's that zogx uses, each with the reason that no public one will do.
 
-tests/base/test_torch_private.py fails by name if a new torch changes one, or if another module
-reaches for one.
+tests/base/test_torch_private.py fails by name if a new torch changes one, and
+test_private_scan.py beside it fails if another module reaches for one.
 """
 
 from __future__ import annotations
