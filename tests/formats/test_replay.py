@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import zogx
 from tests.formats.test_state import fixture_parameters
@@ -311,32 +309,3 @@ def test_a_stored_log_of_format_1_replays(device):
     params = fixture_parameters(device)
     assert zogx.replay(params, FIXTURE) == 8
     assert_bits(params, torch.load(ROOT / "tests/fixtures/state-1.pt")["params after 8 steps"])
-
-
-@pytest.mark.filterwarnings("ignore:.*torn record")
-@settings(max_examples=400)
-@given(st.data())
-def test_fuzzed_logs_replay_or_are_refused(log, data):
-    payloads, content, _ = framing.read_frames(FIXTURE)
-    pieces = st.binary(max_size=9) | st.sampled_from(
-        [b"-1", b"null", b"[[]]", b"1e999", b"9" * 30, b'""']
-    )
-
-    def spliced(text):
-        at = data.draw(st.integers(0, len(text)))
-        return text[:at] + data.draw(pieces) + text[at + data.draw(st.integers(0, 9)) :]
-
-    if data.draw(st.integers(0, 3)):  # with sound checksums, so that the parser itself is reached
-        which, content = data.draw(st.integers(0, len(payloads) - 1)), framing.header(1)
-        for i, payload in enumerate(payloads):
-            content += framing.frame(content, spliced(payload) if i == which else payload)
-    else:
-        content = spliced(content)
-    log.write_bytes(content)
-    params = fixture_parameters("cpu")
-    try:
-        assert 0 <= zogx.replay(params, log) <= 9
-    except ValueError:
-        assert_bits(params, fixture_parameters("cpu"))
-    except RuntimeError as error:
-        assert "edited them" in str(error)

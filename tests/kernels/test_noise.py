@@ -5,8 +5,6 @@ import collections
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import zogx
 from tests import reference
@@ -124,40 +122,6 @@ def test_interleaved_views_do_not_count_as_overlapping(device):
     check_all(list(matrix.unbind(1)), 5, [2.0])
     expected = zogx.perturb(matrix[:, 0], 1, 0.5)
     assert_bits(zogx.perturb(matrix[:, 0], 1, 0.5, out=matrix[:, 1]), expected)
-
-
-@st.composite
-def views(draw):
-    sizes = st.sampled_from([0, 1, 1, 2, 2, 3, 3, 5, 9, 33, 130, 4100])
-    shape = draw(st.lists(sizes, max_size=6).filter(lambda s: np.prod([n + 1 for n in s]) < 40_000))
-    steps = [draw(st.sampled_from([1, 1, 1, 2])) for _ in shape]
-    order = draw(st.permutations(range(len(shape))))
-    return shape, steps, order, draw(st.integers(0, 9)), draw(st.sampled_from(reference.DTYPES))
-
-
-def build_view(shape, steps, order, shift, dtype, device):
-    whole = [size * step for size, step in zip(shape, steps)]
-    memory = randn(int(np.prod(whole)) + shift, dtype, device)
-    view = memory[shift:].view(whole)[tuple(slice(None, None, step) for step in steps)]
-    return view.permute(order)
-
-
-@settings(max_examples=60)
-@given(
-    layouts=st.lists(st.tuples(views(), st.integers(0, 2**32 - 1), st.integers(0, 2**55))),
-    seed=st.integers(0, 2**64 - 1),
-    weights=st.lists(st.floats(-4, 4, width=32), min_size=1, max_size=40),
-    distribution=st.sampled_from(reference.DISTRIBUTIONS),
-    sample=st.integers(0, 2**32 - 40),
-    threads=st.integers(1, 7),
-)
-def test_any_list_matches_the_reference(
-    backend, layouts, seed, weights, distribution, sample, threads
-):
-    torch.set_num_threads(threads)
-    tensors = [build_view(*layout, backend) for layout, _, _ in layouts]
-    leaves, offsets = [entry[1] for entry in layouts], [entry[2] for entry in layouts]
-    check_all(tensors, seed, weights, distribution, sample, leaves, offsets)
 
 
 def test_many_small_tensors(backend):

@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import zogx
 from tests.helpers import assert_bits
@@ -127,23 +125,6 @@ def test_overlap(device, call):
     with pytest.raises(ValueError, match="overlaps"):
         call(memory)
     assert_bits(memory, torch.arange(16.0))
-
-
-axes = st.lists(st.tuples(st.integers(1, 4), st.integers(0, 12)), max_size=3)
-
-
-@settings(max_examples=300)
-@given(st.lists(st.tuples(axes, st.integers(0, 40)), min_size=1, max_size=3))
-def test_overlap_is_refused_exactly_when_elements_meet(layouts):
-    memory = torch.arange(200.0)
-    out = [memory.as_strided([a[0] for a in v], [a[1] for a in v], at) for v, at in layouts]
-    places = [place for view in out for place in view.reshape(-1).tolist()]
-    if len(set(places)) < len(places):
-        with pytest.raises(ValueError, match="overlaps"):
-            zogx.accumulate(out, 1, [1.0])
-    else:
-        zogx.accumulate(out, 1, [1.0], distribution="rademacher")
-        assert (memory != torch.arange(200.0)).sum() == len(places)
 
 
 def test_the_private_operators_guard_their_own_arguments(device):

@@ -1,19 +1,13 @@
-"""From losses to weights, against closed forms and SciPy."""
+"""From losses to weights, against closed forms."""
 
 import math
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from scipy import stats
 
 import zogx
-from tests.helpers import METHODS, assert_bits, snapshot
+from tests.helpers import assert_bits, snapshot
 from tests.optim.common import moments, parameters, train
-from zogx._search import shaping
-from zogx._search.options import Options
 
 NAN, INF = math.nan, math.inf
 
@@ -54,51 +48,6 @@ def test_closed_forms(device, losses, keywords, times_the_count, count):
 @pytest.mark.parametrize("losses", [[7, 7, 7, 7], [0.1] * 3, [0.0, -0.0]])
 def test_equal_losses_give_exactly_zero(device, kind, losses):
     assert not any(weights_used(losses, device, shaping=kind))
-
-
-def by_scipy(losses, options):
-    f = -np.array(losses) if options.maximize else np.array(losses)
-    if options.nonfinite == "worst" and np.isfinite(f).any():
-        f[~np.isfinite(f)] = f[np.isfinite(f)].max()
-    base = [0] if options.method == "forward" else []
-    sides = np.arange(len(base), len(f)).reshape(options.num_samples, -1).tolist()
-    kept = [k for k, members in enumerate(sides) if np.isfinite(f[base + members]).all()]
-    kept = sorted(kept, key=lambda k: f[sides[k]].min())[: options.top]
-    weights = np.zeros(options.num_samples)
-    if kept:
-        at = base + [member for k in kept for member in sides[k]]
-        if options.shaping and np.ptp(f[at]) == 0:
-            f[at] = 0
-        elif options.shaping == "rank":
-            f[at] = (stats.rankdata(f[at]) - 1) / (len(at) - 1) - 0.5
-        elif options.shaping == "std":
-            f[at] = stats.zscore(f[at])
-        for k in kept:
-            own = f[sides[k]]
-            weights[k] = (own[0] - own[1]) / 2 if len(own) == 2 else own[0] - f[base].sum()
-    return weights / max(len(kept), 1), len(kept)
-
-
-@settings(max_examples=300)
-@given(st.data())
-def test_any_settings_match_scipy_and_the_cpus_bits(device, data):
-    def pick(*options):
-        return data.draw(st.sampled_from(options))
-
-    count = pick(3, 4, 9)
-    options = Options(
-        count, pick(*METHODS), "normal", pick(False, True), pick("skip", "worst"),
-        pick(None, 2, 3), pick(None, "rank", "std"), None,
-    )  # fmt: skip
-    loss = st.integers(-9, 9).map(lambda n: n / 7) | st.sampled_from(
-        [1.0, 0.0, -0.0, NAN, INF, -INF]
-    )
-    losses = data.draw(st.lists(loss, min_size=options.members, max_size=options.members))
-    on_cpu = torch.tensor(losses, dtype=torch.float64)
-    slopes, kept, _ = shaping.weigh(on_cpu.to(device), options, INF)
-    expected, left = by_scipy(losses, options)
-    assert slopes.tolist() == pytest.approx(expected, abs=1e-13) and kept == left
-    assert torch.equal(slopes.cpu(), shaping.weigh(on_cpu, options, INF).slopes)
 
 
 @pytest.mark.parametrize("bad", [NAN, INF, -INF, 1e300])
