@@ -1,19 +1,26 @@
+import importlib.util
 import os
+import re
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+import torch.distributed as dist
 
 from zogx._kernels import native
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+LEFT_OUT = "left out for want of "
+
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -25,21 +32,47 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.gpu)
 
 
-def fail_if_skipped(report):
-    if report.skipped and os.environ.get("ZOGX_REQUIRE_GPU") == "1":
-        reason = report.longrepr[-1] if isinstance(report.longrepr, tuple) else report.longrepr
+def reason_of(report):
+    """The message of a skip or an error."""
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[-1]
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return crash.message if crash else str(report.longrepr)
+
+
+def missing_package(reason):
+    """The package that the last line could not import, if it is really not installed."""
+    found = re.search(r"No module named '(\w+)", reason.strip().rpartition("\n")[2])
+    return found[1] if found and importlib.util.find_spec(found[1]) is None else None
+
+
+def apply_gpu_rules(report):
+    """Under ZOGX_REQUIRE_GPU=1, what lacks a package is left out, and any other skip fails."""
+    if report.passed or os.environ.get("ZOGX_REQUIRE_GPU") != "1":
+        return report
+    reason = reason_of(report)
+    if package := missing_package(reason):
+        report.outcome, report.longrepr = "skipped", (report.fspath, 0, LEFT_OUT + package)
+    elif report.skipped:
         report.outcome, report.longrepr = "failed", f"ZOGX_REQUIRE_GPU=1 allows no skip. {reason}"
     return report
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    return fail_if_skipped((yield))
+    return apply_gpu_rules((yield))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
-    return fail_if_skipped((yield))
+    return apply_gpu_rules((yield))
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    for line in sorted(f"{reason_of(report)}: {report.nodeid}" for report in skipped):
+        if line.startswith(LEFT_OUT):
+            terminalreporter.write_line(line)
 
 
 def need_gpu():
@@ -72,6 +105,16 @@ def backend(request):
     assert native.library.select_instruction_set(request.param)
     yield torch.device("cpu")
     native.library.select_instruction_set(before)
+
+
+@pytest.fixture
+def one_rank(request, tmp_path_factory):
+    """A process group of this process alone. It is NCCL's if the test's `device` is a GPU."""
+    on_gpu = "device" in request.fixturenames and request.getfixturevalue("device").type == "cuda"
+    store = f"file://{tmp_path_factory.mktemp('group')}/store"
+    dist.init_process_group("nccl" if on_gpu else "gloo", store, world_size=1, rank=0)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Builds, times and tests zogx on a GPU in under 9 minutes, with this Python and no network.
 
-With `--device cpu` it rehearses every stage at a tiny size, and compiles nothing.
+Tests and peers that need a package which is not installed are left out, and named in the summary.
+With `--device cpu` it rehearses every stage at a tiny size, and builds nothing.
 """
 
 import argparse
@@ -8,7 +9,6 @@ import importlib.util
 import os
 import signal
 import sys
-import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -16,9 +16,8 @@ sys.path.insert(0, str(ROOT))
 
 from tests.stages import Command, Stage, run  # noqa: E402
 
-LIMITS = {"build": 115, "bench": 220, "tests": 125, "sanitizers": 75}  # in seconds
+LIMITS = {"build": 115, "bench": 270, "tests": 100, "sanitizers": 50}  # in seconds
 WORKERS = 12
-PEER_OF = {"tests/autograd/test_torchopt.py": "torchopt"}  # files that are skipped whole without it
 PYTHON = sys.executable
 TESTING = {"ZOGX_REQUIRE_GPU": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
@@ -39,8 +38,8 @@ def build(device):
     return [compiling, Command("known answers", [PYTHON, "-m", "zogx"], expected=answered)]
 
 
-def bench(device, out, scratch):
-    swingup = [PYTHON, "examples/swingup.py", "--device", device, "--out", scratch]
+def bench(device, out):
+    swingup = [PYTHON, "examples/swingup.py", "--device", device]
     instructions = [PYTHON, "-m", "bench.instructions", "--device", device]
     cases = [PYTHON, "-m", "bench", "--check", "--device", device, "--out", out]
     learned = r" (9\d|100)\.\d% of episodes end upright"
@@ -50,9 +49,9 @@ def bench(device, out, scratch):
         cases += ["--quick", "--scale", 2**-12, "--threads", 1]
         learned = "of episodes end upright"
     return [
-        Command("swing-up", swingup, {"TQDM_MININTERVAL": "2"}, learned, limit=50),
-        Command("instructions", instructions, limit=50),
-        Command("cases", cases),
+        Command("swing-up", swingup, expected=learned, limit=90),
+        Command("instructions", instructions, limit=40, noted="^nothing was counted"),
+        Command("cases", cases, noted=r"\bmissing\b"),
     ]
 
 
@@ -63,6 +62,11 @@ def pytest(device, marks):
     return [*command, "-m", f"{marks} and not slow and not download"]
 
 
+def testing(name, arguments, **environment):
+    """conftest.py prints a line for each test or file that it leaves out."""
+    return Command(name, arguments, TESTING | environment, r"\d+ passed", noted="^left out ")
+
+
 def tests(device):
     command = pytest(device, "gpu")
     command += ["--durations", 15]
@@ -70,11 +74,7 @@ def tests(device):
         command += ["-n", min(WORKERS, os.cpu_count() or 1), "--dist", "worksteal"]
     if is_installed("pytest_timeout"):
         command += ["--timeout", 80]
-    for path, peer in PEER_OF.items():
-        if not is_installed(peer):
-            print(f"{path} is left out, since {peer} is not installed")
-            command += ["--ignore", path]
-    return [Command("pytest", command, TESTING)]
+    return [testing("pytest", command)]
 
 
 def sanitizers(device):
@@ -92,7 +92,7 @@ def sanitizers(device):
         sanitizer += ["--kernel-name", "kns=zogx", "--launch-timeout", 60, "--print-limit", 20]
         sanitizer += ["--report-api-errors", "no"]  # torch's libraries probe with calls that fail
         arguments = [*sanitizer, *subset] if device == "cuda" else subset
-        commands.append(Command(tool, arguments, TESTING | environment, expected=r"\d+ passed"))
+        commands.append(testing(tool, arguments, **environment))
     return commands
 
 
@@ -126,19 +126,18 @@ def main():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
     for number in (signal.SIGINT, signal.SIGTERM):  # so that the commands end with this process
         signal.signal(number, signal.default_int_handler)
-    with tempfile.TemporaryDirectory() as scratch:
-        commands = {
-            "build": lambda: build(args.device),
-            "bench": lambda: bench(args.device, out, scratch),
-            "tests": lambda: tests(args.device),
-            "sanitizers": lambda: sanitizers(args.device),
-        }
-        stages = [
-            Stage(name, limits[name], commands[name](), side_by_side=name == "sanitizers")
-            for name in LIMITS
-            if name in args.stages
-        ]
-        return 0 if run(stages, out) else 1
+    commands = {
+        "build": lambda: build(args.device),
+        "bench": lambda: bench(args.device, out),
+        "tests": lambda: tests(args.device),
+        "sanitizers": lambda: sanitizers(args.device),
+    }
+    stages = [
+        Stage(name, limits[name], commands[name](), side_by_side=name == "sanitizers")
+        for name in LIMITS
+        if name in args.stages
+    ]
+    return 0 if run(stages, out) else 1
 
 
 if __name__ == "__main__":

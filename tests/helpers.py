@@ -58,7 +58,8 @@ def python(*arguments, check=True, cwd=ROOT, timeout=900, **environment):
         text=True,
         timeout=timeout,
     )
-    assert not check or result.returncode == 0, result.stdout + result.stderr
+    if check and result.returncode:  # the message ends with the program's error, for conftest.py
+        raise AssertionError(result.stdout + result.stderr)
     return result
 
 

@@ -21,6 +21,7 @@ class Command:
     environment: dict = dataclasses.field(default_factory=dict)
     expected: str = ""  # a pattern that its output must hold
     limit: float = math.inf  # keeps it from using up its stage's time
+    noted: str = ""  # a pattern for the lines of its output that the summary repeats
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +38,12 @@ class Outcome:
     problem: str  # empty if it passed
     seconds: float
     last_line: str = ""
+    notes: tuple = ()
 
     def __str__(self):
         verdict = f"FAILED: {self.problem}" if self.problem else "ok"
-        return (
-            f"{self.name:<24}{self.seconds:4.0f} s  {verdict:<18}  {self.last_line[:110]}".rstrip()
-        )
+        line = f"{self.name:<24}{self.seconds:4.0f} s  {verdict:<18}  {self.last_line[:110]}"
+        return "\n    ".join([line.rstrip(), *self.notes])
 
 
 class Running:
@@ -97,6 +98,11 @@ class Running:
             return f"no {self.command.expected!r} in its output"
         return ""
 
+    def notes(self):
+        pattern = self.command.noted
+        found = (line for line in self.lines if pattern and re.search(pattern, line))
+        return tuple(dict.fromkeys(" ".join(line.split()) for line in found))
+
 
 def _run_together(stage, commands, log, seconds):
     running = {}
@@ -116,20 +122,24 @@ def _run_together(stage, commands, log, seconds):
             for name in [name for name, job in running.items() if job.is_over()]:
                 job = running.pop(name)
                 problem, last_line = job.end(), next(filter(None, reversed(job.lines)), "")
-                yield Outcome(name, problem, time.monotonic() - job.started, last_line.strip("= "))
+                taken = time.monotonic() - job.started
+                yield Outcome(name, problem, taken, last_line.strip("= "), job.notes())
     finally:
         for job in running.values():
             job.send(signal.SIGKILL)
 
 
 def run(stages, folder):
-    """Writes a log for each stage, and summary.txt, as it goes. Returns whether all passed."""
+    """Writes a log for each stage, and summary.txt, as it goes. Returns whether all passed.
+
+    The time that a stage does not use goes to the next one.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    outcomes = []
+    outcomes, deadline = [], time.monotonic()
     for stage in stages:
-        log, deadline = folder / f"{stage.name}.log", time.monotonic() + stage.limit
+        log, deadline = folder / f"{stage.name}.log", max(deadline, time.monotonic()) + stage.limit
         log.write_text("")
-        print(f"{stage.name}: at most {stage.limit:g} s, into {log}", flush=True)
+        print(f"{stage.name}: at most {deadline - time.monotonic():.0f} s, into {log}", flush=True)
         batches = [stage.commands] if stage.side_by_side else [[one] for one in stage.commands]
         for batch in batches:
             for outcome in _run_together(stage, batch, log, deadline - time.monotonic()):

@@ -1,11 +1,16 @@
 """The GPU check's own machinery. CI also rehearses the whole of it on the CPU."""
 
 import re
+import subprocess
 import sys
+import sysconfig
 import time
+import venv
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests import gpu_check, stages
 from tests.helpers import ROOT, python
@@ -79,6 +84,12 @@ def test_commands_side_by_side_run_at_once_and_are_logged_as_they_go(tmp_path):
     assert stages.run([both], tmp_path)
 
 
+def test_time_that_a_stage_does_not_use_goes_to_the_next(tmp_path):
+    late = Stage("second", 0.1, [code("sleeps", "import time; time.sleep(0.3)")])
+    assert stages.run([Stage("first", 60, [code("passes", "")]), late], tmp_path)
+    assert not stages.run([late], tmp_path)
+
+
 def test_the_limits_fit_nine_minutes():
     assert sum(gpu_check.LIMITS.values()) < 9 * 60
 
@@ -87,16 +98,75 @@ def test_the_limits_fit_nine_minutes():
     ("share", "passes"), [(1, True), (0.93, True), (0.89, False), (0.095, False)]
 )
 def test_swingup_has_to_learn(share, passes):
-    pattern = gpu_check.bench("cuda", "out", "scratch")[0].expected
+    pattern = gpu_check.bench("cuda", "out")[0].expected
     assert bool(re.search(pattern, f"0.9; {share:.1%} of episodes end upright")) == passes
 
 
-@pytest.mark.parametrize(("required", "summary"), [("1", "1 failed, 1 error"), ("", "2 skipped")])
-def test_no_skip_escapes_where_a_gpu_is_required(tmp_path, required, summary):
-    (tmp_path / "test_early.py").write_text("import pytest\npytest.importorskip('no_such_peer')")
-    (tmp_path / "test_late.py").write_text("import pytest\ndef test(): pytest.skip('not here')")
-    options = "-q", "-rsfE", "-p", "tests.conftest", "--continue-on-collection-errors"
+LATE = """
+import pytest
+from tests.helpers import python
+def test_import(): import absent_c.part
+def test_program(): python("-c", "import absent_d")
+def test_skip(): pytest.skip("there is no GPU")
+def test_missing_part_of_a_package(): pytest.importorskip("zogx.absent")
+def test_other_error(): python("-c", "print(\\"No module named 'absent_e'\\"); 1 / 0")
+"""
+
+
+@pytest.mark.parametrize("required", ["1", ""])
+def test_where_a_gpu_is_required_only_a_missing_package_excuses_a_test(tmp_path, required):
+    (tmp_path / "test_a.py").write_text("import pytest\npytest.importorskip('absent_a')")
+    (tmp_path / "test_b.py").write_text("import absent_b")
+    (tmp_path / "test_c.py").write_text("import pytest\npytest.skip(allow_module_level=True)")
+    (tmp_path / "test_late.py").write_text(LATE)
+    options = "-q", "-rfE", "-p", "tests.conftest", "--continue-on-collection-errors"
     settings = {"PYTHONPATH": str(ROOT), "ZOGX_REQUIRE_GPU": required}
-    result = python("-m", "pytest", *options, cwd=tmp_path, check=False, **settings)
-    assert summary in result.stdout and "no_such_peer" in result.stdout
-    assert bool(result.returncode) == bool(required)
+    output = python("-m", "pytest", *options, cwd=tmp_path, check=False, **settings).stdout
+    left_out = dict(re.findall(r"^left out for want of (\w+): (.*)", output, re.M))
+    failed = set(re.findall(r"^(?:FAILED|ERROR) (?:\S+::)?test_(\w+)", output, re.M))
+    if required:
+        assert failed == {"c", "skip", "missing_part_of_a_package", "other_error"}
+        assert left_out == {
+            "absent_a": "test_a.py",
+            "absent_b": "test_b.py",
+            "absent_c": "test_late.py::test_import",
+            "absent_d": "test_late.py::test_program",
+        }
+    else:
+        assert failed == {"b", "import", "program", "other_error"} and not left_out
+
+
+def environment_with(folder, *packages):
+    """A virtual environment with links to these packages and what they require. Its Python."""
+    venv.create(folder, symlinks=True)
+    site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    waiting, found = [(name, "") for name in packages], set()
+    while waiting:
+        if (entry := waiting.pop()) in found:
+            continue
+        found.add(entry)
+        package = metadata.distribution(entry[0])
+        for name in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            if not (site / name).is_symlink():
+                (site / name).symlink_to(package.locate_file(name))
+        for needed in map(Requirement, package.requires or ()):
+            if not needed.marker or needed.marker.evaluate({"extra": entry[1]}):
+                waiting += [(needed.name, extra) for extra in ("", *needed.extras)]
+    return folder / "bin/python"
+
+
+def test_the_check_passes_without_the_extras_and_names_what_it_leaves_out(tmp_path):
+    packages = "torch", "scipy", "transformers", "pytest"
+    command = [environment_with(tmp_path / "bare", *packages), gpu_check.__file__]
+    command += ["--device", "cpu", "--stages", "tests", "--out", tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    summary = (tmp_path / "summary.txt").read_text()
+    for line in (
+        "left out for want of hypothesis: tests/test_properties.py",
+        "left out for want of accelerate: tests/integrations/test_transformers.py",
+        "left out for want of torchopt: tests/autograd/test_torchopt.py",
+    ):
+        assert line in summary and line in result.stdout
+    # The files that test the kernels and the optimizers need no extra.
+    assert not re.search("tests/(formats|kernels|members|optim|search|update)/", summary)
