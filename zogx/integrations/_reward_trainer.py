@@ -156,7 +156,8 @@ class RewardTrainer(Trainer):
 
         def surprise() -> Tensor:
             logits = self.model(**batch).logits[:, -answers.shape[1] :]
-            return nn.functional.cross_entropy(logits.float().mT, answers)
+            # Flat, since CUDA adds up a loss over two axes in an order that varies between runs.
+            return nn.functional.cross_entropy(logits.float().flatten(0, 1), answers.flatten())
 
         # Shaping makes each slope about 1, so the rate alone decides how far the weights wander.
         groups = self._calibrate_on(surprise)
