@@ -45,7 +45,7 @@ def model(kind="llama", dtype=torch.float32, layers=2):
     return auto.from_config(transformers.AutoConfig.for_model(kind, **sizes)).to(dtype)
 
 
-def folder(path, kind="llama", chat=False):
-    model(kind).save_pretrained(path)
+def folder(path, kind="llama", chat=False, layers=2):
+    model(kind, layers=layers).save_pretrained(path)
     tokenizer(chat, kind == "bert").save_pretrained(path)
     return path

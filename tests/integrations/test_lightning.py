@@ -12,6 +12,8 @@ import zogx
 from tests.helpers import assert_bits, torchrun
 
 lightning = pytest.importorskip("lightning")
+from lightning.pytorch.plugins.environments import LightningEnvironment  # noqa: E402
+
 from zogx.integrations.lightning import ForwardOnly  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -57,11 +59,17 @@ def fit(task, batch=8, resume=None, **options):
     return [param.detach() for param in task.parameters()]
 
 
+def on(device):
+    """Given an environment, Lightning does not start MPI to look for a cluster."""
+    return {"accelerator": device.type, "devices": 1, "plugins": [LightningEnvironment()]}
+
+
 @pytest.mark.parametrize("kind", [Task, Derived])
-def test_the_weights_are_a_plain_loops_in_eval_mode(kind):
-    found, plain = fit(task := kind()), Ordinary().eval()
+def test_the_weights_are_a_plain_loops_in_eval_mode(device, kind):
+    found, plain = fit(task := kind(), **on(device)), Ordinary().to(device).eval()
+    assert task.trainer.strategy.root_device.type == device.type
     (optimizer,), (schedule,) = plain.configure_optimizers()
-    for batch in DATA.split(8) * 2:
+    for batch in DATA.to(device).split(8) * 2:
         optimizer.step(lambda batch=batch: plain.net(batch).square().mean())
         schedule["scheduler"].step()
     assert_bits(found, list(plain.parameters()))
@@ -74,10 +82,11 @@ def test_four_micro_batches_are_one_batch():
     torch.testing.assert_close(fit(Task(), 2, accumulate_grad_batches=4), fit(Task()))
 
 
-def test_a_resume_is_exact(tmp_path):
-    fit(task := Task(), max_epochs=1)
+def test_a_resume_is_exact(device, tmp_path):
+    fit(task := Task(), max_epochs=1, **on(device))
     task.trainer.save_checkpoint(tmp_path / "half.ckpt")
-    assert_bits(fit(Task(seed=9), resume=tmp_path / "half.ckpt"), fit(Task()))
+    resumed = fit(Task(seed=9), resume=tmp_path / "half.ckpt", **on(device))
+    assert_bits(resumed, fit(Task(), **on(device)))
 
 
 def test_a_batch_without_a_loss_is_skipped():

@@ -8,17 +8,12 @@ import torch.distributed as dist
 
 from tests import tiny
 from tests.helpers import assert_bits
+from tests.integrations.test_transformers import ROWS, InOrder, arguments
 from tests.tiny import transformers
 from zogx.integrations import _sharding, _trainer
 
+pytestmark = pytest.mark.usefixtures("one_rank")
 CPU, TOKENS = torch.device("cpu"), torch.tensor([[3, 4, 5]])
-
-
-@pytest.fixture(autouse=True)
-def one_rank():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("names_its_blocks", [True, False])
@@ -77,3 +72,23 @@ def test_the_best_model_cannot_be_loaded_without_its_shards(tmp_path):
     _sharding.shard(model := tiny.model(), CPU)
     with pytest.raises(ValueError, match="needs save_only_model=False"):
         _trainer.Trainer(model, args, eval_dataset=[{}])
+
+
+def test_a_sharded_run_resumes_and_saves_the_model_of_a_run_without_shards(device, tmp_path):
+    def saved(name, shards, resume=None):
+        model = tiny.model("gpt2")
+        if shards:
+            _sharding.shard(model, device)
+        args = arguments(tmp_path / name, device=device, save_strategy="steps", save_steps=3)
+        keywords = {"sigma": 0.01, "momentum": 0.5, "memory": "inference" if shards else "copy"}
+        trainer = InOrder(model, args, train_dataset=ROWS, zogx_args=keywords)
+        trainer.train(resume)
+        trainer.save_model()
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        return list(loaded.parameters())
+
+    expected, checkpoint = saved("plain", False), tmp_path / "sharded/checkpoint-3"
+    assert not torch.equal(expected[0], next(tiny.model("gpt2").parameters()))
+    assert_bits(saved("sharded", True), expected)
+    assert _sharding.has_shards(checkpoint)
+    assert_bits(saved("resumed", True, str(checkpoint)), expected)

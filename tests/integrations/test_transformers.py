@@ -13,6 +13,7 @@ from tests.helpers import assert_bits, python, snapshot, torchrun
 from tests.tiny import transformers
 
 pytest.importorskip("accelerate")
+from zogx._cli.finetune.training import OnOneDevice
 from zogx.integrations.transformers import RewardTrainer, Trainer
 
 TOKENS = torch.randint(3, 259, (32, 10), generator=torch.Generator().manual_seed(0))
@@ -25,10 +26,12 @@ class InOrder(Trainer):
         return torch.utils.data.SequentialSampler(self.train_dataset)
 
 
-def arguments(folder, batch=8, **more):
-    quiet = {"report_to": "none", "disable_tqdm": True, "save_strategy": "no", "use_cpu": True}
+def arguments(folder, batch=8, device="cpu", **more):
+    on_cpu = torch.device(device).type == "cpu"
+    kind = transformers.TrainingArguments if on_cpu else OnOneDevice
+    quiet = {"report_to": "none", "disable_tqdm": True, "save_strategy": "no", "use_cpu": on_cpu}
     usual = {"max_steps": 4, "learning_rate": 1e-3, "per_device_train_batch_size": batch}
-    return transformers.TrainingArguments(str(folder), **quiet | usual | more)
+    return kind(str(folder), **quiet | usual | more)
 
 
 def trained(model, args, zogx_args=None, kind=InOrder, resume=None, **more):
@@ -52,13 +55,14 @@ def assert_same_move(found, expected, start, tolerance=1e-2):
 
 
 @pytest.mark.parametrize("memory", ["inference", "copy"])
-def test_the_weights_are_a_plain_loops(tmp_path, memory):
+def test_the_weights_are_a_plain_loops(device, tmp_path, memory):
     keywords = {"sigma": 1e-2, "num_samples": 2, "momentum": 0.5, "memory": memory}
-    found = trained(tiny.model("gpt2"), arguments(tmp_path), keywords)
-    model = tiny.model("gpt2").eval()
+    found = trained(tiny.model("gpt2"), arguments(tmp_path, device=device), keywords)
+    assert {param.device.type for param in found} == {device.type}
+    model = tiny.model("gpt2").to(device).eval()
     optimizer = zogx.optim.SGD(model.parameters(), 1e-3, seed=42, **keywords)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (4 - step) / 4)
-    for x, y in zip(TOKENS.split(8), LABELS.split(8)):
+    for x, y in zip(TOKENS.to(device).split(8), LABELS.to(device).split(8)):
         items = (y[:, 1:] != -100).sum()
         optimizer.step(lambda x=x, y=y, n=items: model(x, labels=y, num_items_in_batch=n).loss)
         schedule.step()
@@ -98,23 +102,25 @@ def test_a_model_that_gives_plain_means_accumulates_and_its_statistics_stay(tmp_
 
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("keywords", [{"sigma": 1e-2, "momentum": 0.5}, {}])
-def test_a_resume_is_exact_and_does_not_calibrate_again(tmp_path, capsys, keywords, lora):
+def test_a_resume_is_exact_and_does_not_calibrate_again(device, tmp_path, capsys, keywords, lora):
     options = {"max_steps": 7, "save_strategy": "steps", "save_steps": 3, "weight_decay": 0.1}
     results = []
     for resume in (None, str(tmp_path / "checkpoint-3")):
         model = with_lora(tiny.model()) if lora else tiny.model()
-        results.append(trained(model, arguments(tmp_path, **options), keywords, Trainer, resume))
+        args = arguments(tmp_path, device=device, **options)
+        results.append(trained(model, args, keywords, Trainer, resume))
         assert ("zogx chose these rates" in capsys.readouterr().out) == (not (keywords or resume))
     assert_bits(*results)
 
 
-def test_with_no_settings_it_learns_evaluates_and_calls_back(tmp_path):
+def test_with_no_settings_it_learns_evaluates_and_calls_back(device, tmp_path):
     class Rates(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, optimizer, **_):
             rates.append(optimizer.param_groups[-1]["lr"])
 
     rates, rows = [], [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 8
-    args = arguments(tmp_path, max_steps=60, eval_strategy="steps", eval_steps=60, logging_steps=60)
+    options = {"max_steps": 60, "eval_strategy": "steps", "eval_steps": 60, "logging_steps": 60}
+    args = arguments(tmp_path, device=device, **options)
     trainer = Trainer(tiny.model(), args, train_dataset=rows, eval_dataset=rows, callbacks=[Rates])
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
@@ -208,20 +214,23 @@ def high_bytes(prompts, completions, wanted):
     return [sum(map(ord, text)) % 7 for text in completions]
 
 
-def rewarded(folder, model, rewards=high_bytes, rows=PROMPTS, steps=2, **more):
+def rewarded(folder, model, rewards=high_bytes, rows=PROMPTS, steps=2, device="cpu", **more):
     more = {"processing_class": tiny.tokenizer(chat=True), "max_new_tokens": 3} | more
-    args = arguments(folder, len(rows), max_steps=steps, lr_scheduler_type="constant")
+    args = arguments(folder, len(rows), device, max_steps=steps, lr_scheduler_type="constant")
     return RewardTrainer(model, args, reward_funcs=rewards, train_dataset=rows, **more)
 
 
-def test_rewards_give_the_weights_of_one_member_and_one_prompt_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setitem(zogx.integrations._reward_trainer._SEQUENCES_AT_ONCE, "cpu", 12)
+def test_rewards_give_the_weights_of_one_member_and_one_prompt_at_a_time(
+    device, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(zogx.integrations._reward_trainer._SEQUENCES_AT_ONCE, device.type, 12)
     keywords, tokenizer = {"sigma": 0.02, "num_samples": 4}, tiny.tokenizer()
-    found, model = (tiny.model(dtype=torch.float64).eval() for _ in range(2))
+    found, model = (tiny.model(dtype=torch.float64).to(device).eval() for _ in range(2))
     rewarded(
         tmp_path,
         found,
         [high_bytes, lambda prompts, **_: [None] * len(prompts)],
+        device=device,
         zogx_args=keywords,
     ).train()
     options = {"seed": 42, "low_rank": 1, "shaping": "std", "maximize": True}
@@ -230,19 +239,19 @@ def test_rewards_give_the_weights_of_one_member_and_one_prompt_at_a_time(tmp_pat
     def reward():
         texts = []
         for row in PROMPTS:
-            ids = torch.tensor([tokenizer.encode(row["prompt"])])
+            ids = torch.tensor([tokenizer.encode(row["prompt"])], device=device)
             answer = model.generate(ids, max_new_tokens=3)[0, ids.shape[1] :]
             texts.append(tokenizer.decode(answer, skip_special_tokens=True))
         return sum(high_bytes(texts, texts, texts)) / 4
 
     for _ in range(2):
         optimizer.step(reward)
-    start = list(tiny.model(dtype=torch.float64).parameters())
+    start = list(tiny.model(dtype=torch.float64).to(device).parameters())
     assert_same_move(list(found.parameters()), list(model.parameters()), start, 1e-9)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_with_no_settings_the_reward_rises(tmp_path, kind):
+def test_with_no_settings_the_reward_rises(device, tmp_path, kind):
     def letters(completions, **_):
         return [
             sum(c.isascii() and c.isprintable() for c in turns[0]["content"])
@@ -250,7 +259,7 @@ def test_with_no_settings_the_reward_rises(tmp_path, kind):
         ]
 
     rows = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in PROMPTS]
-    trainer = rewarded(tmp_path, tiny.model(kind), letters, rows, 40)
+    trainer = rewarded(tmp_path, tiny.model(kind), letters, rows, 40, device)
     before = trainer.evaluate(rows)["eval_reward"]
     trainer.train()
     assert trainer.evaluate(rows)["eval_reward"] >= before + 0.75

@@ -42,7 +42,9 @@ def test_fabric_gives_the_bits_of_the_unwrapped_run(make):
 
 def test_with_accelerate_the_closure_takes_the_micro_batches():
     from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
 
+    AcceleratorState._reset_state(True)  # an earlier test may have left it on a GPU
     results, batches = [], torch.randn(4, 8, 4)
     for wrapped in (False, True):
         model, _ = dropout_model("cpu")
