@@ -1,6 +1,6 @@
 """Training without backpropagation, on fused kernels whose noise is never stored."""
 
-from zogx import diff, hook, nn, optim
+from zogx import control, diff, hook, nn, optim
 from zogx._autograd.function import zero_order
 from zogx._autograd.settings import Samplable
 from zogx._kernels.noise import accumulate, noise, perturb
@@ -27,6 +27,7 @@ __all__ = [
     "apply_update",
     "calibrate",
     "compute_gradient",
+    "control",
     "diff",
     "flat_grad",
     "flatten",

@@ -71,6 +71,9 @@ struct OneLane {
   static ZOGX_INLINE F splat(float x) { return x; }
   static ZOGX_INLINE F fma(F a, F b, F c) { return fused(a, b, c); }
   static ZOGX_INLINE F sqrt(F x) { return root(x); }
+  // A NaN in x stays one.
+  static ZOGX_INLINE F at_most(F limit, F x) { return limit < x ? limit : x; }
+  static ZOGX_INLINE F at_least(F limit, F x) { return limit > x ? limit : x; }
   static ZOGX_INLINE F to_float(U below_2_31) { return float(int32_t(below_2_31)); }
   // x = mantissa * 2^exponent with the mantissa in [1, 2), for a positive normal x.
   static ZOGX_INLINE F exponent(F x) { return to_float((bit_cast<U>(x) >> 23) - 127); }

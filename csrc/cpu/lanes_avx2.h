@@ -46,6 +46,9 @@ constexpr Signs kSigns;
 struct Lanes : VectorLanes<F32, U32, I32, Register, 3> {
   static ZOGX_INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
   static ZOGX_INLINE F sqrt(F x) { return _mm256_sqrt_ps(x); }
+  // One instruction each, where gcc makes a comparison and a blend of the shared forms.
+  static ZOGX_INLINE F at_most(F limit, F x) { return _mm256_min_ps(limit, x); }
+  static ZOGX_INLINE F at_least(F limit, F x) { return _mm256_max_ps(limit, x); }
 
   static ZOGX_INLINE Pair<F> interleave(Pair<F> z) {
     return {__builtin_shufflevector(z.even, z.odd, 0, 8, 1, 9, 2, 10, 3, 11),

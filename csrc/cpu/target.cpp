@@ -2,6 +2,7 @@
 #include ZOGX_LANES
 
 #include "cpu/adaptive.h"
+#include "cpu/layer.h"
 #include "cpu/low_rank.h"
 #include "cpu/points.h"
 #include "cpu/sums.h"
@@ -55,6 +56,6 @@ void run_panel(const SumsJob& job, const Batch& batch, const Piece& piece, int64
 
 }  // namespace
 
-extern const Kernels ZOGX_KERNELS{run_points, run_sums, run_panel};
+extern const Kernels ZOGX_KERNELS{run_points, run_sums, run_panel, run_layer};
 
 }  // namespace zogx::cpu

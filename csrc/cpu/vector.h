@@ -72,6 +72,8 @@ struct VectorLanes {
     return lanes;
   }
   static ZOGX_INLINE F splat(float x) { return x - F{}; }
+  static ZOGX_INLINE F at_most(F limit, F x) { return limit < x ? limit : x; }
+  static ZOGX_INLINE F at_least(F limit, F x) { return limit > x ? limit : x; }
   static ZOGX_INLINE F to_float(U x) { return __builtin_convertvector(Signed(x), F); }
   static ZOGX_INLINE F exponent(F x) { return to_float((U(x) >> 23) - 127u); }
   static ZOGX_INLINE F mantissa(F x) { return F((U(x) & 0x007fffffu) | 0x3f800000u); }

@@ -175,4 +175,15 @@ void weigh(const WeighingJob& job) {
   Weighing<OneThread>(job).run();
 }
 
+// A few members at a time, so that a layer's outputs are still in the first-level cache when its
+// activation and the next layer read them.
+void layers(const std::vector<LayerJob>& jobs, int64_t begin, int64_t end) {
+  int64_t widest = 1;
+  for (const LayerJob& job : jobs) widest = std::max(widest, job.rows * job.outputs);
+  const Kernels& kernels = *targets()[selected].kernels;
+  for (const int64_t together = ceil_div(2048, widest); begin < end; begin += together) {
+    for (const LayerJob& job : jobs) kernels.layer(job, begin, std::min(begin + together, end));
+  }
+}
+
 }  // namespace zogx::cpu

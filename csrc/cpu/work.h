@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/job.h"
+#include "core/layer.h"
 #include "core/weighing.h"
 
 namespace zogx::cpu {
@@ -21,6 +22,7 @@ struct Kernels {
                  int64_t end);
   void (*sums)(const SumsJob&, const Batch&, const Piece&, int64_t begin, int64_t end);
   void (*panel)(const SumsJob&, const Batch&, const Piece&, int64_t number);
+  void (*layer)(const LayerJob&, int64_t first_member, int64_t end);
 };
 
 // The instruction sets that this processor runs, best first.
@@ -52,5 +54,7 @@ class Work {
 };
 
 void weigh(const WeighingJob& job);
+// Runs the members [begin, end) through the layers in turn.
+void layers(const std::vector<LayerJob>& jobs, int64_t begin, int64_t end);
 
 }  // namespace zogx::cpu

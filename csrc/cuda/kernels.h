@@ -5,6 +5,7 @@
 #include <cuda_runtime.h>
 
 #include "core/job.h"
+#include "core/layer.h"
 #include "core/weighing.h"
 
 namespace zogx::cuda {
@@ -15,6 +16,7 @@ bool launch_small_sums(const SumsJob& job, const Batch& batch, int slices, cudaS
 bool launch_low_rank_sums(const SumsJob& job, const Batch& batch, cudaStream_t stream);
 bool launch_points_by_element(const PointsJob& job, const Batch& batch, cudaStream_t stream);
 bool launch_both_sums(const SumsJob& job, const Batch& batch, cudaStream_t stream);
+bool launch_layer(const LayerJob& job, cudaStream_t stream);
 void launch_weighing(const WeighingJob& job, cudaStream_t stream);
 
 }  // namespace zogx::cuda

@@ -116,6 +116,10 @@ const char* zogx_cuda_weigh(const WeighingJob& job, int device, void* stream) {
   });
 }
 
+const char* zogx_cuda_layer(const LayerJob& job, int device, void* stream) {
+  return on_device(device, [&] { return status(launch_layer(job, cudaStream_t(stream))); });
+}
+
 const char* zogx_cuda_upload(double* to, const double* from, int64_t count, int device,
                              void* stream) {
   return on_device(device, [&] {

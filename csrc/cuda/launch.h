@@ -5,6 +5,7 @@
 #pragma once
 
 #include "core/job.h"
+#include "core/layer.h"
 #include "core/weighing.h"
 
 #define ZOGX_EXPORT extern "C" __attribute__((visibility("default")))
@@ -17,6 +18,7 @@ ZOGX_EXPORT const char* zogx_cuda_points(const zogx::PointsJob& job, const zogx:
 ZOGX_EXPORT const char* zogx_cuda_sums(const zogx::SumsJob& job, const zogx::Batch& batch,
                                        int device, void* stream);
 ZOGX_EXPORT const char* zogx_cuda_weigh(const zogx::WeighingJob& job, int device, void* stream);
+ZOGX_EXPORT const char* zogx_cuda_layer(const zogx::LayerJob& job, int device, void* stream);
 
 // Copies numbers from the host as kernel arguments. So `from` is free at once, and a CUDA graph
 // keeps the values themselves.

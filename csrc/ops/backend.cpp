@@ -20,6 +20,7 @@ struct {
   decltype(zogx_cuda_points)* points;
   decltype(zogx_cuda_sums)* sums;
   decltype(zogx_cuda_weigh)* weigh;
+  decltype(zogx_cuda_layer)* layer;
   decltype(zogx_cuda_upload)* upload;
   AOTITorchError (*current_stream)(int32_t, void**);
 } cuda;
@@ -44,10 +45,15 @@ void launch(int32_t device, Entry* entry, const Arguments&... arguments) {
 bool forked = false;
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
+// Calls body(begin, end) on runs of at least `grain` units.
+template <class Body>
+void share_out(int64_t units, int64_t grain, const Body& body) {
+  if (forked || units <= grain) return body(0, units);
+  torch::stable::parallel_for(0, units, grain, body);
+}
+
 void run_on_threads(const cpu::Work& work) {
-  if (forked || work.units() <= work.grain()) return work.run(0, work.units());
-  torch::stable::parallel_for(0, work.units(), work.grain(),
-                              [&](int64_t begin, int64_t end) { work.run(begin, end); });
+  share_out(work.units(), work.grain(), [&](int64_t begin, int64_t end) { work.run(begin, end); });
 }
 
 }  // namespace
@@ -56,7 +62,7 @@ std::string load_cuda(const std::string& path) {
   void* own = dlopen(path.c_str(), RTLD_NOW);
   if (!(find(own, "zogx_cuda_check", cuda.check) && find(own, "zogx_cuda_points", cuda.points) &&
         find(own, "zogx_cuda_sums", cuda.sums) && find(own, "zogx_cuda_weigh", cuda.weigh) &&
-        find(own, "zogx_cuda_upload", cuda.upload))) {
+        find(own, "zogx_cuda_layer", cuda.layer) && find(own, "zogx_cuda_upload", cuda.upload))) {
     return dlerror();
   }
   // Global symbols come first, as they do for the functions of torch that are linked.
@@ -90,6 +96,18 @@ void run_batch(const SumsJob& job, const Batch& batch, int32_t device) {
 
 void run_weighing(const WeighingJob& job, int32_t device) {
   device == kHost ? cpu::weigh(job) : launch(device, cuda.weigh, job);
+}
+
+void run_layers(const std::vector<LayerJob>& jobs, int32_t device) {
+  if (device != kHost) {
+    for (const LayerJob& job : jobs) launch(device, cuda.layer, job);
+    return;
+  }
+  constexpr int64_t kProductsPerThread = 1 << 18;  // some 15 microseconds
+  int64_t products = 0;
+  for (const LayerJob& job : jobs) products += job.rows * job.outputs * (job.inputs + 1);
+  share_out(jobs[0].members, ceil_div(kProductsPerThread, products),
+            [&](int64_t begin, int64_t end) { cpu::layers(jobs, begin, end); });
 }
 
 void upload(double* to, const double* from, int64_t count, int32_t device) {

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "core/job.h"
+#include "core/layer.h"
 #include "core/weighing.h"
 
 namespace zogx::ops {
@@ -19,6 +21,8 @@ void require_backend(int32_t device);
 void run_batch(const PointsJob& job, const Batch& batch, int32_t device);
 void run_batch(const SumsJob& job, const Batch& batch, int32_t device);
 void run_weighing(const WeighingJob& job, int32_t device);
+// Each job may read what the one before it writes.
+void run_layers(const std::vector<LayerJob>& jobs, int32_t device);
 void upload(double* to, const double* from, int64_t count, int32_t device);
 
 }  // namespace zogx::ops

@@ -6,6 +6,7 @@
 
 #include "ops/backend.h"
 #include "ops/call.h"
+#include "ops/layers.h"
 #include "ops/numbers.h"
 
 namespace zogx::ops {
@@ -198,6 +199,7 @@ STABLE_TORCH_LIBRARY(zogx, m) {
   m.def(
       "weigh(Tensor losses, int baseline, int sides, bool maximize, int nonfinite, int top, "
       "int shaping, float limit) -> (Tensor, Tensor, Tensor)");
+  m.def("layers(Tensor x, Tensor[] weights, Tensor?[] biases, int[] activations) -> Tensor");
 }
 
 // One kernel for every device, since a list may mix them.
@@ -211,6 +213,7 @@ STABLE_TORCH_LIBRARY_IMPL(zogx, CompositeExplicitAutograd, m) {
   m.impl("both_sums", TORCH_BOX(&both_sums));
   m.impl("check_writable", TORCH_BOX(&check_writable));
   m.impl("weigh", TORCH_BOX(&weigh));
+  m.impl("layers", TORCH_BOX(&layers));
 }
 
 }  // namespace zogx::ops

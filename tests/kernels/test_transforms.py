@@ -35,6 +35,7 @@ def test_every_operator_passes_opcheck(device):
         (ops.update.default, [make(3)], [], [make(3)], 5, weights, 2.0, None, *momentum),
         (ops.check_writable.default, [make(3)]),
         (ops.weigh.default, make(6), 0, 2, False, 1, 2, 1, 1e9),
+        (ops.layers.default, make(3, 2, 4), [make(3, 4, 4)] * 2, [make(3, 1, 4), None], [1, 0]),
     ]
     for operator, *arguments in calls:
         assert set(torch.library.opcheck(operator, tuple(arguments)).values()) == {"SUCCESS"}

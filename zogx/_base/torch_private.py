@@ -137,6 +137,27 @@ def uncompiled(function: Function) -> Function:
     return cast(Function, run)
 
 
+def compile_with_inductor(graph: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
+    """What backend="inductor" does, for a backend that looks at the graph first."""
+    from torch import _inductor
+
+    return _inductor.compile(graph, inputs, options)
+
+
+def inductor_pass(rewrite: Callable[[Any], None], sources: list[Any]) -> Any:
+    """Inductor only caches a graph whose passes are of this class, and can be told apart."""
+    from torch._inductor import custom_graph_pass
+
+    class Pass(custom_graph_pass.CustomGraphPass):
+        def __call__(self, graph: Any) -> None:
+            rewrite(graph)
+
+        def uuid(self) -> bytes:
+            return custom_graph_pass.get_hash_for_files(tuple(map(str, sources)))
+
+    return Pass()
+
+
 def is_transforming() -> bool:
     """Inside vmap, grad or forward differentiation. `unpack_dual` fails in __torch_dispatch__."""
     is_dual = torch.autograd.forward_ad._current_level >= 0

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import sys
 
-from zogx._cli import check, control
+from zogx._cli import check
+from zogx._cli.control import command as control
 from zogx._cli.finetune import command as finetune
 from zogx._cli.runs import UsageError
 

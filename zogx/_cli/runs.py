@@ -16,8 +16,6 @@ import torch.distributed as dist
 
 import zogx
 
-CHECKPOINT = "checkpoint.pt"
-
 
 class UsageError(Exception):
     """It is shown as one line."""
@@ -45,12 +43,23 @@ def device_named(name: str) -> torch.device:
     try:
         device = torch.device(name)
         if device.type == "cuda":
+            _check_one_gpu_each()
             index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
             torch.cuda.set_device(device := torch.device("cuda", index))
         zogx.noise(torch.empty(1, device=device), 0)
     except (RuntimeError, AssertionError, AttributeError, ValueError) as error:
         raise UsageError(f"--device {name} cannot be used ({error}); try --device cpu") from None
     return device
+
+
+def _check_one_gpu_each() -> None:
+    """NCCL refuses two ranks on one GPU."""
+    count, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if count > gpus > 0:
+        raise UsageError(
+            f"torchrun started {count} processes, and this machine has {gpus} GPU(s); start at most"
+            f" {gpus}, or add --device cpu"
+        )
 
 
 @contextlib.contextmanager
@@ -86,28 +95,6 @@ def save(path: Path, value: Any) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write(path, lambda file: file.write(json.dumps(value, indent=2).encode()))
-
-
-def set_aside(folder: Path) -> None:
-    """A new run does not write over an earlier one's checkpoint."""
-    if (folder / CHECKPOINT).exists():
-        number = len(list(folder.glob("checkpoint-*.pt")))
-        while (kept := folder / f"checkpoint-{number + 1}.pt").exists():
-            number += 1
-        try:
-            (folder / CHECKPOINT).rename(kept)
-        except OSError as error:
-            raise UsageError(f"cannot write {kept} ({error}); change --out") from None
-        print(f"an earlier run's checkpoint is now {kept}")
-
-
-def load(folder: Path) -> dict[str, Any]:
-    if not (folder / CHECKPOINT).exists():
-        raise UsageError(f"there is no checkpoint in {folder}; train first, or give its --out")
-    try:
-        return dict(torch.load(folder / CHECKPOINT, map_location="cpu", weights_only=True))
-    except Exception:  # damaged bytes raise nearly anything
-        raise UsageError(f"{folder / CHECKPOINT} is damaged, or no checkpoint of zogx's") from None
 
 
 def report(folder: Path, metrics: dict[str, Any], curve: list[Any], **labels: str) -> None:

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zogx._base.torch_private import pytree
+from zogx._kernels import layers
 from zogx._members.stand_ins import Reader, Weight, first_of, replaced
 
 Operand = Tensor | Weight
@@ -130,9 +131,15 @@ class _Kept(RowsWeight):
         self.reader, self.base, self._stacked = reader, base, stacked
         self._aligned: dict[tuple[int, int], Tensor] = {}
         self._columns: Tensor | None = None
+        self._laid_out: Tensor | None = None
+        self._transposed: Weight | None = None
 
     def stacked(self) -> Tensor:
         return self._stacked
+
+    def transposed(self) -> Weight:
+        self._transposed = self._transposed or super().transposed()
+        return self._transposed
 
     def aligned(self, ndim: int, trailing: int = 0) -> Tensor:
         if (view := self._aligned.get((ndim, trailing))) is None:
@@ -142,6 +149,11 @@ class _Kept(RowsWeight):
     def _product(self, x: Tensor, bias: Any) -> Tensor:
         if self._columns is None:
             self._columns = self._stacked.mT
+        if layers.suits(x, self._columns) and not torch.is_autocast_enabled(x.device.type):
+            if self._laid_out is None:
+                self._laid_out = layers.laid_out(self._stacked).mT
+            bias = bias if bias is None or bias.ndim == 3 else bias.view(1, 1, -1)
+            return layers.apply(x, [self._laid_out], [bias], [layers.NONE])
         return (
             torch.bmm(x, self._columns) if bias is None else torch.baddbmm(bias, x, self._columns)
         )

@@ -14,6 +14,7 @@ from zogx._base.tensors import values_of
 from zogx._members import batched, stacks, verify, vmapped
 from zogx._members.evaluator import Draw, Evaluator
 from zogx._members.scratch import Lease
+from zogx._search.options import Options
 
 
 class Population:
@@ -24,6 +25,8 @@ class Population:
     Attributes:
         seed: The step's seed. Direction k is ``sample=k`` of it.
         local: This rank's ``range`` of members, whose losses ``tell`` takes.
+        params: The optimizer's parameters, in the order of :meth:`stack`.
+        maximize, nonfinite: The optimizer's settings, which say what ``tell`` does with losses.
 
     Example:
         >>> x = torch.nn.Parameter(torch.zeros(3))
@@ -34,10 +37,12 @@ class Population:
     """
 
     def __init__(
-        self, draw: Draw, evaluator: Evaluator, on_error: Callable[[Exception], None]
+        self, draw: Draw, options: Options, evaluator: Evaluator, on_error: Callable[[Exception], None]
     ) -> None:
         self.seed = draw.directions.seed
         self.local = draw.local
+        self.params = draw.params
+        self.maximize, self.nonfinite = options.maximize, options.nonfinite
         self._draw, self._evaluator, self._on_error = draw, evaluator, on_error
 
     def __len__(self) -> int:

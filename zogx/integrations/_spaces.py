@@ -1,61 +1,213 @@
-"""Between Gymnasium's spaces and a policy's tensors."""
+"""Between Gymnasium's spaces and a policy's tensors.
+
+An exported policy encodes as training did because its pickle holds this file. So it imports nothing
+of zogx's.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+SOURCE: str = globals().get("SOURCE") or Path(__file__).read_text("utf-8")
+_CHOICES = spaces.Discrete, spaces.MultiDiscrete
+_ARRAYS = spaces.Box, spaces.MultiBinary, *_CHOICES
 
 
-def observation_shape(space: Any) -> tuple[int, ...]:
-    if isinstance(space, gym.spaces.Box):
-        return space.shape
-    if not space.is_np_flattenable:
-        raise ValueError(
-            f"the observation space {space} has no fixed size; wrap the environment so that its"
-            " observations are a Box"
-        )
-    return (gym.spaces.flatdim(space),)
+def each(function: Callable[..., Any], space: Any, *values: Any) -> Any:
+    """Applies function(space, *values) to the parts of Dict and Tuple spaces, in their order."""
+    if isinstance(space, spaces.Dict):
+        return {k: each(function, part, *(v[k] for v in values)) for k, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(each(function, part, *(v[i] for v in values)) for i, part in enumerate(space))
+    return function(space, *values)
 
 
-def encoder(space: Any) -> Callable[[Any], Any]:
-    """A Box keeps its shape. Anything else becomes a vector, with choices one-hot."""
-    if isinstance(space, gym.spaces.Box):
-        return lambda observation: observation
-    return lambda observation: gym.spaces.flatten(space, observation)
+def parts(space: Any, *values: Any) -> list[Any]:
+    """Each part of the space, in a tuple with its values."""
+    found: list[Any] = []
+    each(lambda *part: found.append(part), space, *values)
+    return found
 
 
-def output_size(space: Any) -> int:
-    kinds = gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary
-    if not isinstance(space, kinds):
-        raise ValueError(
-            f"the action space {space} is not a Box, Discrete, MultiDiscrete or MultiBinary; wrap"
-            " the environment so that it is"
-        )
-    return gym.spaces.flatdim(space)
+def as_tensor(array: Any) -> Tensor:
+    """It shares the array's memory where it can, on the host or on a device."""
+    if isinstance(array, np.ndarray):
+        is_plain = array.flags.c_contiguous and array.flags.writeable
+        return torch.from_numpy(array if is_plain else array.copy())
+    if isinstance(array, Tensor):
+        return array
+    return torch.from_dlpack(array) if hasattr(array, "__dlpack__") else as_tensor(np.array(array))
 
 
-def actions(outputs: np.ndarray, space: Any) -> np.ndarray:
-    """From one row of outputs for each environment. Integers are the actions themselves."""
-    count, is_chosen = len(outputs), outputs.dtype.kind != "f"
-    size = math.prod(space.shape) if is_chosen else gym.spaces.flatdim(space)
-    if outputs.size != count * size:
-        raise ValueError(
-            f"the policy returned shape {list(outputs.shape)} for {count} observations; the action"
-            f" space {space} needs {size} number(s) for each"
-        )
-    if isinstance(space, gym.spaces.Box):
-        return outputs.reshape(count, *space.shape).clip(space.low, space.high).astype(space.dtype)
-    if is_chosen:
-        return outputs.reshape(count, *space.shape).astype(space.dtype)
-    if isinstance(space, gym.spaces.MultiBinary):
-        return (outputs.reshape(count, *space.shape) > 0).astype(space.dtype)
-    if isinstance(space, gym.spaces.Discrete):
-        return outputs.reshape(count, size).argmax(1) + space.start
-    parts = np.split(outputs.reshape(count, size), space.nvec.ravel().cumsum()[:-1], axis=1)
-    return (
-        np.stack([part.argmax(1) for part in parts], 1).reshape(count, *space.shape) + space.start
-    )
+def as_array(tensor: Tensor, like: Any) -> Any:
+    """In the library of `like`, and on its device."""
+    if isinstance(like, Tensor):
+        return tensor.to(like.device)
+    if isinstance(like, np.ndarray) or not hasattr(like, "__dlpack__"):
+        return tensor.numpy(force=True)
+    own = hasattr(like, "__array_namespace__")
+    library = like.__array_namespace__() if own else sys.modules[type(like).__module__.split(".")[0]]
+    return library.from_dlpack(tensor.to(as_tensor(like).device).contiguous())
+
+
+def is_measurement(space: Any) -> bool:
+    """Whether it holds real numbers that are no image, which are what is normalised."""
+    return isinstance(space, spaces.Box) and space.dtype.kind == "f" and len(space.shape) < 3
+
+
+class Codec:
+    """It works on batches. `encode` and `decode` also take a single environment's observation."""
+
+    def __init__(self, observations: Any, actions: Any, flatten: bool) -> None:
+        for (part,) in parts(observations):
+            if not (isinstance(part, _ARRAYS) or part.is_np_flattenable):
+                raise ValueError(
+                    f"the observation space {part} has no fixed size; wrap the environment so that"
+                    " its observations are a Box"
+                )
+        for (part,) in parts(actions):
+            if not isinstance(part, _ARRAYS):
+                raise ValueError(
+                    f"the action space {part} is not a Box, Discrete, MultiDiscrete or MultiBinary;"
+                    " wrap the environment so that it is"
+                )
+        self.observations, self.actions, self.flatten = observations, actions, flatten
+        self._is_one_box = isinstance(observations, spaces.Box)
+        self._scores = [spaces.flatdim(part) for (part,) in parts(actions)]
+        self._elements = [math.prod(part.shape) for (part,) in parts(actions)]
+        self._constants: dict[tuple[int, torch.device], list[Tensor]] = {}
+
+    def stacked(self, rows: list[Any]) -> Any:
+        """Single environments' observations, as a vector environment would give them."""
+        if self._is_one_box:
+            return np.array(rows)
+
+        def stack(space: Any, *values: Any) -> Any:
+            if isinstance(values[0], Tensor):
+                return torch.stack(values)
+            return np.array(values) if isinstance(space, _ARRAYS) else values
+
+        return each(stack, self.observations, *rows)
+
+    def tensors(self, batch: Any) -> Any:
+        """A Box keeps its shape. Anything else is flattened into a vector, with choices one-hot."""
+        if not self.flatten:
+            return each(self._kept, self.observations, batch)
+        if self._is_one_box:
+            return _floating(as_tensor(batch))
+        return torch.cat([self._flat(*part) for part in parts(self.observations, batch)], 1)
+
+    def measurements(self) -> Tensor:
+        """Which elements of a flattened observation are normalised."""
+        found = [part for (part,) in parts(self.observations)]
+        mask = np.concatenate([np.full(spaces.flatdim(p), is_measurement(p)) for p in found])
+        return torch.from_numpy(mask.reshape(found[0].shape if self._is_one_box else -1))
+
+    def _kept(self, space: Any, batch: Any) -> Tensor:
+        if not isinstance(space, _ARRAYS):
+            return as_tensor(np.stack([spaces.flatten(space, row) for row in batch]))
+        tensor = as_tensor(batch)
+        if isinstance(space, _CHOICES):
+            return tensor.long()
+        return _floating(tensor) if space.dtype.kind == "f" else tensor.to(_dtype(space))
+
+    def _flat(self, space: Any, batch: Any) -> Tensor:
+        rows = self._kept(space, batch)
+        rows = rows.reshape(len(rows), -1)
+        if isinstance(space, _CHOICES):
+            owners, values = self._constant(space, rows.device)
+            rows = rows[:, owners] == values
+        return _floating(rows)
+
+    def _constant(self, space: Any, device: torch.device) -> list[Tensor]:
+        """A Box's bounds. For choices, the element and the value that each score stands for."""
+        if (found := self._constants.get((id(space), device))) is None:
+            if isinstance(space, spaces.Box):
+                arrays = [x.astype(np.result_type(x, np.float16)) for x in (space.low, space.high)]
+            else:
+                counts, starts = _counts(space), np.ravel(space.start).astype(np.int64)
+                values = [start + np.arange(count) for start, count in zip(starts, counts)]
+                arrays = [np.arange(len(counts)).repeat(counts), np.concatenate(values)]
+            found = self._constants[id(space), device] = [as_tensor(x).to(device) for x in arrays]
+        return found
+
+    def to_actions(self, outputs: Any, count: int) -> Any:
+        """From a row of outputs for each environment. Integers are the actions themselves."""
+        if not isinstance(outputs, Tensor):
+            raise TypeError(
+                f"the policy returned a {type(outputs).__name__}; return a tensor of actions, or"
+                " the pair of that and a recurrent state"
+            )
+        sizes = self._scores if outputs.is_floating_point() else self._elements
+        if outputs.numel() != count * sum(sizes):
+            raise ValueError(
+                f"the policy returned shape {list(outputs.shape)} for {count} observations; the"
+                f" action space {self.actions} needs {sum(sizes)} number(s) for each"
+            )
+        if outputs.shape != (count, sum(sizes)):
+            outputs = outputs.reshape(count, -1)
+        if isinstance(self.actions, _ARRAYS):
+            return self._action(self.actions, outputs)
+        pieces = iter(outputs.split(sizes, 1))
+        return each(lambda space: self._action(space, next(pieces)), self.actions)
+
+    def _action(self, space: Any, outputs: Tensor) -> Tensor:
+        if isinstance(space, spaces.Box):
+            low, high = self._constant(space, outputs.device)
+            outputs = outputs.view(-1, *space.shape) if len(space.shape) != 1 else outputs
+            outputs = outputs if space.dtype.kind == "f" else outputs.double().round()
+            return outputs.clamp(low, high).to(_dtype(space))
+        if not outputs.is_floating_point():
+            chosen = outputs
+        elif isinstance(space, spaces.MultiBinary):
+            chosen = outputs > 0
+        elif isinstance(space, spaces.Discrete):
+            chosen = outputs.argmax(1)
+            return (chosen + int(space.start) if space.start else chosen).to(_dtype(space))
+        else:
+            counts, (_, values) = _counts(space), self._constant(space, outputs.device)
+            runs = zip(outputs.split(counts, 1), itertools.accumulate(counts, initial=0))
+            chosen = values[torch.stack([run.argmax(1) + first for run, first in runs], 1)]
+        return chosen.reshape(-1, *space.shape).to(_dtype(space))
+
+    def _first_part(self, observation: Any) -> tuple[Any, bool]:
+        """The observation's first array, and whether it is a batch."""
+        space, array = parts(self.observations, observation)[0]
+        return array, isinstance(space, _ARRAYS) and np.ndim(array) > len(space.shape)
+
+    def encode(self, observation: Any) -> Any:
+        is_batch = self._first_part(observation)[1]
+        return self.tensors(observation if is_batch else self.stacked([observation]))
+
+    def decode(self, outputs: Tensor, observation: Any) -> Any:
+        like, is_batch = self._first_part(observation)
+        actions = self.to_actions(outputs, len(like) if is_batch else 1)
+        rows = slice(None) if is_batch else 0
+        return each(lambda _, action: as_array(action, like)[rows], self.actions, actions)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        made = "exec(SOURCE, globals()) or Codec(*arguments)"
+        arguments = self.observations, self.actions, self.flatten
+        return eval, (made, {"SOURCE": SOURCE, "__name__": "spaces", "arguments": arguments})
+
+
+def _counts(space: Any) -> list[int]:
+    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+
+
+def _dtype(space: Any) -> torch.dtype:
+    return getattr(torch, space.dtype.type.__name__)  # a dtype takes microseconds to give its name
+
+
+def _floating(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_floating_point() else tensor.float()

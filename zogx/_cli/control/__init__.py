@@ -1,0 +1,1 @@
+"""`zogx control`."""

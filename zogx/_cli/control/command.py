@@ -1,0 +1,119 @@
+"""Trains a policy by evolution strategies, on a simulator or a Gymnasium environment."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import shutil
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from zogx._cli import runs
+from zogx._cli.control import checkpoints, scores
+from zogx._cli.control import settings as flags
+from zogx._cli.control.environments import Source
+from zogx._cli.control.policy import policy_for
+from zogx._cli.control.training import Training
+from zogx._cli.runs import UsageError
+from zogx.control import Rollouts
+from zogx.integrations import gymnasium as adapter
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    flags.add_to(parser)
+    runs.add_shared_options(parser)
+    parser.add_argument("--play", action="store_true", help="run the policy that is saved in --out")
+    parser.add_argument("--video", type=Path, help="with --play, record an episode to this .mp4")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    runs.require("control", "matplotlib", "tqdm")
+    if options.video and not options.play:
+        raise UsageError("--video records a saved policy; add --play")
+    reads = options.resume or options.play
+    if not (options.env or (reads and options.out)):
+        raise UsageError("name an environment, such as CartPole-v1, swingup or FILE.py:NAME")
+    out = options.out or Path("out", f"{flags.title(options.env)}-{options.seed or 0}")
+    saved = checkpoints.load(out) if reads else None
+    given = flags.given(options, saved["settings"] if saved else {})
+    device = runs.device_named(options.device)
+    torch.set_num_threads(1)  # the policies are tiny
+
+    with _as_usage_errors(given["env"]), contextlib.ExitStack() as stack:
+        source = Source(given["env"], given.get("env_kwargs", {}))
+        stack.callback(source.close)
+        if saved and saved["format"] < 3 and not source.first.spec.max_episode_steps:
+            given.setdefault("max_steps", 1000)  # where those releases cut an episode
+        settings = flags.completed(given, source.is_simulator, source.rows)
+        policy = policy_for(source, settings, device)
+        rollouts = stack.enter_context(contextlib.closing(source.rollouts(policy, settings)))
+        if saved and options.play:
+            checkpoints.restore(saved, policy, rollouts)
+            checkpoints.restore(scores.better(saved["best"], policy, rollouts), policy, rollouts)
+            seed = settings.seed if options.seed is None else options.seed
+            print(f"held-out return: {scores.reported(rollouts, seed, options.episodes)}")
+            if options.video:
+                _record(source, policy, rollouts, settings, options.video)
+        else:
+            with runs.processes(device) as group:
+                Training(settings, policy, rollouts, saved, out, group).run()
+    return 0
+
+
+@contextlib.contextmanager
+def _as_usage_errors(env: str) -> Iterator[None]:
+    """An error in the user's file is named with its line."""
+    try:
+        yield
+    except Exception as error:
+        file = Path((flags.file_and_name(env) or ("",))[0]).resolve()
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if Path(frame.filename).resolve() == file]
+        if own or isinstance(error, SyntaxError):
+            where = f"{file.name}, line {own[-1].lineno}: " if own else ""
+            raise UsageError(f"{where}{type(error).__name__}: {error}") from None
+        gymnasium = sys.modules.get("gymnasium")
+        theirs = gymnasium.error.Error if gymnasium else ()
+        if isinstance(error, (ValueError, TypeError, ImportError, theirs)):
+            raise UsageError(str(error)) from None
+        raise
+
+
+def _record(
+    source: Source, policy: nn.Module, trained: Rollouts, settings: flags.Settings, path: Path
+) -> None:
+    if source.is_simulator or source.rows or not (make := source.make):
+        raise UsageError("--video needs an id, or a function that makes one Gymnasium environment")
+    if path.suffix.lower() != ".mp4":
+        raise UsageError(f"--video is {path}; give a name that ends in .mp4")
+    runs.require("control", "moviepy")
+    from gymnasium.wrappers import RecordVideo
+
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def recorded() -> Any:
+            env = make(render_mode="rgb_array")
+            return RecordVideo(env, f"{scratch}/video", lambda _: True, disable_logger=True)
+
+        try:
+            filmed = adapter.Rollouts(recorded, policy, max_steps=settings.max_steps)
+            with contextlib.closing(filmed):
+                filmed.load_state_dict(trained.state_dict())
+                filmed.evaluate(episodes=1)
+            video = max(Path(scratch).glob("video/*.mp4"))  # loading began an episode too
+        except Exception as error:  # each renderer has errors of its own
+            raise UsageError(
+                f"{settings.env} could not be filmed ({error}). Without a display, MuJoCo needs"
+                " MUJOCO_GL=egl or osmesa."
+            ) from None
+        with open(video, "rb") as film:
+            runs.write(path, lambda file: shutil.copyfileobj(film, file))
+    print(f"video: {path}")

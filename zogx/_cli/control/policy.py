@@ -1,0 +1,132 @@
+"""The command's own policy: a perceptron that fits the environment's observations and actions."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from zogx._base.torch_private import pytree
+from zogx._cli.control.environments import Source
+from zogx._cli.control.settings import Settings
+from zogx._cli.runs import UsageError
+from zogx.control import Simulator
+
+Affine = tuple[Tensor, Tensor]  # x * the first + the second
+_UNBOUNDED = 2**31 - 1  # a bound this large stands for none
+_WIDEST_TRIED = 64
+
+
+def policy_for(source: Source, settings: Settings, device: torch.device) -> nn.Module:
+    """Its last layer starts at zero. As a graph, it is saved with its own code."""
+    graph, parts = fx.Graph(), dict[str, Tensor]()
+    observation = fx.Proxy(graph.placeholder("x"))
+
+    def attribute(value: Tensor, name: str = "constant") -> fx.Proxy:
+        parts[name := f"{name}_{len(parts)}"] = value
+        return fx.Proxy(graph.get_attr(name), observation.tracer)
+
+    def parameter(value: Tensor) -> fx.Proxy:
+        return attribute(nn.Parameter(value), "weight")
+
+    def mapped(x: Any, affine: Affine | None) -> Any:
+        if affine is None or not settings.affine or ((affine[0] == 1) & (affine[1] == 0)).all():
+            return x
+        return x * attribute(affine[0]) + attribute(affine[1])
+
+    if source.is_simulator:
+        x, inputs = _joined(observation, _start(source.first, 2, device)[1])
+        outputs, to_actions = source.first.actions or _action_size(source.first, device), None
+    else:
+        to_inputs, to_actions = _from_bounds(*source.spaces)
+        inputs, outputs = len(to_inputs[0]), len(to_actions[0])
+        axes = len(source.spaces[0].shape or ()) if hasattr(source.spaces[0], "low") else 1
+        x = mapped(_vector(observation, axes), to_inputs)
+
+    torch.manual_seed(settings.seed)
+    widths = [inputs, *settings.hidden]
+    for before, after in itertools.pairwise(widths):
+        x = x @ parameter(torch.randn(before, after) / before**0.5)
+        x = (x + parameter(torch.zeros(1, after))).tanh()
+    x = x @ parameter(torch.zeros(widths[-1], outputs))
+    if settings.affine:
+        x = x + parameter(torch.zeros(outputs))
+    graph.output(mapped(x, to_actions).node)
+    return fx.GraphModule(parts, graph, "Perceptron").to(device)
+
+
+def _vector(x: Any, axes: int) -> Any:
+    """From rows of so many axes."""
+    return x if axes == 1 else x.flatten(-axes) if axes else x.unsqueeze(-1)
+
+
+def _joined(x: Any, example: Any) -> tuple[Any, int]:
+    """A simulator's observation as one vector, and its length. Bytes are taken for pixels."""
+    vectors, length = [], 0
+    for path, leaf in pytree.tree_leaves_with_path(example):
+        vector = _vector(pytree.key_get(x, path), leaf.ndim - 1)
+        if not leaf.is_floating_point():
+            vector = vector.float() / (255 if leaf.dtype == torch.uint8 else 1)
+        vectors.append(vector)
+        length += leaf[0].numel()
+    return (torch.cat(vectors, -1) if len(vectors) > 1 else vectors[0]), length
+
+
+def _from_bounds(observations: Any, actions: Any) -> tuple[Affine, Affine]:
+    """What is not normalised, such as pixels, goes to [0, 1]. Outputs in [-1, 1] span a Box."""
+    from gymnasium import spaces
+
+    from zogx.integrations import _spaces
+
+    _spaces.Codec(observations, actions, flatten=True)  # which refuses what cannot be trained
+
+    def bounds(space: Any, skip: Any) -> tuple[Tensor, Tensor, Tensor]:
+        sides = [
+            torch.tensor([part.low.ravel().tolist(), part.high.ravel().tolist()], dtype=torch.float64)
+            if isinstance(part, spaces.Box) and not skip(part)
+            else torch.tensor([[-torch.inf], [torch.inf]]).expand(2, spaces.flatdim(part))
+            for (part,) in _spaces.parts(space)
+        ]
+        low, high = torch.cat(sides, 1).double()
+        return low, high, (low < high) & (low > -_UNBOUNDED) & (high < _UNBOUNDED)
+
+    low, high, bounded = bounds(observations, _spaces.is_measurement)
+    to_inputs = (1 / (high - low)).where(bounded, 1), (low / (low - high)).where(bounded, 0)
+    low, high, bounded = bounds(actions, lambda _: False)
+    nearest_zero = torch.zeros_like(low).clamp(low, high)
+    to_actions = ((high - low) / 2).where(bounded, 1), ((high + low) / 2).where(bounded, nearest_zero)
+    return pytree.tree_map(Tensor.float, (to_inputs, to_actions))
+
+
+def _start(simulator: Simulator, rows: int, device: torch.device) -> tuple[Any, Any]:
+    return simulator.start(0, torch.arange(rows), slice(0, rows), device)
+
+
+def _action_size(simulator: Simulator, device: torch.device) -> int:
+    """The width past which an action's further columns are refused, or change nothing."""
+    rows, results, errors = _WIDEST_TRIED + 3, dict[int, list[Tensor]](), []
+    actions = torch.rand(rows, _WIDEST_TRIED, generator=torch.Generator().manual_seed(0)) - 0.5
+    for width in range(1, _WIDEST_TRIED + 1):
+        start = _start(simulator, rows, device)
+        shapes = [x.shape for x in pytree.tree_leaves(start) if x is not None]
+        torch.manual_seed(0)
+        try:
+            result = simulator.step(start[0], actions[:, :width].to(device, copy=True))
+        except Exception as error:
+            errors.append(error)
+            continue
+        found = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
+        if [x.shape for x in found] == [*shapes, (rows,), (rows,)]:
+            last = next(reversed(results.values()), None)
+            if last is None or not all(map(torch.equal, found, last)):
+                results[width] = found
+    if len(errors) == _WIDEST_TRIED:
+        raise errors[0]
+    if len(results) > 2:  # one column may also work, by broadcasting
+        raise UsageError(
+            "the simulator's step takes actions of many widths; say which it is, as in"
+            " Simulator(reset, step, actions=1)"
+        )
+    return max(results, default=1)  # without any, Rollouts names the shape that is wrong

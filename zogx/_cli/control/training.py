@@ -1,0 +1,113 @@
+"""The generations of a run, its checkpoints, and its results."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from zogx._cli import runs
+from zogx._cli.control import checkpoints, scores
+from zogx._cli.control.settings import Settings
+from zogx._cli.runs import UsageError
+from zogx.control import Rollouts
+
+_SECONDS_BETWEEN_CHECKPOINTS = 5
+
+
+class Training:
+    """Rank 0 alone plays held-out episodes, and writes."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        policy: nn.Module,
+        rollouts: Rollouts,
+        saved: dict[str, Any] | None,
+        out: Path,
+        group: Any,
+    ) -> None:
+        """The policy comes untrained."""
+        self._settings, self._policy, self._rollouts, self._out = settings, policy, rollouts, out
+        self._optimizer = settings.optimizer(policy.parameters(), group)
+        self._leads, self._is_new = group is None or group.rank() == 0, not saved
+        self._curve, self._best = (saved["curve"], saved["best"]) if saved else ([], None)
+        self._before = saved and saved["before"] and scores.Score(*saved["before"])
+        self._failed = 0  # members
+        if self._leads and not self._before:
+            self._before = scores.reported(rollouts, settings.seed)
+        if saved:
+            checkpoints.restore(saved, policy, rollouts)
+            self._optimizer.load_state_dict(saved["optimizer"])
+        if self._leads and saved and saved["format"] < checkpoints.FORMAT:
+            print("an earlier release held out other episodes, so the baseline is measured again")
+            self._best = scores.better(None, policy, rollouts)
+
+    def run(self) -> None:
+        from tqdm import tqdm
+
+        total, rollouts = self._settings.steps, self._rollouts
+        done, saved_at = min(rollouts.steps, total), -float("inf")
+        with tqdm(total=total, initial=done, unit_scale=True, disable=not self._leads) as progress:
+            while rollouts.steps < total:
+                self._generation()
+                progress.set_postfix_str(f"mean return {self._curve[-1][1]:.1f}", refresh=False)
+                progress.update(min(rollouts.steps, total) - progress.n)
+                if self._leads and time.monotonic() > saved_at + _SECONDS_BETWEEN_CHECKPOINTS:
+                    self._save()
+                    saved_at = time.monotonic()
+        if self._leads:
+            self._save()
+            self._report()
+
+    def _generation(self) -> None:
+        settings, rollouts, optimizer = self._settings, self._rollouts, self._optimizer
+        if "lr" in optimizer.param_groups[0]:
+            optimizer.param_groups[0]["lr"] = settings.rate(rollouts.steps)
+        steps, population = rollouts.steps, optimizer.ask()
+        returns = rollouts(population)
+        self._failed += int(returns.isnan().sum())
+        mean = optimizer.tell(returns)
+        if not mean.isfinite():
+            raise UsageError(
+                "each member had a reward or an observation that is not finite; mend the"
+                " environment, or lower --sigma"
+            )
+        length = (rollouts.steps - steps) / (len(population) * settings.episodes)
+        self._curve.append((rollouts.steps, mean.item() + settings.alive_bonus * length))
+        if self._leads and scores.is_due(steps, rollouts.steps):
+            self._best = scores.better(self._best, self._policy, rollouts)
+
+    def _save(self) -> None:
+        if self._is_new:  # only now, so that a mistake leaves the folder as it was
+            checkpoints.set_aside(self._out)
+            self._is_new = False
+        state = {
+            "format": checkpoints.FORMAT,
+            "settings": dataclasses.asdict(self._settings),
+            "policy": [param.detach() for param in self._policy.parameters()],
+            "optimizer": self._optimizer.state_dict(),
+            "rollouts": self._rollouts.state_dict(),
+            "best": self._best,
+            "before": list(self._before or ()),
+            "curve": self._curve,
+        }
+        runs.save(self._out / checkpoints.CHECKPOINT, state)
+
+    def _report(self) -> None:
+        policy, rollouts, steps = self._policy, self._rollouts, self._rollouts.steps
+        checkpoints.restore(scores.better(self._best, policy, rollouts), policy, rollouts)
+        runs.save(self._out / checkpoints.POLICY, rollouts.export().cpu())
+        before, after = self._before, scores.reported(rollouts, self._settings.seed)
+        assert before
+        print(f"held-out return: {after}, {before.number(before.mean)} before")
+        print(f"policy: {self._out / checkpoints.POLICY}, the best, from step {rollouts.steps} of {steps}")
+        if self._failed:
+            print(f"{self._failed} member(s) met a value that is not finite, and ranked worst")
+        metrics = {"before": before.metrics(), "after": after.metrics()}
+        metrics |= {"evaluations": steps, "best_at": rollouts.steps}  # type: ignore[dict-item]
+        labels = {"xlabel": "steps", "ylabel": "the members' mean return"}
+        runs.report(self._out, metrics, self._curve, title=self._settings.title, **labels)

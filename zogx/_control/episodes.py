@@ -1,0 +1,138 @@
+"""The one loop of all rollouts: observe, act, step, and add up the rows that are still alive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zogx._base import random_state
+from zogx._control.actor import Actor
+from zogx._control.normalizer import Normalizer, Sums
+from zogx._control.simulator import Simulator, check_first_step, checked_step
+from zogx._control.turns import Outcome, Turn
+
+# Maps the normalised observation and the policy's memory to the action and the next memory.
+Act = Callable[[Any, tuple[Any, ...]], tuple[Any, tuple[Any, ...]]]
+Scalings = dict[int, tuple[Tensor, Tensor]]
+
+STEP_LIMIT = 10_000  # where nothing gives max_steps, so that an endless episode ends in an error
+TICKS_BETWEEN_LOOKS = 16  # at whether all rows have ended, for which a GPU has to be waited
+
+
+class Batch(NamedTuple):
+    """Episodes under way, one in each row. Nothing in it grows with their length."""
+
+    state: Any
+    observation: Any
+    memory: tuple[Any, ...]  # a recurrent policy's further arguments
+    ended: Tensor
+    returns: Tensor  # NaN after an observation that is not finite, unless that is in `sums`
+    lengths: Tensor
+    sums: dict[int, Sums]
+
+
+# Takes at most so many steps, and says how many it took.
+Advance = Callable[[Batch, int], tuple[Batch, int]]
+
+
+class Loop:
+    """The step that all ways to play share."""
+
+    def __init__(self, simulator: Simulator, structure: Any, like: Tensor) -> None:
+        """Takes the observation's pytree structure, and a tensor like the policy's weights."""
+        self.simulator, self._structure = simulator, structure
+        self._is_one_tensor = structure.is_leaf()  # torch's pytrees take longer than a small layer
+        self.device, self._dtype = like.device, like.dtype
+
+    def _leaves(self, observation: Any) -> list[Tensor]:
+        return [observation] if self._is_one_tensor else self._structure.flatten_up_to(observation)
+
+    def inputs(self, observation: Any, scalings: Scalings) -> Any:
+        """What the policy sees. It is always finite, since a policy that samples raises on NaN."""
+        inputs = []
+        for place, leaf in enumerate(self._leaves(observation)):
+            if place in scalings:
+                shift, scale = scalings[place]
+                leaf = (leaf - shift).mul_(scale)
+            if leaf.is_floating_point():
+                leaf = leaf.nan_to_num(0, 0, 0).to(self._dtype)
+            inputs.append(leaf.to(self.device))
+        return inputs[0] if self._is_one_tensor else self._structure.unflatten(inputs)
+
+    def tick(self, act: Act, scalings: Scalings, batch: Batch) -> Batch:
+        """One step of all rows. It has no side effects of its own, so that it can be compiled."""
+        state, observation, memory, ended, returns, lengths, before = batch
+        sums = {}
+        for place, leaf in enumerate(self._leaves(observation)):
+            if place in before:
+                sums[place] = before[place].plus(leaf, ended)
+            elif leaf.is_floating_point():
+                zero_or_nan = (leaf - leaf).reshape(len(leaf), -1).sum(1)
+                returns = returns + zero_or_nan.masked_fill_(ended, 0)
+        action, memory = act(self.inputs(observation, scalings), memory)
+        result = self.simulator.step(state, action)
+        state, observation, reward, done = checked_step(result, ended.shape)
+        returns, lengths = returns + reward.masked_fill(ended, 0), lengths + ~ended
+        return Batch(state, observation, memory, ended.logical_or(done), returns, lengths, sums)
+
+
+class Episodes:
+    """One turn's episodes, from their first state and observation."""
+
+    def __init__(
+        self,
+        turn: Turn,
+        start: tuple[Any, Any],
+        loop: Loop,
+        actor: Actor,
+        normalizer: Normalizer,
+        max_steps: int | None,
+    ) -> None:
+        self.turn, self.loop, self.max_steps = turn, loop, max_steps
+        self._start, self._actor, self._sums = start, actor, normalizer.empty_sums(start[1])
+        self._shapes, self._device = normalizer.shapes, normalizer.steps.device
+        self.scalings = normalizer.scalings()
+        self.first_inputs = loop.inputs(start[1], self.scalings)
+        self.steps_with_memory = 0  # that a policy with a state has taken
+
+    def play(self, advance: Advance | None = None) -> Outcome:
+        """Until all rows have ended. By default the policy runs eagerly, as it is."""
+        numbers = self.turn.numbers
+        # Sampling in the policy and in the simulator's step must not repeat the starts' draws.
+        seed = (~(self.turn.seed or 0) - int(numbers[0])) % (1 << 64)
+        with random_state.forked(random_state.generators_for([self._actor.like()]), seed):
+            dtypes = torch.bool, torch.float64, torch.int32
+            zeros = (torch.zeros(len(numbers), dtype=d, device=self._device) for d in dtypes)
+            batch = Batch(*self._start, self._actor.begin(), *zeros, self._sums)  # type: ignore[call-arg]
+            batch, steps = self._to_the_end(batch, advance or self._advance_eagerly)
+        self.steps_with_memory = steps if batch.memory or self._actor.has_reset else 0
+        finite = batch.returns.isfinite()
+        for sums in batch.sums.values():
+            finite &= sums.squares.reshape(len(finite), -1).isfinite().all(1)
+        return Outcome(numbers, batch.returns.where(finite, torch.nan), batch.lengths, batch.sums)
+
+    def _to_the_end(self, batch: Batch, advance: Advance) -> tuple[Batch, int]:
+        limit, steps = self.max_steps or STEP_LIMIT, 0
+        while steps < limit:
+            batch, taken = advance(batch, limit - steps)
+            steps += taken
+            if steps == self.max_steps or batch.ended.all():
+                return batch, steps
+        raise ValueError(
+            f"an episode has not ended after {STEP_LIMIT:,} steps, and the environment has no limit"
+            " of its own; give max_steps (--max-steps to the command), at which to cut it"
+        )
+
+    def _advance_eagerly(self, batch: Batch, most: int) -> tuple[Batch, int]:
+        tick, act, is_over = self.loop.tick, self._actor.act, self.loop.simulator.is_over
+        is_first = most == (self.max_steps or STEP_LIMIT)
+        for taken in range(1, min(most, TICKS_BETWEEN_LOOKS) + 1):
+            batch = tick(act, self.scalings, batch)
+            if is_first and taken == 1:
+                check_first_step(batch.state, batch.observation, len(batch.ended), self._shapes)
+            if is_over(batch.state):
+                break
+        return batch, taken

@@ -1,0 +1,258 @@
+"""Rollouts: shares a generation's episodes out, chooses how to play them, and keeps the state."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from zogx._base import checks
+from zogx._base.torch_private import pytree
+from zogx._control import actor, compiled, exported, turns
+from zogx._control.episodes import Episodes, Loop
+from zogx._control.normalizer import Normalizer
+from zogx._control.simulator import Simulator
+from zogx._control.turns import Outcome, Turn
+from zogx._members.population import Population
+
+_HELD_OUT_EPISODES = 1 << 20
+
+
+class Rollouts:
+    """Plays episodes with all members of a population at once, and gives their returns.
+
+    The policy maps a batch of observations to a batch of actions, in ``eval()`` mode. A recurrent
+    one returns ``(outputs, state)``, and gets that state as its second argument at the next step.
+    If it has a ``reset()`` method, that is called before each batch of episodes.
+
+    Args:
+        normalize: Standardise the observations by those of all earlier generations.
+        episodes: For each member. Its return is their mean.
+        alive_bonus: Taken off each reward in training, so that standing still does not pay.
+        max_steps: Of an episode. By default the simulator's own limit. Without either, an episode
+            that passes 10,000 steps is an error.
+        shared_starts: All members start alike, and not only the two of a pair.
+        process_group: The optimizer's, if that is not the default one.
+        compile: Compile the members together with the simulator's ``step``, at the first call.
+
+    Example:
+        >>> from zogx.control import Rollouts, Simulator
+        >>> def step(x, action):
+        ...     return x, x, -(action - x).square().sum(1), torch.zeros(len(x), dtype=torch.bool)
+        >>> simulator = Simulator(lambda count: (torch.randn(count, 2),) * 2, step)
+        >>> policy = torch.nn.Linear(2, 2)
+        >>> rollouts = Rollouts(simulator, policy, episodes=4, max_steps=5)
+        >>> optimizer = zogx.optim.SNES(policy.parameters(), sigma=0.5, maximize=True)
+        >>> mean_return = optimizer.tell(rollouts(optimizer.ask()))
+        >>> rollouts.steps
+        200
+    """
+
+    def __init__(
+        self,
+        simulator: Simulator,
+        policy: nn.Module,
+        *,
+        normalize: bool = True,
+        episodes: int = 1,
+        alive_bonus: float = 0.0,
+        max_steps: int | None = None,
+        shared_starts: bool = False,
+        process_group: Any = None,
+        compile: bool = False,
+    ) -> None:
+        if not isinstance(simulator, Simulator):
+            raise TypeError(
+                f"simulator is {checks.describe(simulator)}; pass a Simulator(reset, step), or use"
+                " zogx.integrations.gymnasium.Rollouts for Gymnasium's environments"
+            )
+        if not isinstance(policy, nn.Module):
+            raise TypeError(f"policy must be a torch.nn.Module, but is {checks.describe(policy)}")
+        self._alive_bonus = checks.real("alive_bonus", alive_bonus)
+        if not math.isfinite(self._alive_bonus):
+            raise ValueError(f"alive_bonus is {alive_bonus!r}; it must be a finite number")
+        self._episodes = checks.integer("episodes", episodes, 1)
+        self._max_steps = checks.optional_count("max_steps", max_steps) or simulator.max_steps
+        self._simulator, self._actor, self._group = simulator, actor.Actor(policy), process_group
+        self._normalize, self._shared_starts = bool(normalize), bool(shared_starts)
+        self._normalizer: Normalizer | None = None  # made from the first observation
+        self._compiled = compiled.Compiled(self._actor) if compile else None
+        self._checks_memory = True  # in the first batch of episodes
+        self._members = actor.MembersCheck(self._actor)
+
+    @property
+    def steps(self) -> int:
+        """The environments' steps in training so far, on all ranks."""
+        return int(self._normalizer.steps) if self._normalizer else 0
+
+    def __call__(self, population: Population) -> Tensor:
+        """Returns the returns of ``population.local``, for an optimizer with ``maximize=True``.
+
+        A member gets NaN if one of its episodes has a reward or an observation that is not finite.
+        The optimizer's ``nonfinite`` deals with that, and the normaliser leaves the episode out.
+        """
+        if not isinstance(population, Population):
+            raise TypeError(f"population is a {type(population).__name__}; pass optimizer.ask()")
+        if not population.maximize:
+            raise ValueError(
+                "this optimizer minimises, so it would train the worst policy; give it"
+                " maximize=True"
+            )
+        with self._inference():
+            own = self._generation(population)
+        self._learn(own, population)
+        if own is None:
+            return self._statistics().steps.new_empty(0, dtype=torch.float64)
+        returns = own.returns - self._alive_bonus * own.lengths.double()
+        return returns.view(-1, self._episodes).mean(1)
+
+    def play(self, episodes: int = 20, first: int = 0) -> tuple[Tensor, Tensor]:
+        """Returns the return and the length of each of so many held-out episodes.
+
+        The policy plays with its own weights, from starts that training never uses. Another
+        ``first`` gives other starts. Nothing changes, and the steps are not counted.
+        """
+        first, count = checks.integer("first", first), checks.integer("episodes", episodes, 1)
+        if first + count > _HELD_OUT_EPISODES:
+            raise ValueError(
+                f"first is {first} and episodes is {count}; together they can be at most"
+                f" {_HELD_OUT_EPISODES:,}, the number of held-out starts"
+            )
+        with self._inference():
+            batches = turns.held_out(first, count, self._simulator.capacity)
+            outcome = turns.joined([self._play(turn, Episodes.play) for turn in batches])
+        return outcome.returns, outcome.lengths
+
+    def evaluate(self, episodes: int = 20) -> float:
+        """Returns the mean return of :meth:`play`. The rewards are the environment's own."""
+        return self.play(episodes)[0].mean().item()
+
+    def export(self) -> nn.Module:
+        """Returns a copy of the policy with its normaliser, whose pickle needs no zogx.
+
+        Call it on a batch of observations for the policy's outputs. Its ``act(observation)`` takes
+        what the environment gives and returns what it takes, and ``reset()`` starts an episode.
+        """
+        normalizer, device = self._statistics(), self._actor.like().device
+        shapes, scalings = normalizer.shapes, _moved(normalizer.scalings(), device)
+        places = normalizer.structure.unflatten(range(len(shapes)))
+        self._actor.begin()
+        policy, needs_state = copy.deepcopy(self._actor.policy), self._actor.needs_state
+        codec = self._simulator.codec
+        return exported.Policy(policy, places, shapes, scalings, needs_state, codec).eval()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the normaliser's statistics and the count of steps. The policy is not in it."""
+        return self._statistics().state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes what ``state_dict`` returned, in this release or an earlier one."""
+        self._statistics().load_state_dict(state_dict)
+
+    def close(self) -> None:
+        """Closes the environments that it made. New ones are made if they are needed again."""
+        self._simulator.close()
+
+    def _generation(self, population: Population) -> Outcome | None:
+        """Plays this rank's episodes in the quickest way that gives each member's own result."""
+        if not (local := population.local):
+            return None
+
+        def play(way: Callable[[Population, Episodes], Outcome], *parts: range) -> Outcome:
+            plan = self._episodes, self._shared_starts, self._simulator.capacity
+            batches = (t for part in parts for t in turns.of_members(population, part, *plan))
+            return turns.joined([self._play(t, functools.partial(way, population)) for t in batches])
+
+        why_eager = None
+        if self._compiled:
+            try:
+                return play(self._compiled.play, local)
+            except Exception as error:  # of many kinds. If it is the user's, it now comes again.
+                why_eager = compiled.reason(error)
+        outcome = None
+        if not self._members.problem:
+            try:
+                outcome = play(self._together, local)
+            except actor.UnsuitedError:
+                _warn(f"the members play one at a time, which is slower: {self._members.problem}")
+        outcome = outcome or play(_alone, *(range(i, i + 1) for i in local))
+        if why_eager:
+            self._compiled = None
+            _warn(f"compile=True is ignored, and the episodes run eagerly: {why_eager}")
+        return outcome
+
+    def _together(self, population: Population, episodes: Episodes) -> Outcome:
+        members, rows = episodes.turn.members, len(episodes.turn.numbers)
+        self._members(population, episodes.first_inputs, 2)
+        with population.members(members.start, members.stop, rows=rows // len(members)):
+            outcome = episodes.play()
+        # A policy with a memory may take another path at a later step.
+        self._members(population, episodes.first_inputs, episodes.steps_with_memory)
+        return outcome
+
+    def _play(self, turn: Turn, way: Callable[[Episodes], Outcome]) -> Outcome:
+        like = self._actor.like()
+        start = self._simulator.start(turn.seed, turn.starts, turn.rows, like.device)
+        normalizer = self._statistics(start[1])
+        loop = Loop(self._simulator, normalizer.structure, like)
+        episodes = Episodes(turn, start, loop, self._actor, normalizer, self._max_steps)
+        if not self._checks_memory:
+            return way(episodes)
+        with actor.refusing_leftover_state(self._actor, episodes.first_inputs):
+            outcome = way(episodes)
+        self._checks_memory = False
+        return outcome
+
+    def _learn(self, own: Outcome | None, population: Population) -> None:
+        """Gives the normaliser all ranks' episodes, in an order that no number of ranks changes."""
+        normalizer, every = self._statistics(), own
+        if len(population.local) < len(population):
+            parts: list[Any] = [None] * dist.get_world_size(self._group)
+            dist.all_gather_object(parts, _moved(own, "cpu"), self._group)
+            every = _moved(turns.joined(list(filter(None, parts))), normalizer.steps.device)
+        assert every is not None
+        finite = every.returns.isfinite()
+        # If `tell` is going to refuse these returns, nothing changes here either.
+        counts = finite.all() | (population.nonfinite != "raise")
+        normalizer.update(every.sums, every.lengths * counts, finite & counts)
+
+    def _statistics(self, observation: Any = None) -> Normalizer:
+        if self._normalizer is None:
+            if observation is None:
+                (turn,), device = turns.held_out(0, 1, None), self._actor.like().device
+                _, observation = self._simulator.start(None, turn.starts, turn.rows, device)
+            mask_of = self._simulator.standardized
+            self._normalizer = Normalizer(observation, mask_of, self._normalize)
+        return self._normalizer
+
+    @contextlib.contextmanager
+    def _inference(self) -> Iterator[None]:
+        flags = {module: module.training for module in self._actor.modules()}
+        try:
+            self._actor.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            for module, training in flags.items():
+                module.training = training
+
+
+def _alone(population: Population, episodes: Episodes) -> Outcome:
+    with population.member(episodes.turn.members.start):
+        return episodes.play()
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+def _moved(tree: Any, device: torch.device | str) -> Any:
+    return pytree.tree_map_only(Tensor, lambda x: x.to(device), tree)

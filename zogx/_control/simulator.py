@@ -1,0 +1,152 @@
+"""What Rollouts needs of a simulator, and the checks of what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zogx._base import checks, random_state
+from zogx._base.torch_private import pytree
+
+_HELD_OUT_SEED = 0x5EED_0000
+
+
+class Simulator:
+    """Many environments as one batch of tensors, with a row for each on axis 0.
+
+    Args:
+        reset: ``reset(count)`` returns ``(state, observation)`` for so many random starts. It draws
+            from torch's generator, which ``Rollouts`` seeds. Both are pytrees of tensors.
+        step: ``step(state, action)`` returns ``(state, observation, reward, done)``. The action is
+            the policy's output. A row that is done is still stepped, and its values are ignored.
+        actions: How many numbers an action has. Only ``zogx control`` reads it, to size its policy.
+        max_steps: Of an episode, unless ``Rollouts`` is given another number.
+
+    The other methods are for a subclass that adapts another library's environments.
+
+    Example:
+        >>> def reset(count):
+        ...     position = torch.randn(count, 1)
+        ...     return position, position
+        >>> def step(position, action):
+        ...     position = position + 0.1 * action
+        ...     distance = position[:, 0].abs()
+        ...     return position, position, -distance, distance > 9
+        >>> simulator = zogx.control.Simulator(reset, step, actions=1, max_steps=20)
+        >>> zogx.control.Rollouts(simulator, torch.nn.Linear(1, 1)).evaluate() < 0
+        True
+    """
+
+    #: The most rows that it can hold at once, if there is a limit. More go in turns.
+    capacity: int | None = None
+    #: Why ``step`` cannot be compiled, if that is known beforehand.
+    why_eager: str | None = None
+    #: An object with ``encode(observation)`` and ``decode(outputs, observation)``, which an export
+    #: pickles. Its ``act`` calls them before and after the policy.
+    codec: Any = None
+
+    def __init__(
+        self,
+        reset: Callable[[int], tuple[Any, Any]],
+        step: Callable[[Any, Any], tuple[Any, Any, Tensor, Tensor]],
+        *,
+        actions: int | None = None,
+        max_steps: int | None = None,
+    ) -> None:
+        for name, function in (("reset", reset), ("step", step)):
+            if not callable(function):
+                raise TypeError(f"{name} must be a function, but is {checks.describe(function)}")
+        self.reset, self.step = reset, step
+        self.actions = checks.optional_count("actions", actions)
+        self.max_steps = checks.optional_count("max_steps", max_steps)
+
+    def start(
+        self, seed: int | None, starts: Tensor, rows: slice, device: torch.device
+    ) -> tuple[Any, Any]:
+        """Returns the first state and observation of some rows of a batch.
+
+        Args:
+            seed: The generation's, or None for the starts that are held out of training.
+            starts: A number for each row of the batch. Rows with the same number start alike.
+            rows: Those of the batch that this process plays now.
+            device: The policy's.
+        """
+        first = int(starts.min())
+        count, own = int(starts.max()) + 1 - first, (starts[rows] - first).to(device)
+        seed = ((_HELD_OUT_SEED if seed is None else seed) + first) % (1 << 64)
+        with random_state.forked(random_state.generators_for([own]), seed), device:
+            result = _checked_reset(self.reset, count)
+            if count > 1 and any(count in leaf.shape[1:] for leaf in _tensors(result)):
+                _checked_reset(self.reset, count + 1)  # which tells the rows from the other axis
+        return pytree.tree_map_only(
+            Tensor, lambda x: x.to(device)[own] if x.ndim else x.to(device, copy=True), result
+        )
+
+    def is_over(self, state: Any) -> bool:
+        """Whether every row is known to be done. It is asked at each step, so it must not wait."""
+        return False
+
+    def standardized(self, leaf: Tensor) -> Tensor:
+        """Which elements of a tensor of the observation are normalised, as a mask for one row."""
+        is_image = leaf.ndim > 3
+        return torch.full(leaf.shape[1:], leaf.is_floating_point() and not is_image, device="cpu")
+
+    def close(self) -> None:
+        """Frees what the environments hold."""
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _checked_reset(reset: Callable[[int], Any], count: int) -> tuple[Any, Any]:
+    result = reset(count)
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise TypeError(f"reset returned {_summary(result)}; return (state, observation)")
+    _check_rows(f"reset({count})", *result, count)
+    return result
+
+
+def _check_rows(source: str, state: Any, observation: Any, count: int) -> None:
+    """A state may also hold what all rows share: a tensor without axes, or None."""
+    for name, tree in (("state", state), ("observation", observation)):
+        for path, leaf in pytree.tree_leaves_with_path(tree):
+            where = f"{source} returned {checks.describe(leaf)} as {name}{pytree.keystr(path)}"
+            if name == "state" and (leaf is None or (isinstance(leaf, Tensor) and not leaf.ndim)):
+                continue
+            if not isinstance(leaf, Tensor):
+                raise TypeError(f"{where}; the {name} must be a tensor, or a pytree of tensors")
+            if leaf.shape[:1] != (count,):
+                raise ValueError(f"{where}; give each tensor the {count} rows on axis 0")
+
+
+def check_first_step(state: Any, observation: Any, count: int, shapes: list[list[int]]) -> None:
+    """`shapes` are those of one row of the first observation's tensors."""
+    _check_rows("step", state, observation, count)
+    if sorted(found := [list(x.shape[1:]) for x in _tensors(observation)]) != sorted(shapes):
+        raise ValueError(
+            f"step returned an observation whose rows have the shapes {found}, and reset one with"
+            f" {shapes}; let both return the same"
+        )
+
+
+def checked_step(result: Any, rows: torch.Size) -> tuple[Any, Any, Tensor, Tensor]:
+    """What can be checked at each step without slowing it down."""
+    if not (isinstance(result, tuple) and len(result) == 4):
+        raise TypeError(
+            f"step returned {_summary(result)}; return (state, observation, reward, done)"
+        )
+    for name, value in (("reward", result[2]), ("done", result[3])):
+        if not (isinstance(value, Tensor) and value.shape == rows):
+            raise ValueError(
+                f"step returned {checks.describe(value)} as {name}; return a tensor of shape"
+                f" {list(rows)}, with one value for each row"
+            )
+    return result
+
+
+def _summary(result: Any) -> str:
+    return f"{len(result)} values" if isinstance(result, tuple) else checks.describe(result)

@@ -1,0 +1,62 @@
+"""Shares a generation's episodes out among batches, and puts their outcomes in order again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zogx._base.torch_private import pytree
+from zogx._control.normalizer import Sums
+from zogx._members.population import Population
+
+
+class Turn(NamedTuple):
+    """Episodes that are played as one batch. The first three fields are `Simulator.start`'s."""
+
+    seed: int | None
+    starts: Tensor
+    rows: slice
+    members: range
+    numbers: Tensor  # of the episodes in those rows, counted through all members
+
+
+class Outcome(NamedTuple):
+    """With a row for each episode."""
+
+    numbers: Tensor
+    returns: Tensor  # NaN if a reward or an observation was not finite
+    lengths: Tensor
+    sums: dict[int, Sums]
+
+
+def of_members(
+    population: Population, members: range, episodes: int, shared_starts: bool, capacity: int | None
+) -> Iterator[Turn]:
+    """An episode has the same row of the same batch, however the members are shared out."""
+    capacity = capacity or len(population) * episodes
+    width = min(episodes, capacity)
+    height = capacity // width
+    for first in range(members.start // height * height, members.stop, height):
+        own = range(max(first, members.start), min(first + height, members.stop))
+        everyone = torch.arange(first, min(first + height, len(population)), device="cpu")
+        pairs = everyone * 0 if shared_starts else everyone // 2
+        for part in torch.arange(episodes, device="cpu").split(width) if own else ():
+            rows = slice((own.start - first) * len(part), (own.stop - first) * len(part))
+            starts, numbers = ((x[:, None] * episodes + part).view(-1) for x in (pairs, everyone))
+            yield Turn(population.seed, starts, rows, own, numbers[rows])
+
+
+def held_out(first: int, count: int, capacity: int | None) -> Iterator[Turn]:
+    for part in torch.arange(first, first + count, device="cpu").split(capacity or count):
+        yield Turn(None, part, slice(0, len(part)), range(0), part)
+
+
+def joined(outcomes: list[Outcome]) -> Outcome:
+    if len(outcomes) == 1:
+        return outcomes[0]
+    whole = pytree.tree_map(lambda *parts: torch.cat(parts), *outcomes)
+    order = whole.numbers.argsort()
+    return pytree.tree_map(lambda x: x[order], whole)
