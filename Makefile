@@ -28,7 +28,7 @@ test: $(VENV)/.extra-test
 	OMP_NUM_THREADS=1 $(PY) -m pytest -q -n 2 --dist loadfile
 
 # Needs nvcc, the network, and Debian's qemu-user, g++-aarch64-linux-gnu and libsimde-dev.
-test-slow: $(VENV)/.extra-test
+test-slow: $(VENV)/.extra-test-slow
 	ZOGX_CUDA=1 $(BUILD) . --no-deps
 	$(PY) -m pytest -q -m 'slow or download'
 

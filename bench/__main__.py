@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import platform
 import re
 import sys
@@ -18,12 +19,13 @@ from bench import (
     llama,
     members,
     report,
+    rollouts,
     updates,
     zero_order,
 )
 from zogx._kernels import native
 
-SUBJECTS = (kernels, updates, zero_order, evolution, members, language, llama)
+SUBJECTS = (kernels, updates, zero_order, evolution, rollouts, members, language, llama)
 
 
 def hardware(device: torch.device) -> str:
@@ -47,6 +49,7 @@ def main() -> None:
     parser.add_argument("--weigh", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
 
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU
     torch.set_num_threads(args.threads)
     scale = args.scale or (1 / 64 if args.quick else 1)
     config = harness.Config(args.device, scale, rounds=3 if args.quick else 9)

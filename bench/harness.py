@@ -110,10 +110,12 @@ def _start(case: Case, name: str, config: Config, entry: dict[str, Any]) -> tupl
     if case.shared:
         case.shared.get(config)
     others = _allocated(config) - (case.shared.gpu_bytes if case.shared else 0)
+    start = time.perf_counter()
     run = case.contenders[name](config)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     run()  # compiles, and touches its memory
+    entry["first"] = time.perf_counter() - start
     seconds = _clock(run, 1, config.device)
     if on_gpu and case.weigh:
         entry["bytes"] = torch.cuda.max_memory_allocated() - others
@@ -142,12 +144,29 @@ def problem(entry: dict[str, Any]) -> str:
     return next((f"{kind}: {entry[kind]}" for kind in ("missing", "failed") if kind in entry), "")
 
 
+@contextlib.contextmanager
+def _on_threads(count: int, pinned: bool) -> Iterator[None]:
+    """JAX has no setting for its threads, so a case on one thread keeps them all to one core."""
+
+    def allow(cores: set[int]) -> None:
+        for thread in os.listdir("/proc/self/task") if pinned else ():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), cores)
+
+    threads, cores = torch.get_num_threads(), os.sched_getaffinity(0)
+    torch.set_num_threads(count)
+    allow({max(cores)})
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        allow(cores)
+
+
 def measure(case: Case, config: Config) -> dict[str, Any]:
     results: dict[str, dict[str, Any]] = {name: {} for name in case.contenders}
-    threads = torch.get_num_threads()
-    torch.set_num_threads(case.threads or threads)
-    times = _time(case, config, results)
-    torch.set_num_threads(threads)
+    with _on_threads(case.threads or torch.get_num_threads(), pinned=case.threads == 1):
+        times = _time(case, config, results)
 
     # Another process would have to build again what is shared.
     weighs_apart = config.device.type == "cpu" and sys.platform == "linux" and not case.shared
@@ -170,7 +189,12 @@ def free_memory() -> None:
 
 def _weigh_apart(case: Case, name: str, config: Config) -> int:
     command = [sys.executable, "-m", "bench", "--weigh", case.name, name]
-    command += ["--scale", str(config.scale), "--threads", str(torch.get_num_threads())]
+    command += [
+        "--scale",
+        str(config.scale),
+        "--threads",
+        str(case.threads or torch.get_num_threads()),
+    ]
     # With a fixed threshold, glibc gives large blocks back when they are freed.
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "131072"}
     return int(subprocess.check_output(command, env=environment, text=True).split()[-1])

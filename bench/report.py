@@ -41,6 +41,8 @@ def table(result: dict[str, Any]) -> str:
             )
         if target := entry.get("target"):
             notes.append(f"target {target:.3g}x {'met' if ratio['median'] >= target else 'MISSED'}")
+        if entry["first"] > 1 + 10 * seconds["median"]:
+            notes.append(f"set-up and first run {entry['first']:.1f} s")
         if "bytes" in entry:
             notes.append(f"peak {entry['bytes'] / 1e6:.1f} MB")
         timing = f"{_duration(seconds['median']):>9} +-{spread:<4.0%}"

@@ -19,7 +19,7 @@ from zogx.optim import Optimizer, Population
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 MARKS = {"tutorial-language.md": pytest.mark.download}
-MODULES = [zogx, zogx.diff, zogx.hook, zogx.nn, zogx.optim]
+MODULES = [zogx, zogx.control, zogx.diff, zogx.hook, zogx.nn, zogx.optim]
 
 
 def public():
@@ -76,5 +76,5 @@ def test_no_other_name_is_public():
         names = {name for name in vars(module) if name[0] != "_"} - {"integrations"}
         assert names == set(module.__all__)
     files = {info.name for info in pkgutil.iter_modules(zogx.__path__) if info.name[0] != "_"}
-    assert files - {"libzogx_cuda"} == {"diff", "hook", "integrations", "nn", "optim"}
+    assert files - {"libzogx_cuda"} == {"control", "diff", "hook", "integrations", "nn", "optim"}
     assert (ROOT / "zogx/py.typed").exists()

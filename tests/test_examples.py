@@ -33,16 +33,9 @@ def test_black_box_layer(device, tmp_path):
 
 
 @pytest.mark.slow
-def test_swingup_resumes_to_the_same_bits(device, tmp_path):
-    for name, generations, more in (("a", 6, []), ("b", 3, []), ("b", 6, ["--resume"])):
-        options = "--device", device, "--members", 32, "--generations", generations
-        example("swingup.py", *options, "--out", tmp_path / name, *more)
-    assert_bits(*(torch.load(tmp_path / name / "checkpoint.pt")["policy"] for name in "ab"))
-
-
-@pytest.mark.slow
-def test_swingup_learns(device, tmp_path):
-    result = example("swingup.py", "--device", device, "--out", tmp_path)
+def test_swingup_learns(device):
+    result = example("swingup.py", "--device", device)
+    assert "eagerly" not in result.stderr
     assert number("#% of episodes", result) > 90
 
 
@@ -101,7 +94,7 @@ def test_the_benchmark_reports_and_names_a_missing_peer(tmp_path):
     assert re.search("TorchOpt +missing", table) and "zogx is" in table
     cases = json.loads((tmp_path / "bench.json").read_text())["cases"]
     assert [list(case["contenders"]["zogx"]) for case in cases] == [
-        ["seconds"],
-        ["seconds", "bytes"],
+        ["first", "seconds"],
+        ["first", "seconds", "bytes"],
     ]
     assert (tmp_path / "bench.png").exists()

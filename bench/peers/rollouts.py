@@ -26,7 +26,9 @@ def _returns_of(job: Job) -> tuple[Any, Callable[..., Any]]:
     start, step = job.simulator(jnp)
     sizes = list(zip(job.widths, job.widths[1:]))
     keys = jax.random.split(jax.random.key(1), len(sizes))
-    first = [(jax.random.normal(k, s) / (3 * s[0]) ** 0.5, jnp.zeros(s[1])) for k, s in zip(keys, sizes)]
+    first = [
+        (jax.random.normal(k, s) / (3 * s[0]) ** 0.5, jnp.zeros(s[1])) for k, s in zip(keys, sizes)
+    ]
 
     def of_member(layers: Any, draws: Any) -> Any:
         def tick(carry: Any, _: None) -> Any:

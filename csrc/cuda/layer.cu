@@ -8,7 +8,8 @@ constexpr int kLayerThreads = 256;
 constexpr int kSharing = 8;  // threads for one output, where its weights are contiguous
 
 template <int kThreadsEach>
-__global__ void __launch_bounds__(kLayerThreads) layer_kernel(const __grid_constant__ LayerJob job) {
+__global__ void __launch_bounds__(kLayerThreads)
+    layer_kernel(const __grid_constant__ LayerJob job) {
   const uint32_t thread = blockIdx.x * kLayerThreads + threadIdx.x;
   const uint32_t index = thread / kThreadsEach, part = thread % kThreadsEach;
   const bool exists = index < job.members * job.rows * job.outputs;

@@ -18,7 +18,8 @@ Operand checked(const Tensor& tensor, Name name) {
 }
 
 // The operand as one of this shape. If it `repeats`, it may have axes of length 1 instead.
-Stacked stacked(const Operand& operand, int32_t device, std::array<int64_t, 3> shape, bool repeats) {
+Stacked stacked(const Operand& operand, int32_t device, std::array<int64_t, 3> shape,
+                bool repeats) {
   if (operand.device != device) refuse(operand.name, " is not on the device of x; move it there");
   int64_t strides[3];
   for (int axis = 0; axis < 3; ++axis) {
@@ -55,7 +56,8 @@ Tensor layers(Tensor x, Tensors weights, std::vector<MaybeTensor> biases, Intege
     LayerJob job{members, rows, inputs, outputs, in, {}, {}, nullptr, Activation(activations[i])};
     job.weight = stacked(weight, device, {members, inputs, outputs}, false);
     if (biases[i]) {
-      job.bias = stacked(checked(*biases[i], {"biases", i}), device, {members, rows, outputs}, true);
+      job.bias =
+          stacked(checked(*biases[i], {"biases", i}), device, {members, rows, outputs}, true);
     }
     results.push_back(torch::stable::new_empty(x, {members, rows, outputs}));
     if (members * rows * outputs > 0) {

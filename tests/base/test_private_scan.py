@@ -94,7 +94,7 @@ def test_no_other_module_uses_a_private_name():
     found = [
         f"{path.relative_to(PACKAGE.parent)}:{line}: {name}"
         for path in sorted(PACKAGE.rglob("*.py"))
-        if path != SOURCE
+        if path not in (SOURCE, PACKAGE / "_control/exported.py")  # which runs without zogx
         for line, name in private_uses(path.read_text())
     ]
     assert not found, "move these to zogx/_base/torch_private.py:\n" + "\n".join(found)

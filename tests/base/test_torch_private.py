@@ -5,6 +5,7 @@ If a test here fails under a new torch, mend the name that it tests in zogx/_bas
 
 import ast
 import contextlib
+import functools
 import sys
 from pathlib import Path
 
@@ -410,6 +411,18 @@ def _():
             layer.other(torch.ones(2))
         layer.other(torch.ones(2))
         assert seen[:2] == [True, False] and len(seen) == 3
+
+
+@relies("inductor_pass", "Inductor runs such a pass on the graph of torch's operators")
+@relies("compile_with_inductor", "it compiles a traced graph, with the options given")
+def _():
+    seen = []
+    own = private.inductor_pass(lambda graph: seen.extend(n.target for n in graph.nodes), [SOURCE])
+    options = {"post_grad_custom_post_pass": own, "force_disable_caches": True}
+    backend = functools.partial(private.compile_with_inductor, options=options)
+    x = torch.ones(1, 2, 2)
+    assert torch.compile(lambda x: torch.bmm(x, x), backend=backend)(x).sum() == 8
+    assert aten.bmm.default in seen and own.uuid()
 
 
 def defined_names():

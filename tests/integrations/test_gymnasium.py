@@ -127,7 +127,8 @@ def test_evaluation_has_the_true_rewards_new_starts_and_no_effect():
     assert [len(episode["actions"]) for episode in played] == [2, 3, 3, 3]
     assert mean == pytest.approx(sum(1 + x for episode in played for x in episode["actions"]) / 4)
     assert min(e["seed"] for e in played) > max(e["seed"] for e in history[:-4])
-    assert torch.equal(before["sums"], rollouts.state_dict()["sums"])
+    assert max(episode["seed"] for episode in played) < 2**32
+    torch.testing.assert_close(rollouts.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -178,6 +179,7 @@ class Choosing(gym.Env):
         (gym.spaces.MultiDiscrete([2, 3]), [0.0, 1.0, 0.0, 1.0, 5.0], 21),
         (gym.spaces.MultiBinary(3), [-1.0, 2.0, 0.1], 110),
         (gym.spaces.Box(-1, 2, (2,)), [-5.0, 5.0], 19),
+        (gym.spaces.Box(-3, 3, (4,), np.int64), [2.9, 0.9, -0.9, 7.0], 3 + 10 - 100 + 3000),
     ],
 )
 def test_outputs_become_actions(space, outputs, reward):
@@ -219,3 +221,28 @@ def test_an_optimizer_is_no_population():
     policy = nn.Linear(4, 2)
     with pytest.raises(TypeError, match=r"pass optimizer.ask\(\)"):
         Rollouts("CartPole-v1", policy)(zogx.optim.SNES(policy.parameters(), sigma=1))
+
+
+def test_an_episode_with_no_limit_is_not_cut():
+    class Long(Countdown):
+        def reset(self, **keywords):
+            super().reset(**keywords)
+            self.left = 1500
+            return self.observation(), {}
+
+    nn.init.zeros_((policy := nn.Linear(2, 1, bias=False)).weight)
+    assert Rollouts(lambda: Long([]), policy).evaluate(1) == 1500
+
+
+def test_training_never_uses_a_held_out_seed():
+    rollouts, optimizer, history = make(nn.Linear(2, 1))
+    (population := optimizer.ask()).seed = 2**32 - 2
+    rollouts(population)
+    assert max(episode["seed"] for episode in history) < 2**32 - 2**20
+
+
+def test_compile_says_that_environments_cannot_be_compiled():
+    rollouts, optimizer, _ = make(nn.Linear(2, 1), compile=True)
+    with pytest.warns(RuntimeWarning, match="cannot be traced"):
+        first = rollouts(optimizer.ask())
+    assert first.shape == rollouts(optimizer.ask()).shape

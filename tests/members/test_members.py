@@ -152,7 +152,9 @@ def test_torchs_layers(device, name, rank, precision):
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell, nn.RNNCell])
 @pytest.mark.parametrize("rank", [None, 1])
-def test_a_recurrent_policy_over_many_steps(device, kind, rank, precision):
+def test_a_recurrent_policy_over_many_steps(device, kind, rank, precision, monkeypatch):
+    # Under autocast, torch sends an LSTM to oneDNN even where the processor lacks its bf16 kernel.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     model = nn.ModuleList([kind(3, 8), nn.Linear(8, 3)]).to(device, precision[0])
 
     def rollout(observation):

@@ -143,6 +143,37 @@ class Job:
         return x, [*map(self.buffer, before, after), NULL, NULL][:2]
 
 
+class LayerJob:
+    """Its numbers are sixteenths, whose sums are exact in any order."""
+
+    rule, samples, buffer = None, 0, Job.buffer
+
+    def __init__(self, rows, inputs, outputs, transposed, activation):
+        self.name, self.before, self.after = f"layer {rows, inputs, outputs, transposed}", [], []
+        random, members = np.random.default_rng(inputs), 3
+        shapes = (
+            (rows, inputs),
+            (outputs, inputs) if transposed else (inputs, outputs),
+            (1, outputs),
+        )
+        x, weight, bias = (np.float32(random.integers(-9, 10, (members, *s)) / 16) for s in shapes)
+        fields = [
+            (*self.buffer(x), rows * inputs, inputs, 1),
+            (
+                *self.buffer(weight),
+                inputs * outputs,
+                *((1, inputs) if transposed else (outputs, 1)),
+            ),
+            (*self.buffer(bias), outputs, 0, 1) if activation else (*NULL, 0, 0, 0),
+        ]
+        out = x @ (weight.swapaxes(1, 2) if transposed else weight) + (bias if activation else 0)
+        out = [out, reference.rational_tanh(out), np.maximum(out, 0)][activation]
+        fields.append(self.buffer(np.ones_like(out), out))
+        memory = b"".join(pack(buffer.nbytes) + buffer.tobytes() for buffer in self.before)
+        job = pack(2, members, rows, inputs, outputs, *fields, activation)
+        self.message = pack(len(self.before)) + memory + job
+
+
 def flat(count, shift=0, offset=0):
     return (count,), (1,), shift, offset
 
@@ -195,4 +226,5 @@ def all_jobs():
     # More blocks of samples than a CUDA block has threads, and then more groups than a GPU has.
     jobs.append(Job("float32", "normal", [flat(20)], rule="add", samples=20_000))
     jobs.append(Job("float32", "rademacher", [flat(2**21 + 5)], rule="add", samples=34))
-    return jobs
+    shapes = itertools.product((1, 6), (1, 5, 37), (1, 19, 150), (False, True))
+    return jobs + [LayerJob(*shape, activation) for shape in shapes for activation in range(3)]

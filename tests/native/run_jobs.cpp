@@ -58,6 +58,20 @@ SumsJob next_sums_job() {
   return job;
 }
 
+Stacked next_stacked() { return {next_pointer<float>(), next(), next(), next()}; }
+
+LayerJob next_layer_job() {
+  return {next(),
+          next(),
+          next(),
+          next(),
+          next_stacked(),
+          next_stacked(),
+          next_stacked(),
+          next_pointer<float>(),
+          Activation(next())};
+}
+
 void* cuda_library;
 
 template <class Function>
@@ -75,12 +89,16 @@ const char* launch(const SumsJob& job, const Batch& batch) {
   return find<decltype(zogx_cuda_sums)>("zogx_cuda_sums")(job, batch, 0, nullptr);
 }
 
-template <class Job>
-const char* run_cuda(const Job& job, const Batch& batch) {
+const char* launch(const LayerJob& job) {
+  return find<decltype(zogx_cuda_layer)>("zogx_cuda_layer")(job, 0, nullptr);
+}
+
+template <class... Work>
+const char* run_cuda(const Work&... work) {
   find<void()>("ptx_clear_buffers")();
   const auto add_buffer = find<void(const void*, size_t)>("ptx_add_buffer");
   for (const auto& buffer : buffers) add_buffer(buffer.data(), buffer.size());
-  return launch(job, batch);
+  return launch(work...);
 }
 
 template <class Job>
@@ -110,6 +128,13 @@ const char* run(const Job& job, bool on_cuda) {
   return on_cuda ? run_cuda(job, batch) : run_cpu(job, batch);
 }
 
+const char* run(const LayerJob& job, bool on_cuda) {
+  if (on_cuda) return run_cuda(job);
+  cpu::layers({job}, 1, job.members);
+  cpu::layers({job}, 0, 1);
+  return nullptr;
+}
+
 }  // namespace
 
 int main(int, char** argv) {
@@ -127,7 +152,10 @@ int main(int, char** argv) {
       buffer = std::vector<char>(next());
       if (fread(buffer.data(), 1, buffer.size(), stdin) != buffer.size()) abort();
     }
-    const char* problem = next() ? run(next_sums_job(), on_cuda) : run(next_points_job(), on_cuda);
+    const int64_t kind = next();
+    const char* problem = kind == 0   ? run(next_points_job(), on_cuda)
+                          : kind == 1 ? run(next_sums_job(), on_cuda)
+                                      : run(next_layer_job(), on_cuda);
     if (problem) {
       fprintf(stderr, "job %lld: %s\n", static_cast<long long>(number), problem);
       return 1;

@@ -113,5 +113,9 @@ def refusing_leftover_state(actor: Actor, inputs: Any) -> Iterator[None]:
 
     expected = first_action()
     check()
-    yield
+    try:
+        yield
+    except UnsuitedError:  # which such state would explain
+        check()
+        raise
     check()

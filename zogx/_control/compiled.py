@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-
 from zogx._base.torch_private import pytree
 from zogx._control.actor import Actor
 from zogx._control.episodes import Batch, Episodes
@@ -22,6 +21,8 @@ from zogx._kernels import layers
 from zogx._members import batched, sequences
 from zogx._members.population import Population
 
+_UNSTEADY = "a tensor of the state changes its shape or dtype in a step"
+
 
 class NotCompilableError(Exception):
     """Says why."""
@@ -29,6 +30,8 @@ class NotCompilableError(Exception):
 
 def reason(error: BaseException) -> str:
     """Ours, if the compiler has wrapped it, or else the start of the compiler's own message."""
+    if _UNSTEADY in str(error):  # of an error in traced code, only the text is left
+        return _UNSTEADY
     cause: BaseException | None = error
     while cause and not isinstance(cause, NotCompilableError):
         cause = cause.__cause__ or cause.__context__
@@ -40,7 +43,7 @@ class _SpeltOutCells(TorchFunctionMode):
     """vmap has no rule for torch's recurrent cells, but has one for their linear layers."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell):
+        if func in sequences.CELLS:
             return sequences.cell(F, func, *args)
         return func(*args, **(kwargs or {}))
 
@@ -60,7 +63,9 @@ class Compiled:
         if why := episodes.loop.simulator.why_eager:
             raise NotCompilableError(why)
         if self._actor.has_reset:
-            raise NotCompilableError("the policy keeps its state to itself; return (outputs, state)")
+            raise NotCompilableError(
+                "the policy keeps its state to itself; return (outputs, state)"
+            )
         names = {param: name for name, param in policy.named_parameters() if param.requires_grad}
         size = len(members) * sum(param.nbytes for param in names)
         if size > batched.KEPT_BYTES[episodes.loop.device.type]:
@@ -160,6 +165,6 @@ def _copy(kept: Any, new: Any) -> None:
                 return
         elif target is None and source is None:
             return
-        raise NotCompilableError("a tensor of the state changes its shape or dtype in a step")
+        raise NotCompilableError(_UNSTEADY)
 
     pytree.tree_map(copy, kept, new)

@@ -68,7 +68,9 @@ def _fuse(product: fx.Node) -> None:
     weights, biases, activations = [product.args[1]], [bias], [activation]
     if x.target is layers.apply and _only_user(x):
         x, *earlier = x.args
-        weights, biases, activations = ([*a, *b] for a, b in zip(earlier, (weights, biases, activations)))
+        weights, biases, activations = (
+            [*a, *b] for a, b in zip(earlier, (weights, biases, activations))
+        )
     with product.graph.inserting_before(last):
         fused = product.graph.call_function(layers.apply, (x, weights, biases, activations))
     fused.meta["val"] = _value(last)

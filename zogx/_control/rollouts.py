@@ -106,6 +106,8 @@ class Rollouts:
                 "this optimizer minimises, so it would train the worst policy; give it"
                 " maximize=True"
             )
+        if len(population) == 1 and not population.local:  # its owner would see no other rank
+            raise ValueError("ranks cannot share out one member; raise num_samples")
         with self._inference():
             own = self._generation(population)
         self._learn(own, population)
@@ -169,7 +171,9 @@ class Rollouts:
         def play(way: Callable[[Population, Episodes], Outcome], *parts: range) -> Outcome:
             plan = self._episodes, self._shared_starts, self._simulator.capacity
             batches = (t for part in parts for t in turns.of_members(population, part, *plan))
-            return turns.joined([self._play(t, functools.partial(way, population)) for t in batches])
+            return turns.joined(
+                [self._play(t, functools.partial(way, population)) for t in batches]
+            )
 
         why_eager = None
         if self._compiled:
@@ -177,13 +181,13 @@ class Rollouts:
                 return play(self._compiled.play, local)
             except Exception as error:  # of many kinds. If it is the user's, it now comes again.
                 why_eager = compiled.reason(error)
-        outcome = None
-        if not self._members.problem:
-            try:
+        outcome, was_suited = None, not self._members.problem
+        if was_suited:
+            with contextlib.suppress(actor.UnsuitedError):
                 outcome = play(self._together, local)
-            except actor.UnsuitedError:
-                _warn(f"the members play one at a time, which is slower: {self._members.problem}")
         outcome = outcome or play(_alone, *(range(i, i + 1) for i in local))
+        if was_suited and self._members.problem:
+            _warn(f"the members play one at a time, which is slower: {self._members.problem}")
         if why_eager:
             self._compiled = None
             _warn(f"compile=True is ignored, and the episodes run eagerly: {why_eager}")

@@ -37,7 +37,11 @@ class Population:
     """
 
     def __init__(
-        self, draw: Draw, options: Options, evaluator: Evaluator, on_error: Callable[[Exception], None]
+        self,
+        draw: Draw,
+        options: Options,
+        evaluator: Evaluator,
+        on_error: Callable[[Exception], None],
     ) -> None:
         self.seed = draw.directions.seed
         self.local = draw.local

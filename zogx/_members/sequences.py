@@ -33,16 +33,17 @@ _STEPS: dict[str, Callable[[Tensor, Tensor, State], State]] = {
     "rnn_tanh": lambda from_input, from_state, _: [(from_input + from_state).tanh()],
     "rnn_relu": lambda from_input, from_state, _: [(from_input + from_state).relu()],
 }
+CELLS = {getattr(torch, f"{name}_cell"): step for name, step in _STEPS.items()}
 
 
 def cell(
-    rows: Rows, func: Any, x: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
+    rows: Any, func: Any, x: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
 ) -> Any:
+    """`rows` is anything with a `linear`, torch.nn.functional included."""
     if first_of(Weight, (x, hx)):
         return None
     state = [hx] if isinstance(hx, Tensor) else list(hx)
-    step = _STEPS[func.__name__.removesuffix("_cell")]
-    state = step(rows.linear(x, w_ih, b_ih), rows.linear(state[0], w_hh, b_hh), state)
+    state = CELLS[func](rows.linear(x, w_ih, b_ih), rows.linear(state[0], w_hh, b_hh), state)
     return state[0] if isinstance(hx, Tensor) else tuple(state)
 
 

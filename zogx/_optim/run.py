@@ -112,7 +112,9 @@ class Run:
                 with self._failing_together():
                     draw = self.evaluator.draw or self._draw(param_groups, state)
                 self.evaluator.draw = draw
-                self._population = Population(draw, self._options, self.evaluator, self._member_failed)
+                self._population = Population(
+                    draw, self._options, self.evaluator, self._member_failed
+                )
             return self._population
 
     @property

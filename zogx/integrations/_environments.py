@@ -123,7 +123,9 @@ class VectorEnvironment(_Environments):
         return self.codec.tensors(batch)
 
     def step(self, state: None, outputs: Any) -> tuple[None, Any, Tensor, Tensor]:  # type: ignore[override]
-        actions = each(self._for_all_rows, self.codec.actions, self.codec.to_actions(outputs, self._count))
+        actions = each(
+            self._for_all_rows, self.codec.actions, self.codec.to_actions(outputs, self._count)
+        )
         observation, reward, terminated, truncated, _ = self._env.step(actions)
         done = terminated | truncated
         if self._needs_resets and done.any():

@@ -56,7 +56,9 @@ def as_array(tensor: Tensor, like: Any) -> Any:
     if isinstance(like, np.ndarray) or not hasattr(like, "__dlpack__"):
         return tensor.numpy(force=True)
     own = hasattr(like, "__array_namespace__")
-    library = like.__array_namespace__() if own else sys.modules[type(like).__module__.split(".")[0]]
+    library = (
+        like.__array_namespace__() if own else sys.modules[type(like).__module__.split(".")[0]]
+    )
     return library.from_dlpack(tensor.to(as_tensor(like).device).contiguous())
 
 

@@ -73,7 +73,11 @@ def _simulator(env: Any, max_steps: Any, flatten: bool) -> control.Simulator:
     if isinstance(env, gymnasium.vector.VectorEnv):
         return VectorEnvironment(env, None, flatten)
     if isinstance(env, str):  # a limit that is given replaces its own; the base class checks it
-        limit = int(max_steps) if isinstance(max_steps, numbers.Integral) and int(max_steps) > 0 else None
+        limit = (
+            int(max_steps)
+            if isinstance(max_steps, numbers.Integral) and int(max_steps) > 0
+            else None
+        )
         env = functools.partial(gymnasium.make, env, max_episode_steps=limit)
     if not callable(env):
         raise TypeError(

@@ -82,7 +82,9 @@ def set_aside(folder: Path) -> None:
     def numbered(path: Path, number: int) -> Path:
         return path.with_stem(f"{path.stem}-{number}")
 
-    taken = (any(numbered(folder / name, n).exists() for name in _FILES) for n in itertools.count(1))
+    taken = (
+        any(numbered(folder / name, n).exists() for name in _FILES) for n in itertools.count(1)
+    )
     number = next(n for n, is_taken in enumerate(taken, 1) if not is_taken)
     for path in present:
         try:

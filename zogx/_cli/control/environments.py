@@ -76,7 +76,9 @@ class Source:
             make = functools.partial(make, **limit)
             if settings.vectorize and self.first.spec.vector_entry_point:
                 rows = 2 * settings.pairs * settings.episodes
-                make = functools.partial(gymnasium.make_vec, self._name, rows, **self._keywords | limit)
+                make = functools.partial(
+                    gymnasium.make_vec, self._name, rows, **self._keywords | limit
+                )
         return adapter.Rollouts(make, policy, **keywords)
 
     def close(self) -> None:

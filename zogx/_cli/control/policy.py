@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,15 +47,37 @@ def policy_for(source: Source, settings: Settings, device: torch.device) -> nn.M
         x = mapped(_vector(observation, axes), to_inputs)
 
     torch.manual_seed(settings.seed)
-    widths = [inputs, *settings.hidden]
-    for before, after in itertools.pairwise(widths):
-        x = x @ parameter(torch.randn(before, after) / before**0.5)
-        x = (x + parameter(torch.zeros(1, after))).tanh()
-    x = x @ parameter(torch.zeros(widths[-1], outputs))
-    if settings.affine:
-        x = x + parameter(torch.zeros(outputs))
+    widths = [inputs, *settings.hidden, outputs]
+    x = (_layers if settings.affine else _layers_of_format_2)(x, widths, parameter)
     graph.output(mapped(x, to_actions).node)
     return fx.GraphModule(parts, graph, "Perceptron").to(device)
+
+
+def _layers(x: Any, widths: list[int], parameter: Callable[[Tensor], Any]) -> Any:
+    """With hidden layers, each layer has a trained gain, so that one σ suits very different tasks.
+
+    Swinging a pendulum up takes sharp features and saturated actions, and holding a set point takes
+    small ones. A gain is an exponential, and so gets from one to the other in a few steps.
+    """
+
+    def gain(first: float, inputs: int) -> Any:
+        return parameter(torch.zeros(1)).exp() * (first / inputs**0.5)
+
+    for depth, (inputs, outputs) in enumerate(itertools.pairwise(widths[:-1])):
+        scale = gain(4 if depth else 14, inputs)
+        x = (x * scale) @ parameter(0.2 * torch.randn(inputs, outputs))
+        x = (x + parameter(torch.zeros(outputs)) * scale).tanh()
+    x = x @ parameter(torch.zeros(widths[-2:]))
+    x = x * gain(4, widths[-2]) if len(widths) > 2 else x
+    return x + parameter(torch.zeros(widths[-1]))
+
+
+def _layers_of_format_2(x: Any, widths: list[int], parameter: Callable[[Tensor], Any]) -> Any:
+    """What the weights in a checkpoint of release 0.1 or 0.2 belong to."""
+    for inputs, outputs in itertools.pairwise(widths[:-1]):
+        x = x @ parameter(torch.randn(inputs, outputs) / inputs**0.5)
+        x = (x + parameter(torch.zeros(1, outputs))).tanh()
+    return x @ parameter(torch.zeros(widths[-2:]))
 
 
 def _vector(x: Any, axes: int) -> Any:
@@ -84,7 +107,9 @@ def _from_bounds(observations: Any, actions: Any) -> tuple[Affine, Affine]:
 
     def bounds(space: Any, skip: Any) -> tuple[Tensor, Tensor, Tensor]:
         sides = [
-            torch.tensor([part.low.ravel().tolist(), part.high.ravel().tolist()], dtype=torch.float64)
+            torch.tensor(
+                [part.low.ravel().tolist(), part.high.ravel().tolist()], dtype=torch.float64
+            )
             if isinstance(part, spaces.Box) and not skip(part)
             else torch.tensor([[-torch.inf], [torch.inf]]).expand(2, spaces.flatdim(part))
             for (part,) in _spaces.parts(space)
@@ -96,7 +121,10 @@ def _from_bounds(observations: Any, actions: Any) -> tuple[Affine, Affine]:
     to_inputs = (1 / (high - low)).where(bounded, 1), (low / (low - high)).where(bounded, 0)
     low, high, bounded = bounds(actions, lambda _: False)
     nearest_zero = torch.zeros_like(low).clamp(low, high)
-    to_actions = ((high - low) / 2).where(bounded, 1), ((high + low) / 2).where(bounded, nearest_zero)
+    to_actions = (
+        ((high - low) / 2).where(bounded, 1),
+        ((high + low) / 2).where(bounded, nearest_zero),
+    )
     return pytree.tree_map(Tensor.float, (to_inputs, to_actions))
 
 

@@ -23,7 +23,7 @@ class Settings:
     env_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
     max_steps: int | None = None
     algorithm: str = "ars"
-    hidden: list[int] = dataclasses.field(default_factory=lambda: [16])
+    hidden: list[int] = dataclasses.field(default_factory=lambda: [64])
     normalize: bool = True
     seed: int = 0
     steps: int = 1_000_000
@@ -35,7 +35,7 @@ class Settings:
     lr: float = 0.02
     halve_at: int = 500_000
     # These have no flag. They are stored, so that a run goes on as it began.
-    affine: bool = True  # the policy's last layer has a bias, and it is scaled to the spaces' bounds
+    affine: bool = True  # the policy has gains and a last bias, and is scaled to the spaces
     vectorize: bool = True  # an id's own vector environment is used, if it has one
     shared_starts: bool = True
 
@@ -62,7 +62,7 @@ class Settings:
 
 
 ALGORITHMS: dict[str, dict[str, Any]] = {
-    "ars": {},
+    "ars": {"pairs": 6, "lr": 0.008},
     "openes": {"lr": 0.01},
     "pgpe": {"lr": 0.05},
     "snes": {},
@@ -77,10 +77,11 @@ _ENVIRONMENTS: dict[str, dict[str, Any]] = {
     "Humanoid": {"hidden": [], "alive_bonus": 5.0},
 }
 _TUNED: dict[str, dict[str, Any]] = {
-    "CartPole": {"pairs": 16, "top": None, "sigma": 0.3, "lr": 0.1, "halve_at": 200_000},
+    "CartPole": {"top": None, "sigma": 0.3, "lr": 0.1, "halve_at": 200_000},
     "Swimmer": {"pairs": 4, "top": None, "sigma": 0.3, "lr": 0.12},
     "Hopper": {"pairs": 32, "top": 12, "sigma": 0.04, "lr": 0.004, "halve_at": 600_000},
 }
+_ARS_IF_LINEAR = {"pairs": 16, "lr": 0.02, "shared_starts": False}
 # A simulator's steps are a hundred times cheaper.
 _SIMULATORS = {"pairs": 128, "episodes": 4, "steps": 50_000_000, "halve_at": 25_000_000}
 _MAY_CHANGE = "steps", "lr", "halve_at"
@@ -104,7 +105,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--env-kwargs", metavar="JSON", help="keywords for the environment, as a JSON object")
     add("--max-steps", type=int, help="of an episode; by default the environment's own limit")
     add("--algorithm", choices=ALGORITHMS, help="ars by default")
-    add("--hidden", type=int, nargs="*", help="the hidden layers' widths: 16 by default, and none for linear")
+    add(
+        "--hidden",
+        type=int,
+        nargs="*",
+        help="the hidden layers' widths: 64 by default, and none for linear",
+    )
     add("--steps", type=int, help="of the environments, in all")
     add("--normalize", action=argparse.BooleanOptionalAction, help="standardise the observations")
     add("--episodes", type=int, help="for each member in a generation, or to --play")
@@ -151,15 +157,18 @@ def completed(given: dict[str, Any], is_simulator: bool, rows: int) -> Settings:
     algorithm = given.get("algorithm", "ars")
     kind = "" if file_and_name(given["env"]) else given["env"].split(":")[-1].rsplit("-v", 1)[0]
     preset = ALGORITHMS[algorithm] | _ENVIRONMENTS.get(kind, {})
-    preset |= _TUNED.get(kind, {}) if algorithm == "ars" else {}
+    if algorithm == "ars" and given.get("hidden", preset.get("hidden")) == []:
+        preset |= _ARS_IF_LINEAR | _TUNED.get(kind, {})
+    pairs = preset.get("pairs", Settings.pairs)
     if is_simulator:
         preset |= _SIMULATORS
-    elif (times := rows // (2 * Settings.pairs * max(given.get("episodes", 1), 1))) > 1:
-        preset |= {name: times * getattr(Settings, name) for name in ("pairs", "steps", "halve_at")}
-    if "pairs" in given:
+    elif (times := rows // (2 * pairs * max(given.get("episodes", 1), 1))) > 1:
+        preset["pairs"] = times * pairs
+        preset |= {name: times * getattr(Settings, name) for name in ("steps", "halve_at")}
+    if algorithm == "ars" and "pairs" not in given:
+        preset.setdefault("top", preset["pairs"] // 2)
+    elif algorithm == "ars":
         preset["top"] = None
-    elif algorithm == "ars" and kind not in _TUNED:
-        preset["top"] = preset.get("pairs", Settings.pairs) // 2
     settings = Settings(**preset | given)
     for name in ("steps", "halve_at", "pairs", "episodes", "max_steps", "lr", "hidden"):
         _check_positive(name, getattr(settings, name))

@@ -104,7 +104,9 @@ class Training:
         before, after = self._before, scores.reported(rollouts, self._settings.seed)
         assert before
         print(f"held-out return: {after}, {before.number(before.mean)} before")
-        print(f"policy: {self._out / checkpoints.POLICY}, the best, from step {rollouts.steps} of {steps}")
+        print(
+            f"policy: {self._out / checkpoints.POLICY}, the best, from step {rollouts.steps} of {steps}"
+        )
         if self._failed:
             print(f"{self._failed} member(s) met a value that is not finite, and ranked worst")
         metrics = {"before": before.metrics(), "after": after.metrics()}

@@ -1,0 +1,74 @@
+"""Environments as a user would write them for `zogx control`. The tests copy this file."""
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from zogx.control import Simulator
+
+
+class Const(gym.Env):
+    """The best action is `best`, and the best return 0."""
+
+    observation_space = gym.spaces.Box(-1, 1, (2,), np.float64)
+
+    def __init__(self, low=-1, high=1, best=0.5, fails=False):
+        self.action_space, self.best, self.fails = gym.spaces.Box(low, high, (1,)), best, fails
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        np.random.RandomState(seed)  # which takes 32 bits
+        self.left = 20
+        return self.np_random.uniform(-1, 1, 2), {}
+
+    def step(self, action):
+        self.left -= 1
+        observation = self.np_random.uniform(-1, 1, 2)
+        if self.fails and self.np_random.random() < self.fails:
+            observation[0] = np.nan
+        reward = -abs(action[0] - self.best) / (self.action_space.high - self.action_space.low)[0]
+        return observation, float(reward), not self.left, False, {}
+
+
+class Halves(gym.Env):
+    """Say which half of an image is bright."""
+
+    observation_space = gym.spaces.Box(0, 255, (2, 2, 3), np.uint8)
+    action_space = gym.spaces.Dict(side=gym.spaces.Discrete(2), unused=gym.spaces.Box(0, 1, (2,)))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = 20
+        return self.image(), {}
+
+    def image(self):
+        self.side, image = self.np_random.integers(2), np.zeros((2, 2, 3), np.uint8)
+        image[:, self.side] = 255
+        return image
+
+    def step(self, action):
+        reward, self.left = float(action["side"] == self.side), self.left - 1
+        return self.image(), reward, not self.left, False, {}
+
+
+def vector(count=4):
+    return gym.vector.SyncVectorEnv([Const] * count)
+
+
+def follow(width=2, read=lambda action: action):
+    def step(x, action):
+        reward = -(read(action) - x).square().sum(1)
+        return x, {"x": x, "index": x[:, 0].long()}, reward, reward > 0
+
+    return Simulator(lambda n: step(x := torch.rand(n, width), x)[:2], step, max_steps=3)
+
+
+def broken():
+    return 1 / 0
+
+
+instance, number = Const(), 3
+first_column = follow(1, lambda action: action[:, :1])
+any_width = follow(1, lambda action: action.sum(1, keepdim=True))
+if "Const-v0" not in gym.registry:
+    gym.register("Const-v0", Const)
