@@ -71,7 +71,7 @@ def on_vector_environment(name: str, mode: str, members: int, by_hand: bool) -> 
 
         env = gymnasium.make_vec(name, count := _members(members, config), mode)
         actions = gymnasium.spaces.flatdim(env.single_action_space)
-        (width,) = env.single_observation_space.shape
+        width = gymnasium.spaces.flatdim(env.single_observation_space)
         policy, optimizer = _learner((width, 32, actions), count, config.device)
         population, is_box = optimizer.ask(), hasattr(env.single_action_space, "low")
         if not by_hand:

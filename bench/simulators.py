@@ -1,7 +1,7 @@
 """Simulators written once for torch and for `jax.numpy`, so that both sides do the same arithmetic.
 
-Each returns (start, step). `start` turns normal draws of [number, row] into a state. No episode ends
-early, since zogx would then stop where a `lax.scan` goes on.
+Each returns (start, step). `start` turns normal draws of [number, row] into a state. No episode
+ends early, since zogx would then stop where a `lax.scan` goes on.
 """
 
 from __future__ import annotations

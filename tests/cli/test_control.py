@@ -233,7 +233,7 @@ def test_the_best_policy_is_kept_and_chosen_on_other_episodes(tmp_path, monkeypa
         return play(self, episodes, first)
 
     monkeypatch.setattr(Rollouts, "play", recording)
-    options = "CartPole-v1", "--seed", 1, "--lr", 0.5, "--pairs", 2, "--out", tmp_path
+    options = "CartPole-v1", "--max-steps", 100, "--out", tmp_path
     control(*options, "--steps", 10_000)
     good = saved(tmp_path)
     torch.save({**good, "policy": [-x for x in good["policy"]]}, tmp_path / "checkpoint.pt")
@@ -301,7 +301,7 @@ def test_a_bare_image_and_a_dict_of_actions_train(folder):
 
 
 def test_a_bad_observation_now_and_then_does_not_ruin_the_run(folder, capsys):
-    flags = "--env-kwargs", '{"fails": 0.002}', "--steps", 4000, "--out", "."
+    flags = "--env-kwargs", '{"fails": 0.02}', "--steps", 4000, "--out", "."
     assert control("myenvs.py:Const", *flags) == 0 and "ranked worst" in capsys.readouterr().out
     assert torch.load("policy.pt", weights_only=False)(torch.ones(1, 2)).isfinite().all()
 

@@ -43,7 +43,7 @@ def test_reset_gives_the_distinct_starts_from_the_steps_seed(shared, distinct):
 
 
 def test_held_out_episodes_use_the_policys_own_weights_and_change_nothing(device):
-    rollouts, optimizer, simulator = make(policy := perceptron().to(device), alive_bonus=5.0)
+    rollouts, _, simulator = make(policy := perceptron().to(device), alive_bonus=5.0)
     before, (returns, lengths) = rollouts.state_dict(), rollouts.play(4)
     first = simulator.firsts[-1]
     played = [common.one_episode(policy, {k: v[[i]] for k, v in first.items()}) for i in range(4)]
@@ -72,7 +72,9 @@ def test_a_resumed_run_has_the_bits_of_a_whole_one(device):
 RANKS = """
 import sys, torch, torch.distributed as dist, zogx
 from tests.control.common import Recording, perceptron
-group = dist.init_process_group("gloo") or dist.group.WORLD if dist.is_torchelastic_launched() else None
+if dist.is_torchelastic_launched():
+    dist.init_process_group("gloo")
+group = dist.group.WORLD
 found = []
 for pairs in (4, 1):  # one pair leaves a rank without any
     torch.manual_seed(0)
@@ -148,7 +150,7 @@ def test_only_real_numbers_that_are_no_image_are_normalised(device):
     assert policy.seen["x"].min() < 0
 
     exported, expected = rollouts.export(), policy(policy.seen)
-    state, observation = rollouts._simulator.start(None, torch.arange(20), slice(0, 20), device)
+    state, _ = rollouts._simulator.start(None, torch.arange(20), slice(0, 20), device)
     reordered = dict(reversed(observe(state.roll(2, 1)).items()))
     torch.testing.assert_close(exported.act(reordered), expected)
 
@@ -258,7 +260,7 @@ def test_a_long_episode_is_whole_and_an_endless_one_an_error():
 
     assert Rollouts(counting(1500), nn.Identity()).evaluate(1) == 1500
     assert Rollouts(counting(torch.inf), nn.Identity(), max_steps=37).evaluate(1) == 37
-    with pytest.raises(ValueError, match="10,000 steps.*max_steps"):
+    with pytest.raises(ValueError, match=r"10,000 steps.*max_steps"):
         Rollouts(counting(torch.inf), nn.Identity()).evaluate(1)
 
 

@@ -69,7 +69,7 @@ class UnsuitedError(Exception):
 
 
 class MembersCheck:
-    """Raises unless `members()` gives each member's own actions, for as many steps as were played."""
+    """Raises unless `members()` gives each member's own actions, for so many steps."""
 
     def __init__(self, actor: Actor) -> None:
         self._actor, self._steps = actor, 0

@@ -66,7 +66,9 @@ class Compiled:
             raise NotCompilableError(
                 "the policy keeps its state to itself; return (outputs, state)"
             )
-        names = {param: name for name, param in policy.named_parameters() if param.requires_grad}
+        names: dict[Tensor, str] = {
+            p: name for name, p in policy.named_parameters() if p.requires_grad
+        }
         size = len(members) * sum(param.nbytes for param in names)
         if size > batched.KEPT_BYTES[episodes.loop.device.type]:
             raise NotCompilableError(f"the members' own weights would take {size / 1e9:.1f} GB")

@@ -104,9 +104,11 @@ class Episodes:
         # Sampling in the policy and in the simulator's step must not repeat the starts' draws.
         seed = (~(self.turn.seed or 0) - int(numbers[0])) % (1 << 64)
         with random_state.forked(random_state.generators_for([self._actor.like()]), seed):
-            dtypes = torch.bool, torch.float64, torch.int32
-            zeros = (torch.zeros(len(numbers), dtype=d, device=self._device) for d in dtypes)
-            batch = Batch(*self._start, self._actor.begin(), *zeros, self._sums)  # type: ignore[call-arg]
+            ended, returns, lengths = (
+                torch.zeros(len(numbers), dtype=dtype, device=self._device)
+                for dtype in (torch.bool, torch.float64, torch.int32)
+            )
+            batch = Batch(*self._start, self._actor.begin(), ended, returns, lengths, self._sums)
             batch, steps = self._to_the_end(batch, advance or self._advance_eagerly)
         self.steps_with_memory = steps if batch.memory or self._actor.has_reset else 0
         finite = batch.returns.isfinite()

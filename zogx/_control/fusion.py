@@ -35,7 +35,7 @@ def rewrite(graph: fx.Graph) -> None:
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
     for product in graph.find_nodes(op="call_function", target=aten.bmm.default):
-        if layers.suits(*map(_value, product.args)):
+        if layers.suits(_value(product.args[0]), _value(product.args[1])):
             _fuse(product)
     graph.eliminate_dead_code()
 
@@ -65,6 +65,7 @@ def _fuse(product: fx.Node) -> None:
     if not _value(last).is_contiguous():  # later views count on its layout
         return
     x: Any = product.args[0]
+    earlier: Any
     weights, biases, activations = [product.args[1]], [bias], [activation]
     if x.target is layers.apply and _only_user(x):
         x, *earlier = x.args

@@ -137,7 +137,7 @@ class Rollouts:
         """Returns the mean return of :meth:`play`. The rewards are the environment's own."""
         return self.play(episodes)[0].mean().item()
 
-    def export(self) -> nn.Module:
+    def export(self) -> exported.Policy:
         """Returns a copy of the policy with its normaliser, whose pickle needs no zogx.
 
         Call it on a batch of observations for the policy's outputs. Its ``act(observation)`` takes

@@ -183,7 +183,7 @@ def elementwise(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:
     values = (*args, *kwargs.values()) if kwargs else args
     ndim = max([x.ndim for x in values if isinstance(x, Tensor)], default=0)
     if not ndim:
-        return derived(rows, func, *args, **kwargs)
+        return _of_weights_alone(rows, func, args, kwargs)
 
     def arranged(x: Any) -> Any:
         if not isinstance(x, RowsWeight):
@@ -198,6 +198,20 @@ def elementwise(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(result, Tensor):
         return result.flatten(0, 1)
     return tuple(x.flatten(0, 1) for x in result)
+
+
+def _of_weights_alone(rows: Rows, func: Any, args: Any, kwargs: Any) -> Any:
+    """An elementwise function works on the stacks as they are, which takes less time than vmap."""
+    weights = [x for x in args if isinstance(x, RowsWeight)]
+    is_plain = not kwargs and first_of(Tensor, args) is None and func is not torch.broadcast_tensors
+    if not is_plain or len({weight.base.dtype for weight in weights}) != 1:
+        return derived(rows, func, *args, **kwargs)
+    ndim = max(weight.base.ndim for weight in weights)
+
+    def stack(x: RowsWeight) -> Tensor:
+        return x.stacked()[(slice(None), *[None] * (ndim - x.base.ndim))]
+
+    return rows.weight_of(func(*replaced(RowsWeight, stack, args, {})[0])).stand_in()
 
 
 def in_place(rows: Rows, func: Any, input: Any, *args: Any, **kwargs: Any) -> Tensor | None:

@@ -59,7 +59,7 @@ class SingleEnvironments(_Environments):
     def _observation(self) -> Any:
         return self.codec.tensors(self.codec.stacked(self._rows))
 
-    def step(self, state: None, outputs: Any) -> tuple[None, Any, Tensor, Tensor]:  # type: ignore[override]
+    def step(self, state: None, outputs: Any) -> tuple[None, Any, Tensor, Tensor]:
         count, space = len(self._rows), self.codec.actions
         actions = self.codec.to_actions(outputs, count)
         actions = each(lambda _, action: action.numpy(force=True), space, actions)
@@ -122,7 +122,7 @@ class VectorEnvironment(_Environments):
             batch = each(lambda _, x: x[self._rows], self.codec.observations, batch)
         return self.codec.tensors(batch)
 
-    def step(self, state: None, outputs: Any) -> tuple[None, Any, Tensor, Tensor]:  # type: ignore[override]
+    def step(self, state: None, outputs: Any) -> tuple[None, Any, Tensor, Tensor]:
         actions = each(
             self._for_all_rows, self.codec.actions, self.codec.to_actions(outputs, self._count)
         )

@@ -117,7 +117,7 @@ class Codec:
 
     def _kept(self, space: Any, batch: Any) -> Tensor:
         if not isinstance(space, _ARRAYS):
-            return as_tensor(np.stack([spaces.flatten(space, row) for row in batch]))
+            return as_tensor(np.array([spaces.flatten(space, row) for row in batch]))
         tensor = as_tensor(batch)
         if isinstance(space, _CHOICES):
             return tensor.long()
@@ -185,7 +185,7 @@ class Codec:
     def _first_part(self, observation: Any) -> tuple[Any, bool]:
         """The observation's first array, and whether it is a batch."""
         space, array = parts(self.observations, observation)[0]
-        return array, isinstance(space, _ARRAYS) and np.ndim(array) > len(space.shape)
+        return array, isinstance(space, _ARRAYS) and np.ndim(array) > len(space.shape or ())
 
     def encode(self, observation: Any) -> Any:
         is_batch = self._first_part(observation)[1]

@@ -1,4 +1,4 @@
-"""The run's folder: its checkpoint, in this release's format and from earlier ones, and the rest."""
+"""The run's folder: its checkpoint in each format, and an earlier run's files."""
 
 from __future__ import annotations
 

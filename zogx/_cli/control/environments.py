@@ -72,7 +72,7 @@ class Source:
         if self.is_id:
             import gymnasium
 
-            limit = {"max_episode_steps": settings.max_steps} if settings.max_steps else {}
+            limit: Any = {"max_episode_steps": settings.max_steps} if settings.max_steps else {}
             make = functools.partial(make, **limit)
             if settings.vectorize and self.first.spec.vector_entry_point:
                 rows = 2 * settings.pairs * settings.episodes

@@ -83,7 +83,7 @@ _TUNED: dict[str, dict[str, Any]] = {
 }
 _ARS_IF_LINEAR = {"pairs": 16, "lr": 0.02, "shared_starts": False}
 # A simulator's steps are a hundred times cheaper.
-_SIMULATORS = {"pairs": 128, "episodes": 4, "steps": 50_000_000, "halve_at": 25_000_000}
+_SIMULATORS = {"pairs": 64, "steps": 25_000_000, "halve_at": 12_000_000}
 _MAY_CHANGE = "steps", "lr", "halve_at"
 _OF_PLAY = "episodes", "seed"  # with --play, these choose the episodes
 
@@ -161,7 +161,7 @@ def completed(given: dict[str, Any], is_simulator: bool, rows: int) -> Settings:
         preset |= _ARS_IF_LINEAR | _TUNED.get(kind, {})
     pairs = preset.get("pairs", Settings.pairs)
     if is_simulator:
-        preset |= _SIMULATORS
+        preset |= _SIMULATORS | ({"lr": 0.03} if algorithm == "ars" else {})
     elif (times := rows // (2 * pairs * max(given.get("episodes", 1), 1))) > 1:
         preset["pairs"] = times * pairs
         preset |= {name: times * getattr(Settings, name) for name in ("steps", "halve_at")}

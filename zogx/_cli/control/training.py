@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -34,9 +35,10 @@ class Training:
         self._settings, self._policy, self._rollouts, self._out = settings, policy, rollouts, out
         self._optimizer = settings.optimizer(policy.parameters(), group)
         self._leads, self._is_new = group is None or group.rank() == 0, not saved
-        self._curve, self._best = (saved["curve"], saved["best"]) if saved else ([], None)
+        self._curve: list[tuple[int, float]] = saved["curve"] if saved else []
+        self._best: dict[str, Any] | None = saved["best"] if saved else None
         self._before = saved and saved["before"] and scores.Score(*saved["before"])
-        self._failed = 0  # members
+        self._failed = self._failures_in_a_row = 0  # members, and whole generations
         if self._leads and not self._before:
             self._before = scores.reported(rollouts, settings.seed)
         if saved:
@@ -54,7 +56,8 @@ class Training:
         with tqdm(total=total, initial=done, unit_scale=True, disable=not self._leads) as progress:
             while rollouts.steps < total:
                 self._generation()
-                progress.set_postfix_str(f"mean return {self._curve[-1][1]:.1f}", refresh=False)
+                if self._curve:
+                    progress.set_postfix_str(f"mean return {self._curve[-1][1]:.1f}", refresh=False)
                 progress.update(min(rollouts.steps, total) - progress.n)
                 if self._leads and time.monotonic() > saved_at + _SECONDS_BETWEEN_CHECKPOINTS:
                     self._save()
@@ -70,14 +73,16 @@ class Training:
         steps, population = rollouts.steps, optimizer.ask()
         returns = rollouts(population)
         self._failed += int(returns.isnan().sum())
-        mean = optimizer.tell(returns)
-        if not mean.isfinite():
+        mean = optimizer.tell(returns).item()
+        if math.isfinite(mean):  # members that start alike may all fail at once
+            length = (rollouts.steps - steps) / (len(population) * settings.episodes)
+            self._curve.append((rollouts.steps, mean + settings.alive_bonus * length))
+        self._failures_in_a_row = 0 if math.isfinite(mean) else self._failures_in_a_row + 1
+        if self._failures_in_a_row == 20:
             raise UsageError(
-                "each member had a reward or an observation that is not finite; mend the"
-                " environment, or lower --sigma"
+                "for 20 generations, each member had a reward or an observation that is not finite;"
+                " mend the environment, or lower --sigma"
             )
-        length = (rollouts.steps - steps) / (len(population) * settings.episodes)
-        self._curve.append((rollouts.steps, mean.item() + settings.alive_bonus * length))
         if self._leads and scores.is_due(steps, rollouts.steps):
             self._best = scores.better(self._best, self._policy, rollouts)
 
@@ -104,9 +109,7 @@ class Training:
         before, after = self._before, scores.reported(rollouts, self._settings.seed)
         assert before
         print(f"held-out return: {after}, {before.number(before.mean)} before")
-        print(
-            f"policy: {self._out / checkpoints.POLICY}, the best, from step {rollouts.steps} of {steps}"
-        )
+        print(f"policy: {self._out / checkpoints.POLICY} (the best, from step {rollouts.steps})")
         if self._failed:
             print(f"{self._failed} member(s) met a value that is not finite, and ranked worst")
         metrics = {"before": before.metrics(), "after": after.metrics()}
