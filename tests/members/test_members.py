@@ -382,3 +382,14 @@ def test_a_first_state_may_be_written_to(device, expand):
     with population.members():
         expand(first, x).contiguous().zero_()
         assert_bits(expand(first, x), expected)
+
+
+def test_a_function_of_weights_follows_its_other_arguments_from_step_to_step(device):
+    model = nn.Linear(3, 3).to(device)
+
+    def steps(x):
+        for factor in (0.5, 0.5, -2.0):
+            x = x * (model.bias.exp() * factor) + model.bias * model.bias.exp()
+        return x
+
+    assert_as_member(population_of(model, None), steps, torch.randn(4, 3, device=device))

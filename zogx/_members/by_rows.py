@@ -133,6 +133,7 @@ class _Kept(RowsWeight):
         self._columns: Tensor | None = None
         self._laid_out: Tensor | None = None
         self._transposed: Weight | None = None
+        self.results: dict[Any, tuple[list[Any], Any]] = {}  # by function, with its other arguments
 
     def stacked(self) -> Tensor:
         return self._stacked
@@ -201,17 +202,14 @@ def elementwise(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _of_weights_alone(rows: Rows, func: Any, args: Any, kwargs: Any) -> Any:
-    """An elementwise function works on the stacks as they are, which takes less time than vmap."""
-    weights = [x for x in args if isinstance(x, RowsWeight)]
-    is_plain = not kwargs and first_of(Tensor, args) is None and func is not torch.broadcast_tensors
-    if not is_plain or len({weight.base.dtype for weight in weights}) != 1:
+    """A rollout asks for the same `log_std.exp()` at each step, so the last result is kept."""
+    weight, *others = args or [None]
+    is_plain = not kwargs and all(isinstance(x, (_Kept, float)) for x in others)
+    if not (isinstance(weight, _Kept) and is_plain):
         return derived(rows, func, *args, **kwargs)
-    ndim = max(weight.base.ndim for weight in weights)
-
-    def stack(x: RowsWeight) -> Tensor:
-        return x.stacked()[(slice(None), *[None] * (ndim - x.base.ndim))]
-
-    return rows.weight_of(func(*replaced(RowsWeight, stack, args, {})[0])).stand_in()
+    if func not in weight.results or weight.results[func][0] != others:
+        weight.results[func] = others, derived(rows, func, *args)
+    return weight.results[func][1]
 
 
 def in_place(rows: Rows, func: Any, input: Any, *args: Any, **kwargs: Any) -> Tensor | None:
