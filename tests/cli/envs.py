@@ -1,5 +1,7 @@
 """Environments as a user would write them for `zogx control`. The tests copy this file."""
 
+import collections
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -55,10 +57,13 @@ def vector(count=4):
     return gym.vector.SyncVectorEnv([Const] * count)
 
 
+Seen = collections.namedtuple("Seen", "x index")
+
+
 def follow(width=2, read=lambda action: action):
     def step(x, action):
         reward = -(read(action) - x).square().sum(1)
-        return x, {"x": x, "index": x[:, 0].long()}, reward, reward > 0
+        return x, Seen(x, x[:, 0].long()), reward, reward > 0
 
     return Simulator(lambda n: step(x := torch.rand(n, width), x)[:2], step, max_steps=3)
 
@@ -69,6 +74,7 @@ def broken():
 
 instance, number = Const(), 3
 first_column = follow(1, lambda action: action[:, :1])
+rounded = follow(2, lambda action: action.clamp(-1, 1).round())
 any_width = follow(1, lambda action: action.sum(1, keepdim=True))
 if "Const-v0" not in gym.registry:
     gym.register("Const-v0", Const)

@@ -313,7 +313,8 @@ def test_a_simulator_is_compiled_and_its_actions_width_is_found(folder, monkeypa
     monkeypatch.setattr(fusion, "compiled", lambda graph, _: graphs.append(graph) or graph.forward)
     assert control(f"myenvs.py:{name}", "--steps", 300_000, "--out", ".") == 0
     assert len(graphs) == 1 and metrics(folder)["after"]["return"] > -0.1
-    observation = {"index": torch.zeros(5, dtype=torch.long), "x": torch.rand(5, width)}
+    del sys.modules["users_myenvs"]  # the file needs none of its classes
+    observation = collections.namedtuple("Seen", "x index")(torch.rand(5, width), torch.zeros(5))
     assert torch.load("policy.pt", weights_only=False).act(observation).shape == (5, width)
 
 
@@ -335,3 +336,8 @@ def test_more_processes_than_gpus_is_an_error_with_both_counts(monkeypatch, caps
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     assert main(["control", "Swimmer-v5", "--device", "cuda"]) == 1
     assert "2 processes, and this machine has 1 GPU" in capsys.readouterr().err
+
+
+def test_the_width_of_an_action_that_is_rounded_is_found(folder):
+    assert control("myenvs.py:rounded", "--steps", 0, "--out", ".") == 0
+    assert saved(folder)["policy"][-1].shape == (2,)

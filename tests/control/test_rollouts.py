@@ -357,3 +357,44 @@ def test_swingup_keeps_its_energy_without_a_force():
         moving = 1.1 * speed**2 / 2 + 0.05 * speed * spin * cos + 0.1 * spin**2 / 6
         energies.append(moving + 0.05 * 9.81 * (cos + 1))
     assert np.mean(energies) == pytest.approx(0.05 * 9.81 * (np.cos(2) + 1), rel=0.03)
+
+
+def test_a_state_may_hold_slices_side_by_side_but_not_with_their_whole():
+    def holding(*parts):
+        def reset(count):
+            whole = torch.zeros(count, 4)
+            return [whole[:, part] for part in parts], whole
+
+        return Simulator(reset, lambda s, a: (s, a, a[:, 0], a[:, 0] == 0))
+
+    assert Rollouts(holding(slice(2), 2, 3), nn.Identity()).evaluate() == 0
+    with pytest.raises(ValueError, match="a view of it"):
+        Rollouts(holding(slice(None), slice(2, 4)), nn.Identity()).evaluate()
+
+
+def test_state_that_zero_weights_hid_is_refused_later():
+    rollouts, _, _ = make(policy := Leaky(3, 2))
+    zogx.set_flat_params(policy, torch.zeros(8))
+    rollouts.evaluate()
+    nn.init.ones_(policy.bias)
+    with pytest.raises(ValueError, match=r"Give it a reset\(\)"):
+        rollouts.evaluate()
+
+
+def test_a_simulator_that_reads_the_weights_gets_each_members_own():
+    policy = nn.Linear(3, 1)
+    simulator = constant(lambda x: x, lambda x, _: policy.weight.sum().expand(len(x)))
+    rollouts, optimizer, _ = make(policy, simulator)
+    with pytest.warns(RuntimeWarning, match="one at a time"):
+        returns = rollouts(population := optimizer.ask())
+    torch.testing.assert_close(returns.float(), 3 * population.stack()[0].sum((1, 2)))
+
+
+def test_a_named_pair_is_outputs_and_state():
+    pair = collections.namedtuple("Pair", "outputs state")
+
+    class Named(Recurrent):
+        def forward(self, x, state=None):
+            return pair(*super().forward(x, state))
+
+    assert_plays_as_by_hand(Named(), generations=1)

@@ -151,3 +151,11 @@ del sys.modules["gymnasium"]
 print([int(policy.act((total, 3, 0))) for total in range(22)])"""
     expected = [int(exported.act((total, 3, 0))) for total in range(22)]
     assert python("-c", code, cwd=tmp_path).stdout == f"{expected}\n"
+
+
+def test_an_export_takes_an_image_of_bytes():
+    policy = nn.Sequential(nn.Flatten(), nn.Linear(48, spaces.flatdim(ACTIONS)))
+    image = torch.as_tensor(IMAGE.sample())[None]
+    assert torch.equal(
+        Rollouts(lambda: Random(IMAGE), policy).export()(image), policy(image.float())
+    )

@@ -116,3 +116,8 @@ def test_envpool_learns_cartpole():
     for _ in range(25):
         optimizer.tell(rollouts(optimizer.ask()))
     assert rollouts.evaluate() > 90
+
+
+def test_its_own_limit_counts_and_not_the_registered_one():
+    env = gym.make_vec("Pendulum-v1", 2, max_episode_steps=300)
+    assert Rollouts(env, nn.Linear(3, 1)).play(2)[1].tolist() == [300, 300]

@@ -92,3 +92,16 @@ def test_members_uses_it_for_small_layers(device, monkeypatch, rows, calls):
     with population.member(3):
         torch.testing.assert_close(found[-rows:], model(x[-rows:]))
     assert len(seen) == calls
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_members_keeps_the_derivatives_of_its_inputs():
+    layer, x = nn.Linear(2, 1), torch.randn(4, 2, requires_grad=True)
+    population = zogx.optim.SGD(layer.parameters(), 0.1, sigma=0.1, num_samples=2).ask()
+    weights, dual = population.stack()[0][:, 0], torch.autograd.forward_ad
+    with population.members():
+        with torch.enable_grad():
+            torch.testing.assert_close(torch.autograd.grad(layer(x).sum(), x)[0], weights)
+        with dual.dual_level():
+            tangent = dual.unpack_dual(layer(dual.make_dual(x.detach(), torch.ones(4, 2)))).tangent
+    torch.testing.assert_close(tangent[:, 0], weights.sum(1))

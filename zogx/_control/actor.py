@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -43,7 +42,7 @@ class Actor(nn.Module):
 
     def split(self, output: Any) -> tuple[Any, tuple[Any, ...]]:
         """The policy's output, as the action and the memory."""
-        if not (type(output) is tuple and len(output) == 2):
+        if not (isinstance(output, tuple) and len(output) == 2):
             return output, ()
         if not self._takes_state:
             raise TypeError(
@@ -65,7 +64,7 @@ def _shifted(inputs: Any, by: Callable[[Tensor], Any]) -> Any:
 
 
 class UnsuitedError(Exception):
-    """The policy cannot run under `members()`."""
+    """Says why the episodes cannot be played under `members()`."""
 
 
 class MembersCheck:
@@ -73,7 +72,6 @@ class MembersCheck:
 
     def __init__(self, actor: Actor) -> None:
         self._actor, self._steps = actor, 0
-        self.problem: str | None = None
 
     def __call__(self, population: Population, inputs: Any, steps: int) -> None:
         if steps <= self._steps:
@@ -87,14 +85,12 @@ class MembersCheck:
         try:
             population.verify(self._actor, (_shifted(rows, noise),), {"steps": steps})
         except RuntimeError as error:
-            self.problem = str(error)
-            raise UnsuitedError from None
+            raise UnsuitedError(str(error)) from None
         self._steps = steps
 
 
-@contextlib.contextmanager
-def refusing_leftover_state(actor: Actor, inputs: Any) -> Iterator[None]:
-    """Raises if the first action changes from one episode to the next, before or in the block."""
+def check_for_leftover_state(actor: Actor, inputs: Any) -> Callable[[], None]:
+    """Raises if the first action changes from one episode to the next. Returns the check again."""
 
     def first_action() -> list[Tensor]:
         with random_state.forked(random_state.generators_for([actor.like()]), 0):
@@ -108,14 +104,9 @@ def refusing_leftover_state(actor: Actor, inputs: Any) -> Iterator[None]:
             raise ValueError(
                 "the policy keeps state from one episode to the next: its first action on the same"
                 " observation has changed. Give it a reset() method that clears all of its state,"
-                " or return (outputs, state)."
+                " or return (outputs, state). If it samples, draw from torch's own generator."
             ) from error
 
     expected = first_action()
     check()
-    try:
-        yield
-    except UnsuitedError:  # which such state would explain
-        check()
-        raise
-    check()
+    return check

@@ -18,7 +18,6 @@ from zogx._control.turns import Outcome, Turn
 Act = Callable[[Any, tuple[Any, ...]], tuple[Any, tuple[Any, ...]]]
 Scalings = dict[int, tuple[Tensor, Tensor]]
 
-STEP_LIMIT = 10_000  # where nothing gives max_steps, so that an endless episode ends in an error
 TICKS_BETWEEN_LOOKS = 16  # at whether all rows have ended, for which a GPU has to be waited
 
 
@@ -91,7 +90,8 @@ class Episodes:
         normalizer: Normalizer,
         max_steps: int | None,
     ) -> None:
-        self.turn, self.loop, self.max_steps = turn, loop, max_steps
+        self.turn, self.loop, self._max_steps = turn, loop, max_steps
+        self._limit = max_steps or loop.simulator.step_limit
         self._start, self._actor, self._sums = start, actor, normalizer.empty_sums(start[1])
         self._shapes, self._device = normalizer.shapes, normalizer.steps.device
         self.scalings = normalizer.scalings()
@@ -117,20 +117,20 @@ class Episodes:
         return Outcome(numbers, batch.returns.where(finite, torch.nan), batch.lengths, batch.sums)
 
     def _to_the_end(self, batch: Batch, advance: Advance) -> tuple[Batch, int]:
-        limit, steps = self.max_steps or STEP_LIMIT, 0
+        limit, steps = self._limit, 0
         while steps < limit:
             batch, taken = advance(batch, limit - steps)
             steps += taken
-            if steps == self.max_steps or batch.ended.all():
+            if steps == self._max_steps or batch.ended.all():
                 return batch, steps
         raise ValueError(
-            f"an episode has not ended after {STEP_LIMIT:,} steps, and the environment has no limit"
-            " of its own; give max_steps (--max-steps to the command), at which to cut it"
+            f"an episode has not ended after {limit:,} steps, and may never do so;"
+            " give max_steps (--max-steps to the command), at which to cut it"
         )
 
     def _advance_eagerly(self, batch: Batch, most: int) -> tuple[Batch, int]:
         tick, act, is_over = self.loop.tick, self._actor.act, self.loop.simulator.is_over
-        is_first = most == (self.max_steps or STEP_LIMIT)
+        is_first = most == self._limit
         for taken in range(1, min(most, TICKS_BETWEEN_LOOKS) + 1):
             batch = tick(act, self.scalings, batch)
             if is_first and taken == 1:

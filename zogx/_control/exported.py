@@ -19,40 +19,44 @@ class Policy(nn.Module):
     def __init__(
         self,
         policy: nn.Module,
-        places: Any,
-        shapes: list[list[int]],
+        tensors: dict[str, tuple[list[int], bool]],
         scalings: dict[int, tuple[Tensor, Tensor]],
         needs_state: bool,
         codec: Any,
     ) -> None:
-        """`places` is an observation with each tensor replaced by its place in `shapes`."""
+        """`tensors` has each tensor of an observation by its path: a row's shape, and whether the
+        policy got it as floating point. `scalings` goes by the place in that."""
         super().__init__()
-        self.policy, self.places, self.shapes = policy, places, shapes
+        self.policy, self.tensors = policy, tensors
         for place, (shift, scale) in scalings.items():
-            self.register_buffer(f"shift_{place}", shift)
-            self.register_buffer(f"scale_{place}", scale)
+            self.register_buffer(f"shift{place or ''}", shift)
+            self.register_buffer(f"scale{place or ''}", scale)
         self.needs_state, self.state = needs_state, None
         self.pickled_codec = pickle.dumps(codec)  # so that only `act` needs its library
         self.codec: Any = None
 
     def forward(self, x: Any, state: Any = None) -> Any:
-        inputs = pytree.tree_map(self._normalized, self.places, x)
+        inputs = pytree.tree_map_with_path(self._normalized, x)
         if state is None and not self.needs_state:
             return self.policy(inputs)
         return self.policy(inputs, state)
 
-    def _normalized(self, place: int, x: Tensor) -> Tensor:
-        shape = self.shapes[place]
-        if list(x.shape[x.ndim - len(shape) :]) != shape:
+    def _normalized(self, path: Any, x: Tensor) -> Tensor:
+        name = pytree.keystr(path)
+        shape, is_floating = self.tensors.get(name, (None, False))
+        if shape is None or list(x.shape[x.ndim - len(shape) :]) != shape:
+            rows = " and ".join(
+                f"{own}{key and ' at '}{key}" for key, (own, _) in self.tensors.items()
+            )
             raise ValueError(
-                f"the policy was trained on rows of shape {shape}, and got a tensor of shape"
+                f"the policy was trained on rows of shape {rows}, and got x{name} of shape"
                 f" {list(x.shape)}; for an environment's own observation, call act(observation)"
             )
         like = next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
         x = x.to(like.device)
-        if hasattr(self, f"shift_{place}"):
-            x = (x - self.get_buffer(f"shift_{place}")) * self.get_buffer(f"scale_{place}")
-        return x.to(like.dtype) if x.is_floating_point() else x
+        if hasattr(self, f"shift{(place := list(self.tensors).index(name) or '')}"):
+            x = (x - self.get_buffer(f"shift{place}")) * self.get_buffer(f"scale{place}")
+        return x.to(like.dtype) if is_floating or x.is_floating_point() else x
 
     @torch.no_grad()
     def act(self, observation: Any) -> Any:
@@ -62,7 +66,7 @@ class Policy(nn.Module):
         """
         codec = self.codec = self.codec or pickle.loads(self.pickled_codec)
         outputs = self(codec.encode(observation) if codec else observation, self.state)
-        if type(outputs) is tuple and len(outputs) == 2:
+        if isinstance(outputs, tuple) and len(outputs) == 2:
             outputs, self.state = outputs
         return codec.decode(outputs, observation) if codec else outputs
 

@@ -39,6 +39,10 @@ class Normalizer:
     def __init__(self, observation: Any, mask_of: Callable[[Tensor], Tensor], is_on: bool) -> None:
         leaves, self.structure = pytree.tree_flatten(observation)
         self.shapes = [list(leaf.shape[1:]) for leaf in leaves]
+        paths = (pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(observation))
+        self.tensors = {
+            p: (list(x.shape[1:]), x.is_floating_point()) for p, x in zip(paths, leaves)
+        }
         self._dtypes = [torch.promote_types(leaf.dtype, torch.float32) for leaf in leaves]
         self._is_on, self._least_variance = is_on, 0.0
         self._count = torch.zeros((), dtype=torch.float64, device=leaves[0].device)

@@ -21,6 +21,7 @@ from zogx._control.episodes import Episodes, Loop
 from zogx._control.normalizer import Normalizer
 from zogx._control.simulator import Simulator
 from zogx._control.turns import Outcome, Turn
+from zogx._members.batched import RefusalError
 from zogx._members.population import Population
 
 _HELD_OUT_EPISODES = 1 << 20
@@ -46,7 +47,8 @@ class Rollouts:
     Example:
         >>> from zogx.control import Rollouts, Simulator
         >>> def step(x, action):
-        ...     return x, x, -(action - x).square().sum(1), torch.zeros(len(x), dtype=torch.bool)
+        ...     error = (action - x).square().sum(1)
+        ...     return x, x, -error, error < 0
         >>> simulator = Simulator(lambda count: (torch.randn(count, 2),) * 2, step)
         >>> policy = torch.nn.Linear(2, 2)
         >>> rollouts = Rollouts(simulator, policy, episodes=4, max_steps=5)
@@ -85,7 +87,8 @@ class Rollouts:
         self._normalize, self._shared_starts = bool(normalize), bool(shared_starts)
         self._normalizer: Normalizer | None = None  # made from the first observation
         self._compiled = compiled.Compiled(self._actor) if compile else None
-        self._checks_memory = True  # in the first batch of episodes
+        self._batches = 0  # of episodes, so far
+        self._one_at_a_time = False
         self._members = actor.MembersCheck(self._actor)
 
     @property
@@ -144,12 +147,11 @@ class Rollouts:
         what the environment gives and returns what it takes, and ``reset()`` starts an episode.
         """
         normalizer, device = self._statistics(), self._actor.like().device
-        shapes, scalings = normalizer.shapes, _moved(normalizer.scalings(), device)
-        places = normalizer.structure.unflatten(range(len(shapes)))
+        scalings = _moved(normalizer.scalings(), device)
         self._actor.begin()
         policy, needs_state = copy.deepcopy(self._actor.policy), self._actor.needs_state
         codec = self._simulator.codec
-        return exported.Policy(policy, places, shapes, scalings, needs_state, codec).eval()
+        return exported.Policy(policy, normalizer.tensors, scalings, needs_state, codec).eval()
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the normaliser's statistics and the count of steps. The policy is not in it."""
@@ -181,13 +183,16 @@ class Rollouts:
                 return play(self._compiled.play, local)
             except Exception as error:  # of many kinds. If it is the user's, it now comes again.
                 why_eager = compiled.reason(error)
-        outcome, was_suited = None, not self._members.problem
-        if was_suited:
-            with contextlib.suppress(actor.UnsuitedError):
+        outcome = why_alone = None
+        if not self._one_at_a_time:
+            try:
                 outcome = play(self._together, local)
+            except actor.UnsuitedError as error:
+                why_alone = str(error)
         outcome = outcome or play(_alone, *(range(i, i + 1) for i in local))
-        if was_suited and self._members.problem:
-            _warn(f"the members play one at a time, which is slower: {self._members.problem}")
+        if why_alone:
+            self._one_at_a_time = True
+            _warn(f"the members play one at a time, which is slower: {why_alone}")
         if why_eager:
             self._compiled = None
             _warn(f"compile=True is ignored, and the episodes run eagerly: {why_eager}")
@@ -196,8 +201,11 @@ class Rollouts:
     def _together(self, population: Population, episodes: Episodes) -> Outcome:
         members, rows = episodes.turn.members, len(episodes.turn.numbers)
         self._members(population, episodes.first_inputs, 2)
-        with population.members(members.start, members.stop, rows=rows // len(members)):
-            outcome = episodes.play()
+        try:
+            with population.members(members.start, members.stop, rows=rows // len(members)):
+                outcome = episodes.play()
+        except RefusalError as error:  # as when the simulator reads a trained parameter
+            raise actor.UnsuitedError(str(error)) from None
         # A policy with a memory may take another path at a later step.
         self._members(population, episodes.first_inputs, episodes.steps_with_memory)
         return outcome
@@ -208,11 +216,19 @@ class Rollouts:
         normalizer = self._statistics(start[1])
         loop = Loop(self._simulator, normalizer.structure, like)
         episodes = Episodes(turn, start, loop, self._actor, normalizer, self._max_steps)
-        if not self._checks_memory:
+        self._batches += 1
+        if (
+            turn.seed is None or self._batches.bit_count() == 1
+        ):  # zero weights hide a state at first
+            check = actor.check_for_leftover_state(self._actor, episodes.first_inputs)
+        if self._batches > 1:
             return way(episodes)
-        with actor.refusing_leftover_state(self._actor, episodes.first_inputs):
+        try:  # some state only shows after many steps
             outcome = way(episodes)
-        self._checks_memory = False
+        except actor.UnsuitedError:
+            check()
+            raise
+        check()
         return outcome
 
     def _learn(self, own: Outcome | None, population: Population) -> None:

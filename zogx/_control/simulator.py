@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +43,8 @@ class Simulator:
 
     #: The most rows that it can hold at once, if there is a limit. More go in turns.
     capacity: int | None = None
+    #: Without ``max_steps``, an episode that passes so many steps is an error.
+    step_limit = 10_000
     #: Why ``step`` cannot be compiled, if that is known beforehand.
     why_eager: str | None = None
     #: An object with ``encode(observation)`` and ``decode(outputs, observation)``, which an export
@@ -107,7 +110,23 @@ def _checked_reset(reset: Callable[[int], Any], count: int) -> tuple[Any, Any]:
     if not (isinstance(result, tuple) and len(result) == 2):
         raise TypeError(f"reset returned {_summary(result)}; return (state, observation)")
     _check_rows(f"reset({count})", *result, count)
+    for whole, part in itertools.permutations(_tensors(result[0]), 2):
+        if _is_slice_of(part, whole):  # repeating the rows would part them
+            raise ValueError(
+                f"the state from reset holds a tensor of shape {list(whole.shape)} and a view of it"
+                f" of shape {list(part.shape)}; keep only the first, and slice it in step"
+            )
     return result
+
+
+def _is_slice_of(part: Tensor, whole: Tensor) -> bool:
+    if part.untyped_storage() is not whole.untyped_storage() or part.shape == whole.shape:
+        return False
+    offset = part.storage_offset() - whole.storage_offset()
+    for stride, size in sorted(zip(whole.stride(), whole.shape), reverse=True):
+        if stride and offset > 0:
+            offset -= stride * min(offset // stride, size - 1)
+    return offset == 0
 
 
 def _check_rows(source: str, state: Any, observation: Any, count: int) -> None:

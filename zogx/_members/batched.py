@@ -179,8 +179,12 @@ class _RowsReader(Rows):
         raise self.refusal
 
 
+class RefusalError(RuntimeError):
+    """A function cannot run inside members()."""
+
+
 def _refusal(func: Any, reason: str) -> RuntimeError:
-    return RuntimeError(
+    return RefusalError(
         f"{stand_ins.name_of(func)} cannot run inside members(): {reason}. population.member()"
         " evaluates any model, one member at a time."
     )

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from zogx._base import torch_private
 from zogx._base.torch_private import pytree
 from zogx._kernels import layers
 from zogx._members.stand_ins import Reader, Weight, first_of, replaced
@@ -150,7 +151,7 @@ class _Kept(RowsWeight):
     def _product(self, x: Tensor, bias: Any) -> Tensor:
         if self._columns is None:
             self._columns = self._stacked.mT
-        if layers.suits(x, self._columns) and not torch.is_autocast_enabled(x.device.type):
+        if layers.suits(x, self._columns) and _is_plain_inference(x):
             if self._laid_out is None:
                 self._laid_out = layers.laid_out(self._stacked).mT
             bias = bias if bias is None or bias.ndim == 3 else bias.view(1, 1, -1)
@@ -158,6 +159,12 @@ class _Kept(RowsWeight):
         return (
             torch.bmm(x, self._columns) if bias is None else torch.baddbmm(bias, x, self._columns)
         )
+
+
+def _is_plain_inference(x: Tensor) -> bool:
+    """The kernel has no derivative, and takes no part in autocast."""
+    differentiates = torch.is_grad_enabled() or torch_private.is_transforming()
+    return not (differentiates or torch.is_autocast_enabled(x.device.type))
 
 
 def derived(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:

@@ -30,7 +30,9 @@ class _Environments(Simulator):
 
     def __init__(self, env: Any, observations: Any, actions: Any, flatten: bool) -> None:
         self.codec = Codec(observations, actions, flatten)
-        self.max_steps, self.actions = getattr(env.spec, "max_episode_steps", None), None
+        # An environment ends its own episodes. Its spec may be out of date, so it cuts none.
+        self.max_steps = self.actions = None
+        self.step_limit = max(self.step_limit, getattr(env.spec, "max_episode_steps", None) or 0)
 
     def standardized(self, leaf: Tensor) -> Tensor:
         return self.codec.measurements() if self.codec.flatten else super().standardized(leaf)

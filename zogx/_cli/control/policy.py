@@ -39,7 +39,10 @@ def policy_for(source: Source, settings: Settings, device: torch.device) -> nn.M
 
     if source.is_simulator:
         x, inputs = _joined(observation, _start(source.first, 2, device)[1])
-        outputs, to_actions = source.first.actions or _action_size(source.first, device), None
+        outputs, to_actions = (
+            source.first.actions or _action_size(source.first, device.type == "cpu"),
+            None,
+        )
     else:
         to_inputs, to_actions = _from_bounds(*source.spaces)
         inputs, outputs = len(to_inputs[0]), len(to_actions[0])
@@ -132,29 +135,44 @@ def _start(simulator: Simulator, rows: int, device: torch.device) -> tuple[Any, 
     return simulator.start(0, torch.arange(rows), slice(0, rows), device)
 
 
-def _action_size(simulator: Simulator, device: torch.device) -> int:
-    """The width past which an action's further columns are refused, or change nothing."""
-    rows, results, errors = _WIDEST_TRIED + 3, dict[int, list[Tensor]](), []
-    actions = torch.rand(rows, _WIDEST_TRIED, generator=torch.Generator().manual_seed(0)) - 0.5
+def _action_size(simulator: Simulator, trains_on_cpu: bool) -> int:
+    """The widest action that `step` takes, or else the width past which nothing changes.
+
+    It tries on the CPU, since on a GPU an index out of range would end the process.
+    """
+    generator, rows = torch.Generator().manual_seed(0), _WIDEST_TRIED + 3
+    actions = (
+        torch.randn(rows, _WIDEST_TRIED, generator=generator) * torch.logspace(-1, 1, rows)[:, None]
+    )
+    results, errors = dict[int, Tensor](), []
     for width in range(1, _WIDEST_TRIED + 1):
-        start = _start(simulator, rows, device)
-        shapes = [x.shape for x in pytree.tree_leaves(start) if x is not None]
-        torch.manual_seed(0)
         try:
-            result = simulator.step(start[0], actions[:, :width].to(device, copy=True))
+            if (result := _after_some_steps(simulator, actions[:, :width])) is not None:
+                results[width] = result
         except Exception as error:
             errors.append(error)
-            continue
-        found = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
-        if [x.shape for x in found] == [*shapes, (rows,), (rows,)]:
-            last = next(reversed(results.values()), None)
-            if last is None or not all(map(torch.equal, found, last)):
-                results[width] = found
-    if len(errors) == _WIDEST_TRIED:
+    if len(errors) == _WIDEST_TRIED and trains_on_cpu:
         raise errors[0]
-    if len(results) > 2:  # one column may also work, by broadcasting
+    if _WIDEST_TRIED not in results and len(errors) < _WIDEST_TRIED:
+        return max(results, default=1)  # without any, Rollouts names the shape that is wrong
+    changes = [w for w, x in results.items() if w - 1 not in results or not x.equal(results[w - 1])]
+    if not 0 < len(changes) <= 2:  # one column may also work, by broadcasting
         raise UsageError(
-            "the simulator's step takes actions of many widths; say which it is, as in"
+            "the width of the simulator's action cannot be told from its step; give it, as in"
             " Simulator(reset, step, actions=1)"
         )
-    return max(results, default=1)  # without any, Rollouts names the shape that is wrong
+    return changes[-1]
+
+
+def _after_some_steps(simulator: Simulator, action: Tensor) -> Tensor | None:
+    """All that the last one returns, or None if the action has changed a shape."""
+    state, observation = _start(simulator, len(action), torch.device("cpu"))
+    shapes = [x.shape for x in pytree.tree_leaves((state, observation)) if x is not None]
+    torch.manual_seed(0)
+    for _ in range(min(simulator.max_steps or 4, 4)):
+        result = simulator.step(state, action.clone())
+        found = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
+        if [x.shape for x in found] != [*shapes, *[(len(action),)] * 2]:
+            return None
+        state = result[0]
+    return torch.cat([x.double().flatten() for x in found]).nan_to_num()
