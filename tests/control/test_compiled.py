@@ -22,7 +22,8 @@ def compilations(monkeypatch):
 def test_inductor_runs_the_whole_policy_as_one_call_of_the_kernel(device):
     assert_plays_as_by_hand(perceptron().to(device), episodes=3, compile=True)
     rollouts, optimizer, _ = make(perceptron().to(device), episodes=3, max_steps=2, compile=True)
-    rollouts(optimizer.ask())
+    for _ in range(2):  # these also call the policy by itself, to check it
+        rollouts(optimizer.ask())
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         rollouts(optimizer.ask())
     calls = {event.key: event.count for event in profile.key_averages()}
