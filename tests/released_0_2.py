@@ -14,8 +14,14 @@ RUNS = {
     "pgpe": (torch.bfloat16, lambda g, **k: optim.PGPE(g, 0.1, sigma=0.1, num_samples=3, **k)),
     "snes": (torch.float32, lambda g, **k: optim.SNES(g, sigma=torch.linspace(1, 2, 4), **k)),
     "sep-cma": (torch.float64, lambda g, **k: optim.SepCMA(g, sigma=0.3, bounds=LIMITS, **k)),
-    "sgd": (torch.float32, lambda g, **k: optim.SGD(g, 0.1, sigma=0.1, momentum=0.9, bounds=LIMITS, **k)),
-    "zero-order": (torch.float32, lambda g, **k: optim.ZeroOrder(torch.optim.Adam(g), sigma=0.1, **k)),
+    "sgd": (
+        torch.float32,
+        lambda g, **k: optim.SGD(g, 0.1, sigma=0.1, momentum=0.9, bounds=LIMITS, **k),
+    ),
+    "zero-order": (
+        torch.float32,
+        lambda g, **k: optim.ZeroOrder(torch.optim.Adam(g), sigma=0.1, **k),
+    ),
 }
 
 

@@ -3,10 +3,10 @@
 from zogx import control, diff, hook, nn, optim
 from zogx._autograd.function import zero_order
 from zogx._autograd.settings import Samplable
+from zogx._drivers.calibrate import calibrate
+from zogx._drivers.minimize import minimize
+from zogx._drivers.replay import replay
 from zogx._kernels.noise import accumulate, noise, perturb
-from zogx._optim.calibrate import calibrate
-from zogx._optim.minimize import minimize
-from zogx._optim.replay import replay
 from zogx._utilities.backward_graph import make_backward_graph
 from zogx._utilities.flat import (
     apply_update,

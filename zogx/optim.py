@@ -1,12 +1,14 @@
 """Optimizers that need only losses."""
 
+from zogx._algorithms.adam import Adam
+from zogx._algorithms.pgpe import PGPE
+from zogx._algorithms.sep_cma import SepCMA
+from zogx._algorithms.sgd import SGD
+from zogx._algorithms.snes import SNES
+from zogx._algorithms.zero_order import ZeroOrder
 from zogx._members.population import Population
-from zogx._optim.adam import Adam
-from zogx._optim.adaptive import PGPE, SNES, SepCMA
 from zogx._optim.optimizer import Optimizer
 from zogx._optim.scheduler import SigmaScheduler
-from zogx._optim.sgd import SGD
-from zogx._optim.zero_order import ZeroOrder
 
 __all__ = [
     "PGPE",

@@ -7,12 +7,14 @@ import ast
 import contextlib
 import functools
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
 from zogx._base import torch_private as private
@@ -54,6 +56,18 @@ def _():
     targets = [torch.zeros(2), torch.zeros(1, dtype=torch.float64)]
     private.copy_all(targets, [torch.ones(2), torch.full((1,), 2.0)])
     assert [target.tolist() for target in targets] == [[1, 1], [2]]
+
+
+@relies("as_a_step", "step hooks run around the work, and a scheduler counts it as a step")
+def _():
+    optimizer, events = torch.optim.SGD([torch.ones(1)], 1.0), []
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with register_optimizer_step_post_hook(lambda *_: events.append("after")):
+        private.as_a_step(optimizer, lambda _, name: events.append(name), "work")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        scheduler.step()
+    assert events == ["work", "after"]
 
 
 @relies("add_all", "each tensor of a list is added in place")

@@ -51,9 +51,21 @@ def test_a_fresh_optimizer_resumes_exactly(device, tmp_path, way, steps, kind, k
     assert_bits(*results)
 
 
-def test_momentum_that_had_no_place_to_load_into_is_reported(tmp_path):
+@pytest.mark.parametrize("way", [named, stateful, plain])
+@pytest.mark.parametrize(
+    ("keywords", "lost"), [({"momentum": 0.9}, "momentum_buffer"), ({"bounds": (0, 2)}, "bounds")]
+)
+def test_what_had_no_place_to_load_into_is_refused(tmp_path, way, keywords, lost):
     model, closure = dropout_model("cpu")
-    (optimizer := SGD(model.parameters(), 0.1, sigma=0.1, momentum=0.9)).step(closure)
-    named(model, optimizer, tmp_path, load=False)
-    with pytest.warns(RuntimeWarning, match="no momentum_buffer"):
-        named(model, SGD(model.parameters(), 0.1, sigma=0.1), tmp_path, load=True)
+    (optimizer := SGD(model.parameters(), 0.1, sigma=0.1, **keywords)).step(closure)
+    way(model, optimizer, tmp_path, load=False)
+    with pytest.raises((ValueError, dcp.CheckpointException), match=f"has lost.*{lost}"):
+        way(model, SGD(model.parameters(), 0.1, sigma=0.1), tmp_path, load=True)
+
+
+def test_momentum_that_was_just_switched_on_is_saved_as_zero():
+    model, closure = dropout_model("cpu")
+    (optimizer := SGD(model.parameters(), 0.1, sigma=0.1)).step(closure)
+    optimizer.param_groups[0]["momentum"] = 0.9
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert len(found := moments(optimizer)) == 4 and not any(x.any() for x in found)

@@ -60,6 +60,7 @@ def test_the_same_run_stores_the_same_files(device, name, tmp_path):
     torch.testing.assert_close(
         state.pop("state"), expected.pop("state"), rtol=0, atol=0, check_device=False
     )
+    expected["zogx"]["format"] = 3
     assert repr(state) == repr(expected)
     released.train(name, optimizer, SAVED_AT, STEPS)
     assert (tmp_path / "log").read_bytes() == (FOLDER / f"{name}.log").read_bytes()

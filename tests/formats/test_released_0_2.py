@@ -17,7 +17,11 @@ def stored(name):
 def assert_ends_as_released(name, optimizer):
     train(optimizer, SAVED_AT, STEPS)
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    if name in ("snes", "sep-cma", "zero-order"):  # processors round exp and torch's Adam differently
+    if name in (
+        "snes",
+        "sep-cma",
+        "zero-order",
+    ):  # processors round exp and torch's Adam differently
         torch.testing.assert_close(params, stored(name)["final params"])
     else:
         assert_bits(params, stored(name)["final params"])

@@ -89,7 +89,7 @@ def test_a_wrong_state_dict_is_refused_and_changes_nothing(device):
     before, seed = moments(optimizer), optimizer.ask().seed
     for message, state in [
         ("no 'zogx' entry", torch.optim.Adam(params).state_dict()),
-        ("format 3.*upgrade zogx", edited(lambda s: s["zogx"].update(format=3))),
+        ("format 4.*upgrade zogx", edited(lambda s: s["zogx"].update(format=4))),
         ("zogx.optim.SGD, not of Adam", of(SGD, params)),
         (r"have \[1\] parameters", of(Adam, params[:1])),
         (r"parameter 0 has shape \[9\]", of(Adam, params[::-1])),

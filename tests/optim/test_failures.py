@@ -162,8 +162,9 @@ def test_a_subclass_may_note_its_settings_and_wrap_step():
     params = parameters("cpu")
     copies = twins(params)
     train(optimizer := Counting(params), range(2))
-    train(SGD(copies, 0.1, sigma=0.1, num_samples=3, seed=1), range(2))
-    assert optimizer.steps == 2
+    train(plain := SGD(copies, 0.1, sigma=0.1, num_samples=3, seed=1), range(2))
+    optimizer.step(params[0].sum), plain.step(copies[0].sum)
+    assert optimizer.steps == 1
     assert_bits(params, copies)
 
 

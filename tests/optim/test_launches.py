@@ -31,3 +31,13 @@ def test_a_generation_issues_at_most_15_operators(device, kind, nonfinite, shapi
             optimizer.tell(losses)
     assert "zogx.update.default" in recording.operators
     assert len(recording.operators) <= 15, recording.operators
+
+
+def test_a_step_refuses_to_be_captured(monkeypatch):
+    x = torch.nn.Parameter(torch.zeros(3))
+    (optimizer := zogx.optim.SGD([x], 0.1, sigma=0.1, nonfinite="skip")).ask()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="cannot be captured"):
+        optimizer.tell([1.0, 2.0])
+    assert not x.any()

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from zogx._optim.diagnostics import Stats
 from zogx.optim import SGD, SigmaScheduler
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -91,3 +92,11 @@ def test_a_schedule_that_reaches_zero_is_refused():
     with pytest.raises(ValueError, match=r"fn\(1\) is 0"):
         scheduler.step()
     assert (scheduler.last_epoch, scheduler.get_last_sigma()) == (0, [0.1])
+
+
+def test_losses_on_a_gpu_give_the_warnings_some_steps_late(monkeypatch):
+    monkeypatch.setattr(Stats, "is_on_host", False)
+    optimizer, failed = optimizer_of(nonfinite="skip"), [math.nan, 1]
+    assert not warned(optimizer, [failed] + [[1, 2]] * 18)
+    (message,) = warned(optimizer, [[1, 2]])
+    assert "kept no direction" in message

@@ -52,6 +52,8 @@ def test_with_accelerate_the_closure_takes_the_micro_batches():
         if wrapped:
             accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
             model, prepared = accelerator.prepare(model, optimizer)
+            with pytest.raises(RuntimeError, match="drop their batches"):
+                prepared.step(lambda: 0.0)
             optimizer = prepared.optimizer
         for _ in range(3):
             optimizer.step(lambda model=model: sum(model(x).square().mean() for x in batches) / 4)

@@ -72,11 +72,10 @@ def test_a_log_that_began_without_them_refuses_them(tmp_path):
         optimizer.step(x.sum)
 
 
-def test_only_a_state_dict_with_bounds_has_the_later_format():
+def test_loading_keeps_the_bounds_of_either_side():
     x = nn.Parameter(torch.zeros(3))
     plain, bounded = SGD([x], 0.5, sigma=0.1), SGD([x], 0.5, sigma=0.1, bounds=([0, 0, 1], 2))
     saved = [optimizer.state_dict() for optimizer in (plain, bounded)]
-    assert [state["zogx"]["format"] for state in saved] == [1, 2]
     assert "bounds" not in saved[0]["param_groups"][0]
     for optimizer, state in zip((bounded, plain), saved):
         optimizer.load_state_dict(state)

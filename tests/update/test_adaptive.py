@@ -210,7 +210,6 @@ def test_a_resumed_run_has_the_same_bits(device, kind, dtype, way):
     for run in (optimizer, resumed) * 2:
         run.tell(run.ask().stack()[1].float().square().sum((1, 2)))
     assert_bits(everything(resumed), everything(optimizer))
-    assert optimizer.state_dict()["zogx"]["format"] == 2
 
 
 @each_kind
@@ -285,3 +284,15 @@ def test_sigma_may_be_a_number_of_numpys_and_be_replaced_by_a_number():
     optimizer.state[x]["sigma"] = 0.25
     optimizer.ask()
     assert optimizer.state[x]["sigma"].tolist() == [0.25, 0.25]
+
+
+@pytest.mark.parametrize("kind", [SNES, SepCMA])
+def test_a_step_that_would_overflow_float16_is_refused(kind):
+    x = nn.Parameter(torch.full((4,), -60_000.0, dtype=torch.float16))
+    optimizer = kind([x], sigma=250.0, seed=0, nonfinite="worst")
+    with pytest.raises(ValueError, match="float16 parameter past"):
+        for _ in range(1000):
+            before = everything(optimizer)
+            optimizer.step(lambda: x.float().sum())
+    assert x.isfinite().all()
+    assert_bits(everything(optimizer), before)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.helpers import assert_bits, each_method, snapshot
+from tests.helpers import SIGMAS, assert_bits, each_method, snapshot
 from tests.optim.common import dropout_model
 from zogx.optim import SGD, ZeroOrder
 
@@ -157,3 +157,24 @@ def test_the_inner_optimizer_takes_groups_and_is_wrapped_only_once():
     inner.add_param_group({"params": [y]})
     optimizer.step(lambda: y[0])
     assert y[0] == -0.5
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1), (torch.float16, 1e-3)])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.RMSprop])
+def test_small_steps_add_up_in_half_types_and_resume(device, dtype, scale, kind):
+    def run(dtype, pause=None):
+        x = nn.Parameter(torch.ones(16, dtype=dtype, device=device))
+        make = lambda: ZeroOrder(kind([x], 1e-3), sigma=0.05, num_samples=4, seed=0)  # noqa: E731
+        optimizer = make()
+        for step in range(100):
+            if step == pause:
+                saved, optimizer = optimizer.state_dict(), make()
+                optimizer.load_state_dict(saved)
+            optimizer.step(lambda: scale * x.float().square().mean())
+        return x.detach()
+
+    # Each of the 1,600 roundings has a deviation of at most half of the spacing below 1.
+    tolerance = SIGMAS * torch.finfo(dtype).eps / 4 * 1600**0.5 / 16
+    half, exact = run(dtype), run(torch.float32).mean()
+    assert abs(half.float().mean() - exact) < tolerance < 1 - exact
+    assert_bits(run(dtype, pause=50), half)

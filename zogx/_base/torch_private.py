@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch._C import _functorch
 from torch._functorch import pyfunctorch
 from torch._subclasses import fake_tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -202,6 +203,15 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
 def argument_defaults(operator: Any) -> dict[str, Any]:
     """Each of an operator's arguments in order, with its default. Only its schema says."""
     return {argument.name: argument.default_value for argument in operator._schema.arguments}
+
+
+def as_a_step(optimizer: Any, work: Callable[..., Any], *args: Any) -> Any:
+    """Calls work(optimizer, *args) as step hooks and schedulers expect `step` to be called."""
+    optimizer.__dict__["_opt_called"] = True  # or a scheduler warns that it came first
+    has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    if has_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+        work = torch.optim.Optimizer.profile_hook_step(work)
+    return work(optimizer, *args)
 
 
 def is_called_by_distributed_checkpoint() -> bool:

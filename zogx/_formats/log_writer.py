@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from zogx._base import checks
-from zogx._formats import framing, schema
+from zogx._formats import framing
 from zogx._formats import log as records
 from zogx._formats.fingerprint import describe, fingerprint
 from zogx._search.shaping import Weighed
@@ -133,8 +133,7 @@ class LogWriter(NoLog):
         return fingerprint(map(self._whole, params))
 
     def _begin(self, state: Mapping[Tensor, Mapping[str, Any]]) -> None:
-        moments = schema.MOMENTS[self._optimizer]
-        if any(name in entry for entry in state.values() for name in moments):
+        if any(name != "step" for entry in state.values() for name in entry):
             raise FileNotFoundError(
                 f"there is no log at {self._path}, and a new one could not replay this resumed"
                 " optimizer's moments; give the log that the run began with, or none"

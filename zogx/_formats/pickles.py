@@ -1,4 +1,4 @@
-"""Pickled optimizers, and the names under which release 0.1 pickled its classes and functions.
+"""Pickled optimizers, and the names under which releases pickled their classes and functions.
 
 A pickle names each class by its module. So when a class or a public function moves, its old name
 goes into the table here.
@@ -20,7 +20,15 @@ _MOVED = {
     "zogx._hooks": "zogx._utilities.hooks",
     "zogx._noise": "zogx",
     "zogx._resolution": "zogx._search.resolution",
+    "zogx._optim.adam": "zogx.optim",
+    "zogx._optim.adaptive": "zogx.optim",
     "zogx._optim.algorithms": "zogx.optim",
+    "zogx._optim.calibrate": "zogx",
+    "zogx._optim.minimize": "zogx._drivers.minimize",
+    "zogx._optim.replay": "zogx",
+    "zogx._optim.stats": "zogx._optim.diagnostics",
+    "zogx._optim.sgd": "zogx.optim",
+    "zogx._optim.zero_order": "zogx.optim",
     "zogx._optim.keeper": None,
     "zogx._optim.options": None,
     "zogx._optim.ranks": None,

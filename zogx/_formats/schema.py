@@ -1,7 +1,6 @@
-"""The stored fields, written out apart from the classes that use them.
+"""The fields that all state dicts and logs share. Each algorithm declares its own state.
 
-A file that needs nothing beyond a format keeps that format's number. A field that an older reader
-would misread needs a new number. Readers take every number up to their own, and refuse the fields
+Only the newest format is written. Readers take every number up to their own, and refuse the fields
 that they do not know.
 """
 
@@ -10,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-# Format 2 of both adds a group's bounds. That of state dicts also adds the later optimizers.
-STATE_DICT_FORMAT = 2
+# Format 2 of both adds a group's bounds. A state dict of format 3 says what it holds, so that a
+# loss shows: it has all of its moments, and ends a group's "shapes" with BOUNDED if it has bounds.
+STATE_DICT_FORMAT = 3
 LOG_FORMAT = 2
-FIRST_OPTIMIZERS = ("SGD", "Adam")
+BOUNDED = "bounded"
 
 # A state dict's "zogx" entry, and the "options" in it.
 HEADER = ("format", "optimizer", "seed", "step", "options", "shapes")
@@ -22,19 +22,6 @@ OPTIONS = (
     *("nonfinite", "top", "shaping", "low_rank"),
 )
 
-# By optimizer: what a parameter's state may hold beside its "step", and what it must.
-REQUIRED_MOMENTS = {
-    "SGD": (),
-    "Adam": ("exp_avg", "exp_avg_sq"),
-    "PGPE": ("sigma", "velocity"),
-    "SNES": ("sigma",),
-    "SepCMA": ("sigma", "sigma_path", "covariance_path"),
-}
-MOMENTS = {
-    "SGD": ("momentum_buffer",),
-    "Adam": REQUIRED_MOMENTS["Adam"],
-    **{name: (*REQUIRED_MOMENTS[name], "remainder") for name in ("PGPE", "SNES", "SepCMA")},
-}
 # ZeroOrder's state is that of the torch optimizer inside it, which this entry of the header names.
 INNER = "inner"
 INNER_STATES = "inner_states"  # how many parameters have state there, so that a loss shows

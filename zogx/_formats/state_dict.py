@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +15,15 @@ from zogx._kernels.operators import zeros_for
 from zogx._search.options import Options
 
 Groups = Sequence[Mapping[str, Any]]
+
+
+class Fields(Protocol):
+    """What an algorithm declares of its state."""
+
+    name: str
+    optional_state: Collection[str]
+
+    def state_names(self, group: Mapping[str, Any]) -> Sequence[str]: ...
 
 
 class Header(NamedTuple):
@@ -36,14 +45,14 @@ def _shapes(groups: Groups) -> list[list[list[int]]]:
 
 
 def write_header(header: Header, groups: Groups) -> dict[str, Any]:
-    is_plain = all(group.get("bounds") is None for group in groups)
+    marks = [[] if group.get("bounds") is None else [schema.BOUNDED] for group in groups]
     return {
-        "format": 1 if is_plain and header.optimizer in schema.FIRST_OPTIMIZERS else 2,
+        "format": schema.STATE_DICT_FORMAT,
         "optimizer": header.optimizer,
         "seed": header.seed,
         "step": header.step,
         "options": {name: getattr(header.options, name) for name in schema.OPTIONS},
-        "shapes": _shapes(groups),
+        "shapes": [[*shapes, *mark] for shapes, mark in zip(_shapes(groups), marks)],
     }
 
 
@@ -58,15 +67,15 @@ def read_header(fields: Mapping[str, Any]) -> Header:
     return Header(fields["optimizer"], seed, step, Options(**fields["options"]))
 
 
-def blank_state(param: Tensor, moments: Sequence[str]) -> dict[str, Any]:
-    """Of a parameter that has taken no step. Loading drops it again."""
-    return {"step": 0, **{name: zeros_for(param) for name in moments}}
+def completed(own: Mapping[str, Any], param: Tensor, names: Sequence[str]) -> dict[str, Any]:
+    """A parameter's state, with zeros for what has not started yet."""
+    return {"step": 0, **own, **{name: zeros_for(param) for name in names if name not in own}}
 
 
-def read(saved: Mapping[str, Any], optimizer: str, groups: Groups) -> Loaded:
+def read(saved: Mapping[str, Any], algorithm: Fields, groups: Groups) -> Loaded:
     """Checks all of a state dict, and copies its moments to their parameters' devices."""
     try:
-        return _read(saved, optimizer, groups)
+        return _read(saved, algorithm, groups)
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"this state dict is damaged ({error!r}); load another one") from error
 
@@ -81,20 +90,22 @@ def _find_header(saved: Mapping[str, Any]) -> Mapping[str, Any]:
     )
 
 
-def _read(saved: Mapping[str, Any], optimizer: str, groups: Groups) -> Loaded:
+def _read(saved: Mapping[str, Any], algorithm: Fields, groups: Groups) -> Loaded:
     fields = _find_header(saved)
     header = read_header(fields)
-    if header.optimizer != optimizer:
+    if header.optimizer != algorithm.name:
         raise ValueError(
-            f"this is the state of a zogx.optim.{header.optimizer}, not of {optimizer}; load it"
-            " into one of those"
+            f"this is the state of a zogx.optim.{header.optimizer}, not of {algorithm.name};"
+            " load it into one of those"
         )
-    _compare(fields["shapes"], _shapes(groups))
+    _compare([[x for x in own if x != schema.BOUNDED] for own in fields["shapes"]], _shapes(groups))
     kept = [{k: v for k, v in group.items() if k != "zogx"} for group in saved["param_groups"]]
-    for saved_group, group in zip(kept, groups, strict=True):
+    for saved_group, group, shapes in zip(kept, groups, fields["shapes"], strict=True):
+        if saved_group.get("bounds") is None and schema.BOUNDED in shapes:
+            raise _lost("a group's bounds")
         if saved_group.get("bounds") is None and group.get("bounds") is not None:
             saved_group["bounds"] = group["bounds"]
-    if optimizer not in schema.MOMENTS:
+    if schema.INNER in fields:
         count = sum(bool(saved["state"].get(key)) for group in kept for key in group["params"])
         if count < fields[schema.INNER_STATES]:
             raise ValueError(
@@ -111,26 +122,28 @@ def _read(saved: Mapping[str, Any], optimizer: str, groups: Groups) -> Loaded:
         entries.setdefault(str(key), {}).update(saved["state"][key])
     state = {}
     for saved_group, group in zip(saved["param_groups"], groups, strict=True):
+        names = algorithm.state_names(saved_group)
         for key, param in zip(saved_group["params"], group["params"], strict=True):
-            if entry := _parameter_state(key, entries.pop(str(key), {}), param, optimizer):
+            entry = entries.pop(str(key), {})
+            if entry and fields["format"] < 3 and "momentum_buffer" in names:
+                entry = completed(entry, param, names)  # momentum had just been switched on
+            if entry := _parameter_state(key, entry, param, names, algorithm.optional_state):
                 state[param] = entry
-        if optimizer == "SGD" and saved_group.get("momentum"):
-            stepped = [state[param] for param in group["params"] if param in state]
-            if stepped and not any("momentum_buffer" in entry for entry in stepped):
-                _warn_of_missing("momentum_buffer", header.step)
     schema.check_fields("this state dict's 'state' entry", entries, ())
-    if header.step and not state and schema.REQUIRED_MOMENTS[optimizer]:
-        _warn_of_missing("moments", header.step)
+    if header.step and not state and any(map(algorithm.state_names, kept)):
+        warnings.warn(  # no error, since a run that had just cleared its state saves the same
+            f"this state dict is of step {header.step} and has no moments, so they start from"
+            " zero. For torch.distributed.checkpoint, import it before you make the state dict.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return Loaded(header, state, kept)
 
 
-def _warn_of_missing(name: str, step: int) -> None:
-    """No error, since a run that had just reset or switched on its moments saves the same."""
-    warnings.warn(
-        f"this state dict is of step {step} and has no {name}, so they start from zero. For"
-        " torch.distributed.checkpoint, import it first and make the optimizer as it was saved.",
-        RuntimeWarning,
-        stacklevel=2,
+def _lost(what: str) -> ValueError:
+    return ValueError(
+        f"this state dict has lost {what}; load one that is whole. torch.distributed.checkpoint"
+        " loads only what the new optimizer has too, so make that as the saved one was made."
     )
 
 
@@ -150,14 +163,18 @@ def _compare(saved: list[list[Any]], own: list[list[Any]]) -> None:
 
 
 def _parameter_state(
-    key: object, saved: Mapping[str, Any], param: Tensor, optimizer: str
+    key: object,
+    saved: Mapping[str, Any],
+    param: Tensor,
+    names: Sequence[str],
+    optional: Collection[str],
 ) -> dict[str, Any]:
     if not saved:
         return {}
-    what, moments = f"the state of parameter {key}", schema.MOMENTS[optimizer]
+    what, moments = f"the state of parameter {key}", dict.fromkeys((*names, *optional))
     schema.check_fields(what, saved, ("step", *moments))
-    if missing := [n for n in ("step", *schema.REQUIRED_MOMENTS[optimizer]) if n not in saved]:
-        raise ValueError(f"{what} has no {missing[0]!r}; load a state dict that is whole")
+    if missing := [name for name in ("step", *names) if name not in saved]:
+        raise _lost(f"an entry: {what} has no {missing[0]!r}")
     state: dict[str, Any] = {"step": checks.integer("a parameter's step", saved["step"])}
     present = [name for name in moments if name in saved]
     if not state["step"] and not any(shards.local(saved[name]).any() for name in present):

@@ -1,1 +1,1 @@
-"""The optimizers, their populations, and their logs."""
+"""What all optimizers share: ask and tell, and the ranks, log and warnings that attach to them."""

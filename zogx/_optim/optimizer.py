@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import sys
+import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -16,14 +17,13 @@ from zogx._formats import pickles
 from zogx._formats import state_dict as stored
 from zogx._kernels.noise import draw_seed
 from zogx._members.population import Population
-from zogx._optim import mistakes
+from zogx._optim.algorithm import Algorithm
+from zogx._optim.diagnostics import Stats
 from zogx._optim.parameters import all_of, bounds_of, checked_group, tensors_of
 from zogx._optim.run import KEYWORDS, Run
-from zogx._optim.stats import Stats
 from zogx._search.bounds import checked as checked_bounds
 from zogx._search.low_rank import refuse_bounds
 from zogx._search.options import Options
-from zogx._update.updater import Updater
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
@@ -37,7 +37,8 @@ class Optimizer(torch.optim.Optimizer):
         True
     """
 
-    def _updater(self) -> Updater:
+    def _algorithm(self) -> Algorithm:
+        """A subclass sets this to its algorithm's class."""
         raise TypeError("zogx.optim.Optimizer is only a base class; use SGD, Adam or another one")
 
     def __init__(
@@ -60,8 +61,8 @@ class Optimizer(torch.optim.Optimizer):
         log: str | os.PathLike[str] | None = None,
         bounds: tuple[Any, Any] | None = None,
     ) -> None:
-        updater = self._updater()
-        updater.check(defaults)
+        algorithm = self._algorithm()
+        algorithm.check(defaults)
         if bounds is not None:  # only then, so that other state dicts stay as they were
             defaults = {**defaults, "bounds": checked_bounds(bounds, ())}
         options = Options(
@@ -71,11 +72,8 @@ class Optimizer(torch.optim.Optimizer):
         seed = draw_seed() if seed is None else checks.integer("seed", seed, 0, 64)
         for group in self.param_groups:
             _refuse_bounds_at_low_rank(group, options)
-        header, how = (
-            stored.Header(updater.name, seed, 0, options),
-            (memory, parallel, process_group),
-        )
-        self._run = Run(updater, header, self.param_groups, self.state, *how, log)
+        header = stored.Header(algorithm.name, seed, 0, options)
+        self._run = Run(self, algorithm, header, memory, parallel, process_group, log)
 
     @property
     def stats(self) -> Stats | None:
@@ -88,9 +86,14 @@ class Optimizer(torch.optim.Optimizer):
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuses a setting that would have no effect here."""
         if name in KEYWORDS and hasattr(self, "_run"):
-            mistakes.refuse_ignored(name, value, self._run.keywords)
+            self._run.refuse_change(name, value)
         elif hasattr(self, "_run") and (name in self.defaults or name == "bounds"):
-            mistakes.refuse_outside_groups(name, value, self.param_groups)
+            is_plain = isinstance(value, (int, float, tuple))
+            if not (is_plain and all(value == group.get(name) for group in self.param_groups)):
+                raise ValueError(
+                    f"optimizer.{name} = {value!r} would have no effect; set group[{name!r}] for"
+                    " each group of optimizer.param_groups"
+                )
         super().__setattr__(name, value)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -103,16 +106,16 @@ class Optimizer(torch.optim.Optimizer):
             >>> len(optimizer.ask().stack())
             2
         """
-        group, updater = checked_group(param_group), self._updater()
-        if shared := sorted(KEYWORDS.intersection(group).difference(updater.group_keywords)):
+        group, algorithm = checked_group(param_group), self._algorithm()
+        if shared := sorted(KEYWORDS.intersection(group).difference(algorithm.group_keywords)):
             raise ValueError(f"{shared[0]} holds for all groups; pass it to the optimizer itself")
         whole = {**self.defaults, **group, "params": tensors_of(group["params"])}
-        updater.check(whole)
+        algorithm.check(whole)
         if (limits := bounds_of([whole])[0]) is not None:
             group["bounds"] = limits
         if hasattr(self, "_run"):
             _refuse_bounds_at_low_rank(group, self._run.header.options)
-            if not self._run.is_sharded:
+            if not self._run.ranks.has_shards:
                 shards.refuse(
                     whole["params"], "an optimizer that began without any", "make a new one"
                 )
@@ -127,7 +130,7 @@ class Optimizer(torch.optim.Optimizer):
         with self._run.evaluator.lock:
             self._run.evaluator.check("add_param_group()")
             self._append(group)
-            self._run.start_over(self.param_groups, self.state)
+            self._run.reset()
 
     def ask(self) -> Population:
         """Returns this step's members. Until ``tell``, it returns the same ones.
@@ -137,8 +140,9 @@ class Optimizer(torch.optim.Optimizer):
             >>> len(zogx.optim.SGD([x], lr=0.1, sigma=0.1, num_samples=8, method="forward").ask())
             9
         """
-        return self._run.ask(self.param_groups, self.state)
+        return self._run.ask()
 
+    @torch_private.uncompiled
     def tell(self, losses: Any) -> Tensor:
         """Takes the losses of ``population.local``, updates, and returns their finite mean.
 
@@ -149,7 +153,7 @@ class Optimizer(torch.optim.Optimizer):
             >>> optimizer.tell(members.square().sum(1)).item(), x.item()
             (1.25, 0.5)
         """
-        return self._run.tell(losses, self.step)
+        return torch_private.as_a_step(self._run.optimizer(), _tell, losses)
 
     @torch_private.uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Tensor:  # type: ignore[override]
@@ -164,23 +168,24 @@ class Optimizer(torch.optim.Optimizer):
             >>> optimizer.step(lambda: x.square().sum()).item(), x.item()
             (1.25, 0.5)
         """
-        unused = closure is None and not self._run.is_told
-        if unused and torch_private.is_called_by_distributed_checkpoint():
+        if closure is None and torch_private.is_called_by_distributed_checkpoint():
             self._allocate()
             return torch.tensor(torch.nan)
-        return interrupts.sheltered(self._run.step, self.param_groups, self.state, closure)
+        _refuse_accelerates_accumulation()
+        return interrupts.sheltered(self._run.step, closure)
 
     def _allocate(self) -> None:
         """For torch.distributed.checkpoint. Our own state gets its places from `state_dict`."""
 
     def _torch_state(self) -> dict[str, Any]:
         saved = super().state_dict()
-        if "torch.distributed.checkpoint" in sys.modules:  # it loads only what has a place
-            for keys, group in zip(saved["param_groups"], self.param_groups):
-                for key, param in zip(keys["params"], group["params"]):
-                    if param.requires_grad and not self.state.get(param):
-                        moments = self._run.updater.moments(group)
-                        saved["state"][key] = stored.blank_state(param, moments)
+        makes_places = "torch.distributed.checkpoint" in sys.modules  # it loads only into those
+        for keys, group in zip(saved["param_groups"], self.param_groups):
+            names = self._run.algorithm.state_names(group)
+            for key, param in zip(keys["params"], group["params"]):
+                own = saved["state"].get(key)
+                if own or (makes_places and param.requires_grad):
+                    saved["state"][key] = stored.completed(own or {}, param, names)
         return saved
 
     def _header(self) -> dict[str, Any]:
@@ -193,13 +198,14 @@ class Optimizer(torch.optim.Optimizer):
 
         Example:
             >>> optimizer = zogx.optim.Adam([torch.nn.Parameter(torch.ones(1))], 0.1, sigma=0.1)
-            >>> optimizer.state_dict()["zogx"]["format"]
-            1
+            >>> optimizer.state_dict()["zogx"]["optimizer"]
+            'Adam'
         """
         with self._run.evaluator.lock:
             self._run.evaluator.check("state_dict()")
-            interrupts.sheltered(self._run.mark, all_of(self.param_groups))
-            self._run.updater.sigmas(self.param_groups, self.state)
+            if self._run.log:
+                interrupts.sheltered(self._run.log.mark, all_of(self.param_groups))
+            self._run.algorithm.initialize(self.param_groups, self.state)
             saved, header = self._torch_state(), self._header()
         if torch_private.is_called_by_distributed_checkpoint():
             saved["param_groups"][0]["zogx"] = header
@@ -225,14 +231,14 @@ class Optimizer(torch.optim.Optimizer):
         interrupts.sheltered(self._load, dict(state_dict))
 
     def _read(self, saved: Mapping[str, Any]) -> stored.Loaded:
-        updater = self._run.updater
-        loaded = stored.read(saved, updater.name, self.param_groups)
+        algorithm = self._run.algorithm
+        loaded = stored.read(saved, algorithm, self.param_groups)
         for group, own in zip(loaded.groups, self.param_groups):
             whole = {**dict.fromkeys(self.defaults), **group, "params": own["params"]}
-            updater.check(whole)
+            algorithm.check(whole)
             bounds_of([whole])
             _refuse_bounds_at_low_rank(whole, loaded.header.options)
-            for name in KEYWORDS.intersection(group).difference(updater.group_keywords):
+            for name in KEYWORDS.intersection(group).difference(algorithm.group_keywords):
                 del group[name]
         return loaded
 
@@ -250,7 +256,7 @@ class Optimizer(torch.optim.Optimizer):
         def install(_: Any) -> None:
             loaded, saved = found[0]
             self._install(loaded, saved)
-            self._run.resume(loaded.header, self.param_groups, self.state)
+            self._run.resume(loaded.header)
 
         with (
             self._run.evaluator.lock,
@@ -271,9 +277,26 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({k: v for k, v in state.items() if k not in pickles.FIELDS})
         if not pickles.FIELDS.isdisjoint(state):  # load_state_dict comes here too, without them
-            updater = self._updater()
-            header, memory, parallel = pickles.read(state, updater.name)
-            self._run = Run(updater, header, self.param_groups, self.state, memory, parallel)
+            algorithm = self._algorithm()
+            header, memory, parallel = pickles.read(state, algorithm.name)
+            self._run = Run(self, algorithm, header, memory, parallel)
+
+
+def _refuse_accelerates_accumulation() -> None:
+    """Its wrapper skips all but the last micro-batch's step, which a closure cannot make up for."""
+    accelerate = sys.modules.get("accelerate.optimizer")
+    if accelerate and (count := accelerate.GradientState().num_steps) > 1:
+        wrapper = accelerate.AcceleratedOptimizer.step.__code__
+        if any(frame.f_code is wrapper for frame, _ in traceback.walk_stack(sys._getframe())):
+            raise RuntimeError(
+                f"gradient_accumulation_steps is {count}, so accelerate would skip steps and drop"
+                " their batches; call prepared.optimizer.step with a closure that evaluates all"
+                " the micro-batches"
+            )
+
+
+def _tell(optimizer: Optimizer, losses: Any) -> Tensor:
+    return interrupts.sheltered(optimizer._run.tell, losses)
 
 
 def _refuse_bounds_at_low_rank(group: Mapping[str, Any], options: Options) -> None:
@@ -282,8 +305,8 @@ def _refuse_bounds_at_low_rank(group: Mapping[str, Any], options: Options) -> No
 
 
 def silence(optimizer: Optimizer) -> None:
-    """For a caller that deals with ties and failed steps itself."""
-    optimizer._run.health.is_silent = True
+    """Turns the warnings off, for a caller that deals with ties and failed steps itself."""
+    optimizer._run.diagnostics = None
 
 
 def refuse_keywords(

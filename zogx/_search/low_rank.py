@@ -96,11 +96,10 @@ def directions_for(
     seed: int,
     distribution: str,
     low_rank: int | None,
-    sigmas: Mapping[int, Tensor],
     bounds: Mapping[int, Bounds],
 ) -> Directions:
     if low_rank is None:
-        return Directions(method, seed, distribution, sigmas=sigmas, bounds=bounds)
+        return Directions(method, seed, distribution, bounds=bounds)
     if bounds:
         refuse_bounds(low_rank)
     return LowRankDirections(method, seed, distribution, low_rank)

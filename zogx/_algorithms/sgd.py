@@ -5,9 +5,30 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from zogx._base import checks
+from zogx._kernels.operators import Kernel, RuleId
+from zogx._optim.algorithm import Settings
+from zogx._optim.fused import FusedAlgorithm
 from zogx._optim.optimizer import Optimizer, with_shared_keywords
-from zogx._update.fused import FusedUpdater
-from zogx._update.rules import SgdRule
+
+
+class SgdAlgorithm(FusedAlgorithm):
+    name, optional_state = "SGD", ("momentum_buffer",)
+
+    def settings(self, group: Settings) -> dict[str, Any]:
+        own = {
+            name: checks.setting(name, group[name]) for name in ("lr", "weight_decay", "momentum")
+        }
+        return own | super().settings(group)
+
+    def state_names(self, group: Settings) -> tuple[str, ...]:
+        return self.optional_state if group["momentum"] else ()
+
+    def kernel(self, settings: Settings, step: int) -> Kernel:
+        numbers = [settings["lr"], settings["weight_decay"]]
+        if settings["momentum"]:
+            return Kernel(RuleId.MOMENTUM, [*numbers, settings["momentum"]])
+        return Kernel(RuleId.SGD, numbers)
 
 
 class SGD(Optimizer):
@@ -53,8 +74,7 @@ class SGD(Optimizer):
         True
     """
 
-    def _updater(self) -> FusedUpdater:
-        return FusedUpdater(SgdRule)
+    _algorithm = SgdAlgorithm
 
     @with_shared_keywords()
     def __init__(

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zogx._algorithms.pgpe import PGPE
+from zogx._algorithms.sep_cma import SepCMA
+from zogx._algorithms.snes import SNES
 from zogx._base import checks
 from zogx._kernels.noise import draw_seed
 from zogx._optim import losses
-from zogx._optim.adaptive import PGPE, SNES, SepCMA
 from zogx._optim.optimizer import Optimizer, silence
+from zogx._optim.strategy import default_members
 from zogx._search.bounds import Bounds
 from zogx._search.bounds import checked as checked_bounds
-from zogx._update.strategies import default_members
 
 _GROWTH = 1.25  # of the population at a restart; doubling leaves room for too few of them
 _SIGMA_PER_SPEED = 15  # the length of PGPE's sigma, in its longest steps
@@ -206,7 +208,7 @@ class _Search:
     def _descend(self, optimizer: Optimizer, x: Tensor) -> None:
         """One run, which ends by evaluating its centre."""
         sigma, centre = optimizer.state[x]["sigma"], x.detach()
-        course = _Course(centre, sigma, len(optimizer.ask()), self._best)
+        course = _StoppingRule(centre, sigma, len(optimizer.ask()), self._best)
         while not self._reason():
             if isinstance(optimizer, PGPE):
                 speed = math.hypot(*sigma.flatten().tolist()) / _SIGMA_PER_SPEED
@@ -250,7 +252,7 @@ class _Search:
         return Result(x, self._best, self._evaluations, self._generations, message)
 
 
-class _Course:
+class _StoppingRule:
     """Tells when a run has nothing more to find."""
 
     def __init__(self, centre: Tensor, sigma: Tensor, members: int, record: float) -> None:

@@ -1,4 +1,4 @@
-"""The course of an update for the strategies that adapt one sigma for each element.
+"""What evolution strategies share: they rank their members, and keep a sigma for each element.
 
 One kernel pass gives two sums over the directions. The rest is elementwise, in operations that each
 round once, and norms in a fixed order. So the number of threads changes no bit.
@@ -9,19 +9,30 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from zogx._base import checks, torch_private
+from zogx._base import checks, shards, torch_private
 from zogx._kernels.operators import compute_dtype, mark_written
+from zogx._optim.algorithm import Algorithm, Settings, State, Step, Update
+from zogx._optim.optimizer import Optimizer, refuse_keywords
+from zogx._optim.parameters import materialised, tensors_of
 from zogx._search import shaping
-from zogx._search.directions import Directions
+from zogx._search.bounds import Bounds
+from zogx._search.directions import Directions, Group
 from zogx._search.options import Options
-from zogx._update.updater import Settings, State, Step, Update, Updater
 
+REFUSED = {
+    "method": "the algorithm fixes its members",
+    "shaping": "it always ranks the losses",
+    "top": "it has weights of its own for the better members",
+    "low_rank": "a sigma for each element needs noise for each element",
+    "log": "replay knows only SGD and Adam, so save state dicts",
+}
+LARGEST_EXPONENT = 40.0  # of one step's factor for sigma, which float32 then still holds
 _SUMMED_AT_ONCE = 4096  # torch gives a row of so many to one thread
 _SUMMED_IN_PYTHON = 64
 Coefficients = tuple[list[float], list[float]]
@@ -34,7 +45,7 @@ class Part:
     second: Tensor  # the sum of b[k] * z[k]**2
 
     def __init__(self, settings: Settings, state: State, directions: Directions) -> None:
-        self.settings, self._state, self._directions = settings, state, directions
+        self.settings, self._state, self.directions = settings, state, directions
         self.params: list[Tensor] = []
         self.leaves: list[int] = []
         self.after: dict[str, Tensor] = {}  # the new state
@@ -42,7 +53,7 @@ class Part:
         self.moved: Tensor  # the parameters' new values
 
     def __getitem__(self, name: str) -> Tensor:
-        """It may be the state's own memory, and must not be written to."""
+        """One of the state's vectors. It may be the state's own memory, so do not write to it."""
         return self._joined([self._state[param][name] for param in self.params])
 
     @functools.cached_property
@@ -56,32 +67,55 @@ class Part:
         return [flat] if self._is_one_vector else torch_private.split_dense(flat, self.params)
 
     def reduce(self, coefficients: Coefficients) -> None:
+        """Computes `first` and `second`."""
         size, like = sum(map(Tensor.numel, self.params)), self._state[self.params[0]]["sigma"]
         self.first, self.second = like.new_empty(size), like.new_empty(size)
         out = self.views(self.first), self.views(self.second)
-        self._directions.write_both_sums(out, self.leaves, coefficients)
+        self.directions.write_both_sums(out, self.leaves, coefficients)
 
     def move(self, change: Tensor) -> None:
-        """A half type carries what its rounding has lost over to the next step."""
+        """Adds to the parameters. A half type keeps what it rounds off for the next step."""
         x = self._joined([param.detach() for param in self.params])
         is_half = x.dtype != change.dtype
         exact = x + (change + self["remainder"] if is_half else change)
         self.moved = exact.to(x.dtype) if is_half else exact
         if is_half:
             self.after["remainder"] = (exact - self.moved).nan_to_num(0, 0, 0)
-        if self.leaves[0] in self._directions.bounds:
+        if self.leaves[0] in self.directions.bounds:
             free = self.moved.clone()
             for view, leaf in zip(self.views(self.moved), self.leaves):
-                self._directions.bounds[leaf].clip(view)
+                self.directions.bounds[leaf].clip(view)
             self.blocked = free != self.moved
+        if x.dtype == torch.float16 and (self.moved.isinf() & x.isfinite()).any():
+            raise ValueError(
+                "this step would take a float16 parameter past 65,504. Nothing has changed. Use"
+                " float32 or bfloat16, or give bounds."
+            )
 
     def scale_sigma(self, factor: Tensor) -> None:
-        """Within limits at which neither it nor its square leaves the dtype's range."""
+        """Multiplies sigma, within limits at which its square stays in the dtype's range."""
         least, largest = torch.finfo(factor.dtype).tiny, torch.finfo(self.params[0].dtype).max
         self.after["sigma"] = (self["sigma"] * factor).clamp_(math.sqrt(least), math.sqrt(largest))
 
 
+def size_of(parts: list[Part]) -> int:
+    return max(sum(part.first.numel() for part in parts), 1)
+
+
+def default_members(size: int) -> int:
+    return 4 + int(3 * math.log(max(size, 1)))
+
+
+@functools.lru_cache(16)
+def log_weights(count: int, middle: float) -> list[float]:
+    """Weights for the ranks i, which fall as ln(middle) - ln(i) to zero, and add up to 1."""
+    weights = [max(math.log(middle) - math.log(i), 0.0) for i in range(1, count + 1)]
+    total = math.fsum(weights)
+    return [weight / total for weight in weights]
+
+
 def squared_norm(*vectors: Tensor) -> float:
+    """The sum of all squares, in float64 and in an order that no number of threads changes."""
     total = 0.0
     for vector in vectors:
         if len(vector) <= _SUMMED_IN_PYTHON:
@@ -111,29 +145,35 @@ def by_ranking(losses: list[float], values: Sequence[float]) -> list[float]:
     return found
 
 
-class Strategy(Updater):
+class Strategy(Algorithm):
     """A subclass gives the two sums' coefficients, and makes the new state from those sums."""
 
     method: str
     vectors: tuple[str, ...] = ()  # its state beside sigma, which starts at zero
+    optional_state = ("remainder",)  # of half types
 
     def __init__(self) -> None:
         self._first_sigmas: list[Any] = []
 
     def coefficients(self, losses: list[float]) -> Coefficients:
-        """For each direction that is kept, from its members' finite losses."""
+        """Returns a[k] and b[k] for each direction that is kept, from the finite losses."""
         raise NotImplementedError
 
     def advance(self, parts: list[Part], coefficients: Coefficients, step: int) -> None:
         """Calls `move` and `scale_sigma` of each part, and puts its vectors into `after`."""
         raise NotImplementedError
 
+    def settings(self, group: Settings) -> dict[str, Any]:
+        return {}
+
     def check(self, group: Settings) -> None:
+        super().check(group)
         sigma = group["sigma"]
         if not isinstance(sigma, Tensor):
             checks.setting("sigma", sigma, or_zero=False)
             return
-        _check_sigma("sigma", sigma)
+        if sigma.is_complex() or not ((sigma > 0) & sigma.isfinite()).all():
+            raise ValueError(f"sigma is {sigma!r:.60}; each element must be finite and above 0")
         for param in group.get("params", ()):
             if isinstance(param, Tensor) and param.requires_grad:
                 checks.broadcasts("sigma", sigma, param)
@@ -141,55 +181,62 @@ class Strategy(Updater):
     def sigma(self, group: Settings) -> float:
         return 1.0
 
-    def start_over(self) -> None:
+    def state_names(self, group: Settings) -> Sequence[str]:
+        return "sigma", *self.vectors
+
+    def reset(self) -> None:
         self._first_sigmas = []
 
-    def sigmas(self, param_groups: Sequence[Settings], state: State) -> dict[int, Tensor]:
+    def initialize(self, param_groups: Sequence[Settings], state: State) -> None:
         self._first_sigmas = self._first_sigmas or [group["sigma"] for group in param_groups]
-        found, leaves = {}, itertools.count()
         for group, first in zip(param_groups, self._first_sigmas):
             if (now := group["sigma"]) is not first and (isinstance(now, Tensor) or now != first):
                 raise ValueError(
                     f"{self.name} adapts sigma itself, so a group's 'sigma' is only its first"
                     " value; to change it, write to optimizer.state[p]['sigma']"
                 )
-            for param, leaf in zip(group["params"], leaves):
+            for param in group["params"]:
                 if param.requires_grad:
-                    found[leaf] = self._filled(state[param], param, first)["sigma"]
-        return found
+                    _fill(state[param], param, self.state_names(group), first)
 
-    def _filled(self, own: dict[str, Any], param: Tensor, first_sigma: Any) -> dict[str, Any]:
-        """It follows its parameter to another device or dtype."""
-        dtype, device = compute_dtype(param), param.device
-        for name in ("sigma", *self.vectors, *(["remainder"] * (dtype != param.dtype))):
-            old = own.get(name)
-            if name == "sigma" and old is not None and not isinstance(old, Tensor):
-                first_sigma, old = checks.setting("sigma", old, or_zero=False), None
-            if old is not None and old.shape != param.shape:
-                raise ValueError(
-                    f"{name} has shape {list(old.shape)}, and its parameter {list(param.shape)};"
-                    " give it that shape, or make a new optimizer"
-                )
-            if old is None or (old.dtype, old.device) != (dtype, device) or not old.is_contiguous():
-                value = (first_sigma if name == "sigma" else 0) if old is None else old
-                with torch.inference_mode(False), torch.no_grad():
-                    own[name] = torch.empty(param.shape, dtype=dtype, device=device)
-                    own[name][...] = value.to(device) if isinstance(value, Tensor) else float(value)
-        own.setdefault("step", 0)
-        return own
+    def distribution(
+        self,
+        param_groups: Sequence[Settings],
+        groups: Sequence[Group],
+        state: State,
+        options: Options,
+        seed: int,
+        bounds: Mapping[int, Bounds],
+    ) -> Directions:
+        sigmas = {leaf: state[p]["sigma"] for g in groups for p, leaf in zip(g.params, g.leaves)}
+        source = options.estimator, seed, options.distribution
+        return Directions(*source, sigmas=sigmas, bounds=bounds)
 
-    def prepare(self, step: Step) -> Update:
-        for settings in step.settings:
-            self.check({**settings, "sigma": 1.0})
-        return _AdaptiveUpdate(self, step)
+    def update(self, step: Step) -> Update:
+        return _StrategyUpdate(self, step)
 
 
-def _check_sigma(name: str, sigma: Tensor) -> None:
-    if sigma.is_complex() or not ((sigma > 0) & sigma.isfinite()).all():
-        raise ValueError(f"{name} is {sigma!r:.60}; each element must be finite and above 0")
+def _fill(own: dict[str, Any], param: Tensor, names: Sequence[str], first_sigma: Any) -> None:
+    """Creates a parameter's state, or moves it to the parameter's present device and dtype."""
+    dtype, device = compute_dtype(param), param.device
+    for name in (*names, *(["remainder"] * (dtype != param.dtype))):
+        old = own.get(name)
+        if name == "sigma" and old is not None and not isinstance(old, Tensor):
+            first_sigma, old = checks.setting("sigma", old, or_zero=False), None
+        if old is not None and old.shape != param.shape:
+            raise ValueError(
+                f"{name} has shape {list(old.shape)}, and its parameter {list(param.shape)};"
+                " give it that shape, or make a new optimizer"
+            )
+        if old is None or (old.dtype, old.device) != (dtype, device) or not old.is_contiguous():
+            value = (first_sigma if name == "sigma" else 0) if old is None else old
+            with torch.inference_mode(False), torch.no_grad():
+                own[name] = torch.empty(param.shape, dtype=dtype, device=device)
+                own[name][...] = value.to(device) if isinstance(value, Tensor) else float(value)
+    own.setdefault("step", 0)
 
 
-class _AdaptiveUpdate(Update):
+class _StrategyUpdate(Update):
     def __init__(self, strategy: Strategy, step: Step) -> None:
         self._strategy, self._step = strategy, step
         parts: dict[tuple[int, torch.device, torch.dtype], Part] = {}
@@ -202,37 +249,29 @@ class _AdaptiveUpdate(Update):
         self._parts = list(parts.values())
         self._writes: tuple[list[Tensor], list[Tensor]] = [], []
 
-    def settings(self) -> list[dict[str, Any]]:
-        def numbers(group: Mapping[str, Any]) -> dict[str, Any]:
-            return {name: x for name, x in sorted(group.items()) if isinstance(x, (int, float))}
-
-        return list(map(numbers, self._step.settings))
-
-    def weigh(self, losses: Tensor, options: Options) -> shaping.Weighed:
+    def compute(self, losses: Tensor, options: Options) -> shaping.Weighed:
         weighed, sides = shaping.weigh(losses, options, math.inf), options.estimator.sides
         values = [-x if options.maximize else x for x in losses.tolist()]
-        self._kept: Sequence[int] = range(options.num_samples)
+        kept: Sequence[int] = range(count := options.num_samples)
         if not all(map(math.isfinite, values)):
             worst = max(filter(math.isfinite, values), default=math.nan)
             if options.nonfinite == "worst":
                 values = [x if math.isfinite(x) else worst for x in values]
-            points = [values[k * sides : (k + 1) * sides] for k in self._kept]
-            self._kept = [k for k in self._kept if all(map(math.isfinite, points[k]))]
-            values = [x for k in self._kept for x in points[k]]
-        self._losses, self._count = values, options.num_samples
-        # A ranking needs two members.
-        return weighed if len(values) > 1 else weighed._replace(kept=weighed.kept * 0)
+            points = [values[k * sides : (k + 1) * sides] for k in kept]
+            kept = [k for k in kept if all(map(math.isfinite, points[k]))]
+            values = [x for k in kept for x in points[k]]
+        if len(values) < 2 or not weighed.kept:  # a ranking needs two members
+            return weighed._replace(kept=weighed.kept * 0)
 
-    def take(self, weighed: shaping.Weighed) -> None:
-        if not weighed.kept:
-            return
-        own = every = self._strategy.coefficients(self._losses)
-        if len(self._kept) < self._count:
-            a, b = (dict(zip(self._kept, values)) for values in own)
-            every = (
-                [a.get(k, 0.0) for k in range(self._count)],
-                [b.get(k, 0.0) for k in range(self._count)],
-            )
+        own = every = self._strategy.coefficients(values)
+        if len(kept) < count:
+            a, b = (dict(zip(kept, coefficients)) for coefficients in own)
+            every = [a.get(k, 0.0) for k in range(count)], [b.get(k, 0.0) for k in range(count)]
+        self._advance(own, every)
+        return weighed
+
+    def _advance(self, own: Coefficients, every: Coefficients) -> None:
+        """Takes the coefficients of the directions that are kept, and those of all."""
         for part in self._parts:
             part.reduce(every)
         state, (targets, values) = self._step.state, self._writes
@@ -254,3 +293,31 @@ class _AdaptiveUpdate(Update):
                 for param in part.params:
                     self._step.state[param]["step"] += 1
             torch.clear_autocast_cache()
+
+
+class StrategyOptimizer(Optimizer):
+    """Chooses the number of members, and refuses the keywords that no strategy takes."""
+
+    _algorithm: type[Strategy]
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        defaults: dict[str, Any],
+        num_samples: int | None,
+        **keywords: Any,
+    ) -> None:
+        refuse_keywords(self, keywords, REFUSED)
+        if keywords.get("distribution") == "rademacher":
+            raise ValueError(
+                "distribution is 'rademacher', whose squares are all 1 and cannot adapt sigma;"
+                " choose 'normal' or 'uniform'"
+            )
+        params, method = materialised(params), self._algorithm.method
+        shards.refuse(tensors_of(params), type(self).__name__, "use SGD, Adam or ZeroOrder")
+        if num_samples is None:
+            members = default_members(sum(p.numel() for p in tensors_of(params) if p.requires_grad))
+            num_samples = members if method == "naive" else members // 2
+        checks.integer("num_samples", num_samples, 2 if method == "naive" else 1, bits=24)
+        keywords |= {"num_samples": num_samples, "method": method, "shaping": "rank"}
+        super().__init__(params, defaults, **keywords)

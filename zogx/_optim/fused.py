@@ -1,20 +1,18 @@
-"""One step's update. The optimizers and replay both come through here."""
+"""Algorithms whose whole update is one kernel pass, from the losses to the new weights."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from zogx._base import checks
 from zogx._kernels import operators
+from zogx._optim.algorithm import Algorithm, Settings, Step, Update
 from zogx._search import shaping
 from zogx._search.directions import Group
 from zogx._search.options import Options
-from zogx._update.rules import Rule
-from zogx._update.updater import Settings, Step, Update, Updater
 
 
 class _Call(NamedTuple):
@@ -39,67 +37,64 @@ def _moment(state: Mapping[str, Any], name: str, param: Tensor) -> Tensor:
         return fresh if moment is None else fresh.copy_(moment)  # the model has moved since
 
 
-class FusedUpdater(Updater):
+class FusedAlgorithm(Algorithm):
+    """A rule of csrc/core/rules.h. Its state starts at zero with a parameter's first step."""
+
     is_fused = True
+    largest_gradient, largest_fp64_gradient = 1e38, 1e307  # that the rule can work with
 
-    def __init__(self, rule: type[Rule]) -> None:
-        self._rule, self.name = rule, rule.name
+    def kernel(self, settings: Settings, step: int) -> operators.Kernel:
+        """The rule and its numbers, for a parameter's `step`-th update, counted from 1."""
+        raise NotImplementedError
 
-    def check(self, group: Settings) -> None:
-        self._rule(group)
-        self.sigma(group)
-
-    def moments(self, group: Settings) -> Sequence[str]:
-        return self._rule(group).moments
-
-    def prepare(self, step: Step) -> FusedUpdate:
-        return FusedUpdate(step, list(map(self._rule, step.settings)))
+    def update(self, step: Step) -> FusedUpdate:
+        return FusedUpdate(self, step)
 
 
 class FusedUpdate(Update):
-    def __init__(self, step: Step, rules: Sequence[Rule]) -> None:
+    def __init__(self, algorithm: FusedAlgorithm, step: Step) -> None:
         self._directions, self._groups, self._state = step.directions, step.groups, step.state
-        self._rules = rules
+        self._algorithm = algorithm
         self._after: dict[Tensor, dict[str, Any]] = {}
         self._calls: list[_Call] = []
         self._written: list[Tensor] = []
-        for group, rule in zip(step.groups, rules):
-            self._plan(group, rule, step.originals)
+        for group, settings in zip(step.groups, step.settings):
+            self._plan(group, settings, step.originals)
         if self._written:
             operators.check_writable(self._written)
 
-    def _plan(self, group: Group, rule: Rule, originals: Mapping[int, Tensor]) -> None:
+    def _plan(self, group: Group, settings: Settings, originals: Mapping[int, Tensor]) -> None:
+        """One kernel call for each device and count of steps."""
+        names = self._algorithm.state_names(settings)
         calls: dict[tuple[int, torch.device], _Call] = {}
         for param, leaf in zip(group.params, group.leaves):
             before = self._state.get(param, {})
             step, device = before.get("step", 0) + 1, param.device  # a frozen one lags behind
             if (step, device) not in calls:
                 empty = Group([], [], group.sigma)
-                calls[step, device] = _Call(empty, [], [], rule.kernel(step), device)
+                calls[step, device] = _Call(
+                    empty, [], [], self._algorithm.kernel(settings, step), device
+                )
             call = calls[step, device]
-            moments = {name: _moment(before, name, param) for name in rule.moments}
+            moments = {name: _moment(before, name, param) for name in names}
             call.group.params.append(param)
             call.group.leaves.append(leaf)
             call.moments.extend(moments.values())
             if originals:
-                call.originals.append(_matching(originals[leaf], param, leaf))
+                call.originals.append(originals[leaf])
             self._after[param] = {**before, "step": step, **moments}
             self._written += param, *moments.values()
         self._calls += calls.values()
 
-    def settings(self) -> list[dict[str, Any]]:
-        """As they are now, but with the sigma that the members were made with."""
-        pairs = zip(self._groups, self._rules)
-        return [{**vars(rule), "sigma": group.sigma} for group, rule in pairs]
-
-    def weigh(self, losses: Tensor, options: Options) -> shaping.Weighed:
-        wide, rule = all(param.dtype == torch.float64 for param in self._after), self._rules[0]
+    def compute(self, losses: Tensor, options: Options) -> shaping.Weighed:
+        wide, rule = all(param.dtype == torch.float64 for param in self._after), self._algorithm
         largest = rule.largest_fp64_gradient if wide else rule.largest_gradient
         limit = shaping.slope_limit(largest, self._directions, self._groups, options)
-        return shaping.weigh(losses, options, limit)
+        self.use(weighed := shaping.weigh(losses, options, limit))
+        return weighed
 
-    def take(self, weighed: shaping.Weighed) -> None:
-        """Brings the step's numbers to each device."""
+    def use(self, weighed: shaping.Weighed) -> None:
+        """Brings the slopes to each device. Replay calls it with those of a log."""
         slopes, enabled = weighed.slopes, weighed.kept
         self._numbers = {}
         for device in {call.device for call in self._calls}:
@@ -116,16 +111,3 @@ class FusedUpdate(Update):
         operators.mark_written(self._written)
         self._state.update(self._after)
         torch.clear_autocast_cache()
-
-
-def _matching(original: Tensor, param: Tensor, leaf: int) -> Tensor:
-    if (original.shape, original.dtype, original.device) != (
-        param.shape,
-        param.dtype,
-        param.device,
-    ):
-        raise RuntimeError(
-            f"the closure turned parameter {leaf} into {checks.describe(param)} on {param.device};"
-            " convert or move the model between steps"
-        )
-    return original

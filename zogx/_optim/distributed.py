@@ -1,4 +1,4 @@
-"""What the processes of a run tell each other: losses, and whether all is well.
+"""What the ranks of a process group tell each other: losses, and whether all is well.
 
 Every message is one all-gather of rows of the same width, whose first number says what the row is.
 So a process that is at another point than the rest still meets them, and all of them raise.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +17,15 @@ from torch import Tensor
 
 from zogx._base import checks, shards
 from zogx._formats.fingerprint import fingerprint
+from zogx._formats.state_dict import Header
 from zogx._kernels.operators import signed
+from zogx._optim.algorithm import State, Step
+from zogx._optim.parameters import ParamGroups, all_of
 
 # A row starts with _FAILED, or with a checksum: of the step before losses, and below _FAILED, of
 # the settings before a checksum of the parameters.
 _FAILED = -1.0
-_EDITS, _LENDING = 0.25, 0.5
+_EDITS, _FULL_TENSOR = 0.25, 0.5
 
 
 def _checksum(value: object) -> float:
@@ -33,53 +36,56 @@ def _number(value: float) -> Tensor:
     return torch.tensor([value], dtype=torch.float64, device="cpu")
 
 
-class OneWorker:
-    """One process, which never communicates."""
+class OneRank:
+    """A run without a process group. It never communicates, and documents what `Ranks` does."""
 
     rank = 0
-    stream = 0  # processes with the same number share their dropout masks
+    stream = 0  # ranks with the same number share their dropout masks
+    has_shards = False
+    # A block in which an error makes the other ranks raise too, at their next message.
+    propagate_errors: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
 
     def local(self, members: int) -> range:
+        """The members that this rank evaluates."""
         return range(members)
 
-    def from_first(self, seed: int, logs: bool) -> tuple[int, bool]:
-        """As rank 0 has them."""
-        return seed, logs
+    def broadcast(self, seed: int, has_log: bool) -> tuple[int, bool]:
+        """Returns rank 0's values."""
+        return seed, has_log
 
-    def reset(self) -> None:
-        """The parameters or the settings are new, so `agree` compares them again."""
+    def reset(self, members: int, memory: str) -> None:
+        """The parameters or the settings are new, so they are checked and compared again."""
 
-    def agree(self, settings: object, params: list[Tensor], members: int) -> None:
-        """Raises on every process unless all have the same."""
+    def check_same_start(
+        self, header: Header, param_groups: ParamGroups, state: State, limits: list[Any]
+    ) -> None:
+        """Raises on every rank unless all begin with the same settings, weights and bounds."""
 
-    def losses(self, own: Tensor, members: int, step: Callable[[], object]) -> Tensor:
-        """All members' losses, from this process's. It checks that all describe the same step."""
+    def gather(self, own: Tensor, members: int, header: Header, step: Step) -> Tensor:
+        """Returns all members' losses. It raises unless all ranks describe the same step."""
         return own
 
-    def meet(self, passes: int) -> None:
-        """Before a member's next forward pass. Raises if another process has failed."""
-
-    def anyone(self, own: bool) -> bool:
-        """Whether it is true on any process."""
+    def any(self, own: bool) -> bool:
+        """Whether it is true on any rank."""
         return own
 
-    def whole(self, param: Tensor) -> Tensor:
-        """For rank 0, inside of `lending`."""
+    def gather_full_tensors(self, params: list[Tensor]) -> contextlib.AbstractContextManager[None]:
+        """A block in which the other ranks gather each shard that rank 0 asks for."""
+        return contextlib.nullcontext()
+
+    def full_tensor(self, param: Tensor) -> Tensor:
+        """Asks for a whole parameter: on rank 0, inside of `gather_full_tensors`."""
         return param
 
-    def lending(self, params: list[Tensor]) -> contextlib.AbstractContextManager[None]:
-        """A block in which the others gather each shard that rank 0 asks for."""
-        return contextlib.nullcontext()
-
     def fail(self) -> None:
-        """Takes the place of this process's next message, so that the others raise."""
+        """Takes the place of this rank's next message, so that the others raise."""
 
     def all_or_none(self) -> contextlib.AbstractContextManager[None]:
-        """A block, just after `losses`, that fails on every process if it fails on one."""
+        """A block, just after `gather`, that fails on every rank if it fails on one."""
         return contextlib.nullcontext()
 
 
-class GroupOfWorkers(OneWorker):
+class Ranks(OneRank):
     def __init__(self, process_group: Any, parallel: str, params: Sequence[Tensor]) -> None:
         if not (dist.is_available() and isinstance(process_group, dist.ProcessGroup)):
             raise TypeError(
@@ -89,6 +95,7 @@ class GroupOfWorkers(OneWorker):
         self._group, self._splits, self._params = process_group, parallel == "members", params
         self.rank, self._size = process_group.rank(), process_group.size()
         self.stream = 0 if self._splits else self.rank
+        self.has_shards = shards.any_in(params)
         self._agreed, self._width = False, 2
         meshes = {p.device_mesh for p in params if shards.is_sharded(p)}  # type: ignore[attr-defined]
         ranks = set(dist.get_process_group_ranks(process_group) if meshes else ())
@@ -97,6 +104,17 @@ class GroupOfWorkers(OneWorker):
                 f"process_group has only the ranks {sorted(ranks)}, and the parameters are spread"
                 " over more; pass torch.distributed.group.WORLD"
             )
+
+    @property
+    @contextlib.contextmanager
+    def propagate_errors(self) -> Iterator[None]:  # type: ignore[override]
+        try:
+            yield
+        except OtherRankError:
+            raise
+        except BaseException:
+            self.fail()
+            raise
 
     def local(self, members: int) -> range:
         if not self._splits:
@@ -125,28 +143,48 @@ class GroupOfWorkers(OneWorker):
     def _exchange(self, first: float, rest: Tensor | None, width: int) -> Tensor:
         table = self._gather(first, rest, width)
         if failed := _ranks(table[:, 0] == _FAILED):
-            raise OtherWorkerError(
+            raise OtherRankError(
                 f"this step failed on rank(s) {failed}, whose own error says why. No rank has taken"
                 " the step, and it can be repeated."
             )
         if 0 < len(new := _ranks(table[:, 0] < _FAILED)) < self._size:
-            raise OtherWorkerError(
+            raise OtherRankError(
                 f"only rank(s) {new} have called load_state_dict() or add_param_group() since the"
                 " last step; call it on every rank"
             )
         return table
 
-    def from_first(self, seed: int, logs: bool) -> tuple[int, bool]:
-        numbers = self._sendable(torch.tensor([signed(seed), logs], device="cpu"))
+    def broadcast(self, seed: int, has_log: bool) -> tuple[int, bool]:
+        numbers = self._sendable(torch.tensor([signed(seed), has_log], device="cpu"))
         dist.broadcast(numbers, group=self._group, group_src=0)
         return int(numbers[0]) % (1 << 64), bool(numbers[1])
 
-    def reset(self) -> None:
+    def reset(self, members: int, memory: str) -> None:
         self._agreed = False
+        # All ranks gather a shard together, so each has to run as many members as the others.
+        if self.has_shards and self._splits and memory == "copy":
+            raise ValueError(
+                "with sharded parameters and memory='copy', all ranks hold one member together;"
+                " pass parallel='data', or memory='inference' to give each rank a member of its own"
+            )
+        if self.has_shards and self._splits and members % self._size:
+            raise ValueError(
+                f"with sharded parameters, {self._size} ranks cannot split {members} members"
+                " unevenly; change num_samples, or pass parallel='data'"
+            )
 
-    def agree(self, settings: object, params: list[Tensor], members: int) -> None:
+    def check_same_start(
+        self, header: Header, param_groups: ParamGroups, state: State, limits: list[Any]
+    ) -> None:
         if self._agreed:
             return
+        params, members, settings = (
+            all_of(param_groups),
+            header.options.members,
+            (header, self._splits),
+        )
+        params += [own["sigma"] for param in params if "sigma" in (own := state.get(param, {}))]
+        params += [torch.as_tensor(side) for pair in limits if pair for side in pair]
         first, sharded = _FAILED - 1 - _checksum(settings), list(filter(shards.is_sharded, params))
 
         def everyones(value: object) -> Tensor:
@@ -163,39 +201,41 @@ class GroupOfWorkers(OneWorker):
         self._agreed = True
         self._width = 1 + (-(-members // self._size) if self._splits else members)
 
-    def losses(self, own: Tensor, members: int, step: Callable[[], object]) -> Tensor:
-        table = self._exchange(_checksum(step()), own, self._width)
+    def gather(self, own: Tensor, members: int, header: Header, step: Step) -> Tensor:
+        described = header[:3], step.settings, [group.leaves for group in step.groups]
+        table = self._exchange(_checksum(described), own, self._width)
         _compare("step counts or parameter groups", table[:, 0])
         if not self._splits:
             return _ordered_sum(table[:, 1:] / table.new_tensor(self._size))
         edges = torch.arange(self._size + 1, device="cpu").mul(members).floor_divide(self._size)
         return table[:, 1:][torch.arange(self._width - 1, device="cpu") < edges.diff()[:, None]]
 
-    def meet(self, passes: int) -> None:
+    def barrier(self, passes: int) -> None:
+        """Comes before a forward pass over shards, and raises if another rank has failed."""
         _compare("numbers of forward passes", self._exchange(passes, None, self._width)[:, 0])
 
-    def whole(self, param: Tensor) -> Tensor:
+    def full_tensor(self, param: Tensor) -> Tensor:
         if shards.is_sharded(param):
-            self._ask_for(self._lent[param])
+            self._ask_for(self._leaves[param])
         return shards.whole(param)
 
-    def anyone(self, own: bool) -> bool:
-        return bool(self._for_the_log(_EDITS, own).any())
+    def any(self, own: bool) -> bool:
+        return bool(self._exchange_for_log(_EDITS, own).any())
 
     def _ask_for(self, leaf: int) -> int:
-        """Rank 0's word counts."""
-        return int(self._for_the_log(_LENDING, leaf)[0])
+        """Returns the leaf that rank 0 asks for, or -1 once it needs no more."""
+        return int(self._exchange_for_log(_FULL_TENSOR, leaf)[0])
 
-    def _for_the_log(self, first: float, own: int) -> Tensor:
+    def _exchange_for_log(self, first: float, own: int) -> Tensor:
         table = self._exchange(first, _number(own), self._width)
         _compare("calls of state_dict() or step()", table[:, 0])
         return table[:, 1]
 
     @contextlib.contextmanager
-    def lending(self, params: list[Tensor]) -> Iterator[None]:
-        self._lent = {param: leaf for leaf, param in enumerate(params)}
+    def gather_full_tensors(self, params: list[Tensor]) -> Iterator[None]:
+        self._leaves = {param: leaf for leaf, param in enumerate(params)}
         yield
-        while (leaf := self._ask_for(-1)) >= 0:
+        while self.has_shards and (leaf := self._ask_for(-1)) >= 0:
             shards.whole(params[leaf])
 
     def fail(self) -> None:
@@ -213,8 +253,8 @@ class GroupOfWorkers(OneWorker):
         self._exchange(0.0, None, 1)
 
 
-class OtherWorkerError(RuntimeError):
-    """All processes know of it already."""
+class OtherRankError(RuntimeError):
+    """An error that all ranks raise together."""
 
 
 def _ranks(chosen: Tensor) -> list[int]:
@@ -223,7 +263,7 @@ def _ranks(chosen: Tensor) -> list[int]:
 
 def _compare(name: str, checksums: Tensor) -> None:
     if others := _ranks(checksums != checksums[0]):
-        raise OtherWorkerError(
+        raise OtherRankError(
             f"the {name} of rank(s) {others} differ from rank 0's; build the model and the"
             " optimizer alike on every rank, from one seed or one checkpoint"
         )

@@ -12,20 +12,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zogx._algorithms.adam import AdamAlgorithm
+from zogx._algorithms.sgd import SgdAlgorithm
 from zogx._base import checks, interrupts
 from zogx._formats import log as records
 from zogx._formats.fingerprint import describe, fingerprint
 from zogx._kernels.operators import check_writable, step_seeds
 from zogx._members.sharded import Units
+from zogx._optim.algorithm import State, Step
 from zogx._optim.parameters import tensors_of
 from zogx._search import bounds
 from zogx._search.directions import Directions, Group
 from zogx._search.low_rank import directions_for
 from zogx._search.methods import METHODS
 from zogx._search.shaping import Weighed
-from zogx._update.fused import FusedUpdater
-from zogx._update.rules import RULES
-from zogx._update.updater import State, Step
+
+_ALGORITHMS = {algorithm.name: algorithm for algorithm in (SgdAlgorithm(), AdamAlgorithm())}
 
 
 def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | None = None) -> int:
@@ -61,7 +63,7 @@ def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | 
     for entry in {id(entry.settings): entry for entry in history}.values():
         try:
             for group in records.named_settings(log.optimizer, entry.settings):
-                FusedUpdater(RULES[log.optimizer]).check(group)
+                _ALGORITHMS[log.optimizer].check(group)
             _directions(entry.layout, tensors, 0)
         except (ValueError, TypeError) as error:
             raise records.damaged(path, entry.number, error) from None
@@ -116,7 +118,7 @@ def _directions(layout: records.Layout, tensors: list[Tensor], seed: int) -> Dir
     groups = [([tensors[leaf] for leaf in leaves], leaves, 1.0) for leaves in _leaves(layout)]
     given = zip(layout.bounds or (), groups)
     limits = bounds.by_leaf([pair and bounds.checked(pair, g[0]) for pair, g in given], groups)
-    return directions_for(METHODS["naive"], seed, layout.distribution, layout.low_rank, {}, limits)
+    return directions_for(METHODS["naive"], seed, layout.distribution, layout.low_rank, limits)
 
 
 def _apply(log: records.Log, entry: records.Entry, tensors: list[Tensor], state: State) -> None:
@@ -129,8 +131,6 @@ def _apply(log: records.Log, entry: records.Entry, tensors: list[Tensor], state:
     slopes = torch.tensor(entry.slopes or [0.0], dtype=torch.float64, device="cpu")
     kept = slopes.new_tensor(bool(entry.slopes))
     if groups:
-        update = FusedUpdater(RULES[log.optimizer]).prepare(
-            Step(directions, groups, settings, state, {})
-        )
-        update.take(Weighed(slopes, kept, mean=kept * torch.nan))
+        update = _ALGORITHMS[log.optimizer].update(Step(directions, groups, settings, state, {}))
+        update.use(Weighed(slopes, kept, mean=kept * torch.nan))
         interrupts.sheltered(update.apply)

@@ -1,0 +1,1 @@
+"""Functions that drive optimizers from outside: minimize, calibrate and replay."""

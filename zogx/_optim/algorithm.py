@@ -1,0 +1,90 @@
+"""The interface between an optimizer and its algorithm."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from zogx._base import checks
+from zogx._search.bounds import Bounds
+from zogx._search.directions import Directions, Group
+from zogx._search.low_rank import directions_for
+from zogx._search.options import Options
+from zogx._search.shaping import Weighed
+
+State = MutableMapping[Tensor, dict[str, Any]]
+Settings = Mapping[str, Any]  # a parameter group, or its checked numbers
+
+
+class Step(NamedTuple):
+    """What an update is made from."""
+
+    directions: Directions
+    groups: Sequence[Group]
+    settings: Sequence[Settings]  # for each group, from `Algorithm.settings`
+    state: State
+    originals: Mapping[int, Tensor]  # the parameters' values by leaf, if they still hold a member
+
+
+class Update:
+    """One step's change to the parameters. Only `apply` writes, and it does not fail."""
+
+    def compute(self, losses: Tensor, options: Options) -> Weighed:
+        """Weighs all members' losses, and allocates and computes all that `apply` needs."""
+        raise NotImplementedError
+
+    def apply(self) -> None:
+        raise NotImplementedError
+
+
+class Algorithm:
+    """What is particular to one optimizer: its settings, state, distribution and update.
+
+    All that has to be saved is in the optimizer's `state` and `param_groups`.
+    """
+
+    name: str  # as state dicts and logs store it
+    group_keywords: Collection[str] = ()  # in a group, these are not the optimizer's keywords
+    optional_state: Collection[str] = ()  # what a state may hold beside its `state_names`
+    is_fused = False  # its update reads `Step.originals`, and takes losses that are on a GPU
+
+    def settings(self, group: Settings) -> dict[str, Any]:
+        """Checks a parameter group, and returns the numbers that the update reads."""
+        return {"sigma": self.sigma(group)}
+
+    def check(self, group: Settings) -> None:
+        """Checks a group that is added or loaded."""
+        self.settings(group)
+
+    def sigma(self, group: Settings) -> float:
+        """What the group's noise is multiplied by."""
+        return checks.setting("sigma", group["sigma"], or_zero=False)
+
+    def state_names(self, group: Settings) -> Sequence[str]:
+        """The tensors in the state of a parameter that has taken a step, each of its shape."""
+        return ()
+
+    def reset(self) -> None:
+        """The groups are new, or have been loaded."""
+
+    def initialize(self, param_groups: Sequence[Settings], state: State) -> None:
+        """Creates the state that has to exist before a step."""
+
+    def distribution(
+        self,
+        param_groups: Sequence[Settings],
+        groups: Sequence[Group],
+        state: State,
+        options: Options,
+        seed: int,
+        bounds: Mapping[int, Bounds],
+    ) -> Directions:
+        """Returns what writes this step's members, and sums their directions."""
+        source = options.estimator, seed, options.distribution, options.low_rank
+        return directions_for(*source, bounds)
+
+    def update(self, step: Step) -> Update:
+        """Checks the parameters and their state. The losses come later."""
+        raise NotImplementedError

@@ -1,0 +1,160 @@
+"""A step's statistics, and the warnings for a run that is going nowhere."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from zogx._members.evaluator import Draw, Evaluator
+from zogx._optim.parameters import ParamGroups
+from zogx._search.resolution import ResolutionCheck
+
+_FIRST_STEPS = 10  # which show how large the losses are to begin with
+_DIVERGED = 4, 3  # so many times that above the first mean, for so many steps on end
+_JUDGED_STEPS = range(20, 100)  # later on, ties may only mean that the problem is solved
+_TIED_SHARE = 0.95
+_STEPS_BETWEEN_WAITS = 20  # for losses that are on a GPU
+
+
+class Stats:
+    """Describes one step. Reading it waits for a GPU, if the losses are on one.
+
+    Attributes:
+        mean, best, std: Of the finite losses, or NaN if there is none.
+        directions: How many were kept.
+    """
+
+    def __init__(self, losses: Tensor, kept: Tensor, maximize: bool) -> None:
+        self._kept, self._best = kept, max if maximize else min
+        self._losses = losses.tolist() if losses.is_cpu else losses.clone()
+
+    @property
+    def is_on_host(self) -> bool:
+        return isinstance(self._losses, list)
+
+    @functools.cached_property
+    def losses(self) -> list[float]:
+        return self._losses if isinstance(self._losses, list) else self._losses.tolist()
+
+    @functools.cached_property
+    def _finite(self) -> list[float]:
+        return list(filter(math.isfinite, self.losses)) or [math.nan]
+
+    @property
+    def mean(self) -> float:
+        count = len(self._finite)
+        return math.fsum([loss / count for loss in self._finite])
+
+    @property
+    def best(self) -> float:
+        return float(self._best(self._finite))
+
+    @property
+    def std(self) -> float:
+        mean = self.mean
+        return math.hypot(*(loss - mean for loss in self._finite)) / math.sqrt(len(self._finite))
+
+    @property
+    def directions(self) -> int:
+        return int(self._kept)
+
+    def __repr__(self) -> str:
+        numbers = (f"{name}={getattr(self, name):g}" for name in ("mean", "best", "std"))
+        return f"Stats({', '.join(numbers)}, directions={self.directions})"
+
+
+class Diagnostics:
+    """Gives each of its warnings once."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator, self._resolution = evaluator, ResolutionCheck()
+        self._warned: set[str] = set()
+        self._unread: list[Stats] = []
+        self._steps = self._ties = self._pairs = self._high = 0
+        self._first, self._scale = math.nan, 0.0
+
+    def check_sigma(self, param_groups: ParamGroups, on_gpu: bool) -> None:
+        """Warns if sigma rounds away. It looks only if `on_gpu` says where the parameters are."""
+        scalar = [g for g in param_groups if not getattr(g["sigma"], "ndim", 0)]
+        if scalar and self._resolution.is_due(min([float(group["sigma"]) for group in scalar])):
+            pairs = [(p, float(group["sigma"])) for group in scalar for p in group["params"]]
+            pairs = [pair for pair in pairs if pair[0].requires_grad]
+            if any(param.is_cuda for param, _ in pairs) == on_gpu:
+                self._resolution(pairs, self._evaluator.dtypes)
+
+    def watched(self, closure: Callable[[], Any], draw: Draw) -> Callable[[], Any]:
+        """The closure, with a warning if it backpropagates, in the first steps."""
+        if self._steps >= _FIRST_STEPS or "backward" in self._warned:
+            return closure
+        params = [param for group in draw.groups for param in group.params]
+        before = [param.grad for param in params]
+
+        def checked() -> Any:
+            loss = closure()
+            if any(p.grad is not None and p.grad is not grad for p, grad in zip(params, before)):
+                self._warn(
+                    "backward",
+                    "the closure called backward(), which zogx does not need: that costs a backward"
+                    " pass for each member, and memory for the gradients. Only return the loss. In"
+                    " Lightning, add zogx.integrations.lightning.ForwardOnly to the module's bases,"
+                    " or set automatic_optimization = False and call step(closure) yourself.",
+                )
+            return loss
+
+        return checked
+
+    def check_losses(self, stats: Stats, maximize: bool) -> None:
+        """Those that are on a GPU are read some steps late, with one wait for all of them."""
+        self._unread.append(stats)
+        if stats.is_on_host or len(self._unread) == _STEPS_BETWEEN_WAITS:
+            unread, self._unread = self._unread, []
+            for step in unread:
+                self._check_step(step, maximize)
+
+    def _check_step(self, stats: Stats, maximize: bool) -> None:
+        if not stats.directions:
+            return self._warn(
+                "empty",
+                "a step kept no direction, and so changed nothing: its losses are not finite, or"
+                " so large that the estimate would overflow, or method='forward' lost its baseline."
+                " Mend the objective, or lower lr and sigma.",
+            )
+        self._steps += 1
+        self._check_divergence(-stats.mean if maximize else stats.mean, stats.losses)
+        if self._steps < _JUDGED_STEPS.stop:
+            self._check_ties(stats.losses)
+
+    def _check_divergence(self, level: float, losses: list[float]) -> None:
+        if not self._scale:
+            self._first = level
+        is_high = level - self._first > _DIVERGED[0] * self._scale
+        if not is_high and (self._steps <= _FIRST_STEPS or not self._scale):
+            self._scale = max(self._scale, *map(abs, filter(math.isfinite, losses)))
+        self._high = self._high + 1 if is_high else 0
+        if self._high == _DIVERGED[1]:
+            self._warn(
+                "diverged",
+                f"the run has diverged: its mean loss is worse by {level - self._first:.3g} than at"
+                f" the start, when no loss was larger than {self._scale:.3g}. Lower lr.",
+            )
+
+    def _check_ties(self, losses: list[float]) -> None:
+        self._ties += sum(map(operator.eq, losses, losses[1:]))
+        self._pairs += len(losses) - 1
+        if self._steps in _JUDGED_STEPS and self._ties > _TIED_SHARE * self._pairs:
+            self._warn(
+                "ties",
+                f"in {self._steps} steps the members' losses have nearly always tied, so there is"
+                " next to nothing to learn from. Raise sigma until they differ.",
+            )
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)

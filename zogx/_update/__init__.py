@@ -1,1 +1,0 @@
-"""From a step's slopes to the new parameters."""
