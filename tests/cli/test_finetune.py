@@ -4,11 +4,12 @@ import json
 
 import pytest
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from tests import tiny
 from tests.helpers import assert_bits, torchrun
 from tests.tiny import transformers
-from zogx._cli.finetune import progress
+from zogx._cli.finetune import progress, scoring
 from zogx._cli.finetune.divergence import DivergedError, DivergenceCheck
 from zogx._cli.main import main
 
@@ -136,6 +137,20 @@ def test_a_rise_of_the_loss_is_divergence_only_if_the_training_rows_show_it_too(
     check({"loss": 2.0}, {"loss": 9.0})
     with pytest.raises(DivergedError, match="from 2 to 9"):
         check({"loss": 2.0}, {"loss": 9.0})
+
+
+@pytest.mark.parametrize("options", [GIVEN, []])
+def test_no_member_runs_under_the_slow_mode_for_kept_views(
+    base, data, tmp_path, monkeypatch, options
+):
+    def loss(self, batch, plain=scoring.Scorer.loss):
+        modes.append(_get_current_dispatch_mode_stack())
+        return plain(self, batch)
+
+    modes = []
+    monkeypatch.setattr(scoring.Scorer, "loss", loss)
+    assert finetune(base, tmp_path / "out", "--data", data, "--steps", 6, *options) == 0
+    assert len(modes) >= 12 and not any(modes)
 
 
 def test_a_reward_of_ones_own_rises(base, data, tmp_path):

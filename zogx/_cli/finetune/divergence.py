@@ -1,4 +1,4 @@
-"""Whether a run is lost. A held-out loss that rises alone only shows overfitting."""
+"""Detects a run that has diverged. A held-out loss that rises alone only shows overfitting."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from zogx._members.sharded import reshard
 
 
 class DivergedError(Exception):
-    """Its text says how it showed."""
+    """Training has diverged. The message says which figure shows it."""
 
 
 def _is_far_above(first: float, loss: float) -> bool:
@@ -22,20 +22,26 @@ def _is_far_above(first: float, loss: float) -> bool:
 
 
 class DivergenceCheck:
-    """Make it before training. `training_loss` is that of some fixed rows, if there is one."""
+    """Compares the losses and the size of the weights with what they were before training.
+
+    `training_loss` returns the loss on some fixed training rows, if the task has one.
+    """
 
     def __init__(self, model: nn.Module, training_loss: Callable[[], float] | None) -> None:
         reshard(model.modules())
-        self._params = [param.detach() for param in model.parameters() if param.requires_grad]
+        # Not detached: a kept view of a parameter makes memory="inference" check every operator.
+        self._params = [param for param in model.parameters() if param.requires_grad]
         self._training_loss = training_loss
         self._first_size, self._first_loss = self._size(), training_loss() if training_loss else 0.0
 
+    @torch.no_grad()
     def _size(self) -> float:
+        """Returns the root mean square of the trained weights."""
         norms = (shards.whole(torch.linalg.vector_norm(param)).item() for param in self._params)
         return math.hypot(*norms) / math.sqrt(sum(param.numel() for param in self._params))
 
     def __call__(self, first: Metrics, now: Metrics) -> None:
-        """Takes the held-out figures."""
+        """Raises if the run has diverged, given the first and the latest held-out metrics."""
         change = f"the held-out loss went from {first['loss']:.3g} to {now['loss']:.3g}"
         if not math.isfinite(now["loss"]):
             raise DivergedError(change)
