@@ -2,14 +2,10 @@
 
 import json
 import re
-import shutil
 
 import pytest
-import torch
 
-import zogx
-from tests.helpers import ROOT, assert_bits, python
-from tests.released import FOLDER
+from tests.helpers import ROOT, python
 
 
 def example(name, *arguments, **keywords):
@@ -37,54 +33,6 @@ def test_swingup_learns(device):
     result = example("swingup.py", "--device", device)
     assert "eagerly" not in result.stderr
     assert number("#% of episodes", result) > 90
-
-
-RELEASED = FOLDER / "finetune"
-
-
-def finetune(folder, *arguments, **keywords):
-    """The model's name is part of a checkpoint, so it is the same relative one everywhere."""
-    shared = "--device", "cpu", "--model", "base", "--data", "data.jsonl", "--batch", 3
-    return example("finetune.py", *shared, *arguments, cwd=folder, **keywords)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [[], ["--lora", 2, "--bf16"]])
-def test_finetune_resumes_saves_and_replays(tmp_path, options):
-    from transformers import AutoModelForCausalLM
-
-    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
-    finetune(tmp_path, *options, "--out", "whole", "--steps", 4)
-    finetune(tmp_path, *options, "--out", "parts", "--steps", 2)
-    assert "--resume" in finetune(tmp_path, *options, "--out", "parts", check=False).stderr
-    finetune(tmp_path, *options, "--out", "parts", "--steps", 4, "--resume")
-    whole, parts, initial = (
-        list(AutoModelForCausalLM.from_pretrained(tmp_path / name).parameters())
-        for name in ("whole/model", "parts/model", "base")
-    )
-    assert_bits(parts, whole)
-    assert not all(map(torch.equal, whole, initial))
-    if not options:
-        assert zogx.replay(initial, tmp_path / "parts/steps.log") == 4
-        assert_bits(initial, whole)
-        result = finetune(
-            tmp_path, "--out", "parts", "--steps", 9, "--resume", "--lr", 9, check=False
-        )
-        assert result.returncode and "the run diverged" in result.stderr
-        assert len(torch.load(tmp_path / "parts/checkpoint.pt")["curve"]) == 4
-
-
-def test_finetune_resumes_a_released_checkpoint(tmp_path):
-    """It ends where the release did, up to the rounding of batches that are padded otherwise."""
-    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
-    finetune(tmp_path, "--out", "step-2", "--steps", 4, "--resume")
-    paths = (
-        tmp_path / "step-2/checkpoint.pt",
-        RELEASED / "step-4.pt",
-        RELEASED / "step-2/checkpoint.pt",
-    )
-    found, expected, start = (zogx.flatten(list(torch.load(p)["weights"].values())) for p in paths)
-    assert (found - expected).norm() < 0.01 * (expected - start).norm()
 
 
 def test_the_benchmark_reports_and_names_a_missing_peer(tmp_path):

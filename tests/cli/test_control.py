@@ -1,4 +1,4 @@
-"""`zogx control`, and the example over it."""
+"""`zogx control`."""
 
 import collections
 import json
@@ -124,11 +124,11 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
     assert "pip install 'zogx[control]'" in capsys.readouterr().err
 
 
-def test_the_example_resumes_its_released_checkpoint(tmp_path):
+def test_a_checkpoint_of_the_example_of_0_1_resumes(tmp_path):
     shutil.copy(FOLDER / "control-checkpoint.pt", tmp_path / "checkpoint.pt")
     before = saved(tmp_path)
     options = "--hidden", 8, "--normalize", "--pairs", 4, "--top", 3, "--seed", 5, "--steps", 4800
-    python(ROOT / "examples/control.py", "Pendulum-v1", *options, "--resume", "--out", tmp_path)
+    assert control("Pendulum-v1", *options, "--resume", "--out", tmp_path) == 0
     after = saved(tmp_path)
     assert after["curve"][:2] == before["curve"] and after["optimizer"]["zogx"]["step"] == 3
     assert after["curve"][2] == pytest.approx(
@@ -139,7 +139,8 @@ def test_the_example_resumes_its_released_checkpoint(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ars", "snes"])
 def test_cartpole_is_solved_with_the_same_bits_under_torchrun(tmp_path, algorithm):
-    arguments = "examples/control.py", "CartPole-v1", "--algorithm", algorithm, "--out"
+    arguments = "-m", "zogx", "control", "CartPole-v1", "--device", "cpu", "--no-normalize"
+    arguments += "--algorithm", algorithm, "--out"
     python(*arguments, tmp_path / "1")
     assert metrics(tmp_path / "1")["after"]["return"] == 500
     torchrun(2, *arguments, tmp_path / "2")
@@ -147,10 +148,10 @@ def test_cartpole_is_solved_with_the_same_bits_under_torchrun(tmp_path, algorith
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
-def test_the_example_plays_a_normalised_policy(tmp_path):
+def test_a_checkpoint_of_the_example_of_0_1_plays(tmp_path, capsys):
     shutil.copy(FOLDER / "control-checkpoint.pt", tmp_path / "checkpoint.pt")
-    played = python(ROOT / "examples/control.py", "Pendulum-v1", "--play", "--out", tmp_path)
-    assert "held-out return" in played.stdout
+    assert control("Pendulum-v1", "--play", "--out", tmp_path) == 0
+    assert "held-out return" in capsys.readouterr().out
 
 
 def test_ctrl_c_names_resume_which_ends_as_a_whole_run(tmp_path, monkeypatch, capsys):

@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.helpers import ROOT
+import zogx
+from tests.helpers import ROOT, assert_bits
+from tests.tiny import transformers
 from zogx._cli.main import main
 
 pytest.importorskip("datasets")
@@ -42,3 +45,51 @@ def test_a_run_that_0_2_stopped_midway_ends_where_0_2_did(tmp_path):
     )
     assert found["curve"] == [pytest.approx(point, rel=1e-5) for point in expected["curve"]]
     assert found["best_step"] == expected["best_step"] == 10
+
+
+# The changelog's upgrade step for a checkpoint of examples/finetune.py.
+CONVERSION = """
+import peft, torch, transformers
+
+saved = torch.load("out/finetune/checkpoint.pt", map_location="cpu")
+name, rank = saved["setup"]["model"], saved["setup"]["lora"]
+dtype = torch.bfloat16 if saved["setup"]["bf16"] else torch.float32
+model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+if rank:
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank))
+model.load_state_dict(saved["weights"], strict=False)
+(adapted.merge_and_unload() if rank else model).save_pretrained("converted")
+transformers.AutoTokenizer.from_pretrained(name).save_pretrained("converted")
+"""
+
+
+def convert(checkpoint):
+    Path("out/finetune").mkdir(parents=True)
+    shutil.copy(checkpoint, "out/finetune/checkpoint.pt")
+    exec(CONVERSION, {})
+
+
+def parameters(folder):
+    return list(transformers.AutoModelForCausalLM.from_pretrained(folder).parameters())
+
+
+@pytest.mark.parametrize("checkpoint", ["step-2/checkpoint.pt", "step-4.pt"])
+def test_a_checkpoint_of_the_example_converts_and_trains_on(checkpoint, capsys):
+    convert(checkpoint)
+    assert_bits(parameters("converted"), list(torch.load(checkpoint)["weights"].values()))
+    assert finetune("--resume") == 1 and "convert it" in capsys.readouterr().err
+    options = "--model", "converted", "--data", "data.jsonl", "--lr", "1e-4", "--steps", "1"
+    assert finetune(*options, "--out", "more") == 0
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_the_examples_adapters_convert_to_the_model_that_it_saved():
+    convert(SECOND / "example-lora/checkpoint.pt")
+    found = vector("converted/model.safetensors")
+    expected = vector(SECOND / "example-lora/merged.safetensors")
+    assert (found - expected).norm() < 1e-3 * (expected - vector("base/model.safetensors")).norm()
+
+
+def test_the_examples_log_replays():
+    assert zogx.replay(params := parameters("base"), "step-2/steps.log") == 2
+    assert_bits(params, list(torch.load("step-2/checkpoint.pt")["weights"].values()))

@@ -69,17 +69,12 @@ class Choices:
 
 class Encoder:
     def __init__(
-        self,
-        tokenizer: Any,
-        max_length: int,
-        choices: Choices | None,
-        is_masked: bool = False,
-        ends: bool = True,
+        self, tokenizer: Any, max_length: int, choices: Choices | None, is_masked: bool = False
     ) -> None:
         self._tokenizer, self._longest = tokenizer, max_length
         self._choices, self._is_masked = choices, is_masked
         self._chats = bool(tokenizer.chat_template)
-        self._end = [tokenizer.eos_token_id] if ends and tokenizer.eos_token_id is not None else []
+        self._end = [tokenizer.eos_token_id] if tokenizer.eos_token_id is not None else []
         self._special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
 
     def all(self, examples: Sequence[Example], name: str) -> list[tuple[str, Tensor]]:

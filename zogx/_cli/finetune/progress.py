@@ -21,6 +21,11 @@ def read(folder: Path) -> dict[str, Any]:
         record = json.loads((folder / RECORD).read_bytes())
         is_newer, is_whole = record["format"] > _FORMAT, set(record) == _FIELDS
     except FileNotFoundError:
+        if (folder / "checkpoint.pt").exists():
+            raise UsageError(
+                f"{folder / 'checkpoint.pt'} is not from `zogx finetune`. If examples/finetune.py"
+                " wrote it, convert it as the changelog shows, and give the result as --model."
+            ) from None
         raise UsageError(
             f"there is no run in {folder}; leave out --resume, or give --out"
         ) from None
@@ -33,8 +38,8 @@ def read(folder: Path) -> dict[str, Any]:
     return record
 
 
-def save_model(folder: Path, model: Any, tokenizer: Any, writes: bool = True) -> None:
-    """The earlier model stays until the new one is whole. For shards, all processes take part."""
+def _save_model(folder: Path, model: Any, tokenizer: Any, writes: bool) -> None:
+    """Replaces the best model once the new one is written. With FSDP, all ranks take part."""
     from zogx.integrations import _sharding
 
     new, old, best = (folder / f"{MODEL}{end}" for end in (".partial", ".old", ""))
@@ -91,6 +96,6 @@ class Progress:
         self.curve.append(point)
         if not self.best or badness < _badness(self.best):
             self._record["best"] = point
-            save_model(self._folder, model, tokenizer, self._writes)
+            _save_model(self._folder, model, tokenizer, self._writes)
         if self._writes:
             runs.write_json(self._folder / RECORD, self._record)
