@@ -78,6 +78,27 @@ def test_the_weights_are_a_plain_loops_in_eval_mode(device, kind):
     assert_bits(list(copy.deepcopy(task).parameters()), found)
 
 
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_what_is_logged_is_the_members_mean(micro_batches):
+    class Logging(ForwardOnly, lightning.LightningModule):
+        def training_step(self, batch):
+            self.log("loss", loss := self.x.square().sum(), on_epoch=True)
+            self.log_dict({"x": self.x, "above": int(self.x > 1), "number": loss.item()})
+            for _ in range(2):
+                self.log("sum", loss, on_step=False, on_epoch=True, reduce_fx="sum")
+            return loss
+
+        def configure_optimizers(self):
+            return zogx.optim.SGD([self.x], 0.0, sigma=0.5, distribution="rademacher")
+
+    task = Logging()
+    task.x = nn.Parameter(torch.ones(1))
+    fit(task, max_epochs=1, accumulate_grad_batches=micro_batches)
+    found = {name: value.item() for name, value in task.trainer.callback_metrics.items()}
+    expected = dict.fromkeys(["loss", "loss_step", "loss_epoch", "number"], 1.25)
+    assert found == expected | {"x": 1, "above": 0.5, "sum": 4 * 2 * 1.25}
+
+
 def test_four_micro_batches_are_one_batch():
     torch.testing.assert_close(fit(Task(), 2, accumulate_grad_batches=4), fit(Task()))
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import functools
 import importlib
 import inspect
+import numbers
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,7 +30,7 @@ __all__ = ["ForwardOnly"]
 
 
 def _package_of(kind: type) -> Any:
-    """Lightning comes under two names, each with classes of its own."""
+    """Returns which of Lightning's two packages a module class derives from, if any."""
     packages = filter(None, map(sys.modules.get, ("lightning.pytorch", "pytorch_lightning")))
     return next(
         (package for package in packages if issubclass(kind, package.LightningModule)), None
@@ -40,7 +42,7 @@ class ForwardOnly:
 
     Write ``training_step`` as usual. It then runs once for each member, in ``eval()`` mode and
     without gradients, on its own copy of the batch. Schedulers, ``accumulate_grad_batches``,
-    checkpoints and DDP work as they always do. What a step logs is the last member's value.
+    checkpoints and DDP work as they always do. ``self.log`` records the members' mean.
 
     Example:
         >>> import lightning
@@ -66,6 +68,15 @@ class ForwardOnly:
                 raise TypeError(f"ForwardOnly has to come first among the bases of {cls.__name__}")
             cls.training_step = _for_each_member(cls.training_step)  # type: ignore[attr-defined]
 
+    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """As in Lightning. Inside ``training_step``, it logs the mean over the members."""
+        log = functools.partial(super().log, name)  # type: ignore[misc]
+        step = vars(self).get("_zogx_step")
+        if step and step.is_busy and isinstance(value, (Tensor, numbers.Real)):
+            step.logged.add(name, value, lambda mean: log(mean, *args, **kwargs))
+        else:
+            log(value, *args, **kwargs)
+
     def backward(self, *args: Any, **kwargs: Any) -> None:
         """Does nothing."""
 
@@ -82,6 +93,33 @@ class ForwardOnly:
             step.finish()
 
 
+class _Logged:
+    """Collects what the members log on one batch, and logs the means in their place.
+
+    If a member logs a name twice, its first and second value are averaged apart.
+    """
+
+    def __init__(self) -> None:
+        self._calls: dict[tuple[str, int], tuple[Callable[[Any], None], list[Any]]] = {}
+        self._counts: collections.Counter[str] = collections.Counter()
+
+    def next_member(self) -> None:
+        self._counts.clear()
+
+    def add(self, name: str, value: Any, log: Callable[[Any], None]) -> None:
+        self._counts[name] += 1
+        _, values = self._calls.setdefault((name, self._counts[name]), (log, []))
+        # A copy, since the value may be a parameter that the next member overwrites.
+        values.append(value.clone() if isinstance(value, Tensor) else value)
+
+    def log_means(self) -> None:
+        for log, values in self._calls.values():
+            first = torch.as_tensor(values[0])
+            wide = [torch.as_tensor(x, dtype=torch.float64, device=first.device) for x in values]
+            dtype = first.dtype if first.is_floating_point() else torch.get_default_dtype()
+            log(torch.stack(wide).mean(0).to(dtype))
+
+
 class _Step:
     """The members' losses, summed over the micro-batches so far."""
 
@@ -89,7 +127,8 @@ class _Step:
         _check(trainer)
         self.optimizer: Optimizer = trainer.optimizers[0]
         self.losses: Tensor | None = None
-        self.is_busy = False
+        self.is_busy = False  # a member's training_step is running
+        self.logged = _Logged()
         self._ranks, self._share = trainer.world_size, 1 / trainer.accumulate_grad_batches
         if self._ranks > 1:  # each rank may have drawn a seed of its own
             state = self.optimizer.state_dict()
@@ -100,19 +139,22 @@ class _Step:
         return bool, ()  # a copy of the module is not in this step
 
     def add(self, module: Any, training_step: Callable[[], Any]) -> Any:
+        """Evaluates all members on a micro-batch, and returns the output with their mean loss."""
         outputs: list[Any] = []
 
         def loss() -> Tensor:
+            self.logged.next_member()
             outputs[:] = [output := training_step()]
             output = output["loss"] if isinstance(output, Mapping) else output
             return torch.tensor(torch.nan, device=module.device) if output is None else output
 
-        self.is_busy = True
+        self.is_busy, self.logged = True, _Logged()
         try:
             with in_eval_mode(module):
                 losses = losses_of(self._ask(), loss)
         finally:
             self.is_busy = False
+        self.logged.log_means()
         if (last := outputs[0]) is None:  # Lightning's way to skip a batch
             return None
         self.losses = losses * self._share + (0 if self.losses is None else self.losses)
@@ -129,6 +171,7 @@ class _Step:
         return population
 
     def finish(self) -> None:
+        """Averages the losses over the ranks, and updates the weights."""
         losses, self.losses = self.losses, None
         assert losses is not None
         if self._ranks > 1:
@@ -137,6 +180,7 @@ class _Step:
 
 
 def _check(trainer: Any) -> None:
+    """Raises if the trainer's optimizer, strategy or settings need a backward pass."""
     if not isinstance(optimizer := trainer.optimizers[0], Optimizer):
         raise TypeError(
             f"configure_optimizers() returned {type(optimizer).__name__}, which needs gradients;"
@@ -157,6 +201,8 @@ def _check(trainer: Any) -> None:
 
 
 def _for_each_member(training_step: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a `training_step`, so that during training it runs once for each member."""
+
     @functools.wraps(training_step)
     def wrapper(module: Any, *args: Any, **kwargs: Any) -> Any:
         once = functools.partial(training_step, module, *args, **kwargs)
