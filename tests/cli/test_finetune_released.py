@@ -91,5 +91,6 @@ def test_the_examples_adapters_convert_to_the_model_that_it_saved():
 
 
 def test_the_examples_log_replays():
-    assert zogx.replay(params := parameters("base"), "step-2/steps.log") == 2
+    params = parameters("base")
+    assert zogx.replay(params, "step-2/steps.log") == 2
     assert_bits(params, list(torch.load("step-2/checkpoint.pt")["weights"].values()))

@@ -9,6 +9,7 @@ import zogx
 from tests import released
 from tests.helpers import assert_bits, python
 from tests.released import FOLDER, SAVED_AT, STEPS
+from zogx._formats import framing
 
 each_run = pytest.mark.parametrize("name", released.RUNS)
 
@@ -51,6 +52,17 @@ def test_a_log_can_be_continued(name, tmp_path):
     assert_bits(again, params)
 
 
+def test_a_log_can_be_continued_with_bounds(tmp_path):
+    log = shutil.copy(FOLDER / "sgd-bf16.log", tmp_path)
+    params, optimizer = resumed("sgd-bf16", "cpu", log=log)
+    optimizer.param_groups[0]["bounds"] = -0.5, 0.5
+    released.train("sgd-bf16", optimizer, SAVED_AT, STEPS)
+    again = released.initial_parameters("sgd-bf16")
+    assert zogx.replay(again, log) == STEPS
+    assert_bits(again, params)
+    assert again[0].abs().max() == 0.5
+
+
 @each_run
 def test_the_same_run_stores_the_same_files(device, name, tmp_path):
     params = released.initial_parameters(name, device)
@@ -62,7 +74,8 @@ def test_the_same_run_stores_the_same_files(device, name, tmp_path):
     )
     assert repr(state) == repr(expected)
     released.train(name, optimizer, SAVED_AT, STEPS)
-    assert (tmp_path / "log").read_bytes() == (FOLDER / f"{name}.log").read_bytes()
+    records = (framing.read_frames(path)[0] for path in (tmp_path / "log", FOLDER / f"{name}.log"))
+    assert next(records) == next(records)
 
 
 @each_run

@@ -1,8 +1,10 @@
+import contextlib
 import copy
 import math
 import resource
 import signal
 import struct
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -164,6 +166,80 @@ def test_edits_between_steps_warn_once_and_stop_a_replay_without_a_checkpoint(de
         zogx.replay(initial, log)
 
 
+def swap_distant_elements(x):
+    x.view(-1)[[5, 5 + 2**17]] = x.view(-1)[[5 + 2**17, 5]]
+
+
+EDITS = {
+    "halve": lambda x: x.mul_(0.5),
+    "negate": torch.Tensor.neg_,
+    "negate two": lambda x: x[0, :2].neg_(),
+    "flip": lambda x: x.copy_(x.flip(0)),
+    "swap": swap_distant_elements,
+    "last bit": lambda x: x.view(-1).view(torch.int16)[-1:].bitwise_xor_(1),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_any_edit_is_refused_with_the_weights_untouched(device, log, edit, dtype, is_frozen):
+    params = parameters(device, dtype, shapes=[(3,), (260, 512)])
+    params[1].requires_grad_(not is_frozen)
+    initial, optimizer = snapshot(params), SGD(params, 0.1, sigma=0.1, log=log)
+    train(optimizer, range(2))
+    before_the_edit = snapshot(params)
+    EDITS[edit](params[1].data)
+    with pytest.warns(RuntimeWarning, match="edited the parameters before step 3"):
+        train(optimizer, range(2, 4))
+    again = [initial[0].clone(), initial[1].t().contiguous().t()]
+    with pytest.raises(RuntimeError, match=r"after 2 steps.* edited them.* steps=2"):
+        zogx.replay(again, log)
+    assert_bits(again, initial)
+    assert zogx.replay(again, log, steps=2) == 2
+    assert_bits(again, before_the_edit)
+
+
+@pytest.mark.filterwarnings("error")
+def test_scalar_empty_and_strided_parameters_are_hashed_and_restored(device, log):
+    def make():
+        ones = torch.ones(4, dtype=torch.float64, device=device)
+        return [ones[0].clone(), ones[:0].clone(), ones.clone()[1::4], ones.half()[1:]]
+
+    params = [torch.nn.Parameter(x) for x in make()]
+    optimizer = SGD(params, 0.1, sigma=0.1, log=log)
+    train(optimizer, range(2))
+    params[0].data.neg_()
+    with pytest.warns(RuntimeWarning, match="before step 3"):
+        train(optimizer, [2])
+    with pytest.raises(RuntimeError, match="edited them"):
+        zogx.replay(again := make(), log)
+    assert_bits(again, make())
+
+
+def test_no_room_for_the_backup_is_refused_before_any_write(log):
+    params = parameters("cpu")
+    initial, optimizer = snapshot(params), SGD(params, 0.1, sigma=0.1, log=log)
+    train(optimizer, [0])
+    optimizer.state_dict()
+    tempfile.gettempdir()  # which writes a file to find it
+    with room_for(5), pytest.raises(OSError, match="set TMPDIR"):
+        zogx.replay(again := snapshot(initial), log)
+    assert_bits(again, initial)
+
+
+def test_a_new_log_has_format_2_and_takes_bounds_later(log):
+    x = torch.nn.Parameter(torch.zeros(3))
+    optimizer = SGD([x], 0.5, sigma=0.1, log=log)
+    optimizer.step(x.sum)
+    optimizer.param_groups[0]["bounds"] = 0, 1
+    optimizer.step(x.sum)
+    assert log.read_bytes()[8:12] == struct.pack("<I", 2)
+    again = torch.zeros(3)
+    assert zogx.replay([again], log) == 2
+    assert_bits(again, x)
+
+
 @pytest.mark.filterwarnings("error")
 def test_an_edit_that_is_undone_is_none(device, log):
     params = parameters(device)
@@ -205,28 +281,32 @@ def test_an_unknown_field_is_refused(log, record):
     assert_bits(again, initial)
 
 
+@contextlib.contextmanager
+def room_for(size):
+    """No file can grow beyond so many bytes."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
 def test_a_full_disk_leaves_log_and_weights_in_step(device, log):
     params = parameters(device)
     initial, optimizer = snapshot(params), Adam(params, 0.1, sigma=0.1, log=log)
-    limits, handler = (
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
-    )
     for _ in range(2):  # at the first record, and at a later one
         before, data = (
             snapshot(params) + moments(optimizer),
             log.read_bytes() if log.exists() else b"",
         )
-        resource.setrlimit(resource.RLIMIT_FSIZE, (len(data) + 5, limits[1]))
-        try:
-            with pytest.raises(OSError, match="make room"):
-                optimizer.step(params[0].sum)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        with room_for(len(data) + 5), pytest.raises(OSError, match="make room"):
+            optimizer.step(params[0].sum)
         assert log.read_bytes() == data
         assert_bits(params + moments(optimizer), before)
         optimizer.step(params[0].sum)
-    signal.signal(signal.SIGXFSZ, handler)
     assert zogx.replay(initial, log) == 2
     assert_bits(initial, params)
 
@@ -243,24 +323,37 @@ def run(tmp_path_factory):
     return path.read_bytes(), sizes, weights
 
 
-@pytest.mark.parametrize("zeros", [0, 40])
-def test_a_run_killed_at_any_byte_replays_its_whole_steps(run, log, zeros):
+def test_a_run_killed_at_any_byte_replays_its_whole_steps(run, log):
     data, sizes, weights = run
     for size in set(range(sizes[1], len(data))) - set(sizes):
-        log.write_bytes(data[:size] + bytes(zeros))
+        log.write_bytes(data[:size])
         with pytest.warns(RuntimeWarning, match="torn record"):
             steps = zogx.replay(params := snapshot(weights[0]), log)
-        assert sizes[steps] <= size + zeros and size < sizes[min(steps + 1, 6)] + (steps == 6)
+        assert sizes[steps] <= size < sizes[steps + 1]
         assert_bits(params, weights[steps])
 
 
-def test_a_killed_run_resumes(log):
+@pytest.mark.filterwarnings("error")
+def test_a_log_that_ends_in_zeros_replays_only_with_steps(run, log):
+    data, sizes, weights = run
+    for size in range(sizes[1], len(data.rstrip(b"\0"))):
+        log.write_bytes(zeroed := data[:size].ljust(len(data), b"\0"))
+        steps = max(step for step, end in enumerate(sizes) if zeroed[:end] == data[:end])
+        with pytest.raises(ValueError, match=f"damaged after {steps} steps.* steps={steps}"):
+            zogx.replay(params := snapshot(weights[0]), log)
+        assert_bits(params, weights[0])
+        assert zogx.replay(params, log, steps=steps) == steps
+        assert_bits(params, weights[steps])
+
+
+@pytest.mark.parametrize("zeros", [0, 40])
+def test_a_killed_run_resumes(log, zeros):
     params = parameters("cpu")
     initial, optimizer = snapshot(params), Adam(params, 0.1, sigma=0.1, log=log)
     train(optimizer, range(2))
     saved = checkpoint(optimizer)
     train(optimizer, range(2))
-    log.write_bytes(log.read_bytes()[:-3])
+    log.write_bytes(log.read_bytes()[:-3] + bytes(zeros))
     train(optimizer := resumed(saved, log), [7])
     with warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -1,46 +1,99 @@
-"""Notices edits to the parameters between two steps, which a log could not replay.
+"""Detects edits to the parameters between two steps, which a log could not replay.
 
-Torch's own count of writes misses those through `.data`. So this sums each parameter's bits after a
-step, and again before the next.
+Torch's version counter misses writes through `.data`. So each parameter is hashed after a step and
+again before the next, on its own device, since a fingerprint would copy all weights to the host.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from zogx._base import shards
+from zogx._base.tensors import is_wrapper
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BLOCK = 1 << 16  # 32-bit words for each 64 bits of a digest
+_BLOCKS_AT_ONCE = 2  # a temporary of 1 MB, which stays in a CPU's cache
+_BLOCKS_AT_ONCE_ON_GPU = 64  # few launches, for a temporary of 32 MB
 
 
-def _checksum(param: Tensor) -> Tensor:
-    bits = shards.local(param).detach().view(_INTEGERS[param.element_size()])
-    return bits.sum(dtype=bits.dtype)  # it wraps, so the order of the terms does not matter
+@functools.cache
+def _keys(device: torch.device) -> Tensor:
+    keys = torch.empty(_BLOCK, dtype=torch.int64, device="cpu")
+    return keys.random_(-(2**63), None, generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def _words(tensor: Tensor) -> Tensor:
+    """Returns a tensor's row-major bytes as int32, in its own memory if they are whole words."""
+    flat, size = tensor.contiguous().as_strided([tensor.numel()], [1]), tensor.element_size()
+    if flat.nbytes % 4 or flat.storage_offset() * size % 4:
+        flat = torch.cat([flat, flat.new_zeros(-flat.nbytes % 4 // size)])
+    return flat.view(torch.int32)
+
+
+def _digest(param: Tensor) -> Tensor:
+    """Hashes each block of a parameter's words to the sum of word times random key, modulo 2**64.
+
+    That is a universal hash. Whatever the edit, the chance that the keys miss it is at most 2**-32.
+    The result does not depend on the device or the strides.
+    """
+    words = _words(shards.local(param).detach())
+    keys, count = _keys(words.device), words.numel()
+    if count <= _BLOCK:
+        return (words * keys[:count]).sum(0, keepdim=True)
+    digest = keys.new_empty(-(-count // _BLOCK))
+    rows = min(len(digest), _BLOCKS_AT_ONCE if words.is_cpu else _BLOCKS_AT_ONCE_ON_GPU)
+    scratch = keys.new_empty(rows * _BLOCK)
+    for part, sums in zip(words.split(rows * _BLOCK), digest.split(rows)):
+        blocks = scratch[: len(sums) * _BLOCK]
+        blocks[: len(part)] = part
+        if len(part) < len(blocks):
+            blocks[len(part) :] = 0
+        torch.sum(blocks.view(-1, _BLOCK).mul_(keys), 1, out=sums)
+    return digest
+
+
+def _has_plain_memory(param: Tensor) -> bool:
+    """Whether a parameter's bits can be read. Those of a quantised or offloaded base cannot."""
+    is_special = param.is_meta or param.is_quantized or is_wrapper(param)
+    return param.layout == torch.strided and not is_special
+
+
+def _differs(then: Tensor, now: Tensor) -> Tensor:
+    if then.shape != now.shape:
+        return now.new_ones((), dtype=torch.bool)
+    return (then.to(now.device) != now).any()
 
 
 class Edits:
-    """It stops looking after the first edit that a step has recorded."""
+    """Compares the parameters with what the last step left, until a step has logged an edit."""
 
     def __init__(self) -> None:
-        self._sums: dict[Tensor, Tensor] = {}
+        self._after_last_step: dict[Tensor, Tensor] = {}
+        self._before_this_step: dict[Tensor, Tensor] = {}
         self._trained: list[Tensor] = []
         self._found = self._recorded = False
 
     def found(self, params: list[Tensor], anyone: Callable[[bool], bool] = bool) -> bool:
-        """`anyone` adds what the other processes have found."""
-        self._trained = [] if self._recorded else [p for p in params if p.requires_grad]
-        pairs = [(self._sums[p], _checksum(p)) for p in self._trained if p in self._sums]
-        same = [(then.to(now.device) == now).to(pairs[0][1].device) for then, now in pairs]
-        self._found = anyone(bool(same) and not torch.stack(same).all())
+        """Returns whether any parameter was edited. `anyone` combines the answers of all ranks."""
+        watched = [] if self._recorded else list(filter(_has_plain_memory, params))
+        self._trained = [param for param in watched if param.requires_grad]
+        then = self._after_last_step
+        now = self._before_this_step = {param: _digest(param) for param in watched}
+        changed = [_differs(then[param], now[param]) for param in watched if param in then]
+        changed = [flag.to(changed[0].device) for flag in changed]  # so that the host waits once
+        self._found = anyone(bool(changed) and bool(torch.stack(changed).any()))
         return self._found
 
     def note(self) -> None:
+        """Hashes the parameters that a step has just updated. Frozen ones keep their digest."""
         self._recorded |= self._found
+        digests = self._after_last_step = dict(self._before_this_step)
         for param in self._trained:
-            self._sums.pop(param, None)
+            digests.pop(param, None)
             with contextlib.suppress(RuntimeError):  # out of memory: the step itself is done
-                self._sums[param] = _checksum(param)
+                digests[param] = _digest(param)

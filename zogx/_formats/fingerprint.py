@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -19,18 +19,22 @@ def describe(tensor: Tensor) -> str:
 
 
 def fingerprint(tensors: Iterable[Tensor]) -> str:
-    """SHA-256 of each tensor's description and row-major bytes, cut to 128 bits.
+    """Returns the SHA-256 of each tensor's description and row-major bytes, cut to 128 bits.
 
     DTensors are gathered, one at a time.
     """
-    digest, memory = hashlib.sha256(), bytearray(_CHUNK_BYTES)
-    buffer = torch.frombuffer(memory, dtype=torch.uint8)
+    digest = hashlib.sha256()
     for tensor in tensors:
         digest.update(describe(tensor).encode())
-        if tensor.is_meta or not tensor.numel():
-            continue
-        flat = values_of(shards.whole(tensor)).to_dense().reshape(-1)
-        for part in flat.split(_CHUNK_BYTES // flat.element_size()):
-            buffer[: part.nbytes].view(part.dtype).copy_(part)
-            digest.update(memoryview(memory)[: part.nbytes])
+        if not tensor.is_meta and tensor.numel():
+            for chunk in chunks_of_bytes(values_of(shards.whole(tensor)).to_dense()):
+                digest.update(chunk)
     return digest.hexdigest()[:32]
+
+
+def chunks_of_bytes(tensor: Tensor) -> Iterator[bytearray]:
+    """Yields a tensor's row-major bytes on the host, a little at a time."""
+    for part in tensor.reshape(-1).split(_CHUNK_BYTES // tensor.element_size()):
+        if chunk := bytearray(part.nbytes):
+            torch.frombuffer(chunk, dtype=part.dtype).copy_(part)
+            yield chunk

@@ -5,19 +5,20 @@ from __future__ import annotations
 import struct
 import zlib
 from pathlib import Path
+from typing import Literal
 
 from zogx._formats import schema
 
 MAGIC = b"zogx log"
 _HEADER_BYTES = len(MAGIC) + 4
 
+# How a log ends. "torn": inside a record, as a killed write leaves it, so one step at most is lost.
+# "damaged": in a bad record or in zeros, as a power cut can leave it, so any number may be lost.
+Ending = Literal["whole", "torn", "damaged"]
+
 
 def header(number: int) -> bytes:
     return MAGIC + struct.pack("<I", number)
-
-
-def format_of(data: bytes) -> int:
-    return int.from_bytes(data[len(MAGIC) : _HEADER_BYTES], "little")
 
 
 def varint(number: int) -> bytes:
@@ -27,7 +28,7 @@ def varint(number: int) -> bytes:
 
 
 def read_varint(data: bytes, at: int, stop: int) -> tuple[int, int]:
-    """The number and where it ends, which is past `stop` if it does not end before."""
+    """Returns the varint at `at` and its end, which is past `stop` if it does not end before."""
     number = 0
     for i in range(at, min(stop, len(data))):
         number |= (data[i] & 0x7F) << 7 * (i - at)
@@ -37,17 +38,21 @@ def read_varint(data: bytes, at: int, stop: int) -> tuple[int, int]:
 
 
 def frame(before: bytes, payload: bytes) -> bytes:
-    """The checksum covers the four bytes before too, so that records cannot be dropped or moved."""
+    """Returns a record: the payload with its length and checksum.
+
+    The checksum also covers the last four bytes of `before`, so a dropped or moved record shows.
+    """
     body = varint(len(payload)) + payload
     return body + struct.pack("<I", zlib.crc32(before[-4:] + body))
 
 
 def _extent(data: bytes, at: int) -> tuple[int, int]:
+    """Returns where the payload of the record at `at` starts, and where the record ends."""
     length, start = read_varint(data, at, at + 5)
     return start, start + length + 4
 
 
-def _is_sound(data: bytes, at: int) -> bool:
+def _is_valid(data: bytes, at: int) -> bool:
     start, end = _extent(data, at)
     if not start + 4 < end <= len(data):
         return False
@@ -56,29 +61,32 @@ def _is_sound(data: bytes, at: int) -> bool:
     )
 
 
-def read_frames(path: Path) -> tuple[list[bytes], bytes, bool]:
-    """The payloads, the bytes that they take with the header, and whether a torn record follows."""
+def read_frames(path: Path) -> tuple[list[bytes], bytes, Ending]:
+    """Returns the valid records' payloads, the file up to their end, and how it ends after them."""
     with path.open("rb") as file:
         data = file.read(_HEADER_BYTES)
         if len(data) < _HEADER_BYTES or not data.startswith(MAGIC):
             raise ValueError(f"{path} is not a zogx log; give the file that log= wrote")
-        schema.check_format(path, format_of(data), schema.LOG_FORMAT)
+        schema.check_format(path, int.from_bytes(data[len(MAGIC) :], "little"), schema.LOG_FORMAT)
         data += file.read()
     payloads, at = [], _HEADER_BYTES
-    while _is_sound(data, at):
+    while _is_valid(data, at):
         start, at = _extent(data, at)
         payloads.append(data[start : at - 4])
-    if at < len(data) and not _is_torn(data, at):
+    if at == len(data):
+        return payloads, data, "whole"
+    if not _is_last_record(data, at):
         raise ValueError(
             f"{path} is damaged at byte {at} of {len(data)}. Restore it from a copy, or replay a"
             f" copy that is cut to {at} bytes."
         )
-    return payloads, data[:at], at < len(data)
+    return payloads, data[:at], "torn" if _extent(data, at)[1] > len(data) else "damaged"
 
 
-def _is_torn(data: bytes, at: int) -> bool:
-    written = len(data.rstrip(b"\0"))  # a machine that lost power may leave zeros
+def _is_last_record(data: bytes, at: int) -> bool:
+    """Whether nothing but zeros follows the bad record at `at`."""
+    written = len(data.rstrip(b"\0"))
     if _extent(data, at)[1] < written:
         return False
-    # A damaged length may reach past the end too, but then sound records follow.
-    return not any(_is_sound(data, later) for later in range(at + 1, written))
+    # A damaged length may reach past the end too, but then valid records follow.
+    return not any(_is_valid(data, later) for later in range(at + 1, written))

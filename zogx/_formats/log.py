@@ -1,4 +1,4 @@
-"""What a log's records say, and the history that they add up to. See docs/replay.md."""
+"""Encodes a log's records, and parses them into the history of a run. See docs/replay.md."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ from zogx._base import checks
 from zogx._formats import framing, schema
 
 _NOTE = 1  # a tag of 1 is followed by JSON, and an even one by a step
+_NOTE_FIELDS = {  # format 1 is a subset of format 2, so both are read alike
+    kind: names + schema.LATER_NOTES.get(kind, ()) for kind, names in schema.NOTES.items()
+}
 
 
 class Layout(NamedTuple):
@@ -44,6 +47,7 @@ class Entry:
     fingerprint: str | None = None  # of those that join, or for a mark, of all
 
     def history(self) -> list[Entry]:
+        """Returns the entries that lead to this one, without those that a resume has undone."""
         entries = [self]
         while entries[-1].parent is not None:
             entries.append(entries[-1].parent)
@@ -51,14 +55,17 @@ class Entry:
 
 
 class Log(NamedTuple):
+    """A parsed log file."""
+
     optimizer: str
     seed: int
     entries: list[Entry]  # in the file's order
-    sound: bytes
-    torn: bool
+    valid: bytes  # the file up to the end of its last valid record
+    ending: framing.Ending
 
 
 def note(kind: str, **fields: Any) -> bytes:
+    """Encodes a record that is no step: a layout, a mark or a rewind."""
     return (
         framing.varint(_NOTE) + json.dumps({"kind": kind, **fields}, separators=(",", ":")).encode()
     )
@@ -81,6 +88,7 @@ def named_settings(optimizer: str, numbers: Sequence[float]) -> list[dict[str, A
 
 
 def step(before: Sequence[float], settings: Sequence[float], slopes: Sequence[float]) -> bytes:
+    """Encodes a step: the settings that differ from `before`, and the slopes."""
     changed = [
         i for i, value in enumerate(settings) if not before or before[i].hex() != value.hex()
     ]
@@ -89,35 +97,33 @@ def step(before: Sequence[float], settings: Sequence[float], slopes: Sequence[fl
 
 
 def read(path: Path) -> Log:
-    payloads, sound, torn = framing.read_frames(path)
+    """Parses a log, and raises ValueError if it is damaged anywhere but at its end."""
+    payloads, valid, ending = framing.read_frames(path)
     if not payloads:
         raise ValueError(f"{path} ends before its first record, so it holds no run")
-    later = schema.LATER_NOTES if framing.format_of(sound) > 1 else {}
-    notes = {kind: names + later.get(kind, ()) for kind, names in schema.NOTES.items()}
     entries: list[Entry] = []
     try:
         first = json.loads(payloads[0][1:])
-        schema.check_fields(path, first, notes["layout"] + schema.START)
+        schema.check_fields(path, first, _NOTE_FIELDS["layout"] + schema.START)
         optimizer, seed = first["optimizer"], checks.integer("seed", first["seed"], 0, 64)
         width = sum(schema.SETTINGS[optimizer].values())
         step = checks.integer("step", first["step"], 0, 55)
         entries.append(_layout(first, Entry(0, None, step, Layout([], [], "", 0), []), None))
         for payload in payloads[1:]:
-            entries.append(_entry(path, payload, entries, width, notes))
+            entries.append(_entry(path, payload, entries, width))
     except schema.UnknownError:
         raise
     except (ValueError, TypeError, LookupError, RecursionError, struct.error) as error:
         raise damaged(path, len(entries), error) from None
-    return Log(optimizer, seed, entries, sound, torn)
+    return Log(optimizer, seed, entries, valid, ending)
 
 
 def damaged(path: Path, number: int, error: Exception) -> ValueError:
     return ValueError(f"{path} is damaged: record {number} makes no sense ({error!r:.200})")
 
 
-def _entry(
-    path: Path, payload: bytes, entries: list[Entry], width: int, notes: Mapping[str, Any]
-) -> Entry:
+def _entry(path: Path, payload: bytes, entries: list[Entry], width: int) -> Entry:
+    """Parses the record that follows `entries`. A group's settings are `width` numbers."""
     last = entries[-1]
     entry = Entry(len(entries), last, last.step, last.layout, last.settings)
     count = len(last.layout.groups) * width
@@ -125,7 +131,7 @@ def _entry(
     if tag != _NOTE:
         return _step(entry, tag, payload[at:], count)
     fields = json.loads(payload[at:])
-    schema.check_fields(path, fields, notes[fields["kind"]])
+    schema.check_fields(path, fields, _NOTE_FIELDS[fields["kind"]])
     if fields["kind"] == "layout":
         return _layout(fields, entry, last)
     if fields["kind"] == "mark":

@@ -19,7 +19,7 @@ from zogx._search.shaping import Weighed
 
 
 class Position(NamedTuple):
-    """Where a run stands. The names are those of the log's first record."""
+    """Identifies a run and its step. The names are those of the log's first record."""
 
     optimizer: str
     seed: int
@@ -54,22 +54,23 @@ class NoLog:
 
 
 class LogWriter(NoLog):
-    """Nothing is written before the first step, so that a refused log is never touched."""
+    """Appends steps and checkpoints to a log. A file that it refuses is never written to."""
 
     def __init__(self, path: Any, whole: Callable[[Tensor], Tensor]) -> None:
-        """`whole` gets a sharded parameter from the other processes."""
+        """`whole` gathers a sharded parameter from all ranks."""
         if not isinstance(path, (str, os.PathLike)):
             raise TypeError(f"log must be a path, but is {checks.describe(path)}")
         self._path = Path(path).absolute()
         self._whole, self._resumed = whole, False
         self._attached = False  # the log's last record is the run's present state
-        self._size, self._tail = 0, b""  # of the file's sound part
-        self._torn, self._format = False, 1
+        self._size, self._tail = 0, b""  # of the file's valid part
+        self._torn = False  # invalid bytes may follow that part, and are dropped at the next write
         self._layout: records.Layout | None = None
         self._settings: list[float] = []
         self._waiting: list[bytes] = []  # to be written with the next step
 
     def resume(self) -> None:
+        """Makes the next step continue from the checkpoint whose state dict was just loaded."""
         self._resumed, self._attached = True, False
 
     def prepare(
@@ -80,18 +81,17 @@ class LogWriter(NoLog):
         state: Mapping[Tensor, Mapping[str, Any]],
         edited: bool,
     ) -> None:
+        """Checks the file and queues the records that precede a step. It writes nothing.
+
+        Call it while the parameters hold their unperturbed values.
+        """
         self._waiting, self._next_layout, start = [], layout(), {}
         self._optimizer = position.optimizer
         if not self._attached and self._path.exists() and self._path.stat().st_size:
             self._rewind(position, params)
         elif not self._attached:
             self._begin(state)
-            start, self._format = position._asdict(), 2 if self._next_layout.bounds else 1
-        if self._next_layout.bounds and self._format < 2:
-            raise ValueError(
-                f"{self._path} began without bounds, and an older zogx would replay it without"
-                " them; give a group bounds from the first step on, or go on without a log"
-            )
+            start = position._asdict()
         if edited:
             warnings.warn(
                 f"something other than the optimizer edited the parameters before step"
@@ -107,6 +107,7 @@ class LogWriter(NoLog):
             self._waiting.append(records.note("layout", **fields, fingerprint=self._digest(added)))
 
     def record(self, groups: Callable[[], list[dict[str, Any]]], weighed: Weighed) -> None:
+        """Writes the queued records and the step, with the groups' settings."""
         settings = records.flat_settings(self._optimizer, groups())
         before = self._settings if self._layout == self._next_layout else []
         slopes = weighed.slopes.tolist() if weighed.kept else []
@@ -114,6 +115,7 @@ class LogWriter(NoLog):
         self._attached, self._layout, self._settings = True, self._next_layout, settings
 
     def mark(self, params: list[Tensor]) -> None:
+        """Records a checkpoint as a fingerprint of the weights, and flushes the log to disk."""
         try:
             if self._attached:
                 self._append([self._mark_of(params)], durable=True)
@@ -133,6 +135,7 @@ class LogWriter(NoLog):
         return fingerprint(map(self._whole, params))
 
     def _begin(self, state: Mapping[Tensor, Mapping[str, Any]]) -> None:
+        """Starts a new log, unless the optimizer has moments that replay could not rebuild."""
         moments = schema.MOMENTS[self._optimizer]
         if any(name in entry for entry in state.values() for name in moments):
             raise FileNotFoundError(
@@ -142,6 +145,7 @@ class LogWriter(NoLog):
         self._size, self._tail, self._torn, self._layout = 0, b"", False, None
 
     def _rewind(self, position: Position, params: list[Tensor]) -> None:
+        """Finds the loaded checkpoint in the existing log, and queues a record that goes back."""
         optimizer, seed, step = position
         if not self._resumed:
             raise FileExistsError(
@@ -165,15 +169,14 @@ class LogWriter(NoLog):
                 f"{self._path} has no checkpoint of this run at step {step} with these weights;"
                 " load the weights that were saved with the state dict, and give that run's log"
             )
-        self._size, self._tail, self._torn = len(log.sound), log.sound[-4:], log.torn
+        self._size, self._tail, self._torn = len(log.valid), log.valid[-4:], log.ending != "whole"
         self._layout, self._settings = entry.layout, entry.settings
-        self._format = framing.format_of(log.sound)
         if entry is not log.entries[-1]:
             self._waiting.append(records.note("rewind", to=entry.number))
 
     def _append(self, payloads: list[bytes], durable: bool = False) -> None:
-        """All of them, or none."""
-        data = b"" if self._size else framing.header(self._format)
+        """Appends all of the records, or none if a write fails. `durable` flushes them to disk."""
+        data = b"" if self._size else framing.header(schema.LOG_FORMAT)
         for payload in payloads:
             data += framing.frame(data or self._tail, payload)
         if self._size and not self._path.exists():

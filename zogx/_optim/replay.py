@@ -14,6 +14,7 @@ from torch import Tensor
 
 from zogx._base import checks, interrupts
 from zogx._formats import log as records
+from zogx._formats.backup import restored_on_error
 from zogx._formats.fingerprint import describe, fingerprint
 from zogx._kernels.operators import check_writable, step_seeds
 from zogx._members.sharded import Units
@@ -31,13 +32,14 @@ from zogx._update.updater import State, Step
 def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | None = None) -> int:
     """Turns a run's initial weights into its trained ones, in place and bit for bit.
 
-    It needs no data and no forward pass. Wrong weights and a damaged or foreign file are refused
-    before any write. A torn last record, as a killed run leaves, is dropped with a warning.
+    It needs no data and no forward pass. If it refuses the weights or the file, or finds that the
+    run's weights were edited, the parameters are left as they were. A torn last record, as a
+    killed run leaves, is dropped with a warning.
 
     Args:
         params: The parameters, or groups of them, in the optimizer's order and on any device.
         path: The file that the optimizer's ``log`` named.
-        steps: Stop after so many.
+        steps: Stop after so many. A log whose end is damaged needs it.
 
     Returns:
         The number of steps applied.
@@ -57,6 +59,11 @@ def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | 
     first, total = history[0].step, history[-1].step - history[0].step
     if steps is not None and (steps := checks.integer("steps", steps)) > total:
         raise ValueError(f"steps is {steps}, but {path} holds {total}; ask for at most so many")
+    if steps is None and log.ending == "damaged":
+        raise ValueError(
+            f"{path} is damaged after {total} steps, from byte {len(log.valid)} on, and the run may"
+            f" have been longer. Restore it from a copy, or pass steps={total} to replay those."
+        )
     _check_parameters(tensors, history, path)
     for entry in {id(entry.settings): entry for entry in history}.values():
         try:
@@ -65,31 +72,46 @@ def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | 
             _directions(entry.layout, tensors, 0)
         except (ValueError, TypeError) as error:
             raise records.damaged(path, entry.number, error) from None
-    if log.torn:
+    if log.ending == "torn":
         message = f"{path} ends in a torn record, as a killed run leaves; {total} steps are whole"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
+    if steps is not None:
+        history = history[: [entry.step for entry in history].index(first + steps) + 1]
     state: State = {}
-    for entry in history:
-        if entry.slopes is not None:
-            _apply(log, entry, tensors, state)
-        elif entry.added is None and entry.fingerprint is not None:
-            _check_mark(entry, tensors, entry.step - first)
-        if entry.step - first == steps:
-            return steps
-    return total
+    # Whether a checkpoint's fingerprint matches is only known once the steps before it are applied.
+    undoable = _trained(tensors, history) if any(map(_is_mark, history)) else []
+    with restored_on_error(undoable):
+        for entry in history:
+            if entry.slopes is not None:
+                _apply(log, entry, tensors, state)
+            elif _is_mark(entry):
+                _check_mark(entry, tensors, entry.step - first)
+    return history[-1].step - first
+
+
+def _is_mark(entry: records.Entry) -> bool:
+    return entry.added is None and entry.fingerprint is not None
 
 
 def _check_mark(entry: records.Entry, tensors: list[Tensor], done: int) -> None:
     if fingerprint(tensors[: sum(entry.layout.groups)]) != entry.fingerprint:
         raise RuntimeError(
             f"after {done} steps, the run's weights were not those that its log gives:"
-            " something other than the optimizer edited them. The parameters now hold the"
-            f" result of those {done} steps without that edit; start from a checkpoint instead."
+            " something other than the optimizer edited them. The parameters are unchanged. Start"
+            f" from a checkpoint, or pass steps={done} to replay those steps without the edit."
         )
 
 
+def _trained(tensors: list[Tensor], history: list[records.Entry]) -> list[Tensor]:
+    """Returns the tensors that are not frozen throughout the history."""
+    layouts = [entry.layout for entry in history if entry.added is not None]
+    leaves = {leaf for layout in layouts for group in _leaves(layout) for leaf in group}
+    return [tensors[leaf] for leaf in sorted(leaves)]
+
+
 def _check_parameters(tensors: list[Tensor], history: list[records.Entry], path: Path) -> None:
+    """Raises unless the tensors are the run's initial weights, and can be written."""
     layouts = [entry for entry in history if entry.added is not None]
     expected = [text for entry in layouts for text in entry.added or ()]
     remedy = "pass the run's initial weights, in the optimizer's order"
@@ -98,9 +120,8 @@ def _check_parameters(tensors: list[Tensor], history: list[records.Entry], path:
     for leaf, (tensor, text) in enumerate(zip(tensors, expected)):
         if describe(tensor) != text:
             raise ValueError(f"parameter {leaf} is {describe(tensor)}, not {text}; {remedy}")
-    live = {leaf for entry in layouts for group in _leaves(entry.layout) for leaf in group}
-    if live:
-        check_writable([tensors[leaf] for leaf in sorted(live)])
+    if trained := _trained(tensors, history):
+        check_writable(trained)
     for entry in layouts:
         stop = sum(entry.layout.groups)
         if fingerprint(tensors[stop - len(entry.added or ()) : stop]) != entry.fingerprint:
@@ -108,6 +129,7 @@ def _check_parameters(tensors: list[Tensor], history: list[records.Entry], path:
 
 
 def _leaves(layout: records.Layout) -> list[list[int]]:
+    """Returns the positions of each group's trained parameters."""
     frozen, edges = set(layout.frozen), itertools.accumulate(layout.groups, initial=0)
     return [[i for i in range(*edge) if i not in frozen] for edge in itertools.pairwise(edges)]
 
