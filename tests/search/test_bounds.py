@@ -63,15 +63,6 @@ def test_a_log_records_them_and_their_changes(device, tmp_path):
     assert_bits(initial, [x])
 
 
-def test_a_log_that_began_without_them_refuses_them(tmp_path):
-    x = nn.Parameter(torch.zeros(3))
-    optimizer = SGD([x], 0.5, sigma=0.1, log=tmp_path / "log")
-    optimizer.step(x.sum)
-    optimizer.param_groups[0]["bounds"] = 0, 1
-    with pytest.raises(ValueError, match="began without bounds"):
-        optimizer.step(x.sum)
-
-
 def test_loading_keeps_the_bounds_of_either_side():
     x = nn.Parameter(torch.zeros(3))
     plain, bounded = SGD([x], 0.5, sigma=0.1), SGD([x], 0.5, sigma=0.1, bounds=([0, 0, 1], 2))

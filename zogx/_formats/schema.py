@@ -35,12 +35,20 @@ DISTRIBUTIONS = ("normal", "rademacher", "uniform")
 
 # A log's notes, by kind. Its first one is a layout, which has the fields of the start too.
 NOTES = {
-    "layout": ("kind", "groups", "frozen", "distribution", "low_rank", "added", "fingerprint"),
+    "layout": (
+        "kind",
+        "groups",
+        "frozen",
+        "distribution",
+        "low_rank",
+        "bounds",
+        "added",
+        "fingerprint",
+    ),
     "mark": ("kind", "fingerprint"),
     "rewind": ("kind", "to"),
 }
 START = ("optimizer", "seed", "step")
-LATER_NOTES = {"layout": ("bounds",)}  # from format 2 on
 
 
 class UnknownError(ValueError):

@@ -37,13 +37,13 @@ class StepLog:
             if self._writer:
                 position = Position(header.optimizer, header.seed, header.step)
                 layout = _layout(draw, param_groups, limits)
-                self._writer.prepare(position, draw.params, lambda: layout, step.state, was_edited)
+                self._writer.prepare(position, draw.params, layout, step.state, was_edited)
 
     def record(self, step: Step, weighed: Weighed) -> None:
         """Writes the step. If that fails, it fails on all ranks."""
         with self._ranks.all_or_none():
             if self._writer:
-                self._writer.record(lambda: list(map(dict, step.settings)), weighed)
+                self._writer.record(step.settings, weighed)
 
     def applied(self) -> None:
         """The update is done. Any further change to the weights is an edit from outside."""

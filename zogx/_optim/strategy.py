@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -114,18 +115,21 @@ def log_weights(count: int, middle: float) -> list[float]:
     return [weight / total for weight in weights]
 
 
+def dot(a: Tensor, b: Tensor) -> float:
+    """Of two vectors, in float64 and in an order that no number of threads changes."""
+    if len(a) <= _SUMMED_IN_PYTHON:
+        return math.fsum(map(operator.mul, a.tolist(), b.tolist()))
+    terms = a.double() * b
+    while len(terms) > _SUMMED_AT_ONCE:
+        terms = torch.nn.functional.pad(terms, (0, -len(terms) % _SUMMED_AT_ONCE))
+        terms = terms.view(-1, _SUMMED_AT_ONCE).sum(1)
+    return terms.sum().item()
+
+
 def squared_norm(*vectors: Tensor) -> float:
-    """The sum of all squares, in float64 and in an order that no number of threads changes."""
     total = 0.0
-    for vector in vectors:
-        if len(vector) <= _SUMMED_IN_PYTHON:
-            total += math.fsum([x * x for x in vector.tolist()])
-            continue
-        terms = vector.double().square()
-        while len(terms) > _SUMMED_AT_ONCE:
-            terms = torch.nn.functional.pad(terms, (0, -len(terms) % _SUMMED_AT_ONCE))
-            terms = terms.view(-1, _SUMMED_AT_ONCE).sum(1)
-        total += terms.sum().item()
+    for vector in vectors:  # not `sum`, whose rounding depends on Python's version
+        total += dot(vector, vector)
     return total
 
 
