@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from zogx._base import checks
-from zogx._formats import framing
+from zogx._formats import framing, schema
 from zogx._formats import log as records
 from zogx._formats.fingerprint import describe, fingerprint
 from zogx._search.shaping import Weighed
