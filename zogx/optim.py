@@ -1,6 +1,7 @@
 """Optimizers that need only losses."""
 
 from zogx._algorithms.adam import Adam
+from zogx._algorithms.lmma import LMMA
 from zogx._algorithms.pgpe import PGPE
 from zogx._algorithms.sep_cma import SepCMA
 from zogx._algorithms.sgd import SGD
@@ -11,6 +12,7 @@ from zogx._optim.optimizer import Optimizer
 from zogx._optim.scheduler import SigmaScheduler
 
 __all__ = [
+    "LMMA",
     "PGPE",
     "SGD",
     "SNES",
