@@ -26,6 +26,16 @@ def pycma(
         cma.fmin2(fn, x0, sigma, options | {"verbose": -9} | more, restarts=9)
 
 
+def pypop_lmma(
+    fn: Function, x0: np.ndarray, sigma: float, budget: int, _: float, seed: int
+) -> None:
+    from pypop7.optimizers.es.lmmaes import LMMAES
+
+    problem = {"fitness_function": fn, "ndim_problem": len(x0)}
+    options = {"mean": x0, "sigma": sigma, "max_function_evaluations": budget, "seed_rng": seed}
+    LMMAES(problem, options | {"is_restart": False, "verbose": 0}).optimize()
+
+
 def evotorch(
     name: str,
     fn: Function,

@@ -1,4 +1,4 @@
-"""PGPE, SNES and SepCMA against their formulas in NumPy, on the same noise."""
+"""The evolution strategies against their formulas in NumPy, on the same noise."""
 
 import copy
 import io
@@ -16,12 +16,13 @@ from tests import reference
 from tests.helpers import assert_bits, each_dtype, randn, snapshot
 from tests.members.common import one_by_one
 from zogx._members import tiles
-from zogx.optim import PGPE, SNES, SepCMA
+from zogx.optim import LMMA, PGPE, SNES, SepCMA
 
 KINDS = {
     "PGPE": lambda params, **more: PGPE(params, 0.05, **{"num_samples": 4, **more}),
     "SNES": SNES,
     "SepCMA": SepCMA,
+    "LMMA": LMMA,
 }
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -98,7 +99,33 @@ class SepCma(Snes):
         self.stalls += 1 - h
 
 
-FORMULAS = {"PGPE": Pgpe, "SNES": Snes, "SepCMA": SepCma}
+class Lmma:
+    """As the paper has it, with each member's d computed and kept."""
+
+    def __init__(self, x, sigma):
+        self.x, self.sigma, self.p, self.t = x, sigma, 0 * x, 0
+        self.m = np.zeros((4 + int(3 * np.log(len(x))), len(x)))
+
+    def members(self, z):
+        n, self.d = max(len(self.x), 2 * len(z)), z.copy()
+        for j, vector in enumerate(self.m[: self.t]):
+            c = 1 / (1.5**j * n)
+            self.d = (1 - c) * self.d + c * np.outer(self.d @ vector, vector)
+        return self.x + self.sigma * self.d
+
+    def tell(self, z, losses):
+        self.members(z)
+        count, n = len(z), max(len(self.x), 2 * len(z))
+        w = np.maximum(np.log((count + 1) / 2) - np.log(np.arange(1, count + 1)), 0)
+        w = shared(losses, w / w.sum())
+        mu, c_s, c_c = 1 / (w @ w), 2 * count / n, count / (4.0 ** np.arange(len(self.m)) * n)
+        self.x, self.t = self.x + self.sigma * (w @ self.d), self.t + 1
+        self.p = (1 - c_s) * self.p + np.sqrt(mu * c_s * (2 - c_s)) * (w @ z)
+        self.m = (1 - c_c)[:, None] * self.m + np.outer(np.sqrt(mu * c_c * (2 - c_c)), w @ z)
+        self.sigma = self.sigma * np.exp(c_s / 2 * (self.p @ self.p / len(self.x) - 1))
+
+
+FORMULAS = {"PGPE": Pgpe, "SNES": Snes, "SepCMA": SepCma, "LMMA": Lmma}
 
 
 def flat(tensors, start=0):
@@ -223,7 +250,7 @@ def test_sigma_stays_finite_and_positive(kind, losses):
         optimizer.tell(losses(len(members)) if losses else members.abs().sum(1))
     sigma = optimizer.state[x]["sigma"]
     assert sigma.isfinite().all() and (sigma > 0).all() and x.isfinite().all()
-    if losses is torch.zeros and kind != "SepCMA":
+    if losses is torch.zeros and kind in ("PGPE", "SNES"):
         assert sigma.tolist() == [1, 1] and not x.any()
 
 
@@ -296,3 +323,28 @@ def test_a_step_that_would_overflow_float16_is_refused(kind):
             optimizer.step(lambda: x.float().sum())
     assert x.isfinite().all()
     assert_bits(everything(optimizer), before)
+
+
+ROTATION = np.linalg.qr(np.random.default_rng(0).normal(size=(256, 256)))[0]
+
+
+def cigar(x):
+    y = x @ ROTATION
+    return y[:, 0] ** 2 + 1e6 * (y[:, 1:] ** 2).sum(1)
+
+
+def rosenbrock(x):
+    return (100 * (x[:, 1:] - x[:, :-1] ** 2) ** 2 + (1 - x[:, :-1]) ** 2).sum(1)
+
+
+@pytest.mark.parametrize("function", [cigar, rosenbrock])
+def test_lmma_follows_the_reference_in_256_dimensions(function):
+    x, formula = nn.Parameter(torch.full((256,), 2.0).double()), Lmma(np.full(256, 2.0), 1.0)
+    optimizer, first = LMMA([x], sigma=1.0, seed=0), function(formula.x[None])
+    for _ in range(100):
+        population = optimizer.ask()
+        z = np.array([reference.noise(256, population.seed, k) for k in range(20)], float)
+        formula.tell(z, function(formula.members(z)))
+        optimizer.tell(function(population.stack()[0].numpy()))
+    np.testing.assert_allclose(flat([x]), formula.x, rtol=1e-7, atol=1e-9)
+    assert function(formula.x[None]) < first / 2

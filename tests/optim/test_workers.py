@@ -16,7 +16,7 @@ import torch.distributed as dist
 import zogx
 from tests.helpers import ROOT, assert_bits, snapshot
 from tests.optim.common import dropout_model, parameters, train
-from zogx.optim import PGPE, SGD, SNES, Adam, SepCMA, ZeroOrder
+from zogx.optim import LMMA, PGPE, SGD, SNES, Adam, SepCMA, ZeroOrder
 
 SETTINGS = {
     "8 pairs": {"num_samples": 8},
@@ -25,6 +25,7 @@ SETTINGS = {
     "PGPE": {"kind": partial(PGPE, lr=0.05), "num_samples": 4, "bounds": (-0.4, 0.4)},
     "SNES": {"kind": SNES, "memory": "inference"},
     "SepCMA": {"kind": SepCMA},
+    "LMMA": {"kind": LMMA},
     "ZeroOrder": {"kind": lambda params, **more: ZeroOrder(torch.optim.AdamW(params), **more)},
 }
 

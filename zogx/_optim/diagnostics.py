@@ -38,7 +38,7 @@ class Stats:
     def is_on_host(self) -> bool:
         return isinstance(self._losses, list)
 
-    @functools.cached_property
+    @property
     def losses(self) -> list[float]:
         return self._losses if isinstance(self._losses, list) else self._losses.tolist()
 
@@ -75,7 +75,7 @@ class Diagnostics:
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator, self._resolution = evaluator, ResolutionCheck()
         self._warned: set[str] = set()
-        self._unread: list[Stats] = []
+        self._unread: list[tuple[Stats, Tensor]] = []
         self._steps = self._ties = self._pairs = self._high = 0
         self._first, self._scale = math.nan, 0.0
 
@@ -109,15 +109,16 @@ class Diagnostics:
 
         return checked
 
-    def check_losses(self, stats: Stats, maximize: bool) -> None:
+    def check_losses(self, stats: Stats, mean: Tensor, maximize: bool) -> None:
         """Those that are on a GPU are read some steps late, with one wait for all of them."""
-        self._unread.append(stats)
+        self._unread.append((stats, mean))
         if stats.is_on_host or len(self._unread) == _STEPS_BETWEEN_WAITS:
             unread, self._unread = self._unread, []
-            for step in unread:
-                self._check_step(step, maximize)
+            for step, level in unread:
+                self._check_step(step, -level.item() if maximize else level.item())
 
-    def _check_step(self, stats: Stats, maximize: bool) -> None:
+    def _check_step(self, stats: Stats, level: float) -> None:
+        """`level` is the mean loss, with the sign that makes less better."""
         if not stats.directions:
             return self._warn(
                 "empty",
@@ -126,7 +127,7 @@ class Diagnostics:
                 " Mend the objective, or lower lr and sigma.",
             )
         self._steps += 1
-        self._check_divergence(-stats.mean if maximize else stats.mean, stats.losses)
+        self._check_divergence(level, stats.losses)
         if self._steps < _JUDGED_STEPS.stop:
             self._check_ties(stats.losses)
 

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from zogx._base import checks, shards, tensors
-from zogx._kernels.operators import check_writable
 from zogx._search import bounds
 from zogx._search.directions import Group
 
@@ -112,5 +111,4 @@ def trained_groups(param_groups: ParamGroups, sigma_of: Callable[[Any], float]) 
             " gradient is ever stored for them)"
         )
     _refuse_wrappers(trained)
-    check_writable(trained)
     return groups

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from zogx._base import checks, interrupts
 from zogx._formats.state_dict import Header
-from zogx._kernels.operators import step_seeds
+from zogx._kernels.operators import check_writable, step_seeds
 from zogx._members.evaluator import Draw
 from zogx._members.population import Population
 from zogx._optim import losses, parameters
@@ -106,7 +106,7 @@ class Run:
             losses.refuse(every)
         stats = Stats(every, weighed.kept, options.maximize)
         if self.diagnostics:
-            self.diagnostics.check_losses(stats, options.maximize)
+            self.diagnostics.check_losses(stats, weighed.mean, options.maximize)
         if log:
             log.record(step, weighed)
 
@@ -129,6 +129,9 @@ class Run:
         limits = self._limits = parameters.bounds_of(param_groups)
         self.ranks.check_same_start(self.header, param_groups, state, limits)
         groups = parameters.trained_groups(param_groups, algorithm.sigma)
+        if not (algorithm.is_fused and self._is_checked):  # a fused update checks them again
+            check_writable([param for group in groups for param in group.params])
+            self._is_checked = True
         if self.diagnostics:
             self.diagnostics.check_sigma(param_groups, on_gpu=False)
         seed, torch_seed = step_seeds(self._seed, self._steps, self.ranks.stream)
@@ -202,6 +205,7 @@ class Run:
         """The parameters or the settings are new, so what was checked of them no longer holds."""
         param_groups = self.optimizer().param_groups
         self._discard_population()
+        self._is_checked = False
         self.ranks.reset(self._options.members, self._given["memory"])
         self.evaluator.start_over(parameters.all_of(param_groups))
         self.algorithm.reset()
