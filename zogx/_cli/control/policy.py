@@ -51,7 +51,7 @@ def policy_for(source: Source, settings: Settings, device: torch.device) -> nn.M
 
     torch.manual_seed(settings.seed)
     widths = [inputs, *settings.hidden, outputs]
-    x = (_layers if settings.affine else _layers_of_format_2)(x, widths, parameter)
+    x = (_layers if settings.affine else _plain_layers)(x, widths, parameter)
     graph.output(mapped(x, to_actions).node)
     return fx.GraphModule(parts, graph, "Perceptron").to(device)
 
@@ -75,8 +75,8 @@ def _layers(x: Any, widths: list[int], parameter: Callable[[Tensor], Any]) -> An
     return x + parameter(torch.zeros(widths[-1]))
 
 
-def _layers_of_format_2(x: Any, widths: list[int], parameter: Callable[[Tensor], Any]) -> Any:
-    """What the weights in a checkpoint of release 0.1 or 0.2 belong to."""
+def _plain_layers(x: Any, widths: list[int], parameter: Callable[[Tensor], Any]) -> Any:
+    """With no gains and no last bias, as for Swimmer and in the runs of release 0.2."""
     for inputs, outputs in itertools.pairwise(widths[:-1]):
         x = x @ parameter(torch.randn(inputs, outputs) / inputs**0.5)
         x = (x + parameter(torch.zeros(1, outputs))).tanh()

@@ -78,7 +78,8 @@ _ENVIRONMENTS: dict[str, dict[str, Any]] = {
 }
 _TUNED: dict[str, dict[str, Any]] = {
     "CartPole": {"top": None, "sigma": 0.3, "lr": 0.1, "halve_at": 200_000},
-    "Swimmer": {"pairs": 4, "top": None, "sigma": 0.3, "lr": 0.12},
+    # With a bias, Swimmer can settle for one stroke and a bent body.
+    "Swimmer": {"pairs": 4, "top": None, "sigma": 0.3, "lr": 0.12, "affine": False},
     "Hopper": {"pairs": 32, "top": 12, "sigma": 0.04, "lr": 0.004, "halve_at": 600_000},
 }
 _ARS_IF_LINEAR = {"pairs": 16, "lr": 0.02, "shared_starts": False}
