@@ -65,15 +65,12 @@ def _fuse(product: fx.Node) -> None:
     if not _value(last).is_contiguous():  # later views count on its layout
         return
     x: Any = product.args[0]
-    earlier: Any
-    weights, biases, activations = [product.args[1]], [bias], [activation]
+    run: list[Any] = [[product.args[1]], [bias], [activation]]
     if x.target is layers.apply and _only_user(x):
         x, *earlier = x.args
-        weights, biases, activations = (
-            [*a, *b] for a, b in zip(earlier, (weights, biases, activations))
-        )
+        run = [[*before, *own] for before, own in zip(earlier, run)]
     with product.graph.inserting_before(last):
-        fused = product.graph.call_function(layers.apply, (x, weights, biases, activations))
+        fused = product.graph.call_function(layers.apply, (x, *run))
     fused.meta["val"] = _value(last)
     last.replace_all_uses_with(fused)
 

@@ -64,7 +64,7 @@ def _layers(x: Any, widths: list[int], parameter: Callable[[Tensor], Any]) -> An
     """
 
     def gain(first: float, inputs: int) -> Any:
-        return parameter(torch.zeros(1)).exp() * (first / inputs**0.5)
+        return (parameter(torch.zeros(1)) * 0.7).exp() * (first / inputs**0.5)
 
     for depth, (inputs, outputs) in enumerate(itertools.pairwise(widths[:-1])):
         scale = gain(4 if depth else 14, inputs)

@@ -62,7 +62,7 @@ class Settings:
 
 
 ALGORITHMS: dict[str, dict[str, Any]] = {
-    "ars": {"pairs": 6, "lr": 0.008},
+    "ars": {"pairs": 6, "lr": 0.012, "halve_at": 1_500_000},
     "openes": {"lr": 0.01},
     "pgpe": {"lr": 0.05},
     "snes": {},
@@ -82,7 +82,7 @@ _TUNED: dict[str, dict[str, Any]] = {
     "Swimmer": {"pairs": 4, "top": None, "sigma": 0.3, "lr": 0.12, "affine": False},
     "Hopper": {"pairs": 32, "top": 12, "sigma": 0.04, "lr": 0.004, "halve_at": 600_000},
 }
-_ARS_IF_LINEAR = {"pairs": 16, "lr": 0.02, "shared_starts": False}
+_ARS_IF_LINEAR = {"pairs": 16, "lr": 0.02, "halve_at": 500_000, "shared_starts": False}
 # A simulator's steps are a hundred times cheaper.
 _SIMULATORS = {"pairs": 64, "steps": 25_000_000, "halve_at": 12_000_000}
 _MAY_CHANGE = "steps", "lr", "halve_at"
@@ -164,8 +164,8 @@ def completed(given: dict[str, Any], is_simulator: bool, rows: int) -> Settings:
     if is_simulator:
         preset |= _SIMULATORS | ({"lr": 0.03} if algorithm == "ars" else {})
     elif (times := rows // (2 * pairs * max(given.get("episodes", 1), 1))) > 1:
-        preset["pairs"] = times * pairs
-        preset |= {name: times * getattr(Settings, name) for name in ("steps", "halve_at")}
+        scaled = "pairs", "steps", "halve_at"
+        preset |= {name: times * preset.get(name, getattr(Settings, name)) for name in scaled}
     if algorithm == "ars" and "pairs" not in given:
         preset.setdefault("top", preset["pairs"] // 2)
     elif algorithm == "ars":
