@@ -29,7 +29,7 @@ class Batch(NamedTuple):
     memory: tuple[Any, ...]  # a recurrent policy's further arguments
     ended: Tensor
     returns: Tensor  # NaN after an observation that is not finite, unless that is in `sums`
-    lengths: Tensor
+    idle: Tensor  # the steps since each row ended
     sums: dict[int, Sums]
 
 
@@ -57,13 +57,14 @@ class Loop:
                 shift, scale = scalings[place]
                 leaf = (leaf - shift).mul_(scale)
             if leaf.is_floating_point():
-                leaf = leaf.nan_to_num(0, 0, 0).to(self._dtype)
-            inputs.append(leaf.to(self.device))
+                leaf = leaf.nan_to_num(0, 0, 0)
+                leaf = leaf if leaf.dtype == self._dtype else leaf.to(self._dtype)
+            inputs.append(leaf if leaf.device == self.device else leaf.to(self.device))
         return inputs[0] if self._is_one_tensor else self._structure.unflatten(inputs)
 
     def tick(self, act: Act, scalings: Scalings, batch: Batch) -> Batch:
         """One step of all rows. It has no side effects of its own, so that it can be compiled."""
-        state, observation, memory, ended, returns, lengths, before = batch
+        state, observation, memory, ended, returns, idle, before = batch
         sums = {}
         for place, leaf in enumerate(self._leaves(observation)):
             if place in before:
@@ -74,8 +75,8 @@ class Loop:
         action, memory = act(self.inputs(observation, scalings), memory)
         result = self.simulator.step(state, action)
         state, observation, reward, done = checked_step(result, ended.shape)
-        returns, lengths = returns + reward.masked_fill(ended, 0), lengths + ~ended
-        return Batch(state, observation, memory, ended.logical_or(done), returns, lengths, sums)
+        returns, idle = torch.where(ended, returns, returns + reward), idle + ended
+        return Batch(state, observation, memory, ended.logical_or(done), returns, idle, sums)
 
 
 class Episodes:
@@ -104,17 +105,19 @@ class Episodes:
         # Sampling in the policy and in the simulator's step must not repeat the starts' draws.
         seed = (~(self.turn.seed or 0) - int(numbers[0])) % (1 << 64)
         with random_state.forked(random_state.generators_for([self._actor.like()]), seed):
-            ended, returns, lengths = (
+            ended, returns, idle = (
                 torch.zeros(len(numbers), dtype=dtype, device=self._device)
                 for dtype in (torch.bool, torch.float64, torch.int32)
             )
-            batch = Batch(*self._start, self._actor.begin(), ended, returns, lengths, self._sums)
+            batch = Batch(*self._start, self._actor.begin(), ended, returns, idle, self._sums)
             batch, steps = self._to_the_end(batch, advance or self._advance_eagerly)
         self.steps_with_memory = steps if batch.memory or self._actor.has_reset else 0
         finite = batch.returns.isfinite()
         for sums in batch.sums.values():
             finite &= sums.squares.reshape(len(finite), -1).isfinite().all(1)
-        return Outcome(numbers, batch.returns.where(finite, torch.nan), batch.lengths, batch.sums)
+        return Outcome(
+            numbers, batch.returns.where(finite, torch.nan), steps - batch.idle, batch.sums
+        )
 
     def _to_the_end(self, batch: Batch, advance: Advance) -> tuple[Batch, int]:
         limit, steps = self._limit, 0

@@ -25,6 +25,8 @@ _ARRAYS = spaces.Box, spaces.MultiBinary, *_CHOICES
 
 def each(function: Callable[..., Any], space: Any, *values: Any) -> Any:
     """Applies function(space, *values) to the parts of Dict and Tuple spaces, in their order."""
+    if type(space) in _ARRAYS:  # at once, since the next two checks take microseconds
+        return function(space, *values)
     if isinstance(space, spaces.Dict):
         return {k: each(function, part, *(v[k] for v in values)) for k, part in space.items()}
     if isinstance(space, spaces.Tuple):
@@ -42,8 +44,7 @@ def parts(space: Any, *values: Any) -> list[Any]:
 def as_tensor(array: Any) -> Tensor:
     """It shares the array's memory where it can, on the host or on a device."""
     if isinstance(array, np.ndarray):
-        is_plain = array.flags.c_contiguous and array.flags.writeable
-        return torch.from_numpy(array if is_plain else array.copy())
+        return torch.from_numpy(array if array.flags.carray else array.copy())
     if isinstance(array, Tensor):
         return array
     return torch.from_dlpack(array) if hasattr(array, "__dlpack__") else as_tensor(np.array(array))
@@ -85,6 +86,7 @@ class Codec:
                 )
         self.observations, self.actions, self.flatten = observations, actions, flatten
         self._is_one_box = isinstance(observations, spaces.Box)
+        self._is_one_action = isinstance(actions, _ARRAYS)
         self._scores = [spaces.flatdim(part) for (part,) in parts(actions)]
         self._elements = [math.prod(part.shape) for (part,) in parts(actions)]
         self._constants: dict[tuple[int, torch.device], list[Tensor]] = {}
@@ -151,16 +153,14 @@ class Codec:
                 " the pair of that and a recurrent state"
             )
         sizes = self._scores if outputs.is_floating_point() else self._elements
+        if outputs.shape == (count, sizes[0]) and self._is_one_action:
+            return self._action(self.actions, outputs)
         if outputs.numel() != count * sum(sizes):
             raise ValueError(
                 f"the policy returned shape {list(outputs.shape)} for {count} observations; the"
                 f" action space {self.actions} needs {sum(sizes)} number(s) for each"
             )
-        if outputs.shape != (count, sum(sizes)):
-            outputs = outputs.reshape(count, -1)
-        if isinstance(self.actions, _ARRAYS):
-            return self._action(self.actions, outputs)
-        pieces = iter(outputs.split(sizes, 1))
+        pieces = iter(outputs.reshape(count, -1).split(sizes, 1))
         return each(lambda space: self._action(space, next(pieces)), self.actions)
 
     def _action(self, space: Any, outputs: Tensor) -> Tensor:
@@ -174,8 +174,12 @@ class Codec:
         elif isinstance(space, spaces.MultiBinary):
             chosen = outputs > 0
         elif isinstance(space, spaces.Discrete):
-            chosen = outputs.argmax(1)
-            return (chosen + int(space.start) if space.start else chosen).to(_dtype(space))
+            if (
+                outputs.is_cpu and outputs.dtype == torch.float32
+            ):  # NumPy's takes a third of the time
+                chosen = outputs.numpy().argmax(1) + space.start
+                return torch.from_numpy(chosen.astype(space.dtype, copy=False))
+            return (outputs.argmax(1) + int(space.start)).to(_dtype(space))
         else:
             counts, (_, values) = _counts(space), self._constant(space, outputs.device)
             runs = zip(outputs.split(counts, 1), itertools.accumulate(counts, initial=0))
