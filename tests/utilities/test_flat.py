@@ -23,7 +23,17 @@ def test_unused_and_frozen_inputs_give_zeros(device):
     b, frozen = torch.ones(3, device=device, requires_grad=True), torch.ones(1, device=device)
     gradient = zogx.flat_grad(a.square().sum() * frozen, iter([a, b, frozen]))
     assert gradient.tolist() == [2, 4, 0, 0, 0, 0] and not gradient.requires_grad
-    assert zogx.flat_grad(frozen.sum(), a).tolist() == [0, 0]
+    assert zogx.flat_grad(b.sum(), [a, frozen]).tolist() == [0, 0, 0]
+
+
+def test_the_gradient_of_nothing_is_refused():
+    model = nn.Linear(2, 1)
+    parameters, loss = model.parameters(), model(torch.ones(2)).square().sum()
+    gradient = zogx.flat_grad(loss, parameters, retain_graph=True)
+    with pytest.raises(RuntimeError, match=r"no graph.*create_graph=True"):
+        zogx.flat_grad(gradient.sum(), model.parameters())
+    with pytest.raises(ValueError, match=r"inputs is empty.*only once"):
+        zogx.flat_grad(loss, parameters)
 
 
 def test_a_sparse_gradient_is_flattened(device):
@@ -153,6 +163,28 @@ def test_compute_gradient_keeps_the_graph_as_told(device, is_training, destroy_g
     else:
         with pytest.raises(RuntimeError, match="a second time"):
             zogx.compute_gradient(target, [x], False, False)
+
+
+def test_forces_in_a_closure_need_gradients_enabled():
+    net, x = nn.Linear(2, 1), torch.ones(3, 2, requires_grad=True)
+    optimizer = zogx.optim.SGD(net.parameters(), 0.1, sigma=0.1, num_samples=8, seed=0)
+
+    def loss():
+        return (zogx.compute_gradient(net(x), [x], False, True)[0] - 2).square().mean()
+
+    with pytest.raises(RuntimeError, match=r"under torch\.enable_grad\(\)"):
+        optimizer.step(loss)
+    before = loss()
+    for _ in range(30):
+        optimizer.step(torch.enable_grad()(loss))
+    assert loss() < before / 10
+
+
+def test_a_target_with_a_graph_needs_no_gradients_enabled():
+    x = torch.ones(2, requires_grad=True)
+    target = x * x
+    with torch.no_grad():
+        assert zogx.compute_gradient(target, [x], False, True)[0].tolist() == [2, 2]
 
 
 def test_a_constant_target_warns_and_other_errors_pass(device):

@@ -95,7 +95,11 @@ def _simplify(graph: fx.Graph) -> None:
 
 
 def _take_outputs_as_inputs(graph: fx.Graph, inputs: int, outputs: int) -> None:
-    """From (inputs, gradients) -> (outputs, results) to (inputs, outputs, gradients) -> results."""
+    """Makes the function's outputs inputs of the graph, so that it need not recompute them.
+
+    The signature changes from (inputs, gradients) -> (outputs, results) to
+    (inputs, outputs, gradients) -> results.
+    """
     nodes = list(graph.nodes)
     first_gradient, end = nodes[inputs], nodes[-1]
     for i in range(outputs):
@@ -108,14 +112,14 @@ def _take_outputs_as_inputs(graph: fx.Graph, inputs: int, outputs: int) -> None:
 
 
 def _make_contiguous(graph: fx.Graph, node: fx.Node, after: fx.Node) -> None:
-    """Torch chose its kernels for contiguous examples, and some of them read nothing else right."""
+    """Makes an input contiguous, since the kernels were chosen for contiguous examples."""
     with graph.inserting_after(after):
         dense = graph.call_method("contiguous", (node,))
     node.replace_all_uses_with(dense, lambda user: user is not dense)
 
 
 def _follow_the_device(graph: fx.Graph, placeholders: list[fx.Node], has_grad: list[bool]) -> None:
-    """What a trace of meta tensors created there is created beside the real arguments."""
+    """Makes tensors that were traced on the meta device be created on the arguments' device."""
     creating = [node for node in graph.nodes if node.kwargs.get("device") == torch.device("meta")]
     if not creating:
         return

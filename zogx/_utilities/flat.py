@@ -49,7 +49,8 @@ def flat_grad(
 ) -> Tensor:
     """Returns the gradient of a scalar as one vector, laid out as :func:`get_flat_params` is.
 
-    Unused and frozen inputs give zeros. ``create_graph`` implies ``retain_graph``.
+    Unused and frozen inputs give zeros. An output without a graph is an error, and so are empty
+    ``inputs``. ``create_graph`` implies ``retain_graph``.
 
     Example:
         >>> a, b = torch.tensor([1.0, 2.0], requires_grad=True), torch.ones(1)
@@ -63,7 +64,17 @@ def flat_grad(
         raise RuntimeError(
             f"functional_output has shape {list(functional_output.shape)}; reduce it to a scalar"
         )
-    live = [t for t in tensors if t.requires_grad] if functional_output.requires_grad else []
+    if not tensors:
+        raise ValueError(
+            "inputs is empty; an iterator such as model.parameters() can be read only once, so make"
+            " a new one, or keep a list()"
+        )
+    if not functional_output.requires_grad:
+        raise RuntimeError(
+            "functional_output has no graph. Compute it with gradients enabled, from tensors that"
+            " require them. If it is made from another gradient, take that with create_graph=True."
+        )
+    live = [t for t in tensors if t.requires_grad]
     found = {}
     if live:
         keep = retain_graph or create_graph
@@ -86,7 +97,7 @@ def get_flat_params(parameterized_fun: nn.Module) -> Tensor:
 
 
 def _split(module: nn.Module, name: str, flat: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-    """The parameters and their parts of `flat`, such that no write can fail or change a part."""
+    """Checks `flat`. Returns the parameters with their parts of it, which alias none of them."""
     params = [param for param in _parameters(module) if param.numel()]
     if not isinstance(flat, Tensor):
         raise TypeError(f"{name} is a {type(flat).__name__}; convert it with torch.as_tensor()")
@@ -155,7 +166,8 @@ def compute_gradient(
 ) -> list[Tensor]:
     """Returns the gradient of ``target.sum()`` for each input, as for forces from energies.
 
-    A target that depends on none of the inputs gives zeros and a ``RuntimeWarning``.
+    A target that depends on none of the inputs gives zeros and a ``RuntimeWarning``. If it has no
+    graph while gradients are disabled, as in an optimizer's closure, that is an error.
 
     Args:
         is_training: Make the gradients differentiable, so that a loss on them can be trained.
@@ -169,6 +181,11 @@ def compute_gradient(
     tensors = _tensors("inputs", inputs)
     if not isinstance(target, Tensor):
         raise TypeError(f"target must be a tensor, but is {target!r:.60}")
+    if not (target.requires_grad or torch.is_grad_enabled()):
+        raise RuntimeError(
+            "target has no graph, and gradients are disabled, as they are in the closure of a zogx"
+            " optimizer; compute the target and its gradient under torch.enable_grad()"
+        )
     gradients: Iterable[Tensor | None] = [None] * len(tensors)
     if target.requires_grad and tensors:
         keep = is_training or not destroy_graph

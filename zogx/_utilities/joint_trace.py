@@ -40,7 +40,7 @@ def trace_joint(
 
 
 class _CopyOnWrite(torch_private.DispatchMode):
-    """Even among fake tensors, torch really adds a number to a real one, such as a counter."""
+    """Redirects writes to real tensors into copies, since fake mode really increments a counter."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -109,7 +109,7 @@ def _trace(
         honest = {aten.native_batch_norm.default: torch_private.batch_norm_that_declares_its_writes}
         module = make_fx(joint, honest)(*values)
         _refuse_randomness(module.graph)
-        _shield_constants(module)
+        _copy_constants(module)
         with torch.no_grad():
             pure = make_fx(torch.func.functionalize(module))(*(value.detach() for value in values))
     return pure, output_mask
@@ -129,8 +129,8 @@ def _refuse_randomness(graph: fx.Graph) -> None:
             )
 
 
-def _shield_constants(module: fx.GraphModule) -> None:
-    """Lets functionalization take out the writes to tensors that the function holds, too."""
+def _copy_constants(module: fx.GraphModule) -> None:
+    """Copies the tensors that the function holds, so that functionalization removes writes."""
     copies: dict[Any, fx.Node] = {}
     for node in list(module.graph.find_nodes(op="get_attr")):
         if node.target not in copies:
