@@ -1,11 +1,10 @@
-"""With a loss on a GPU, the objective still runs on the thread that called backward()."""
+"""With a loss on a GPU, the objective still runs on the thread that called it."""
 
 import contextlib
 import json
 import os
 import sqlite3
 import threading
-import time
 import traceback
 
 import pytest
@@ -38,32 +37,14 @@ def an_objective_may_use_sqlite(device):
     assert x.grad.tolist() == [30] * 3
 
 
-def it_is_the_thread_of_backward_and_not_of_the_call(device):
+def backward_on_another_thread_evaluates_nothing(device):
     threads = []
     loss = estimated(lambda x: threads.append(threading.get_ident()) or x.sum().to(device))
-    thread = threading.Thread(target=loss(variable()).backward)
+    thread = threading.Thread(target=loss(x := variable()).backward)
     thread.start()
     thread.join()
-    assert threads == [threading.get_ident(), thread.ident, thread.ident]
-
-
-def no_other_node_of_the_device_runs_meanwhile(device):
-    events = []
-
-    @estimated
-    def objective(x):
-        events.append("start")
-        time.sleep(0.02)
-        events.append("end")
-        return x.sum().to(device)
-
-    branch = torch.ones(()).to(device).requires_grad_()
-    for _ in range(30):
-        branch = branch * 2
-        branch.register_hook(lambda _: time.sleep(0.002) or events.append("other"))
-    (objective(variable()) + branch).backward()
-    assert events.count("other") == 30
-    assert "start other" not in " ".join(events)
+    assert threads == [threading.get_ident()] * 3
+    assert x.grad.tolist() == [3] * 3
 
 
 def an_objective_may_run_a_backward_pass(device):
@@ -76,16 +57,6 @@ def an_objective_may_run_a_backward_pass(device):
     x = variable()
     objective(x).backward()
     assert x.grad.tolist() == [6] * 3
-
-
-def a_backward_pass_can_be_repeated_after_an_error(device):
-    factors = iter([1, None, 1, 1])
-    x = variable()
-    loss = estimated(lambda x: (x.sum() * next(factors)).to(device))(x)
-    with pytest.raises(TypeError, match="NoneType"):
-        loss.backward(retain_graph=True)
-    loss.backward()
-    assert x.grad.tolist() == [3] * 3
 
 
 def two_calls_share_a_backward_pass(device):
@@ -102,10 +73,8 @@ def a_reentrant_checkpoint_does_not_wait_for_itself(device):
 
 SCENARIOS = [
     an_objective_may_use_sqlite,
-    it_is_the_thread_of_backward_and_not_of_the_call,
-    no_other_node_of_the_device_runs_meanwhile,
+    backward_on_another_thread_evaluates_nothing,
     an_objective_may_run_a_backward_pass,
-    a_backward_pass_can_be_repeated_after_an_error,
     two_calls_share_a_backward_pass,
     a_reentrant_checkpoint_does_not_wait_for_itself,
 ]

@@ -126,7 +126,7 @@ def test_everything_is_as_before(kind, phase):
     assert_bits(parameters, values)
     module.train()
     assert_bits(gradients(loss, parameters), expected)
-    with ThreadPoolExecutor(1) as pool:  # no turn at the module was left open
+    with ThreadPoolExecutor(1) as pool:  # the module's lock was released
         assert pool.submit(loss).result(30).requires_grad
 
 

@@ -11,7 +11,7 @@ from torch.nn.utils import prune
 
 from tests.autograd.common import Estimated
 from tests.helpers import assert_bits
-from zogx._autograd import turns
+from zogx._autograd import locks
 
 
 def slow(module, x):
@@ -61,7 +61,7 @@ def test_calls_that_cannot_disturb_each_other_run_at_once(shared):
 
 @pytest.mark.filterwarnings("error")
 def test_a_thread_that_would_wait_for_ever_says_so(monkeypatch):
-    monkeypatch.setattr(turns, "_SECONDS_TO_WARNING", 0.1)
+    monkeypatch.setattr(locks, "_SECONDS_TO_WARNING", 0.1)
     child = Estimated(lambda m: m.w.sum(), w=nn.Parameter(torch.ones(1)))
     with ThreadPoolExecutor(1) as pool:
         parent = Estimated(lambda m: pool.submit(m.child).result(30), child=child)

@@ -1,5 +1,6 @@
 """An objective that writes to its arguments has the gradient of its twin that does not."""
 
+import collections
 import types
 
 import numpy as np
@@ -11,7 +12,7 @@ import zogx
 from tests.autograd.common import SETTINGS, Estimated, assert_same_gradients, estimated, gradients
 from tests.helpers import assert_bits, randn
 
-LARGE = 300_000  # elements, which take more than the 1 MB that is copied beforehand
+LARGE = 300_000  # elements, so that a block of points holds only one
 
 
 @pytest.fixture
@@ -128,24 +129,31 @@ def test_a_tensor_that_is_passed_twice_stays_one(x):
     )
 
 
-def test_views_of_one_state_are_refused_only_where_they_overlap(x):
+def test_views_of_one_state_stay_views(x):
+    def f(a, column, state):
+        column += a
+        return state[:, 0].square().sum()
+
     state = torch.ones(4, 2, device=x.device)
     assert_same_gradients(
-        lambda: estimated(lambda a, p, _: advance(a, p))(x, *state.unbind(1)),
+        lambda: estimated(f)(x, state[:, 0], state),
         lambda: estimated(advanced)(x, torch.ones_like(x)),
         [x],
     )
-    with pytest.raises(RuntimeError, match=r"shares memory with another.*\.clone\(\)"):
-        estimated(lambda a, p, _: advance(a, p))(x, state[:, 0], state)
+    assert_bits(state[:, 0], x + 1)
 
 
-def test_a_large_state_is_refused(x):
-    state = torch.zeros(LARGE, device=x.device)
-    with pytest.raises(RuntimeError, match=r"shape \[300000\], whose old values.*\.clone\(\)"):
-        estimated(lambda a, state: advance(a.sum(), state).sign())(x, state)
-    loss = estimated(lambda a, state: state.add_(1)[0] if a[0] > x[0] else a[0])(x, state)
-    with pytest.raises(RuntimeError, match="at a perturbed point, and not at the call"):
-        loss.backward()
+@pytest.mark.parametrize("size", [4, LARGE])
+@pytest.mark.parametrize("make", [torch.zeros, np.zeros])
+def test_an_argument_of_any_size_is_advanced_once(make, size):
+    @zogx.zero_order("rademacher", "forward", num_samples=5)
+    def f(w, state):
+        state += 1
+        return w * float(state[0])
+
+    w, state = torch.ones((), requires_grad=True), make(size)
+    f(w, state).backward()
+    assert (w.grad, state[-1]) == (pytest.approx(1), 1)
 
 
 def test_large_scratch_space_is_accepted(x):
@@ -248,14 +256,79 @@ def test_an_attribute_that_is_made_on_first_use(x):
     assert module.ready and module.scale.tolist() == [3] * 4
 
 
-def test_a_large_attribute_that_is_written_gives_a_warning(x):
-    module = Estimated(lambda m, a: advance(a.sum(), m.state), state=x.new_zeros(LARGE))
-    with pytest.warns(RuntimeWarning, match="register_buffer"):
-        module(x)
+def incremented(module):
+    module.state += 1
+    return float(torch.as_tensor(module.state).flatten()[0])
 
 
-def test_a_point_that_the_objective_keeps_is_not_the_gradient(device):
-    x, kept = randn(LARGE, device=device).requires_grad_(), []
-    zogx.zero_order()(lambda v: kept.append(v) or v.sum())(x).backward()
-    kept[-1].zero_()
-    assert x.grad.any()
+def appended(module):
+    module.state.append(None)
+    return len(module.state)
+
+
+def counted(module):
+    module.state["counts"][0][0] += 1
+    return float(module.state["counts"][0][0])
+
+
+@pytest.mark.parametrize(
+    ("make", "step"),
+    [
+        (lambda: torch.zeros(4), incremented),
+        (lambda: torch.zeros(LARGE), incremented),
+        (lambda: np.zeros(LARGE), incremented),
+        (float, incremented),
+        (list, appended),
+        (collections.deque, appended),
+        (lambda: {"counts": ([0],)}, counted),
+        (lambda: {"counts": [torch.zeros(1)]}, counted),
+    ],
+)
+def test_an_attribute_of_any_kind_and_size_is_advanced_once(make, step):
+    w = nn.Parameter(torch.ones(()))
+    module = Estimated(lambda m: m.w * step(m), w=w, state=make(), distribution="rademacher")
+    module.num_samples = 5
+    module().backward()
+    assert (w.grad, step(module)) == (pytest.approx(1), 2)
+
+
+def test_a_buffer_that_is_written_through_data_is_advanced_once(x):
+    module = Estimated(lambda m, a: m.count.data.add_(1) * a.sum())
+    module.register_buffer("count", x.new_zeros(()))
+    assert_same_gradients(lambda: module(x), lambda: estimated(torch.sum)(x), [x])
+    assert module.count == 1
+
+
+def test_a_write_to_a_frozen_parameter_is_refused(x):
+    frozen = nn.Parameter(torch.ones_like(x), requires_grad=False)
+    with pytest.raises(RuntimeError, match=r"not perturbed.*make it a buffer"):
+        Estimated(lambda m, a: advance(a, m.state), state=frozen)(x)
+
+
+def test_a_frozen_embedding_may_limit_its_norms(x):
+    table = nn.Embedding.from_pretrained(torch.ones(3, 4, device=x.device), max_norm=1.0)
+    row = torch.tensor(1, device=x.device)
+    module = Estimated(lambda m, a: m.table(row) @ a, table=table)
+    limited = torch.full_like(x, 0.5)
+    expected = gradients(lambda: estimated(lambda p: limited @ p[1])([limited, x]), [x])
+    torch.testing.assert_close(gradients(lambda: module(x), [x]), expected)
+    assert table.weight[:, 0].tolist() == pytest.approx([1, 0.5, 1])
+
+
+@pytest.mark.parametrize("size", [2, LARGE])
+@pytest.mark.parametrize(
+    "keep",
+    [lambda v: v, lambda v: v[:2], lambda v: v.cpu().numpy()],
+    ids=["itself", "a view", "an array"],
+)
+def test_the_points_that_an_objective_keeps_stay_as_it_saw_them(device, size, keep):
+    x, kept, seen = randn(size, device=device).requires_grad_(), [], []
+
+    @zogx.zero_order(num_samples=70 if size == 2 else 3)
+    def f(v):
+        kept.append(keep(v))
+        seen.append(v[:2].tolist())
+        return v.sum()
+
+    f(x).backward()
+    assert [point[:2].tolist() for point in kept] == seen

@@ -2,14 +2,16 @@
 
 import gc
 import math
-import warnings
+import re
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import zogx
+from tests.autograd.common import Estimated
 from tests.helpers import assert_bits, randn
 from zogx._base.random_state import generators_for
 
@@ -24,7 +26,7 @@ def states(x):
 
 
 @pytest.mark.parametrize(("method", "more"), [("naive", 5), ("forward", 5), ("antithetic", 10)])
-def test_one_evaluation_at_the_call_and_no_graph_inside_any(x, method, more):
+def test_all_evaluations_are_at_the_call_and_have_no_graph(x, method, more):
     calls = []
 
     @zogx.zero_order(method=method, num_samples=5)
@@ -33,7 +35,7 @@ def test_one_evaluation_at_the_call_and_no_graph_inside_any(x, method, more):
         return torch.tensor(x.cpu().numpy().sum())
 
     loss = f(x)
-    assert calls == [False]
+    assert calls == [False] * (1 + more)
     loss.backward(create_graph=False)
     assert calls == [False] * (1 + more)
 
@@ -45,10 +47,11 @@ def test_without_gradients_it_evaluates_once_and_still_draws_a_seed(x, mode):
     torch.manual_seed(0)
     f(x)
     expected = states(x)
+    calls.clear()
     torch.manual_seed(0)
     with mode():
         assert not f(x).requires_grad
-    assert states(x) == expected and len(calls) == 2
+    assert states(x) == expected and len(calls) == 1
 
 
 def test_seeds_come_from_the_generator(x):
@@ -62,23 +65,26 @@ def test_seeds_come_from_the_generator(x):
     assert states(x) == before
 
 
-def test_backward_leaves_the_random_state_even_when_it_fails(x):
-    def f(x):
-        noise = torch.rand_like(x)
-        if failing:
+def test_perturbed_evaluations_leave_the_random_state_even_when_they_fail(x):
+    def f(y):
+        noise = torch.rand_like(y)
+        if failing and not torch.equal(y, x):
             raise KeyError("objective")
-        return (x * noise).sum()
+        return (y * noise).sum()
 
-    failing = False
-    loss = zogx.zero_order(num_samples=3)(f)(x)
-    torch.rand_like(x)
-    before = states(x)
-    loss.backward(retain_graph=True)
-    assert states(x) == before
+    estimated, failing = zogx.zero_order(num_samples=3)(f), False
+    torch.manual_seed(0)
+    with torch.no_grad():
+        estimated(x)
+    expected = states(x)
+    torch.manual_seed(0)
+    estimated(x).backward()
+    assert states(x) == expected
     failing = True
+    torch.manual_seed(0)
     with pytest.raises(KeyError, match="objective"):
-        loss.backward()
-    assert states(x) == before
+        estimated(x)
+    assert states(x) == expected
 
 
 @pytest.mark.parametrize("at_call", [True, False])
@@ -112,6 +118,28 @@ def test_checkpointing_gives_the_plain_gradient(x, reentrant):
     assert_bits(x.grad, expected)
 
 
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_sampler_does_not_shift_the_masks_of_a_checkpoint(x, reentrant):
+    layer, masks = zogx.zero_order(torch.randn, num_samples=4, scalar_output=False)(torch.sin), []
+
+    def block(x):
+        y = layer(x)
+        masks.append(torch.rand(6).to(x))
+        return (y * masks[-1]).square().sum()
+
+    checkpoint(block, x, use_reentrant=reentrant).backward()
+    assert_bits(*masks)
+    assert x.grad.all()
+
+
+@pytest.mark.parametrize("distribution", ["normal", torch.randn])
+def test_a_scalar_loss_saves_no_noise(distribution):
+    x, sizes = torch.ones(1000, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda t: t):
+        zogx.zero_order(distribution, num_samples=9)(torch.sum)(x)
+    assert sizes == ([9] if distribution == "normal" else [9, 1000])  # a sampler's running sum
+
+
 def test_the_callers_tensors_are_not_written(x):
     before, version = x.detach().clone(), x._version
     zogx.zero_order(method="antithetic", num_samples=3)(torch.sum)(x).backward()
@@ -136,13 +164,26 @@ def test_containers_and_the_output_may_change_afterwards(x):
     assert x.grad[0].item() == pytest.approx(2, rel=1e-6)
 
 
-@pytest.mark.parametrize("changed", range(3))
-def test_an_argument_changed_before_backward_is_an_error(x, changed):
-    tensors = [x, torch.ones_like(x), torch.ones_like(x)]
-    loss = zogx.zero_order()(lambda x, b, key: x @ b[0] + key[0])(x, [tensors[1]], key=tensors[2])
-    tensors[changed].detach().add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+@pytest.mark.parametrize("make", [torch.ones, np.ones])
+def test_what_the_objective_reads_may_change_before_backward(make):
+    w, s, held = torch.ones((), requires_grad=True), make(4), make(4)
+    f = zogx.zero_order("rademacher", "forward")(lambda w, s: w * w * float(s[0] * held[0]))
+    loss = f(w, s)
+    expected = torch.autograd.grad(loss, w, retain_graph=True)
+    s *= -5
+    held *= 2
+    w.detach().add_(7)
+    assert_bits(torch.autograd.grad(loss, w), expected)
+    assert expected[0] in (1, 3)  # (f(1 + z) - f(1)) * z, for z = -1 or 1
+
+
+def test_a_modules_attribute_may_change_before_backward():
+    w = torch.nn.Parameter(torch.ones(()))
+    module = Estimated(lambda m: m.w * m.slope, w=w, slope=1.0, distribution="rademacher")
+    loss = module()
+    module.slope = -5.0
+    loss.backward()
+    assert w.grad == pytest.approx(1)
 
 
 def test_backward_frees_the_arguments_without_the_garbage_collector(x):
@@ -165,15 +206,31 @@ def test_a_second_derivative_is_refused(x):
         gradient.sum().backward()
 
 
-@pytest.mark.parametrize(("dtype", "count"), [(torch.bfloat16, 1), (torch.float32, 0)])
-def test_one_warning_when_sigma_rounds_away(device, dtype, count):
-    x = torch.ones(70, 90, dtype=dtype, device=device, requires_grad=True)
-    f = zogx.zero_order(sigma=1e-3)(torch.sum)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            f(x).backward()
-    assert ["Raise sigma" in str(warning.message) for warning in caught] == [True] * count
+@pytest.mark.parametrize(
+    ("values", "dtype", "sigma"),
+    [
+        ([1, 1, 1, 2048], torch.bfloat16, 1.0),
+        ([2048] * 4, torch.bfloat16, 1.0),
+        ([1] * 9999 + [-2048, math.inf, math.nan], torch.bfloat16, 1.0),
+        ([1], torch.bfloat16, 1e-3),
+        ([0], torch.float16, 1e-9),
+        ([1, 1e9], torch.float32, 1.0),
+    ],
+)
+def test_a_sigma_that_rounds_away_in_any_element_is_refused(device, values, dtype, sigma):
+    x = torch.tensor(values, dtype=dtype, device=device, requires_grad=True)
+    with pytest.raises(ValueError, match=r"rounds away.*Raise sigma to at least") as error:
+        zogx.zero_order(sigma=sigma)(pytest.fail)(x)
+    advised = float(re.search(r"at least (\S+),", str(error.value))[1])
+    zogx.zero_order(sigma=advised)(torch.sum)(x)
+    zogx.zero_order(sigma=sigma)(torch.sum)(x.double())
+
+
+def test_sigma_is_checked_in_every_call_on_the_cpu():
+    f, x = zogx.zero_order()(torch.sum), torch.ones(4, dtype=torch.bfloat16, requires_grad=True)
+    f(x)
+    with pytest.raises(ValueError, match="an element of size 2048"):
+        f(2048 * x)
 
 
 @pytest.mark.parametrize(

@@ -1,90 +1,105 @@
-"""A call's arguments, taken apart into tensors and a recipe that holds none of them.
+"""Finds the tensors in a call's arguments and modules, and puts others in their place.
 
 A *variable* is a tensor in `argnums` that needs a gradient. Only variables are perturbed.
+A *record* is a dataclass or a SimpleNamespace.
 """
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
+import copy
+import dataclasses
+import enum
+import itertools
+import numbers
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from zogx._autograd import containers, writes
-from zogx._base import checks, trees
+from zogx._base import checks, torch_private, trees
+from zogx._base.torch_private import functorch
+
+Slot = tuple[Any, Any, int]  # container[key] takes the tensor at this index of a list
+
+_CONSTANTS = (
+    *(float, int, str, bytes, range, slice, types.NoneType, numbers.Number, enum.Enum),
+    *(type, types.FunctionType, types.BuiltinFunctionType, torch.dtype, torch.device),
+)
 
 
 class Arguments:
-    """`split` lists the variables first, and then all other tensors."""
+    """The arguments of one call, flattened, with the parameters of the modules that it uses."""
 
-    def __init__(self) -> None:
-        self.leaves: list[int] = []  # each variable's number in the stream
-        self.constants: list[Any] = []  # the leaves that are not tensors
-        self.watched: list[int] = []  # the constants that the function may write to, as arrays
-        # For each argument, what picks its leaves from the constants followed by the tensors.
-        self._recipes: list[tuple[trees.Rebuild, Callable[[list[Any]], list[Any]]]] = []
-        self._keywords: list[str] = []
-
-    @classmethod
-    def split(
-        cls, args: Sequence[Any], kwargs: dict[str, Any], argnums: Sequence[int]
-    ) -> tuple[Arguments, list[Tensor]]:
-        self, chosen = cls(), set(argnums)
-        self._keywords = list(kwargs)
-        flat = [
-            containers.flatten(value) if at in chosen else trees.flatten(value)
-            for at, value in enumerate((*args, *kwargs.values()))
+    def __init__(
+        self,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        argnums: Sequence[int],
+        modules: Sequence[nn.Module],
+        parameters_first: bool = False,
+    ) -> None:
+        self.args, self.kwargs, self.modules = args, kwargs, modules
+        self.values: list[Any] = []  # the leaves of all arguments
+        self._trees: list[tuple[trees.Rebuild, slice]] = []
+        positions: list[list[tuple[Any, Any, Tensor]]] = []  # of each argument's tensors
+        for at, argument in enumerate((*args, *kwargs.values())):
+            leaves, rebuild = flatten(argument) if at in argnums else trees.flatten(argument)
+            start = len(self.values)
+            self.values += leaves
+            self._trees.append((rebuild, slice(start, len(self.values))))
+            positions.append(_tensors_in(self.values, enumerate(leaves, start)))
+        tables = map(torch_private.parameter_table, modules)
+        in_modules = [found for table in tables for found in _tensors_in(table, table.items())]
+        in_argnums = [found for at in argnums for found in positions[at]]
+        elsewhere = [
+            found for at, own in enumerate(positions) if at not in argnums for found in own
         ]
 
+        self.parameters = {id(x): x for _, _, x in in_modules}
+        inputs, parameters = [x for _, _, x in in_argnums], list(self.parameters.values())
+        numbered = parameters + inputs if parameters_first else inputs + parameters
+        self.leaves: list[int] = []  # each variable's number in the noise stream
         variables: dict[int, Tensor] = {}
-        candidates = [leaf for at in argnums for leaf in flat[at][0] if isinstance(leaf, Tensor)]
-        for number, tensor in enumerate(candidates):
-            if id(tensor) not in variables and _needs_gradient(tensor):
+        for number, tensor in enumerate(numbered):
+            if id(tensor) not in variables and _is_variable(tensor):
                 variables[id(tensor)] = tensor
                 self.leaves.append(number)
         checks.kernel_operands("those that need a gradient", variables.values())
 
-        # Outside of argnums, a variable is another tensor that is not perturbed.
-        keys = [
-            [id(leaf) if at in chosen and id(leaf) in variables else -id(leaf) for leaf in leaves]
-            for at, (leaves, _) in enumerate(flat)
-        ]
-        tensors = variables
-        constants: dict[int, Any] = {}
-        for own_keys, (leaves, _) in zip(keys, flat):
-            for key, leaf in zip(own_keys, leaves):
-                if key < 0:
-                    (tensors if isinstance(leaf, Tensor) else constants)[key] = leaf
-        place_of = {key: place for place, key in enumerate((*constants, *tensors))}
-        for own_keys, (_, rebuild) in zip(keys, flat):
-            self._recipes.append((rebuild, _picker([place_of[key] for key in own_keys])))
-        self.constants = list(constants.values())
-        self.watched = [
-            place
-            for place, leaf in enumerate(self.constants)
-            if not isinstance(leaf, (int, float, str)) and writes.can_be_watched(leaf)
-        ]
-        return self, list(tensors.values())
+        # Outside of argnums, a variable is one more tensor that is not perturbed.
+        chosen = in_argnums + in_modules
+        perturbed = [found for found in chosen if id(found[2]) in variables]
+        fixed = [found for found in chosen if id(found[2]) not in variables] + elsewhere
+        self.variables = list(variables.values())
+        self.others = list({id(x): x for _, _, x in fixed}.values())
+        self.variable_slots = _slots(perturbed, self.variables)
+        self.other_slots = _slots(fixed, self.others)
 
-    def call(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
-        """Takes the tensors, then the watched constants. The containers are new each time."""
-        pool = [*self.constants, *values]
-        for place in reversed(self.watched):
-            pool[place] = pool.pop()
-        args = [rebuild(pick(pool)) for rebuild, pick in self._recipes]
-        if not self._keywords:
+    def call(self, function: Callable[..., Any]) -> Any:
+        """Calls the function on the current `values`, in new containers."""
+        args = [rebuild(self.values[own]) for rebuild, own in self._trees]
+        if not self.kwargs:
             return function(*args)
-        count = len(args) - len(self._keywords)
-        return function(*args[:count], **dict(zip(self._keywords, args[count:])))
+        count = len(args) - len(self.kwargs)
+        return function(*args[:count], **dict(zip(self.kwargs, args[count:])))
 
 
-def _picker(places: list[int]) -> Callable[[list[Any]], list[Any]]:
-    if places and places == list(range(places[0], places[0] + len(places))):
-        return operator.itemgetter(slice(places[0], places[-1] + 1))
-    return lambda pool: [pool[i] for i in places]
+def put(slots: Iterable[Slot], tensors: Sequence[Tensor]) -> None:
+    """Writes the tensors into their slots. A tied tensor has several."""
+    for container, key, index in slots:
+        container[key] = tensors[index]
+
+
+def _tensors_in(container: Any, items: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any, Tensor]]:
+    return [(container, key, value) for key, value in items if isinstance(value, Tensor)]
+
+
+def _slots(found: list[tuple[Any, Any, Tensor]], tensors: list[Tensor]) -> list[Slot]:
+    index_of = {id(tensor): index for index, tensor in enumerate(tensors)}
+    return [(container, key, index_of[id(tensor)]) for container, key, tensor in found]
 
 
 def refuse_forward_mode(*_: Any) -> NoReturn:
@@ -94,7 +109,89 @@ def refuse_forward_mode(*_: Any) -> NoReturn:
     )
 
 
-def _needs_gradient(tensor: Tensor) -> bool:
+def _is_variable(tensor: Tensor) -> bool:
     if forward_ad.unpack_dual(tensor).tangent is not None:
         refuse_forward_mode()
-    return torch.is_grad_enabled() and containers.wants_gradient(tensor)
+    return torch.is_grad_enabled() and _requires_grad(tensor)
+
+
+def _requires_grad(tensor: Tensor) -> bool:
+    """Returns whether a tensor requires a gradient at any level of torch.func's transforms."""
+    while not tensor.requires_grad and functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
+def is_record(kind: type) -> bool:
+    is_plain_dataclass = dataclasses.is_dataclass(kind) and not issubclass(kind, nn.Module)
+    return is_plain_dataclass or issubclass(kind, types.SimpleNamespace)
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    names = [*getattr(record, "__dict__", ()), *getattr(record, "__dataclass_fields__", ())]
+    return {name: getattr(record, name) for name in names if hasattr(record, name)}
+
+
+def flatten(tree: Any, parents: tuple[int, ...] = ()) -> tuple[list[Any], trees.Rebuild]:
+    """Flattens a pytree, and also each record in it that holds a tensor in need of a gradient."""
+    leaves, rebuild = trees.flatten(tree)
+    if not (torch.is_grad_enabled() and any(map(is_record, set(map(type, leaves))))):
+        return leaves, rebuild
+    parts = [_flatten_record(leaf, parents) for leaf in leaves]
+
+    def rebuild_all(values: list[Any]) -> Any:
+        rest = iter(values)
+        return rebuild([build(list(itertools.islice(rest, len(own)))) for own, build in parts])
+
+    return [leaf for own, _ in parts for leaf in own], rebuild_all
+
+
+def _flatten_record(record: Any, parents: tuple[int, ...]) -> tuple[list[Any], trees.Rebuild]:
+    as_leaf = [record], lambda values: values[0]
+    if not is_record(type(record)) or id(record) in parents:
+        return as_leaf
+    leaves, rebuild = flatten(fields_of(record), (*parents, id(record)))
+    if not any(isinstance(leaf, Tensor) and _requires_grad(leaf) for leaf in leaves):
+        return as_leaf
+
+    def rebuild_record(values: list[Any]) -> Any:
+        twin = copy.copy(record)  # its __init__ may check or derive values, or be expensive
+        for name, value in rebuild(values).items():
+            if value is not getattr(twin, name):
+                object.__setattr__(twin, name, value)
+        return twin
+
+    return leaves, rebuild_record
+
+
+def modules_in(argument: Any, position: int) -> list[nn.Module]:
+    """Returns the modules in an argument, and refuses a leaf that may hide a variable."""
+    if isinstance(argument, Tensor) or not torch.is_grad_enabled():
+        return []
+    leaves = [leaf for leaf in flatten(argument)[0] if not isinstance(leaf, Tensor)]
+    for leaf in leaves:
+        if isinstance(leaf, Iterator):
+            raise TypeError(
+                f"argument {position} is in argnums and is or holds a {type(leaf).__name__}, which"
+                " can be read only once; wrap it in list()"
+            )
+        if not isinstance(leaf, nn.Module) and not _is_plain_data(leaf, set()):
+            raise TypeError(
+                f"argument {position} is in argnums and is or holds a {type(leaf).__name__}, in"
+                " which zero_order cannot replace tensors that need a gradient; pass them in a"
+                " list, a dict, a dataclass or a module, or pass that object outside of argnums"
+            )
+    return [leaf for leaf in leaves if isinstance(leaf, nn.Module)]
+
+
+def _is_plain_data(value: Any, seen: set[int]) -> bool:
+    """Returns whether a value needs no gradient: a constant, an array, or an object of those."""
+    if isinstance(value, Tensor):
+        return not _requires_grad(value)
+    if isinstance(value, _CONSTANTS) or hasattr(value, "__array_interface__") or id(value) in seen:
+        return True
+    is_opaque = not hasattr(value, "__dict__") or isinstance(value, Iterable) or callable(value)
+    if is_opaque and not is_record(type(value)):
+        return False
+    seen.add(id(value))
+    return all(_is_plain_data(leaf, seen) for leaf in trees.flatten(fields_of(value))[0])

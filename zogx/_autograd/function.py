@@ -1,4 +1,4 @@
-"""The decorator, and the autograd Function behind it."""
+"""The `zero_order` decorator, and the autograd Function that runs the estimator."""
 
 from __future__ import annotations
 
@@ -8,164 +8,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, ParamSpec
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from zogx._autograd import turns
-from zogx._autograd.arguments import Arguments, refuse_forward_mode
-from zogx._autograd.containers import modules_in
-from zogx._autograd.estimate import Estimate, as_value, rewound_if_interrupted
-from zogx._autograd.module_state import ModuleFunction, ModuleState, parts_of
-from zogx._autograd.objective import Function, Objective, PlainFunction
-from zogx._autograd.relay import Relay
+from zogx._autograd import locks, snapshot
+from zogx._autograd.arguments import Arguments, modules_in, put, refuse_forward_mode
+from zogx._autograd.estimator import Estimator, as_value
+from zogx._autograd.noise import refuse_sigma_that_rounds_away
+from zogx._autograd.objective import Objective
 from zogx._autograd.settings import Samplable, Sampler, Settings
 from zogx._base import checks, interrupts, random_state, torch_private
 from zogx._kernels.noise import draw_seed
 from zogx._search.resolution import ResolutionCheck
 
 P = ParamSpec("P")
-
-
-def _refuse_vmap(*_: Any) -> NoReturn:
-    raise RuntimeError(
-        "a zero_order gradient cannot be taken under torch.vmap or jacrev; loop over the batch, or"
-        " let the objective take all of it, with scalar_output=False"
-    )
-
-
-def _needs_relay(value: Tensor) -> bool:
-    return not value.is_cpu
-
-
-def _with_signature(forward: Any) -> Any:
-    """`apply` asks for it each time, and working it out takes longer than a small evaluation."""
-    forward.__signature__ = inspect.signature(forward)
-    return forward
-
-
-class _ZeroOrder(torch.autograd.Function):
-    vmap = staticmethod(_refuse_vmap)
-    jvp: Any = staticmethod(refuse_forward_mode)
-
-    @staticmethod
-    @_with_signature
-    def forward(estimate: Estimate, relay: Relay, *tensors: Tensor) -> Tensor:
-        return estimate.value(tensors)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.estimate, ctx.relay = inputs[0], inputs[1] if _needs_relay(output) else None
-        if ctx.relay is None:
-            ctx.save_for_backward(*_to_save(ctx.estimate, inputs[2:]))
-        else:
-            ctx.set_materialize_grads(False)  # the cotangent goes to the relay
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.relay is None:
-            gradients = _differentiate(ctx.estimate, cotangent, *ctx.saved_tensors)
-        else:
-            gradients = ctx.relay.collect()
-        return None, None, *gradients, *[None] * (len(ctx.needs_input_grad) - 2 - len(gradients))
-
-
-class _Gradient(torch.autograd.Function):
-    """A Function of its own, so that torch.func unwraps its tensors, and so that it can refuse."""
-
-    vmap = staticmethod(_refuse_vmap)
-
-    @staticmethod
-    @_with_signature
-    def forward(estimate: Estimate, cotangent: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(estimate.gradient(tensors, cotangent))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """There is nothing to keep."""
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> NoReturn:
-        raise RuntimeError(
-            "zero_order has no second derivative. Detach its gradient, or estimate the gradient of"
-            " the outer objective with zero_order too."
-        )
-
-
-@torch_private.uncompiled
-def _differentiate(estimate: Estimate, *tensors: Tensor) -> tuple[Tensor, ...]:
-    is_traced = (
-        torch.is_grad_enabled()
-        or any(map(torch_private.functorch.is_functorch_wrapped_tensor, tensors))
-        or torch.autograd.forward_ad.unpack_dual(tensors[0]).tangent is not None
-        or torch_private.functorch.maybe_current_level() is not None
-    )
-    run = _Gradient.apply if is_traced else _Gradient.forward  # which saves a tenth of a small call
-    return interrupts.sheltered(run, estimate, *tensors)
-
-
-def _to_save(estimate: Estimate, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    originals = estimate.objective.originals
-    return [originals.get(i, x) for i, x in enumerate(tensors)] if originals else tensors
-
-
-def call(
-    settings: Settings,
-    resolution: ResolutionCheck,
-    function: Function,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    argnums: Sequence[int],
-) -> Tensor:
-    """Evaluates the function, and leaves autograd a node that estimates. It must be sheltered."""
-    arguments, tensors = Arguments.split(args, kwargs, argnums)
-
-    def work() -> Tensor:
-        seed = draw_seed(settings.generator)  # in any grad mode, or checkpointing would go wrong
-        if arguments.leaves:
-            objective = Objective(function, arguments, tensors)
-            return _apply(Estimate(settings, seed, objective, resolution), tensors)
-        with torch.no_grad():
-            output = interrupts.exposed(lambda: function.first(*args, **kwargs))
-            return as_value(output, settings)
-
-    own = [] if settings.generator is None else [settings.generator]
-    return rewound_if_interrupted(random_state.generators_for(tensors) + own, work)
-
-
-def _apply(estimate: Estimate, tensors: Sequence[Tensor]) -> Tensor:
-    relay = Relay(functools.partial(_differentiate, estimate))
-    value = _ZeroOrder.apply(estimate, relay, *tensors)
-    if _needs_relay(value):
-        value = relay.attach(value, _to_save(estimate, tensors))
-    estimate.objective.originals.clear()
-    return value
-
-
-def _call_on_modules(
-    settings: Settings,
-    resolution: ResolutionCheck,
-    function: Callable[..., Tensor],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    argnums: Sequence[int],
-    parts: list[nn.Module],
-) -> Tensor:
-    """The modules' parameters are numbered after all other tensors."""
-    bound = ModuleFunction(function, ModuleState(parts))
-    args = bound.parameters, bound.buffers, *args
-    argnums = *(at + 2 for at in argnums), 0
-    return bound.calling(lambda: call(settings, resolution, bound, args, kwargs, argnums))
-
-
-def _positions(argnums: Sequence[int], count: int) -> list[int]:
-    if not all(-count <= number < count for number in argnums):
-        raise ValueError(
-            f"argnums is {tuple(argnums)}, but the call has {count} positional argument(s); pass"
-            " those that it names by position"
-        )
-    positions = [number % count for number in argnums]
-    if len(set(positions)) < len(positions):
-        raise ValueError(f"argnums is {tuple(argnums)}; name each argument once")
-    return positions
 
 
 def zero_order(
@@ -182,8 +37,8 @@ def zero_order(
 ) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]]:
     """Returns a decorator that gives any function an estimated gradient.
 
-    A call evaluates the function once. Backward evaluates it at perturbed points, with the call's
-    random and autocast state, and takes the mean over the samples of ``w * z``::
+    A call that needs a gradient evaluates the function at ``x``, and then at perturbed points
+    with the same random state. The gradient is the mean of ``w * z`` over the directions ``z``::
 
         naive       w = f(x + sigma z) / sigma
         forward     w = (f(x + sigma z) - f(x)) / sigma
@@ -214,17 +69,9 @@ def zero_order(
         >>> x.grad
         tensor([1.])
     """
-    options = (
-        distribution,
-        method,
-        num_samples,
-        sigma,
-        generator,
-        chunk_size,
-        scalar_output,
-        batch_dims,
-    )
-    Settings(*options)  # now, for its errors, and at each call, since a Normal's scale may change
+    options = distribution, method, num_samples, sigma, generator, chunk_size, scalar_output
+    make_settings = functools.partial(Settings, *options, batch_dims)
+    make_settings()  # now, for its errors, and in each call, since a Normal's scale may change
     given = argnums if isinstance(argnums, (tuple, list, range)) else [argnums]
     numbers = [checks.integer("argnums", number, -(1 << 31), 31) for number in given]
     if not numbers or len(set(numbers)) < len(numbers):
@@ -241,17 +88,163 @@ def zero_order(
         @torch_private.uncompiled
         def estimated(*args: Any, **kwargs: Any) -> Tensor:
             positions = _positions(numbers, len(args))
-            how, what = (Settings(*options), resolution), (args, kwargs, positions)
-            modules = [module for at in positions for module in modules_in(args[at], at)]
-            if not modules:
-                return interrupts.sheltered(call, *how, PlainFunction(function), *what)
-            parts = parts_of(modules)
-            work = functools.partial(
-                _call_on_modules, *how, function, args, kwargs, positions, parts
-            )
-            return interrupts.sheltered(turns.take, parts, True, work)
+            settings = make_settings()
+            roots = [module for at in positions for module in modules_in(args[at], at)]
+            modules = list({id(m): m for root in roots for m in root.modules()}.values())
+
+            def work() -> Tensor:
+                arguments = Arguments(args, kwargs, positions, modules)
+                return call(settings, resolution, function, arguments)
+
+            if modules:
+                return interrupts.sheltered(locks.run_locked, modules, True, work)
+            return interrupts.sheltered(work)
 
         # A module's attributes are not copied onto the wrapper.
         return functools.update_wrapper(estimated, function, updated=())
 
     return decorate
+
+
+def _positions(argnums: Sequence[int], count: int) -> list[int]:
+    if not all(-count <= number < count for number in argnums):
+        raise ValueError(
+            f"argnums is {tuple(argnums)}, but the call has {count} positional argument(s); pass"
+            " those that it names by position"
+        )
+    positions = [number % count for number in argnums]
+    if len(set(positions)) < len(positions):
+        raise ValueError(f"argnums is {tuple(argnums)}; name each argument once")
+    return positions
+
+
+def call(
+    settings: Settings,
+    resolution: ResolutionCheck,
+    function: Callable[..., Any],
+    arguments: Arguments,
+    module_state: list[snapshot.Saved] | None = None,
+    pre_hooks: Callable[..., None] | None = None,
+) -> Tensor:
+    """Returns the function's value, with an estimated gradient if it needs one.
+
+    Ctrl-C must be deferred, and the modules locked. `Objective` describes the last two arguments.
+    """
+    tensors = arguments.variables + arguments.others
+
+    def work() -> Tensor:
+        seed = draw_seed(settings.generator)  # in any grad mode, or checkpointing would go wrong
+        if not arguments.variables:
+            plain_call = functools.partial(function, *arguments.args, **arguments.kwargs)
+            with torch.no_grad():
+                return as_value(interrupts.exposed(plain_call), settings)
+        estimator = Estimator(settings, seed)
+        state = module_state or snapshot.save_modules(arguments.modules)
+
+        def forward(*plain: Tensor) -> tuple[Tensor, ...]:
+            _check_sigma(plain[: len(arguments.variables)], settings, resolution)
+            return estimator.forward(Objective(function, arguments, plain, state, pre_hooks))
+
+        try:
+            return _ZeroOrder.apply(estimator, forward, *tensors)[0]
+        finally:
+            put(arguments.variable_slots, arguments.variables)
+            put(arguments.other_slots, arguments.others)
+
+    own = [] if settings.generator is None else [settings.generator]
+    return rewound_if_interrupted(random_state.generators_for(tensors) + own, work)
+
+
+def rewound_if_interrupted(generators: list[torch.Generator], work: Callable[[], Any]) -> Any:
+    """Runs `work`, and rewinds the generators on Ctrl-C, so that a retry gives the same result."""
+    random = random_state.RandomState(generators)
+    try:
+        result = work()
+        interrupts.exposed()
+    except (KeyboardInterrupt, SystemExit):
+        random.restore()
+        raise
+    return result
+
+
+def _check_sigma(variables: Sequence[Tensor], settings: Settings, gate: ResolutionCheck) -> None:
+    """Checks sigma in each call, but on a GPU, which has to be waited for, only if it is due."""
+    sigma = settings.sigma * settings.noise_scale
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    is_due = gate.is_due(sigma) and not is_capturing
+    for variable in variables:
+        if is_due or variable.is_cpu:
+            refuse_sigma_that_rounds_away(variable, sigma)
+    if is_due:
+        gate((variable, sigma) for variable in variables)
+
+
+def _refuse_vmap(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "a zero_order gradient cannot be taken under torch.vmap or jacrev; loop over the batch, or"
+        " let the objective take all of it, with scalar_output=False"
+    )
+
+
+def _with_signature(forward: Any) -> Any:
+    """Caches the signature, which `apply` would otherwise work out, slowly, in every call."""
+    forward.__signature__ = inspect.signature(forward)
+    return forward
+
+
+class _ZeroOrder(torch.autograd.Function):
+    """Returns the value, and then the tensors that are saved for the backward pass."""
+
+    vmap = staticmethod(_refuse_vmap)
+    jvp: Any = staticmethod(refuse_forward_mode)
+
+    @staticmethod
+    @_with_signature
+    def forward(_: Estimator, forward: Callable[..., Any], *tensors: Tensor) -> tuple[Tensor, ...]:
+        return forward(*tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.estimator = inputs[0]
+        ctx.save_for_backward(*output[1:])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        gradients = () if incoming is None else _gradients(ctx.estimator, incoming, *saved)
+        return None, None, *gradients, *[None] * (len(ctx.needs_input_grad) - 2 - len(gradients))
+
+
+class _Backward(torch.autograd.Function):
+    """The backward pass as a Function, which unwraps torch.func's tensors and has no derivative."""
+
+    vmap = staticmethod(_refuse_vmap)
+
+    @staticmethod
+    @_with_signature
+    def forward(estimator: Estimator, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(estimator.backward(*tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """There is nothing to keep."""
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "zero_order has no second derivative. Detach its gradient, or estimate the gradient of"
+            " the outer objective with zero_order too."
+        )
+
+
+@torch_private.uncompiled
+def _gradients(estimator: Estimator, *tensors: Tensor) -> tuple[Tensor, ...]:
+    is_traced = (
+        torch.is_grad_enabled()
+        or any(map(torch_private.functorch.is_functorch_wrapped_tensor, tensors))
+        or torch.autograd.forward_ad.unpack_dual(tensors[0]).tangent is not None
+        or torch_private.functorch.maybe_current_level() is not None
+    )
+    run = _Backward.apply if is_traced else _Backward.forward  # which saves a tenth of a small call
+    return run(estimator, *tensors)

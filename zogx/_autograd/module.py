@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,27 +12,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zogx._autograd import containers, turns
-from zogx._autograd.estimate import rewound_if_interrupted
-from zogx._autograd.function import call
-from zogx._autograd.module_state import ModuleFunction, ModuleState, running
-from zogx._autograd.objective import PlainFunction
+from zogx._autograd import locks, snapshot
+from zogx._autograd.arguments import Arguments
+from zogx._autograd.function import call, rewound_if_interrupted
 from zogx._autograd.settings import Settings
 from zogx._base import interrupts, random_state, torch_private, trees
 from zogx._kernels.noise import draw_seed, noise
 from zogx._search.resolution import ResolutionCheck
 
-_SETTINGS = (
-    "method",
-    "num_samples",
-    "sigma",
-    "generator",
-    "chunk_size",
-    "scalar_output",
-    "batch_dims",
-)
+_Inputs = tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs
+
+_SETTINGS = list(inspect.signature(Settings).parameters)[1:]  # all but the distribution
 
 _wrappers: weakref.WeakSet[Callable[..., Tensor]] = weakref.WeakSet()
+
+# The ids of the modules whose forward is running. A further call of such a forward is a plain one.
+_running: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("zogx", default=())
 
 
 class ZeroOrderGradientModule(nn.Module):
@@ -39,8 +35,9 @@ class ZeroOrderGradientModule(nn.Module):
 
     The gradient reaches the parameters and every input that needs one. The decorator's settings,
     ``argnums`` aside, are class keywords. Subclasses inherit them, and each is an attribute that
-    may change between calls. Perturbed evaluations work on copies of the buffers. With
-    ``batch_dims``, the inputs get their estimate by rows, and the parameters its sum.
+    may change between calls. Buffers and other attributes change once in a call, however many
+    evaluations it makes. With ``batch_dims``, the inputs get their estimate by rows, and the
+    parameters its sum.
 
     Example:
         >>> class Hinge(zogx.nn.ZeroOrderGradientModule, method="antithetic", num_samples=32):
@@ -107,12 +104,56 @@ def _settings(module: ZeroOrderGradientModule) -> Settings:
     return Settings(distribution, *(getattr(module, name) for name in _SETTINGS))
 
 
-class _BeforeHooks(NamedTuple):
-    """What a module's pre-hooks found. They may derive tensors from parameters, as in pruning."""
+def _estimated(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @torch_private.uncompiled
+    @functools.wraps(forward)
+    def estimated(self: ZeroOrderGradientModule, /, *args: Any, **kwargs: Any) -> Tensor:
+        if id(self) in _running.get():  # as in super().forward()
+            return forward(self, *args, **kwargs)
+        modules = list(self.modules())
+        work = functools.partial(_call, self, modules, forward, (args, kwargs))
+        return interrupts.sheltered(locks.run_locked, modules, torch.is_grad_enabled(), work)
 
-    state: ModuleState
+    _wrappers.add(estimated)
+    return estimated
+
+
+def _call(
+    module: ZeroOrderGradientModule,
+    modules: list[nn.Module],
+    forward: Callable[..., Tensor],
+    inputs: _Inputs,
+) -> Tensor:
+    def run(args: Any, kwargs: Any) -> Tensor:
+        return forward(module, *args, **kwargs)
+
+    arguments = Arguments(inputs, {}, (0, 1), modules, parameters_first=True)
+    if torch.is_grad_enabled() and not (arguments.variables or arguments.parameters):
+        raise RuntimeError(
+            f"{type(module).__name__} has no parameters, and no input needs a gradient, so there"
+            " is nothing to differentiate; add one, or call it under torch.no_grad()"
+        )
+    state, hooks, before = None, None, _before_hooks.get()
+    if arguments.variables and before and before.module is module:
+        state = before.state
+        if any(saved.has_changed() for saved in state):
+            hooks = _pre_hook_repeater(before, inputs)
+
+    resolution = vars(module).setdefault("_zogx_resolution", ResolutionCheck())
+    token = _running.set((*_running.get(), id(module)))
+    try:
+        return call(_settings(module), resolution, run, arguments, state, hooks)
+    finally:
+        _running.reset(token)
+
+
+class _BeforeHooks(NamedTuple):
+    """The state before a module's pre-hooks, which may derive its weights, as pruning does."""
+
+    module: nn.Module
+    state: list[snapshot.Saved]
     random: random_state.RandomState
-    inputs: tuple[tuple[Any, ...], dict[str, Any]]
+    inputs: _Inputs
 
 
 _before_hooks: contextvars.ContextVar[_BeforeHooks | None]
@@ -121,89 +162,35 @@ _before_hooks = contextvars.ContextVar("zogx", default=None)
 
 @torch_private.uncompiled
 def _call_with_hooks(module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Hooks read the parameters too, so they run during the module's turn."""
-    parts, generators = list(module.modules()), random_state.generators_for(module.parameters())
+    """Locks the module and saves its state before its hooks run, since they read the parameters."""
+    modules, generators = list(module.modules()), random_state.generators_for(module.parameters())
     call_it = functools.partial(interrupts.exposed, functools.partial(run, *args, **kwargs))
 
     def work() -> Any:
         before = None
         if torch.is_grad_enabled():
             random = random_state.RandomState(generators)
-            before = _BeforeHooks(ModuleState(parts), random, (args, kwargs))
+            before = _BeforeHooks(module, snapshot.save_modules(modules), random, (args, kwargs))
         token = _before_hooks.set(before)
         try:
             return rewound_if_interrupted(generators, call_it)
         finally:
             _before_hooks.reset(token)
 
-    return interrupts.sheltered(turns.take, parts, torch.is_grad_enabled(), work)
+    return interrupts.sheltered(locks.run_locked, modules, torch.is_grad_enabled(), work)
 
 
-def _repeater_of_hooks(module: nn.Module, before: _BeforeHooks, inputs: Any) -> Callable[..., None]:
-    """The hooks see the perturbed inputs, unless they replaced the inputs themselves."""
+def _pre_hook_repeater(before: _BeforeHooks, inputs: _Inputs) -> Callable[..., None]:
+    """Returns a function that runs the pre-hooks again, with the same random numbers.
+
+    They see the perturbed inputs, unless they replaced the inputs themselves.
+    """
     given, passed = (list(map(id, trees.flatten(x)[0])) for x in (before.inputs, inputs))
     fixed, random = None if given == passed else before.inputs, before.random
 
     def repeat(*inputs: Any) -> None:
         with random_state.forked(random.generators):
             random.restore()
-            torch_private.run_pre_hooks(module, *(fixed or inputs))
+            torch_private.run_pre_hooks(before.module, *(fixed or inputs))
 
     return repeat
-
-
-def _estimated(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @torch_private.uncompiled
-    @functools.wraps(forward)
-    def estimated(self: ZeroOrderGradientModule, /, *args: Any, **kwargs: Any) -> Tensor:
-        if id(self) in running.get():  # as in super().forward()
-            return forward(self, *args, **kwargs)
-        parts = list(self.modules())
-        work = functools.partial(_call, self, parts, forward, args, kwargs)
-        return interrupts.sheltered(turns.take, parts, torch.is_grad_enabled(), work)
-
-    _wrappers.add(estimated)
-    return estimated
-
-
-def _call(
-    module: ZeroOrderGradientModule,
-    parts: list[nn.Module],
-    forward: Callable[..., Tensor],
-    *inputs: Any,
-) -> Tensor:
-    def run(args: Any, kwargs: Any) -> Tensor:
-        return forward(module, *args, **kwargs)
-
-    how = _settings(module), vars(module).setdefault("_zogx_resolution", ResolutionCheck())
-    parameters = [x for part in parts for x in torch_private.parameter_table(part).values()]
-    if not _needs_gradient(module, parameters, inputs):
-        token = running.set((*running.get(), id(module)))
-        try:
-            plain = PlainFunction(lambda _, *inputs: run(*inputs))
-            return call(*how, plain, (parameters, *inputs), {}, (0, 1, 2))
-        finally:
-            running.reset(token)
-
-    before = _before_hooks.get()
-    if before and before.state.parts[0] is module and before.state.has_changed():
-        hooks = _repeater_of_hooks(module, before, inputs)
-        bound = ModuleFunction(run, before.state, module, hooks)
-    else:
-        bound = ModuleFunction(run, ModuleState(parts), module)
-    arguments = bound.parameters, bound.buffers, *inputs
-    return bound.calling(lambda: call(*how, bound, arguments, {}, (0, 2, 3)))
-
-
-def _needs_gradient(module: nn.Module, parameters: list[Any], inputs: Any) -> bool:
-    if not torch.is_grad_enabled():
-        return False
-    leaves = (leaf for tree in (parameters, *inputs) for leaf in containers.flatten(tree)[0])
-    if any(isinstance(leaf, Tensor) and containers.wants_gradient(leaf) for leaf in leaves):
-        return True
-    if all(parameter is None for parameter in parameters):
-        raise RuntimeError(
-            f"{type(module).__name__} has no parameters, and no input needs a gradient, so there"
-            " is nothing to differentiate; add one, or call it under torch.no_grad()"
-        )
-    return False

@@ -1,163 +1,178 @@
-"""A function with its arguments, which each evaluation finds as the call found them."""
+"""Evaluates the user's function so that every evaluation starts from the same state.
+
+The unperturbed evaluation comes first, and its side effects last. Whatever it changed in the
+arguments, the modules and torch's generators is rewound for each perturbed one.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from zogx._autograd import writes
-from zogx._autograd.arguments import Arguments
+from zogx._autograd import snapshot
+from zogx._autograd.arguments import Arguments, Slot, put
+from zogx._autograd.snapshot import Saved, SavedMapping, SavedSequence, SavedTensor
 from zogx._base import checks, interrupts, random_state, torch_private
 
-
-class Function(Protocol):
-    """What is differentiated. Both ways to evaluate it take the same arguments."""
-
-    parameters: Sequence[Tensor]  # among the arguments; a write to these lasts
-    buffers: Sequence[Tensor]  # among the arguments; the function copies these itself
-
-    def first(self, *args: Any, **kwargs: Any) -> Any:
-        """The evaluation at the call."""
-
-    def again(self, *args: Any, **kwargs: Any) -> Any:
-        """An evaluation at a perturbed point, inside of `repeating`."""
-
-    def repeating(self, work: Callable[[], Any]) -> Any:
-        """Does the work, and then leaves the function as it was. Its caller is sheltered."""
-
-
-class PlainFunction:
-    parameters: Sequence[Tensor] = ()
-    buffers: Sequence[Tensor] = ()
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.first = self.again = function
-
-    def repeating(self, work: Callable[[], Any]) -> Any:
-        return work()
+Result = TypeVar("Result")
 
 
 class Objective:
-    """Its *values* are the call's tensors, variables first, and then its watched constants.
+    """A function with its arguments, for the time of one call. Ctrl-C must be deferred."""
 
-    It holds no tensor after the call: autograd keeps those, and checks that they do not change.
-    """
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        tensors: Sequence[Tensor],
+        module_state: list[Saved],
+        pre_hooks: Callable[..., None] | None,
+    ) -> None:
+        """Takes the variables and then the other tensors, without the wrappers of torch.func.
 
-    def __init__(self, function: Function, arguments: Arguments, tensors: Sequence[Tensor]) -> None:
-        self.function = function
+        `pre_hooks` repeats what has happened to the modules since `module_state` was saved.
+        """
         self.leaves = arguments.leaves
-        self.writes_to_variables = False
-        self.originals: dict[int, Tensor] = {}  # to be saved in place of what the call wrote to
+        self.is_parameter = [id(x) in arguments.parameters for x in arguments.variables]
+        self.variables = list(tensors[: len(self.leaves)])  # around which the points are made
+        self.generators = random_state.generators_for(tensors)
+        self._call = functools.partial(arguments.call, function)
         self._arguments = arguments
-        self._constants = [arguments.constants[place] for place in arguments.watched]
-        self._written: list[int] = []  # values, not variables, that each evaluation gets anew
-        parameters, buffers = set(map(id, function.parameters)), set(map(id, function.buffers))
-        self._shielded = [i for i in range(len(self.leaves)) if id(tensors[i]) not in parameters]
-        self._buffers = {i for i, x in enumerate(tensors) if id(x) in buffers} if buffers else set()
+        self._pre_hooks = pre_hooks
+        self._given = list(self.variables)
 
-    def has_rows(self, variable: int) -> bool:
-        """A module's parameters are shared by all rows."""
-        return variable in self._shielded
+        others = [x.detach() for x in tensors[len(self.leaves) :]]
+        self._frozen = _frozen_parameters(arguments, others)
+        put(arguments.variable_slots, self.variables)
+        put(arguments.other_slots, others)
+        skipped = set(map(id, self.variables + [x for x, _ in self._frozen]))
+        self._unchanged = module_state + snapshot.save([arguments.values, *others], skipped)
+        self._before: list[Saved] = []  # what the objective changes, as the call found it
+        self._after: list[Saved] = []  # the same, as the unperturbed evaluation left it
 
-    def values(self, tensors: Sequence[Tensor]) -> list[Any]:
-        count = len(self.leaves)  # the objective never sees the variables themselves
-        return [*tensors[:count], *(x.detach() for x in tensors[count:]), *self._constants]
+    def evaluate_unperturbed(self) -> Any:
+        """Evaluates at the variables' own values. Only a write to a module's parameter lasts."""
+        pairs = zip(self.variables, self.is_parameter)
+        point = [x.detach() if is_parameter else _copy_with_strides(x) for x, is_parameter in pairs]
+        parameters = {i: SavedTensor(x) for i, x in enumerate(point) if self.is_parameter[i]}
+        self._random = random_state.RandomState(self.generators)
+        put(self._arguments.variable_slots, point)
+        output = interrupts.exposed(self._call)
+        self.reset()
 
-    def first(self, tensors: Sequence[Tensor]) -> Any:
-        """Its writes reach the caller's arguments, but for variables, of which it gets copies."""
-        self.random = random_state.RandomState(random_state.generators_for(tensors))
-        # A copy of a tensor with gaps would be summed in another order, so that one is watched.
-        copies = {i: torch.empty_like(tensors[i]) for i in self._shielded}
-        copies = {i: copy for i, copy in copies.items() if copy.stride() == tensors[i].stride()}
-        if copies:
-            torch_private.copy_all(list(copies.values()), [tensors[i] for i in copies])
-        values = [x if i in copies else x.detach() for i, x in enumerate(tensors)] + self._constants
-        watch = writes.Watch(values, self._buffers.union(copies))
-        versions = list(map(torch_private.version, copies.values()))
-
-        given = [copies.get(i, value) for i, value in enumerate(values)]
-        output = interrupts.exposed(self._arguments.call, self.function.first, given)
-        self.writes_to_variables = versions != list(map(torch_private.version, copies.values()))
-        if written := watch.written():
-            output = output.clone() if isinstance(output, Tensor) else output  # it may be a view
-            self._keep_originals(tensors, values, watch, written, output)
+        for i, parameter in parameters.items():
+            if parameter.has_changed():
+                self.variables[i] = parameter.old
+        # On a GPU only versions are compared, and buffers are often written without raising theirs.
+        modules = self._arguments.modules
+        on_gpu = [x for x in _buffers(modules) if not x.is_cpu]
+        self._before = self._take_changed(assumed=set(map(id, on_gpu + _statistics(modules))))
+        self._after = [type(saved)(saved.target) for saved in self._before]
         return output
 
-    def _keep_originals(
-        self,
-        tensors: Sequence[Tensor],
-        values: list[Any],
-        watch: writes.Watch,
-        written: list[int],
-        output: Any,
-    ) -> None:
-        if writes.overlap(values[i] for i in written):
-            raise _refusal(values[written[0]], "that shares memory with another one")
-        originals = {i: watch.copies[i] for i in written if i in watch.copies}
-        if lost := [i for i in written if i not in originals]:
-            originals |= {i: writes.copy_of(values[i]) for i in lost}
-            self._check_that_it_repeats(values, originals, lost, output)
-        for i, original in originals.items():
-            if i in self._shielded and i in watch.copies:
-                writes.put_back(values[i], original)
-            if i < len(tensors):
-                self.originals[i] = original.requires_grad_(tensors[i].requires_grad)
-            else:
-                self._constants[i - len(tensors)] = original
-        self._written = [i for i in written if i >= len(self.leaves)]
-        self.writes_to_variables |= written[0] < len(self.leaves)
+    def evaluate(self, point: Sequence[Tensor]) -> Any:
+        """Evaluates at a perturbed point, inside `with_side_effects_undone`."""
+        self._random.restore()
+        for saved in self._before:
+            saved.restore()
+        if self._before and torch_private.functorch.is_batchedtensor(point[0]):
+            self._batch_changed_tensors(point[0])
+        put(self._arguments.variable_slots, point)
+        if self._pre_hooks:
+            self._arguments.call(self._pre_hooks)
+        return self._call()
 
-    def _check_that_it_repeats(
-        self, values: list[Any], originals: dict[int, Any], lost: list[int], output: Any
-    ) -> None:
-        """Old values are not needed if writing again changes nothing, as with scratch space."""
-        trial = [
-            writes.copy_of(originals.get(i, x)) if i in originals or i in self._shielded else x
-            for i, x in enumerate(values)
-        ]
-        with random_state.forked(self.random.generators):
-            again = self.function.repeating(lambda: interrupts.exposed(self.evaluate, trial))
-        for i in lost:
-            if not (writes.is_close(trial[i], originals[i]) and writes.is_close(again, output)):
-                raise _refusal(values[i], "whose old values were too many to keep")
+    def reset(self) -> None:
+        """Puts everything back as the unperturbed evaluation left it."""
+        for saved in self._after:
+            saved.restore()
+        put(self._arguments.variable_slots, self._given)
 
-    def evaluate(self, values: Sequence[Any]) -> Any:
-        self.random.restore()
-        if self._written:
-            values = list(values)
-            for i in self._written:
-                values[i] = writes.copy_of(values[i], values[:1])
-        return self._arguments.call(self.function.again, values)
-
-    def undisturbed(self, values: list[Any], work: Callable[[], Any]) -> Any:
-        """Does work that evaluates. If that writes where the call did not, it starts over."""
-        count = len(self.leaves)
-        if len(values) == count:
-            return self.function.repeating(work)
+    def with_side_effects_undone(self, evaluate_points: Callable[[], Result]) -> Result:
+        """Runs the perturbed evaluations, and again if they change something new."""
         while True:
-            safe = {i - count for i in (*self._buffers, *self._written)}
-            watch = writes.Watch(values[count:], safe)
             try:
-                result = self.function.repeating(work)
+                result = evaluate_points()
             finally:
-                written = watch.written()
-                for i in watch.copies.keys() & written:
-                    writes.put_back(values[count + i], watch.copies[i])
-            if not written:
+                self.reset()
+                changed = self._take_changed(assumed=set())
+                self._before += changed
+                self._after += changed
+                self.reset()
+            self._refuse_writes_to_frozen_parameters()
+            if not changed:
                 return result
-            for i in written:
-                if i not in watch.copies:
-                    raise _refusal(values[count + i], "at a perturbed point, and not at the call")
-                values[count + i] = watch.copies[i]
-                self._written.append(count + i)
+
+    def _take_changed(self, assumed: set[int]) -> list[Saved]:
+        changed, unchanged = [], []
+        for saved in self._unchanged:
+            is_changed = id(saved.target) in assumed or saved.has_changed()
+            (changed if is_changed else unchanged).append(saved)
+        self._unchanged = unchanged
+        return changed
+
+    def _batch_changed_tensors(self, batched: Tensor) -> None:
+        """Gives each point of a vmap its own copy of the floating tensors that are written to."""
+        modules = self._arguments.modules
+        shared = set(map(id, _buffers(modules))).difference(map(id, _statistics(modules)))
+        tensors = [saved.target for saved in self._before if isinstance(saved, SavedTensor)]
+        tensors = [x for x in tensors if x.is_floating_point() and id(x) not in shared]
+        index_of = {id(x): index for index, x in enumerate(tensors)}
+        slots: list[Slot] = []
+        for saved in self._before + self._unchanged:
+            if isinstance(saved, (SavedMapping, SavedSequence)):
+                items = saved.old.items() if isinstance(saved.old, dict) else enumerate(saved.old)
+                own = [
+                    (saved.target, key, index_of[id(x)]) for key, x in items if id(x) in index_of
+                ]
+                if own and saved not in self._before:
+                    self._before.append(saved)
+                    self._after.append(saved)
+                slots += own
+        put(slots, [batched.new_zeros(x.shape).to(x).copy_(x) for x in tensors])
+
+    def _refuse_writes_to_frozen_parameters(self) -> None:
+        for parameter, version in self._frozen:
+            if torch_private.version(parameter) != version:
+                raise RuntimeError(
+                    f"the objective wrote to a parameter that is not perturbed,"
+                    f" {checks.describe(parameter)}, so its evaluations did not all start from the"
+                    " same values; make it a buffer or a plain tensor, or write to a .clone()"
+                )
 
 
-def _refusal(value: Any, circumstance: str) -> RuntimeError:
-    return RuntimeError(
-        f"the objective wrote to an argument or a parameter, {checks.describe(value)},"
-        f" {circumstance}, so its evaluations cannot all start from the same values; let it write"
-        " to a .clone(), or use the operation that is not in place"
-    )
+def _frozen_parameters(arguments: Arguments, others: list[Tensor]) -> list[tuple[Tensor, int]]:
+    """Returns the other tensors that are parameters, each with its version.
+
+    They are not copied, since they may be most of a large model. The exception is an embedding
+    with `max_norm`, which writes to its weight.
+    """
+    embeddings = [m for m in arguments.modules if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
+    written = {id(m.weight) for m in embeddings if m.max_norm is not None}
+    return [
+        (tensor, torch_private.version(tensor))
+        for given, tensor in zip(arguments.others, others)
+        if isinstance(given, nn.Parameter) or id(given) in arguments.parameters
+        if id(given) not in written and not given.is_inference()
+    ]
+
+
+def _buffers(modules: Sequence[nn.Module]) -> list[Tensor]:
+    buffers = (x for module in modules for _, x in torch_private.buffer_table(module).items())
+    return [x for x in buffers if x is not None and snapshot.is_dense(x)]
+
+
+def _statistics(modules: Sequence[nn.Module]) -> list[Tensor]:
+    return _buffers([module for module in modules if hasattr(module, "track_running_stats")])
+
+
+def _copy_with_strides(x: Tensor) -> Tensor:
+    """Copies a tensor with any gaps that it has, since a sum's rounding depends on the layout."""
+    copy = x.clone()
+    if copy.stride() == x.stride() or not x.numel():
+        return copy
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+    return x.as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride())

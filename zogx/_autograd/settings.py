@@ -1,4 +1,4 @@
-"""The settings of an estimator, checked."""
+"""Checks and holds the settings of `zero_order`."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Settings:
         scalar_output: bool,
         batch_dims: int,
     ) -> None:
-        self.source, self.spread = _source(distribution)
+        self.source, self.noise_scale = _source(distribution)
         self.method = method_named(method)
         self.num_samples = checks.integer("num_samples", num_samples, 1, 32)
         self.sigma = checks.positive("sigma", sigma)
@@ -55,7 +55,7 @@ class Settings:
         self.batch_dims = checks.integer("batch_dims", batch_dims, 0, 6)
         if self.num_samples // (self.chunk_size or 1) >= 1 << 24:
             warnings.warn(
-                f"num_samples is {num_samples}, so each backward pass calls the objective at least"
+                f"num_samples is {num_samples}, so each call evaluates the objective at least"
                 " 2**24 times; lower it, or evaluate more points at once with chunk_size",
                 RuntimeWarning,
                 stacklevel=3,
@@ -63,7 +63,7 @@ class Settings:
 
 
 def _source(distribution: Any) -> tuple[str | Sampler, float]:
-    """A name from the stream and what its draws are multiplied by, or else a sampler and 1."""
+    """Returns the name of a fused distribution and its scale, or else a sampler and 1."""
     if isinstance(distribution, str):
         return checks.choice("distribution", distribution, DISTRIBUTIONS), 1.0
     is_normal = type(distribution) is torch.distributions.Normal

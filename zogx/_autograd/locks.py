@@ -1,4 +1,4 @@
-"""Makes threads take turns at a module, since an evaluation replaces its parameters."""
+"""A readers-writer lock for modules, since a call with a gradient replaces their parameters."""
 
 from __future__ import annotations
 
@@ -15,25 +15,25 @@ from zogx._base import interrupts
 _SECONDS_TO_WARNING = 60.0
 
 
-class _Turn(NamedTuple):
+class _Lock(NamedTuple):
     thread: int
     modules: set[int]
-    replaces: bool
+    exclusive: bool
 
 
-_turns: list[_Turn] = []
+_held: list[_Lock] = []
 _changed = threading.Condition()
 
 
-def take(modules: Sequence[nn.Module], replaces: bool, work: Callable[[], Any]) -> Any:
-    """Does the work once no other thread is in the way. The caller must be sheltered.
+def run_locked(modules: Sequence[nn.Module], exclusive: bool, work: Callable[[], Any]) -> Any:
+    """Runs `work` while it holds the modules' lock, which is reentrant. Ctrl-C must be deferred.
 
-    Turns that replace no parameters, as under no_grad, do not wait for each other.
+    Calls that are not exclusive, as under no_grad, do not wait for each other.
     """
-    turn = _Turn(threading.get_ident(), set(map(id, modules)), replaces)
+    lock = _Lock(threading.get_ident(), set(map(id, modules)), exclusive)
     deadline = time.monotonic() + _SECONDS_TO_WARNING
     with _changed:
-        while _must_wait(turn):
+        while _must_wait(lock):
             _changed.wait(0.05)
             interrupts.exposed()
             if time.monotonic() > deadline:
@@ -45,17 +45,17 @@ def take(modules: Sequence[nn.Module], replaces: bool, work: Callable[[], Any]) 
                     RuntimeWarning,
                     stacklevel=2,
                 )
-        _turns.append(turn)
+        _held.append(lock)
     try:
         return work()
     finally:
         with _changed:
-            _turns.remove(turn)
+            _held.remove(lock)
             _changed.notify_all()
 
 
-def _must_wait(turn: _Turn) -> bool:
-    rivals = [other for other in _turns if not turn.modules.isdisjoint(other.modules)]
-    # Two threads that both go on from reading to replacing would wait for each other for ever.
-    needs_it_alone = turn.replaces and all(other.thread != turn.thread for other in rivals)
-    return any(needs_it_alone or other.replaces for other in rivals if other.thread != turn.thread)
+def _must_wait(lock: _Lock) -> bool:
+    rivals = [other for other in _held if not lock.modules.isdisjoint(other.modules)]
+    # Two threads that both upgrade from a shared lock to an exclusive one would deadlock.
+    needs_it_alone = lock.exclusive and all(other.thread != lock.thread for other in rivals)
+    return any(needs_it_alone or other.exclusive for other in rivals if other.thread != lock.thread)

@@ -1,0 +1,161 @@
+"""Estimates the gradient of f at x as the mean of `w * z` over random directions z.
+
+    naive       w = f(x + sigma z) / sigma
+    forward     w = (f(x + sigma z) - f(x)) / sigma
+    antithetic  w = (f(x + sigma z) - f(x - sigma z)) / (2 sigma)
+
+The forward pass evaluates f at all of these points and keeps the outputs. The backward pass turns
+them into the weights w, and sums `w * z`. It never calls f, so nothing that changes between the two
+passes can affect the gradient. If f's output is not a scalar, its dot product with the incoming
+gradient takes the place of f in the formulas.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zogx._autograd.noise import PointBuffer, SamplerNoise, StreamNoise
+from zogx._autograd.objective import Objective
+from zogx._autograd.settings import Settings
+from zogx._base import checks, interrupts, random_state, vmap
+
+
+class Estimator:
+    """The estimate of one call. Autograd, and not this object, holds its tensors."""
+
+    def __init__(self, settings: Settings, seed: int) -> None:
+        self._settings = settings
+        self._seed = seed
+
+    def forward(self, objective: Objective) -> tuple[Tensor, ...]:
+        """Returns f(x), and then the tensors that `backward` takes after the incoming gradient."""
+        output = objective.evaluate_unperturbed()
+        value = as_value(output, self._settings)
+        # The objective may reuse its output's memory, so each output is copied out at once.
+        is_compact = output.ndim and output.is_floating_point()
+        output = output.detach().to(output.dtype if is_compact else torch.float64, copy=True)
+        saved = objective.with_side_effects_undone(lambda: self._evaluate_points(objective, output))
+        return value, *saved
+
+    def backward(self, incoming: Tensor, outputs: Tensor, *saved_noise: Tensor) -> list[Tensor]:
+        """Returns the gradient of each variable."""
+        settings, incoming = self._settings, incoming.detach().double()
+        if incoming.ndim == 0:
+            losses, scale = outputs, incoming
+        else:
+            losses, scale = _dot_products(outputs, incoming, settings), incoming.new_ones(())
+        differences = settings.method.slopes(losses)  # sigma * w, for each direction
+        scale = scale / (settings.sigma * settings.num_samples)
+        return self._noise.weighted_sum(differences, scale, saved_noise)
+
+    def _evaluate_points(self, objective: Objective, unperturbed: Tensor) -> list[Tensor]:
+        """Returns the outputs of all points along axis 0, and what the noise needs saved."""
+        settings, variables = self._settings, objective.variables
+        _check_rows(objective, unperturbed, settings.batch_dims)
+        kind = StreamNoise if isinstance(settings.source, str) else SamplerNoise
+        noise = self._noise = kind(settings, self._seed, objective)
+
+        count, done = settings.method.members(settings.num_samples), 0
+        outputs = unperturbed.new_empty((count, *unperturbed.shape))
+        if settings.method.baseline and settings.chunk_size is None:
+            outputs[0], done = unperturbed, 1  # under vmap, f(x) has to round as the others do
+        evaluate = functools.partial(_checked_output, objective.evaluate, unperturbed.shape)
+        buffer = PointBuffer(variables, min(settings.chunk_size or noise.block_size, count))
+
+        with noise.generator_state():
+            for start in range(done, count, buffer.size):
+                block = outputs[start : start + buffer.size]
+                write = functools.partial(noise.write_points, variables, start)
+                interrupts.exposed(buffer.fill, len(block), write)
+                with random_state.forked(objective.generators):
+                    if settings.chunk_size is None:
+                        interrupts.exposed(_one_by_one, evaluate, buffer, block)
+                    else:
+                        block.copy_(_vmapped(evaluate, buffer.stacked(len(block))))
+                objective.reset()
+                noise.observe(outputs, start + len(block))
+        return [outputs, *noise.release_saved()]
+
+
+def _dot_products(outputs: Tensor, incoming: Tensor, settings: Settings) -> Tensor:
+    """Multiplies each output by the incoming gradient, and sums all axes but the batch's."""
+    dims = settings.batch_dims
+    shape = *incoming.shape[:dims], incoming.shape[dims:].numel()
+    unused = incoming == 0  # so that an infinite output there, such as a mask, does no harm
+    return torch.cat(
+        [
+            (block * incoming).masked_fill(unused, 0).reshape(len(block), *shape).sum(-1)
+            for block in outputs.split(settings.chunk_size or 1)  # which limits the fp64 memory
+        ]
+    )
+
+
+def _one_by_one(evaluate: Callable[..., Tensor], buffer: PointBuffer, out: Tensor) -> None:
+    points = buffer.points(len(out))
+    if out.is_cpu and out.ndim == 1:  # Python numbers are much faster than small copies
+        out.copy_(out.new_tensor([evaluate(*point).item() for point in points]))
+    else:
+        for row, point in zip(out, points):
+            row.copy_(evaluate(*point))
+
+
+def _vmapped(evaluate: Callable[..., Tensor], points: Sequence[Tensor]) -> Tensor:
+    try:
+        return vmap.over_members(functools.partial(interrupts.exposed, evaluate), *points)
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise RuntimeError(
+            f"with chunk_size the objective runs under torch.vmap, where it failed: {error}\n"
+            "If it cannot be vectorised, as NumPy code cannot, leave chunk_size at None."
+        ) from error
+
+
+def as_value(output: Any, settings: Settings) -> Tensor:
+    """Checks the objective's output, and returns a floating-point copy of it."""
+    if not isinstance(output, Tensor):
+        raise TypeError(
+            f"the objective must return a tensor, but returned {checks.describe(output)}; wrap a"
+            " number or an array in torch.as_tensor()"
+        )
+    scalar, dims = settings.scalar_output, settings.batch_dims
+    if dims and (output.ndim != dims if scalar else output.ndim < dims):
+        raise ValueError(
+            f"with batch_dims={dims} the objective must return one loss for each row, but returned"
+            f" shape {list(output.shape)}; keep the rows' axes and reduce the others, or pass"
+            " scalar_output=False to keep those too"
+        )
+    if scalar and output.ndim != dims:
+        raise RuntimeError(
+            f"the objective must return a scalar (0-dim) tensor, but returned shape"
+            f" {list(output.shape)}; reduce it, or pass scalar_output=False"
+        )
+    if output.is_complex():
+        raise TypeError("the objective returned a complex tensor; use torch.view_as_real()")
+    dtype = output.dtype if output.is_floating_point() else torch.get_default_dtype()
+    return output.detach().to(dtype, copy=True)
+
+
+def _checked_output(evaluate: Callable[..., Any], shape: torch.Size, *point: Tensor) -> Tensor:
+    output = evaluate(point)
+    if not isinstance(output, Tensor) or output.shape != shape:
+        raise RuntimeError(
+            f"the objective returned shape {list(shape)} for its arguments as given, and"
+            f" {checks.describe(output)} at a perturbed point; keep the shape fixed"
+        )
+    return output
+
+
+def _check_rows(objective: Objective, output: Tensor, dims: int) -> None:
+    for variable, is_parameter in zip(objective.variables, objective.is_parameter):
+        if dims and not is_parameter and variable.shape[:dims] != output.shape[:dims]:
+            raise ValueError(
+                f"with batch_dims={dims}, a perturbed argument of shape {list(variable.shape)} must"
+                f" begin with the output's rows, {list(output.shape[:dims])}. Expand what the rows"
+                " share, or leave it out of argnums."
+            )
