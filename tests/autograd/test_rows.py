@@ -22,7 +22,7 @@ def rows_of(x):
 def test_a_row_gets_what_it_would_with_a_cotangent_of_its_own(
     device, method, chunk_size, distribution, rows, scalar, monkeypatch
 ):
-    monkeypatch.setattr(noise, "_BLOCK_BYTES", 400)
+    monkeypatch.setattr(noise, "_SUM_BYTES", 400)
     x = randn((*rows, 2, 3), "float64", device).requires_grad_()
     function = (lambda x: rows_of(x).sum(-1)) if scalar else rows_of
     cotangent = torch.randn_like(function(x))

@@ -12,7 +12,7 @@ import zogx
 from tests.autograd.common import SETTINGS, Estimated, assert_same_gradients, estimated, gradients
 from tests.helpers import assert_bits, randn
 
-LARGE = 300_000  # elements, so that a block of points holds only one
+LARGE = 300_000  # elements
 
 
 @pytest.fixture
@@ -324,7 +324,7 @@ def test_a_frozen_embedding_may_limit_its_norms(x):
 def test_the_points_that_an_objective_keeps_stay_as_it_saw_them(device, size, keep):
     x, kept, seen = randn(size, device=device).requires_grad_(), [], []
 
-    @zogx.zero_order(num_samples=70 if size == 2 else 3)
+    @zogx.zero_order(num_samples=70 if size == 2 else 7)  # more than one block of points
     def f(v):
         kept.append(keep(v))
         seen.append(v[:2].tolist())

@@ -18,7 +18,8 @@ from zogx._base import checks, random_state, torch_private
 from zogx._kernels.operators import compute_dtype, mark_written
 from zogx._search.directions import Directions, Group
 
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 22  # of points
+_SUM_BYTES = 1 << 20  # of noise that is summed at once; another value would change the rounding
 _MAX_BLOCK_SIZE = 64
 _ALIGNMENT = 64  # elements, so that library kernels treat every point alike
 
@@ -90,7 +91,7 @@ class StreamNoise(Noise):
     def _write_sum_by_rows(self, out: Tensor, leaf: int, weights: Tensor) -> None:
         """Sums a few directions at a time in torch, since the kernel takes no weights by row."""
         total = torch.zeros_like(out, dtype=compute_dtype(out))
-        count = max(_BLOCK_BYTES // max(total.nbytes, 1), 1)
+        count = max(_SUM_BYTES // max(total.nbytes, 1), 1)
         noise = total.new_empty((min(count, len(weights)), *out.shape))
         for start in range(0, len(weights), count):
             own = _align_rows(weights[start : start + count].to(total), noise)
@@ -187,6 +188,8 @@ class PointBuffer:
     def __init__(self, variables: list[Tensor], size: int) -> None:
         self.size = size
         self._variables = variables
+        self._tensors: list[Tensor] = []
+        self._points: list[tuple[Tensor, ...]] = []  # views of those
         self._own_writes = 0
         self._own_usage = 0, 0, 0
         self._allocate()
@@ -211,8 +214,7 @@ class PointBuffer:
         return self._points[:count]
 
     def _allocate(self) -> None:
-        self._points: list[tuple[Tensor, ...]] = []
-        self._tensors: list[Tensor] = []  # frees the old memory first
+        self._points, self._tensors = [], []  # frees the old memory first
         for x in self._variables:
             strides = _padded(x), *_dense_strides(x)
             self._tensors.append(x.new_empty_strided((self.size, *x.shape), strides))

@@ -107,7 +107,8 @@ class Objective:
                 return result
 
     def _take_changed(self, assumed: set[int]) -> list[Saved]:
-        changed, unchanged = [], []
+        changed: list[Saved] = []
+        unchanged: list[Saved] = []
         for saved in self._unchanged:
             is_changed = id(saved.target) in assumed or saved.has_changed()
             (changed if is_changed else unchanged).append(saved)
