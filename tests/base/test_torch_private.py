@@ -7,6 +7,7 @@ import ast
 import contextlib
 import functools
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,50 @@ def _():
     targets = [torch.zeros(2), torch.zeros(1, dtype=torch.float64)]
     private.copy_all(targets, [torch.ones(2), torch.full((1,), 2.0)])
     assert [target.tolist() for target in targets] == [[1, 1], [2]]
+
+
+def test_copy_all_never_mixes_dtypes_in_one_call(monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch, "_foreach_copy_", lambda *lists: calls.append(lists))
+    full, half = torch.zeros(1), torch.zeros(1, dtype=torch.bfloat16)
+    private.copy_all([full, half, full, half, full], [full, half, full, half, half])
+    kinds = [[{x.dtype for x in tensors} for tensors in call] for call in calls]
+    assert kinds == [[{a.dtype}, {b.dtype}] for a, b in [(full, full), (half, half), (full, half)]]
+
+
+@relies("persistent_buffers", "they are those of the state dict, and those that are None")
+def _():
+    module = nn.Module()
+    module.register_buffer("a", torch.ones(1))
+    module.register_buffer("b", None)
+    module.register_buffer("c", torch.ones(1), persistent=False)
+    assert private.persistent_buffers(module) == ["a", "b"]
+
+
+@relies("before_module_calls", "the hook gets kwargs, and a compiled module does not warn of it")
+def _():
+    layer, x, seen = nn.Identity(), torch.ones(1), []
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        with private.before_module_calls(seen, lambda *call: seen.append(call)):
+            layer(input=x), compiled(x)
+    layer(x)
+    assert seen == [(layer, (), {"input": x}), (compiled, (x,), {})]
+
+
+@relies("on_compiled_calls", "compiled functions report under a stance, and disabled ones do not")
+def _():
+    seen, x = [], torch.ones(1)
+    compiled, disabled = torch.compile(torch.sin, backend="eager"), torch.compiler.disable(abs)
+    with (
+        torch.compiler.set_stance("force_eager"),
+        private.on_compiled_calls(lambda: seen.append(1)),
+    ):
+        disabled(x)
+        assert not seen
+        compiled(x)
+    assert seen
 
 
 @relies("add_all", "each tensor of a list is added in place")

@@ -87,6 +87,8 @@ def test_members_uses_it_for_small_layers(device, monkeypatch, rows, calls):
     model = nn.Sequential(nn.Linear(5, 32), nn.Linear(32, 1)).to(device)
     population = zogx.optim.SGD(model.parameters(), 0.1, sigma=0.1, num_samples=2).ask()
     x = torch.randn(4 * rows, 5, device=device)
+    population.verify(model, x)
+    seen.clear()
     with population.members(rows=rows):
         found = model(x)
     with population.member(3):

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import ctypes
 import pickle
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,8 +16,9 @@ from torch import nn
 import zogx
 from tests.helpers import assert_bits, randn, snapshot
 from tests.members.common import language_model, population_of
-from zogx._members import tiles
+from zogx._members import tiles, weights
 from zogx._members.weights import MemberWeights
+from zogx._search.directions import Directions
 
 
 @pytest.fixture(autouse=True)
@@ -332,3 +335,53 @@ TRANSFORMED = {
 def test_a_large_weight_under_transforms(device, name, mode):
     w, x = nn.Parameter(randn((23, 30), "float64", device)), randn((4, 30), "float64", device)
     assert_alike([w], lambda: TRANSFORMED[name](w, x), mode=mode)
+
+
+@pytest.mark.parametrize("order", ["forward", "backward", "strided", "repeated"])
+def test_small_weights_may_be_read_in_any_order(order, monkeypatch):
+    monkeypatch.setattr(weights, "BUNDLE_ELEMENTS", 12)
+    params, drawn = [nn.Parameter(torch.randn(3)) for _ in range(20)], []
+    reads = {
+        "forward": list(range(20)) * 3,
+        "backward": list(range(20))[::-1] * 3,
+        "strided": [i * 7 % 20 for i in range(60)],
+        "repeated": [0, 1, 0] * 20,
+    }[order]
+    assert_alike(params, lambda: [params[i] * params[i - 1] for i in reads])
+    write = Directions.write_one
+    monkeypatch.setattr(
+        Directions, "write_one", lambda d, out, *rest: drawn.extend(out) or write(d, out, *rest)
+    )
+    with population_of(params, memory="inference").member(0), torch.no_grad():
+        [params[i] * 2 for i in reads]
+    assert len(drawn) <= len(reads) + len(params)  # each is drawn in vain once at most
+
+
+def through_a_pointer(w):
+    out, address = torch.empty(w.shape), w.data_ptr()
+    torch.zeros(w.shape)  # which would take the memory of a value that had been freed
+    ctypes.memmove(out.data_ptr(), address, out.nbytes)
+    assert w.data_ptr() == address
+    return out
+
+
+@pytest.mark.parametrize("kept", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_kernel_that_reads_through_a_pointer_sees_the_member(kept, mode):
+    w = nn.Parameter(torch.randn(3, 4))
+    read = w.detach() if kept else w
+    assert_alike([w], lambda: [through_a_pointer(read), through_a_pointer(read[1])], mode=mode)
+
+
+@pytest.mark.parametrize("cause", [None, "kept view", "compiled"])
+def test_one_warning_names_what_slows_the_members(device, cause):
+    layer, x = nn.Linear(3, 2).to(device), randn((4, 3), device=device)
+    kept = layer.weight.detach() if cause == "kept view" else None  # noqa: F841
+    total = torch.compile(torch.sum, backend="eager") if cause == "compiled" else torch.sum
+    optimizer = zogx.optim.SGD(layer.parameters(), 0.1, sigma=0.1, memory="inference")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            optimizer.step(lambda: total(layer(x)))
+    found = [str(w.message) for w in caught if w.category is RuntimeWarning]
+    assert [cause in message for message in found] == [True] * bool(cause)

@@ -296,7 +296,6 @@ REFUSED = {
     r"linear.*\[3, 5\].* 4 rows of 4 members": lambda w, v, x: F.linear(x[:3], w),
     r"linear.*\[5\]": lambda w, v, x: F.linear(x[0], w),
     "mul.*no axis for the rows": lambda w, v, x: w * x,
-    "batch_norm.*eval": lambda w, v, x: F.batch_norm(x, None, None, v, training=True),
 }
 
 
@@ -332,7 +331,24 @@ def test_reads_that_pass_python_by_are_refused(device):
 
 def test_a_compiled_model_runs_eagerly(device):
     model, x = torch.compile(mlp().to(device), backend="aot_eager"), randn((4, 5), device=device)
-    assert_as_member(population_of(model), model, x)
+    with pytest.warns(RuntimeWarning, match="runs eagerly"):
+        assert_as_member(population_of(model), model, x)
+
+
+@pytest.mark.parametrize("affine", ["trained", "frozen", None])
+@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize("shape", [(5,), (4, 5)])
+def test_batch_statistics_are_each_members_own(device, affine, tracked, shape):
+    norm = nn.BatchNorm1d(4, affine=bool(affine), track_running_stats=tracked)
+    norm.requires_grad_(affine == "trained")
+    model = nn.Sequential(nn.Linear(5, 4), norm, nn.Linear(4, 2)).to(device, torch.float64)
+    population, x = population_of(model), randn((32, *shape), "float64", device)
+    with population.members(rows=8):  # which is the first to see the model
+        first = model(x)
+    assert_as_member(population, model, x)
+    with population.members(rows=8):
+        assert_bits(model(x), first)
+    population.verify(model, x)
 
 
 @pytest.mark.parametrize("rank", [None, 1])
@@ -354,7 +370,7 @@ def test_misuse(device):
         with pytest.raises(ValueError, match=message), population.members(*arguments, **keywords):
             pass
     twin = copy.deepcopy(model)
-    with pytest.warns(RuntimeWarning, match="not a copy"), population.members():
+    with pytest.raises(RuntimeError, match="not a copy"), population.members():
         twin(x)
     with population.members():
         derived = model[0].bias.exp()

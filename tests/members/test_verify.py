@@ -1,14 +1,16 @@
-"""verify() catches the models that pass the check of shapes by chance."""
+"""verify() and the first batch in members() catch models whose shapes fit only by chance."""
 
 import collections
 import copy
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from tests.helpers import assert_bits, snapshot
-from tests.members.common import population_of
+from tests.members.common import one_by_one, population_of
 
 
 class Around(nn.Module):
@@ -86,7 +88,6 @@ def test_misuse(device):
     model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2, affine=False)).to(device)
     population, x = population_of(model), torch.randn(4, 3, device=device)
     for error, message, arguments in [
-        (RuntimeError, "'1' is a BatchNorm1d in training mode", (model, x)),
         (ValueError, "not a copy", (copy.deepcopy(model), x)),
         (ValueError, "rows on axis 0", (model, ())),
         (TypeError, "must be a torch.nn.Module", (torch.sin, x)),
@@ -114,3 +115,114 @@ def test_a_module_may_return_a_function_of_its_parameters(device, memory):
     model = nn.Linear(3, 2).to(device)
     model.forward = lambda x: (model.bias.exp(), model.bias[:1], x @ model.weight.T)
     population_of(model, memory=memory).verify(model, torch.randn(4, 3, device=device))
+
+
+class Using(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.weight, self.use = nn.Parameter(torch.randn(16, 16) / 4), use
+
+    def forward(self, x):
+        return self.use(self.weight, x)
+
+
+def swapped(x):
+    return x[(torch.arange(len(x)) ^ 1) % len(x)]
+
+
+USES = {
+    "time first": lambda w, x: (x.transpose(0, 1) @ w).transpose(0, 1),
+    "positions": lambda w, x: x + F.embedding(torch.arange(8, device=x.device), w * 4),
+    "sorted": lambda w, x: routed(lambda rows: rows @ w, x),
+    "flipped": lambda w, x: (x.flip(0) @ w).flip(0),
+    "neighbours": lambda w, x: swapped(swapped(x) @ w),
+}
+PRECISIONS = [(torch.bfloat16, 0.01), (torch.float16, 1e-3), (torch.float32, 1e-5)]
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize(("dtype", "sigma"), [*PRECISIONS, (torch.bfloat16, 1e-6)])
+@pytest.mark.parametrize("rank", [None, 1])
+@pytest.mark.filterwarnings("ignore:.*sigma")
+def test_mixed_up_members_are_caught_at_any_dtype_and_sigma(device, use, dtype, sigma, rank):
+    model, x = Using(USES[use]).to(device, dtype), torch.randn(8, 8, 16).to(device, dtype)
+    population = population_of(model, rank, sigma=sigma, num_samples=4)
+    with pytest.raises(RuntimeError, match="does not suit"):
+        population.verify(model, x)
+    for _ in range(2):  # a model that has failed is checked again
+        with pytest.raises(RuntimeError, match="does not suit"), population.members():
+            model(x=x)
+
+
+@pytest.mark.parametrize(("dtype", "sigma"), PRECISIONS)
+def test_a_sound_model_passes_at_any_dtype_and_sigma(device, dtype, sigma):
+    model, x = Using(lambda w, x: x @ w).to(device, dtype), torch.randn(8, 8, 16).to(device, dtype)
+    population_of(model, sigma=sigma, num_samples=4).verify(model, x)
+
+
+@pytest.mark.parametrize("name", UNSUITED)
+def test_the_first_batch_is_checked_without_being_asked(device, name):
+    model, x = Around(UNSUITED[name][0]).to(device), torch.randn(8, 8, 6, device=device)
+    population = population_of(model)
+    with population.members(0, 1, rows=8):  # one member has no other to be mixed up with
+        model(x)
+    with pytest.raises(RuntimeError, match="does not suit"), population.members(rows=2):
+        model(x)
+
+
+def test_only_the_first_batch_of_each_model_costs_more_passes(device):
+    models, passes = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)]).to(device), []
+    for i, model in enumerate(models):
+        model.register_forward_pre_hook(lambda *_, i=i: passes.append(i))
+    population, x = population_of(models), torch.randn(4, 3, device=device)
+    for i in (0, 0, 1, 1, 0):
+        with population.members():
+            models[i](x)
+            is_hooked = bool(nn.modules.module._global_forward_pre_hooks)
+    assert passes == [0] * 5 + [1] * 5 + [0] and not is_hooked
+
+
+class Memory:
+    def __init__(self):
+        self.items = []
+
+
+class Stateful(nn.Linear):
+    def forward(self, x, cache):
+        self.total += 1
+        self.steps += 1
+        self.memory.items.append(x.mul_(2))
+        cache.items.append(x)
+        count = self.total + self.steps + len(self.memory.items) + len(cache.items)
+        self.last = super().forward(x) * count + self.last
+        return self.last
+
+
+def test_the_check_leaves_no_trace_in_the_model_or_its_inputs(device):
+    model, x = Stateful(3, 2).to(device), torch.randn(4, 3, device=device)
+    population = population_of(model)
+
+    def run(x):
+        model.last, model.total, model.steps, model.memory = 0, x.new_zeros(1), 0, Memory()
+        x, cache = x.clone(), Memory()
+        return [model(x, cache=cache) for _ in range(2)]
+
+    with population.members():
+        found = run(x)
+    expected = one_by_one(population, lambda i: run(x[i : i + 1]), range(4), torch.cat)
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        F.dropout,
+        lambda x: torch.distributions.Gamma(x.exp(), 1).sample(),
+        lambda x: torch.distributions.Beta(x.exp(), 1).sample() + torch.poisson(x.exp()),
+        lambda x: x + torch.from_numpy(np.random.default_rng().normal(size=x.shape)).to(x),
+    ],
+)
+def test_a_model_that_samples_passes_its_first_batch(device, sample):
+    model = Around(lambda layer, x: sample(layer(x))).to(device)
+    with population_of(model).members(rows=64):
+        assert model(torch.randn(256, 6, device=device)).shape == (256, 6)

@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
+import threading
 import types
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -28,8 +31,7 @@ pytree = _pytree
 # A seed or a generator's state must be one plain value, even under vmap or grad.
 outside_transforms = torch._C._DisableFuncTorch
 
-# One launch for a whole list of tensors, where a loop over copy_ takes one for each.
-copy_all = torch._foreach_copy_
+# One launch for a whole list of tensors, where a loop over add_ takes one for each.
 add_all = torch._foreach_add_
 
 # Many tensors to one vector and back, without a Python call for each tensor's view.
@@ -63,6 +65,21 @@ backward_pass_id = torch._C._current_graph_task_id
 # Meta tensors also compute nothing, but only these make torch pick a real device's kernels.
 FakeTensorMode = fake_tensor.FakeTensorMode
 NEEDS_DATA = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copies each source to its target, with one launch for each device and pair of dtypes.
+
+    Given mixed lists, the CUDA kernel of some releases takes the first tensor's dtype for all.
+    """
+    groups: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        key = target.get_device(), target.dtype, source.dtype
+        group = groups.get(key) or groups.setdefault(key, ([], []))
+        group[0].append(target)
+        group[1].append(source)
+    for group in groups.values():
+        torch._foreach_copy_(*group)
 
 
 def make_wrapper(kind: type[Tensor], like: Tensor) -> Any:
@@ -112,6 +129,39 @@ def buffer_table(module: nn.Module) -> Any:
     return module._buffers
 
 
+def persistent_buffers(module: nn.Module) -> list[str]:
+    """The names of a module's own buffers that belong in its state dict, those of None too."""
+    skipped = module._non_persistent_buffers_set
+    return [name for name, _ in module._buffers.items() if name not in skipped]
+
+
+_GLOBAL_HOOK_WARNING = re.compile(r"Using `torch.compile\(module\)` when there are global hooks")
+
+
+@contextlib.contextmanager
+def before_module_calls(owner: object, hook: Callable[..., None]) -> Iterator[None]:
+    """Calls `hook(module, args, kwargs)` before each module call of this thread, in eager code.
+
+    A public global hook gets no kwargs, and has a new key each time, for which torch recompiles.
+    """
+    thread, hooks = threading.get_ident(), nn.modules.module._global_forward_pre_hooks
+    filters: Any = warnings.filters
+
+    def pre_hook(module: nn.Module, args: Any) -> None:
+        if not torch.compiler.is_compiling() and threading.get_ident() == thread:
+            hook(module, args, sys._getframe(1).f_locals["kwargs"])
+
+    ignored = "ignore", _GLOBAL_HOOK_WARNING, UserWarning, None, 0
+    filters.insert(0, ignored)
+    hooks[-id(owner)] = pre_hook
+    try:
+        yield
+    finally:
+        del hooks[-id(owner)]
+        if ignored in filters:
+            filters.remove(ignored)
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     """Hooks can be registered and removed in public, but not listed."""
     return bool(module._forward_pre_hooks or module._forward_hooks)
@@ -135,6 +185,25 @@ def uncompiled(function: Function) -> Function:
         return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     return cast(Function, run)
+
+
+@contextlib.contextmanager
+def on_compiled_calls(notify: Callable[[], None]) -> Iterator[None]:
+    """Reports each call of a compiled function. A stance turns them off without telling of any."""
+    from torch._dynamo import eval_frame
+
+    own = eval_frame._callback_from_stance
+
+    def choose(callback: Any) -> Any:
+        if callback:  # which is None for a function that is never compiled
+            notify()
+        return own(callback)
+
+    eval_frame._callback_from_stance = choose
+    try:
+        yield
+    finally:
+        eval_frame._callback_from_stance = own
 
 
 def compile_with_inductor(graph: Any, inputs: list[Any], options: dict[str, Any]) -> Any:

@@ -5,35 +5,37 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from zogx._base import random_state
-from zogx._members import operators, stacks, stand_ins
+from zogx._base import interrupts, random_state, torch_private
+from zogx._members import buffers, factors, mixing, operators, stacks, stand_ins
 from zogx._members.addresses import Source
 from zogx._members.by_rows import Rows, RowsWeight, UnsuitedError
-from zogx._members.evaluator import Draw
-from zogx._members.scratch import Lease, Scratch
-from zogx._members.stand_ins import Args, Keywords, Weight
-from zogx._members.watch import Watch, eager
+from zogx._members.evaluator import Draw, Evaluator
+from zogx._members.interception import Interceptor
+from zogx._members.scratch import Lease
+from zogx._members.stand_ins import Args, Keywords, StandIn, Weight
 from zogx._search.directions import Directions, Group
 
 KEPT_BYTES = {"cpu": 1 << 30, "cuda": 4 << 30}  # of noise that is drawn once for the whole block
 
 
 class _Noise:
-    """The smallest parameters' noise is kept while it fits. The rest is drawn at each read."""
+    """A block's noise. That of the smallest parameters is kept, and the rest drawn at each read."""
 
-    def __init__(self, directions: Directions, watch: Watch, members: range, lease: Lease) -> None:
+    def __init__(
+        self, directions: Directions, groups: list[Group], members: Sequence[int], lease: Lease
+    ) -> None:
         self._directions, self._members = directions, members
-        bases = [source.base for source in watch.sources]
+        bases = [base for group in groups for base in group.params]
         sizes = [len(members) * stacks.member_bytes(directions, base) for base in bases]
-        groups, budget = watch.groups, KEPT_BYTES[bases[0].device.type]
+        budget = KEPT_BYTES[bases[0].device.type]
         if sum(sizes) > budget:
             order = sorted(range(len(bases)), key=sizes.__getitem__)
             totals = itertools.accumulate(sizes[i] for i in order)
@@ -50,13 +52,13 @@ class _Noise:
     def factors(self, source: Source) -> tuple[Tensor, Tensor]:
         return self._draw(stacks.factors, source, self._members)
 
-    def _draw(self, draw: Callable[..., Any], source: Source, members: range) -> Any:
+    def _draw(self, draw: Callable[..., Any], source: Source, members: Sequence[int]) -> Any:
         group = Group([source.base], [source.leaf], source.sigma)
         return draw(self._directions, [group], members, Lease([]))[source.leaf]
 
 
 class _Drawn(RowsWeight):
-    """Its members' values are too many to keep, so it goes through them a few at a time."""
+    """A weight whose members' values are too large to keep, and are drawn a few at a time."""
 
     def __init__(self, reader: Rows, base: Tensor, draw: Callable[[slice], Tensor]) -> None:
         self.reader, self.base, self._draw = reader, base, draw
@@ -64,10 +66,9 @@ class _Drawn(RowsWeight):
     def stacked(self) -> Tensor:
         return self._draw(slice(None))
 
-    def parts(self) -> Iterator[tuple[slice, Tensor]]:
-        step = max(stacks.CHUNK_BYTES[self.base.device.type] // max(self.base.nbytes, 1), 1)
-        for start in range(0, self.reader.members, step):
-            yield slice(start, start + step), self._draw(slice(start, start + step))
+    def by_parts(self, compute: Callable[[slice, Tensor], Tensor]) -> Tensor:
+        size = max(stacks.CHUNK_BYTES[self.base.device.type] // max(self.base.nbytes, 1), 1)
+        return stacks.in_chunks(lambda i: compute(i, self._draw(i)), self.reader.members, size)
 
     def transposed(self) -> Weight:
         return _Drawn(self.reader, self.base.t(), lambda part: self._draw(part).mT)
@@ -81,25 +82,21 @@ class _Factored(_Drawn):
         reader: Rows,
         base: Tensor,
         draw: Callable[[slice], Tensor],
-        factors: Callable[[], tuple[Tensor, Tensor]],
+        get_factors: Callable[[], tuple[Tensor, Tensor]],
     ) -> None:
-        self.reader, self.base, self._draw, self._factors = reader, base, draw, factors
+        self.reader, self.base, self._draw, self._factors = reader, base, draw, get_factors
 
     def linear(self, x: Tensor, bias: Tensor | Weight | None) -> Tensor:
         x, shape = self.reader.vectors(x)
-        left, right = self._factors()
-        out = F.linear(x, self.base, None if isinstance(bias, Weight) else bias)
-        _correct(out, torch.bmm(x, right.mT), left)
+        shared_bias = None if isinstance(bias, Weight) else bias
+        out = factors.linear(x, self.base, *self._factors(), shared_bias)
         if isinstance(bias, RowsWeight):
             out.add_(bias.aligned(2))
         return out.view(*shape, out.shape[2])
 
     def lookup(self, indices: Tensor) -> Tensor:
         indices, shape = self.reader.indices(indices)
-        left, right = self._factors()
-        out = F.embedding(indices, self.base)
-        shares = left.gather(2, indices.long().unsqueeze(1).expand(-1, left.shape[1], -1))
-        _correct(out, shares.mT, right)
+        out = factors.lookup(indices, self.base, *self._factors())
         return out.view(*shape, out.shape[2])
 
     def transposed(self) -> Weight:
@@ -108,20 +105,12 @@ class _Factored(_Drawn):
         )
 
     def cast(self, dtype: torch.dtype) -> Weight:
-        def factors() -> tuple[Tensor, Tensor]:
+        def cast_factors() -> tuple[Tensor, Tensor]:
             left, right = self._factors()
             return left.to(dtype), right.to(dtype)
 
-        return _Factored(
-            self.reader, self.base.to(dtype), lambda i: self._draw(i).to(dtype), factors
-        )
-
-
-def _correct(out: Tensor, shares: Tensor, factor: Tensor) -> None:
-    """out += shares @ factor"""
-    if factor.dtype != out.dtype:  # under autocast
-        factor = factor.to(out.dtype)
-    (out.addcmul_ if factor.shape[1] == 1 else out.baddbmm_)(shares, factor)
+        base = self.base.to(dtype)
+        return _Factored(self.reader, base, lambda i: self._draw(i).to(dtype), cast_factors)
 
 
 class _Alias(RowsWeight):
@@ -132,13 +121,21 @@ class _Alias(RowsWeight):
 
 
 class _RowsReader(Rows):
-    def __init__(self, watch: Watch, members: int, rows: int) -> None:
+    def __init__(self, interceptor: Interceptor, members: int, rows: int) -> None:
         super().__init__(members, rows)
-        self.watch: Watch | None = watch
+        self.interceptor: Interceptor | None = interceptor
         self.was_read = False
         self.refusal: RuntimeError | None = None  # the last one that was raised into C++
 
-    def weight(self, source: Source, directions: Directions, noise: _Noise) -> Weight:
+    def weights(
+        self, directions: Directions, groups: list[Group], members: Sequence[int], lease: Lease
+    ) -> list[Weight]:
+        """For each of the groups' parameters, what it holds for these members."""
+        noise = _Noise(directions, groups, members, lease)
+        sources = (Source(*pair, g.sigma) for g in groups for pair in zip(g.params, g.leaves))
+        return [self._weight(source, directions, noise) for source in sources]
+
+    def _weight(self, source: Source, directions: Directions, noise: _Noise) -> Weight:
         base, leaf = source.base, source.leaf
         if leaf in noise.kept_values:
             return self.weight_of(noise.kept_values[leaf], base)
@@ -151,18 +148,18 @@ class _RowsReader(Rows):
         return _Factored(self, base, draw, lambda: kept or noise.factors(source))
 
     def function(self, func: Any, args: Args, kwargs: Keywords) -> Any:
-        if self.watch is None:
+        if self.interceptor is None:
             raise RuntimeError(
                 f"{stand_ins.name_of(func)} got a tensor that was derived from a parameter inside"
                 " members(), and is valid only there; derive it again in each block"
             )
         self.was_read = True
-        return self.watch.answer(self, self._read, func, args, kwargs)
+        return self.interceptor.answer(self, self.read, func, args, kwargs)
 
-    def _read(self, func: Any, args: Args, kwargs: Keywords) -> Any:
+    def read(self, func: Any, args: Args, kwargs: Keywords) -> Any:
         try:
             result = operators.thin(func, args, kwargs)
-            if result is None and (rule := operators.RULES.get(func)) and rule.by_rows:
+            if result is None and (rule := operators.HANDLERS.get(func)) and rule.by_rows:
                 result = None if "out" in kwargs else rule.by_rows(self, func, *args, **kwargs)
         except UnsuitedError as error:
             raise _refusal(func, str(error)) from None
@@ -190,34 +187,90 @@ def _refusal(func: Any, reason: str) -> RuntimeError:
     )
 
 
+class _BatchNormByMember(TorchFunctionMode):
+    """Keeps the members' batch statistics apart, also in a layer with no trained parameter."""
+
+    def __init__(self, reader: _RowsReader) -> None:
+        super().__init__()
+        self._reader = reader
+
+    @interrupts.shelter
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        has_stand_in = any(issubclass(kind, StandIn) for kind in types)  # which gets there anyway
+        if func is F.batch_norm and kwargs["training"] and not has_stand_in:
+            return self._reader.read(func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+class _Block:
+    """One use of members(). It checks each model that is called for the first time."""
+
+    def __init__(self, draw: Draw, members: range, rows: int, evaluator: Evaluator) -> None:
+        self._draw, self._buffers = draw, evaluator.buffers
+        self.interceptor = Interceptor(draw.params, draw.groups)
+        self.reader = _RowsReader(self.interceptor, len(members), rows)
+        self.modes = contextlib.ExitStack()
+        self._has_batch_norm = False
+        self._called: set[nn.Module] = set()
+
+    def keep_statistics_apart(self) -> None:
+        if self._buffers.has_batch_norm and not self._has_batch_norm:
+            self._has_batch_norm = True
+            self.modes.enter_context(_BatchNormByMember(self.reader))
+
+    @interrupts.shelter
+    def check(self, verified: set[int], model: nn.Module, args: Args, kwargs: Keywords) -> None:
+        """Raises if a model that has a parameter outside of `verified` mixes up the members."""
+        if model in self._called:
+            return
+        self._called.update(model.modules())
+        self._buffers.add(model)
+        self.keep_statistics_apart()
+        trained = {id(param) for group in self._draw.groups for param in group.params}
+        own = trained.intersection(map(id, model.parameters()))
+        if own - verified and self.reader.members > 1:
+            try:
+                mixing.check(model, args, kwargs, self._draw, self.reader, self.interceptor)
+            except BaseException:
+                self._called.clear()  # so that a second try is checked too
+                raise
+            verified |= own
+
+
 @contextlib.contextmanager
-def in_one_batch(draw: Draw, members: range, rows: int, scratch: Scratch) -> Iterator[None]:
-    """It is entered and left under shelter from Ctrl-C."""
-    watch = Watch(draw.params, draw.groups)
-    reader = _RowsReader(watch, len(members), rows)
+def in_one_batch(
+    draw: Draw, members: range, rows: int, evaluator: Evaluator, verified: set[int]
+) -> Iterator[None]:
+    """The block of members(). It must be entered and left with Ctrl-C deferred."""
+    block = _Block(draw, members, rows, evaluator)
+    interceptor, reader = block.interceptor, block.reader
     # Blocks that start at different members must not repeat each other's draws.
     seed = (draw.torch_seed + members.start) % (1 << 64)
-    with scratch.lease() as lease, torch.no_grad():
+    with evaluator.scratch.lease() as lease, torch.no_grad():
         try:
-            noise = _Noise(draw.directions, watch, members, lease)
-            watch.assign([reader.weight(s, draw.directions, noise) for s in watch.sources])
+            interceptor.assign(reader.weights(draw.directions, interceptor.groups, members, lease))
             with (
+                evaluator.restoring_buffers(draw),
                 random_state.forked(random_state.generators_for(draw.params), seed),
-                eager,
-                watch.watching(reader, functools.partial(_Alias, reader)),
+                interceptor.eagerly(reader, functools.partial(_Alias, reader), evaluator.warn_once),
+                block.modes as modes,
             ):
+                block.keep_statistics_apart()
+                if not buffers.has_all(verified, draw.groups):
+                    check = functools.partial(block.check, verified)
+                    modes.enter_context(torch_private.before_module_calls(block, check))
                 yield
+                if not reader.was_read and members.stop > draw.directions.method.baseline:
+                    raise RuntimeError(
+                        "members() ended, and no torch operator read a trained parameter, so its"
+                        " results are not the members'. Run the model that the optimizer was made"
+                        " for, not a copy."
+                    )
         except RuntimeError as error:
             if reader.refusal and str(reader.refusal) not in str(error):  # TorchScript drops it
                 raise RuntimeError(str(reader.refusal)) from error
             raise
         finally:
-            reader.watch = reader.refusal = None
-            watch.close()
-    if not reader.was_read:
-        warnings.warn(
-            "members() ended, and no torch operator read a trained parameter, so all members gave"
-            " the same result. Run the model that the optimizer was made for, not a copy.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+            reader.interceptor = reader.refusal = None
+            interceptor.close()

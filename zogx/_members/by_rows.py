@@ -7,7 +7,7 @@ where it does not apply.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -27,11 +27,13 @@ class UnsuitedError(Exception):
 
 
 class Rows(Reader):
+    """The layout of a batch: how many members it holds, and how many rows in all."""
+
     def __init__(self, members: int, rows: int) -> None:
         self.members, self.total = members, members * rows
 
     def checked(self, x: Tensor, inner_axes: int) -> Tensor:
-        """The input with all of its rows, which come before at least so many other axes."""
+        """The input with a shared row expanded. Raises if its axis 0 cannot be the rows."""
         shape = x.shape
         if len(shape) > inner_axes and shape[0] % self.total == 0:
             return x
@@ -43,13 +45,13 @@ class Rows(Reader):
         )
 
     def split(self, x: Tensor, inner_axes: int = 0) -> Tensor:
-        """As [member, its rows, ...]."""
+        """The input, viewed as [member, its rows, ...]."""
         x = self.checked(x, inner_axes)
         shape = x.shape
         return x.view(self.members, shape[0] // self.members, *shape[1:])
 
     def vectors(self, x: Tensor) -> tuple[Tensor, list[int]]:
-        """As [member, vector, element], and the shape that the vectors are arranged in."""
+        """The input as [member, vector, element], and the shape of all its axes but the last."""
         x = self.checked(x, 1)
         *shape, width = x.shape
         return x.reshape(self.members, math.prod(shape) // self.members, width), shape
@@ -71,16 +73,13 @@ class Rows(Reader):
 
 
 class RowsWeight(Weight):
-    """Each member has a whole value of its own, so a product is a batched one."""
+    """A weight with a whole value for each member, so that its products are batched ones."""
 
     reader: Rows
 
     def stacked(self) -> Tensor:
         """The members' values along a new axis 0."""
         raise NotImplementedError
-
-    def parts(self) -> Iterator[tuple[slice, Tensor]]:
-        yield slice(None), self.stacked()
 
     def value(self) -> NoReturn:
         raise RuntimeError(
@@ -89,7 +88,10 @@ class RowsWeight(Weight):
         )
 
     def aligned(self, ndim: int, trailing: int = 0) -> Tensor:
-        """To broadcast with a split input that had `ndim` axes, before its last `trailing` ones."""
+        """The members' values, viewed to broadcast with an input of `ndim` axes after `split`.
+
+        The parameter's axes come before the input's last `trailing` ones.
+        """
         shape = self.base.shape
         leading = ndim - trailing - len(shape)
         if leading < 0 or (leading == 0 and shape[0] != 1):
@@ -100,8 +102,8 @@ class RowsWeight(Weight):
         return self.stacked().view(self.reader.members, *[1] * leading, *shape, *[1] * trailing)
 
     def by_parts(self, compute: Callable[[slice, Tensor], Tensor]) -> Tensor:
-        results = [compute(*part) for part in self.parts()]
-        return results[0] if len(results) == 1 else torch.cat(results)
+        """Calls `compute(members, their values)` on chunks of members, and joins the results."""
+        return compute(slice(None), self.stacked())
 
     def linear(self, x: Tensor, bias: Operand | None) -> Tensor:
         x, shape = self.reader.vectors(x)
@@ -126,7 +128,7 @@ class RowsWeight(Weight):
 
 
 class _Kept(RowsWeight):
-    """A rollout reads it many times, so it keeps its views too."""
+    """A weight whose members' values are kept. It caches its views, for a rollout's steps."""
 
     def __init__(self, reader: Rows, base: Tensor, stacked: Tensor) -> None:
         self.reader, self.base, self._stacked = reader, base, stacked
@@ -162,7 +164,7 @@ class _Kept(RowsWeight):
 
 
 def _is_plain_inference(x: Tensor) -> bool:
-    """The kernel has no derivative, and takes no part in autocast."""
+    """Whether the layer kernel may run, which has no derivative and ignores autocast."""
     differentiates = torch.is_grad_enabled() or torch_private.is_transforming()
     return not (differentiates or torch.is_autocast_enabled(x.device.type))
 
@@ -187,7 +189,7 @@ _LENT_DTYPE = Tensor.to, Tensor.type_as
 
 
 def elementwise(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """The inputs with the most axes have the rows."""
+    """An elementwise function of weights and tensors. Those with the most axes have the rows."""
     values = (*args, *kwargs.values()) if kwargs else args
     ndim = max([x.ndim for x in values if isinstance(x, Tensor)], default=0)
     if not ndim:
@@ -209,7 +211,7 @@ def elementwise(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _of_weights_alone(rows: Rows, func: Any, args: Any, kwargs: Any) -> Any:
-    """A rollout asks for the same `log_std.exp()` at each step, so the last result is kept."""
+    """As `derived`, but caches the last result: a rollout repeats `log_std.exp()` each step."""
     weight, *others = args or [None]
     is_plain = not kwargs and all(isinstance(x, (_Kept, float)) for x in others)
     if not (isinstance(weight, _Kept) and is_plain):
@@ -243,7 +245,7 @@ def expand(rows: Rows, func: Any, weight: RowsWeight, *sizes: Any, **kwargs: Any
 
 
 def repeat(rows: Rows, func: Any, weight: RowsWeight, *sizes: Any) -> Any:
-    """Where that is the same as `expand`."""
+    """`weight.repeat(...)`, where it repeats only axes of length one and so equals `expand`."""
     own, shape = weight.base.shape, func(weight.base.to("meta"), *sizes).shape
     grows_only_ones = all(size in (1, new) for size, new in zip(reversed(own), reversed(shape)))
     return expand(rows, Tensor.expand, weight, shape) if grows_only_ones else None
@@ -255,7 +257,7 @@ def expand_as(rows: Rows, _: Any, weight: RowsWeight, other: Operand) -> Any:
 
 
 def linear(rows: Rows, _: Any, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
-    """With a frozen matrix, or a trained vector."""
+    """`F.linear` with a frozen matrix and a trained bias, or with a trained vector."""
     if isinstance(input, Weight):
         return None
     if isinstance(weight, Tensor):
@@ -264,12 +266,12 @@ def linear(rows: Rows, _: Any, input: Any, weight: Any, bias: Any = None) -> Ten
 
 
 def addmm(rows: Rows, _: Any, input: Any, mat1: Any, mat2: Any, **scales: Any) -> Tensor | None:
-    """With a frozen matrix."""
+    """`input + mat1 @ mat2`, where only the added tensor is trained."""
     return None if scales or first_of(Weight, (mat1, mat2)) else input.add_to(mat1 @ mat2)
 
 
 def matmul(rows: Rows, _: Any, input: Any = None, other: Any = None, **options: Any) -> Any:
-    """With a trained vector."""
+    """`input @ other`, where the second operand is a trained vector."""
     if options or not isinstance(input, Tensor) or other.base.ndim != 1:
         return None
     return rows.weight_of(other.stacked().unsqueeze(1)).linear(input, None).squeeze(-1)
@@ -320,11 +322,23 @@ def channel_norm(
     if first_of(Weight, (input, *args, *options.values())):
         return None
     if options.get("training"):
-        raise UnsuitedError(
-            "in training mode, or without running statistics, it would mix the members' rows. Call"
-            " model.eval(), or use GroupNorm"
-        )
-    return _affine(rows, func(input, *args, **options), weight, bias, input.ndim - 2)
+        normalized = _batch_norm_of_each_member(rows, input, *args, **options)
+    else:
+        normalized = func(input, *args, **options)
+    if weight is None and bias is None:
+        return normalized
+    return _affine(rows, normalized, weight, bias, input.ndim - 2)
+
+
+def _batch_norm_of_each_member(rows: Rows, x: Tensor, *running: Any, **options: Any) -> Tensor:
+    """Normalises each member's rows by their own statistics. The running ones take their mean."""
+    side_by_side = rows.split(x, 1).transpose(0, 1).flatten(1, 2)  # the members as more channels
+    own = [None if stat is None else stat.repeat(rows.members) for stat in running]
+    out = F.batch_norm(side_by_side, *own, **options)
+    for stat, moved in zip(running, own):
+        if moved is not None:
+            stat.copy_(moved.view(rows.members, -1).mean(0))
+    return out.unflatten(1, (rows.members, -1)).transpose(0, 1).flatten(0, 1).contiguous()
 
 
 def prelu(rows: Rows, _: Any, input: Any, weight: Any) -> Tensor | None:
@@ -337,7 +351,7 @@ def prelu(rows: Rows, _: Any, input: Any, weight: Any) -> Tensor | None:
 def convolution(
     rows: Rows, func: Any, input: Any, weight: Any, bias: Any = None, *args: Any, **options: Any
 ) -> Tensor | None:
-    """Each member is a group of one convolution."""
+    """A convolution of all members as one grouped convolution, with a group for each."""
     if isinstance(input, Weight):
         return None
     own = weight.base if isinstance(weight, Weight) else weight

@@ -27,7 +27,7 @@ def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 class CopyingEvaluator(Evaluator):
-    """Its memory stays from step to step, since fresh pages cost more than the copy does."""
+    """Keeps one copy of the weights, and reuses its memory, since new pages cost more."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,11 +47,14 @@ class CopyingEvaluator(Evaluator):
         self._borrowed = list(params.values())
 
     def _member(self, draw: Draw, member: int) -> contextlib.AbstractContextManager[None]:
+        self.write(draw, member)
+        return contextlib.nullcontext()
+
+    def write(self, draw: Draw, member: int) -> None:
         for params, leaves, sigma in draw.groups:
             originals = Group([self._copies[leaf] for leaf in leaves], leaves, sigma)
             draw.directions.write_one(params, originals, member)
             mark_written(params)
-        return contextlib.nullcontext()
 
     @property
     def originals(self) -> Mapping[int, Tensor]:
@@ -62,7 +65,8 @@ class CopyingEvaluator(Evaluator):
             with torch.inference_mode():  # which may write to any tensor
                 _copy_all(self._borrowed, list(self._copies.values()))
             torch.clear_autocast_cache()
-            self.forget()
+            self._borrowed = []
 
     def forget(self) -> None:
         self._borrowed = []
+        super().forget()

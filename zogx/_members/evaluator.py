@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
@@ -12,12 +13,13 @@ import torch
 from torch import Tensor
 
 from zogx._base import random_state
+from zogx._members.buffers import Buffers
 from zogx._members.scratch import Scratch
 from zogx._search.directions import Directions, Group
 
 
 class Draw(NamedTuple):
-    """The recipe for one step's members."""
+    """All that is needed to compute any member of one step."""
 
     params: list[Tensor]  # by leaf, the frozen ones too
     groups: list[Group]  # without the frozen ones
@@ -32,10 +34,10 @@ class Draw(NamedTuple):
 
 
 class Evaluator:
-    """Holds the step's draw, and lets one thread at a time at the model.
+    """Makes the model compute with a member's weights, for one thread at a time.
 
-    A subclass says how a member gets into the model. Its methods are only called under shelter
-    from Ctrl-C.
+    A subclass says how a member gets into the model. Its methods must be called with Ctrl-C
+    deferred.
     """
 
     def __init__(self) -> None:
@@ -43,6 +45,10 @@ class Evaluator:
         self.lock = threading.RLock()
         self.scratch = Scratch()
         self.dtypes: dict[Tensor, torch.dtype] = {}  # what parameters are cast to for a pass
+        self.buffers = Buffers()
+        self.forbids_buffer_updates = False  # a member that writes to a buffer is then an error
+        self.verified: set[int] = set()  # the ids of the parameters whose model suits members()
+        self._warned: set[str] = set()
         self._user: int | None = None  # the thread that is in a member or a step
 
     def check(self, action: str, draw: Draw | None = None) -> None:
@@ -64,11 +70,13 @@ class Evaluator:
             )
 
     def occupy(self, action: str, draw: Draw | None = None) -> None:
+        """Reserves the model for this thread, until `leave`."""
         with self.lock:
             self.check(action, draw)
             self._user = threading.get_ident()
 
     def leave(self) -> None:
+        """Restores the parameters, and releases the model."""
         try:
             self.restore()
         finally:
@@ -76,19 +84,28 @@ class Evaluator:
 
     @contextlib.contextmanager
     def showing(self, draw: Draw, member: int) -> Iterator[None]:
-        """Between `prepare` and `leave`, members may be shown one after another."""
+        """A block in which the model is one member. It comes between `prepare` and `leave`."""
         try:
-            with self._member(draw, member), draw.seeded():
+            with self.restoring_buffers(draw), self._member(draw, member), draw.seeded():
                 torch.clear_autocast_cache()
                 yield
         finally:
             torch.clear_autocast_cache()
 
+    def restoring_buffers(self, draw: Draw) -> AbstractContextManager[None]:
+        """A block whose writes to buffers are undone, and are only applied by `forget`."""
+        return self.buffers.restored(draw.groups, draw.torch_seed, self.forbids_buffer_updates)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
     def start_over(self, params: Sequence[Tensor]) -> None:
-        """The parameters are new, or have been loaded."""
+        """Drops what is cached about the parameters, which are new or have been loaded."""
 
     def prepare(self, draw: Draw) -> None:
-        """Comes before the first member."""
+        """Does the work that all members share, before the first is shown."""
 
     def _member(self, draw: Draw, member: int) -> AbstractContextManager[None]:
         raise NotImplementedError
@@ -102,4 +119,5 @@ class Evaluator:
         """Gives the parameters their own values back."""
 
     def forget(self) -> None:
-        """The parameters hold the next step's values, so there is nothing to restore."""
+        """Ends a successful step: the parameters keep their new values, and the buffers move."""
+        self.buffers.commit(self.draw.torch_seed if self.draw else None)

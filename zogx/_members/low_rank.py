@@ -1,19 +1,20 @@
-"""Low-rank members under vmap: one shared product, plus a thin correction for each member."""
+"""The weights of call(): low-rank matrices under vmap, and parameters that it cannot reach."""
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 
 from zogx._base import torch_private
 from zogx._base.torch_private import functorch, pytree
-from zogx._members import operators, stand_ins
+from zogx._members import factors, operators, stand_ins
+from zogx._members.interception import Interceptor
 from zogx._members.stand_ins import Args, Keywords, Reader, Weight
-from zogx._members.watch import Watch
 
 
 class Matrix(Weight):
@@ -48,16 +49,31 @@ class Matrix(Weight):
         self.reader.kept_bytes += self.base.nbytes
 
     def linear(self, x: Tensor, bias: Tensor | Weight | None) -> Tensor | None:
-        if self._whole() is not None or isinstance(bias, Weight):
+        if isinstance(bias, Weight) or (own := self._unwrapped(x)) is None:
             return None
-        out = _corrected(F.linear(x, self.base), F.linear(x, self._right), self._left)
+        vectors = own.reshape(len(own), math.prod(x.shape[:-1]), x.shape[-1])
+        out = factors.linear(vectors, self.base, *self._factors(), None)
+        out = self._wrapped(out, x.shape[:-1])
         return out if bias is None else out.add_(bias)
 
     def lookup(self, indices: Tensor) -> Tensor | None:
-        if self._whole() is not None:
+        if (own := self._unwrapped(indices)) is None:
             return None
-        shares = F.embedding(indices, self._left.t())
-        return _corrected(F.embedding(indices, self.base), shares, self._right)
+        out = factors.lookup(own.reshape(len(own), indices.numel()), self.base, *self._factors())
+        return self._wrapped(out, indices.shape)
+
+    def _factors(self) -> tuple[Tensor, Tensor]:
+        return _members_first(self._left), _members_first(self._right)
+
+    def _unwrapped(self, x: Tensor) -> Tensor | None:
+        """The members' inputs along axis 0, or None if the factors cannot serve for them."""
+        is_innermost = functorch.maybe_get_level(self._left) == functorch.current_level()
+        is_usable = is_innermost and x.layout == torch.strided and self._whole() is None
+        return _members_first(x) if is_usable else None
+
+    def _wrapped(self, out: Tensor, shape: torch.Size) -> Tensor:
+        out = out.view(len(out), *shape, out.shape[2])
+        return torch_private.add_batch_axis(out, 0, functorch.current_level())
 
     def transposed(self) -> Matrix:
         twin = self._transpose_of
@@ -65,7 +81,7 @@ class Matrix(Weight):
 
 
 class Unreachable(Weight):
-    """A parameter itself. Under vmap, only the model's own attributes hold the members."""
+    """A parameter that was not read as an attribute of the model, and so holds no member."""
 
     def value(self) -> NoReturn:
         raise RuntimeError(
@@ -75,9 +91,9 @@ class Unreachable(Weight):
 
 
 class VmappedReader(Reader):
-    def __init__(self, watch: Watch, on_build: Callable[[int], None]) -> None:
+    def __init__(self, interceptor: Interceptor, on_build: Callable[[int], None]) -> None:
         """`on_build` is told the bytes that each member is about to take."""
-        self._watch, self._thread = watch, threading.get_ident()
+        self._interceptor, self._thread = interceptor, threading.get_ident()
         self.on_build, self.kept_bytes = on_build, 0
         self.built: dict[Matrix, Tensor] = {}  # for the function that is running
 
@@ -85,7 +101,7 @@ class VmappedReader(Reader):
         return Unreachable(self, tensor)
 
     def function(self, func: Any, args: Args, kwargs: Keywords) -> Any:
-        return self._watch.answer(self, self._read, func, args, kwargs)
+        return self._interceptor.answer(self, self._read, func, args, kwargs)
 
     def _read(self, func: Any, args: Args, kwargs: Keywords) -> Any:
         first = stand_ins.first_of(Weight, (*args, *kwargs.values()))
@@ -134,19 +150,7 @@ def _may_change(whole: Tensor, result: Any) -> bool:
     return whole.is_inference() or torch_private.version(whole) > 0
 
 
-def _corrected(total: Tensor, shares: Tensor, factor: Tensor) -> Tensor:
-    """total + shares @ factor, in place where each member has a total of its own."""
-    level = functorch.maybe_get_level(factor)
-    if len(factor) > 1 or not (
-        level == functorch.maybe_get_level(total) == functorch.current_level()
-    ):
-        return total + shares @ factor
-    # At rank 1 it is one pass, for which vmap has no rule.
-    out, own, row = (_members_first(tensor, level) for tensor in (total, shares, factor))
-    out.addcmul_(own, row.view(len(row), *[1] * (out.ndim - 2), -1))
-    return total
-
-
-def _members_first(tensor: Tensor, level: int) -> Tensor:
-    plain, axis = torch_private.unwrap_batched(tensor, level)
-    return plain.movedim(axis, 0) if axis else plain
+def _members_first(tensor: Tensor) -> Tensor:
+    """Outside of the innermost vmap, with an axis 0 of the members, or of one if they share it."""
+    plain, axis = torch_private.unwrap_batched(tensor, functorch.current_level())
+    return plain.unsqueeze(0) if axis is None else plain.movedim(axis, 0)

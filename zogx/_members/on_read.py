@@ -14,9 +14,9 @@ from zogx._base import torch_private
 from zogx._members import operators, stand_ins, tiles
 from zogx._members.addresses import Source
 from zogx._members.evaluator import Draw, Evaluator
+from zogx._members.interception import DIRECT_READS, Interceptor, read_directly
 from zogx._members.stand_ins import Args, Keywords, Reader, StandIn, Weight
-from zogx._members.watch import DIRECT_READS, Watch, eager
-from zogx._members.weights import MemberWeights
+from zogx._members.weights import MemberWeights, bundles_of
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -26,14 +26,23 @@ class _MemberWeight(Weight):
 
     def __init__(self, reader: _MemberReader, base: Tensor, source: Source | None = None) -> None:
         """`source` is given if this is the whole of a parameter."""
-        self.reader, self.base, self._source = reader, base, source
+        self.reader, self.base, self.source = reader, base, source
         self.is_large = tiles.is_large(base)
 
     def value(self) -> Tensor:
         weights = self.reader.weights
         if weights is None:  # a view has outlived its member
             return self.base
-        return weights.whole(self._source) if self._source else weights.value(self.base)
+        return weights.whole(self.source) if self.source else weights.value(self.base)
+
+    def address(self) -> int:
+        weights, base = self.reader.weights, self.base
+        if weights is None:
+            return base.data_ptr()
+        key = base.data_ptr(), base.dtype, base.shape, base.stride()
+        if key not in weights.pinned:
+            weights.pinned[key] = self.value()
+        return weights.pinned[key].data_ptr()
 
     def linear(self, x: Tensor, bias: Tensor | Weight | None) -> Tensor | None:
         if not (self.is_large and self.reader.weights):
@@ -55,8 +64,8 @@ class _MemberWeight(Weight):
 
 
 class _MemberReader(Reader):
-    def __init__(self, watch: Watch) -> None:
-        self.watch = watch
+    def __init__(self, interceptor: Interceptor) -> None:
+        self.interceptor = interceptor
         self.weights: MemberWeights | None = None
 
     def alias(self, tensor: Tensor) -> Weight:
@@ -64,12 +73,13 @@ class _MemberReader(Reader):
 
     def function(self, func: Any, args: Args, kwargs: Keywords) -> Any:
         # With gradients, autograd has to see the stand-ins, so that it keeps no member's values.
-        if operators.only_reads(func, kwargs) and not torch.is_grad_enabled():
-            if func is not F.embedding and not self.watch.has_net and (values := self._small(args)):
+        only_reads = func in operators.ONLY_READ and not (kwargs and operators.writes(kwargs))
+        if only_reads and not torch.is_grad_enabled():
+            if func is not F.embedding and (values := self._small(args)):
                 return func(*values, **kwargs)
-            return self.watch.answer(self, _read, func, args, kwargs)
+            return self.interceptor.answer(self, _read, func, args, kwargs)
         if func in DIRECT_READS:
-            return self.watch.answer(self, stand_ins.on_values, func, args, kwargs)
+            return self.interceptor.answer(self, read_directly, func, args, kwargs)
         if func == _SET_DATA and isinstance(args[0], StandIn) and self.weights:
             if args[1] is args[0]:  # as in a model.to() that changes nothing
                 return None
@@ -81,14 +91,16 @@ class _MemberReader(Reader):
 
         That is so for most reads, and the general way takes twice as long.
         """
-        values = None
+        weights, values = self.weights, None
+        if weights is None or self.interceptor.checks_every_operator:
+            return None
         for i, x in enumerate(args):
-            if isinstance(x, StandIn):
-                weight: Any = x.zogx_weight
-                if weight.reader is not self or weight.is_large:
+            if issubclass(type(x), StandIn):
+                weight = x.zogx_weight
+                if weight.reader is not self or weight.is_large or not weight.source:
                     return None
                 values = values or list(args)
-                values[i] = weight.value()
+                values[i] = weights.whole(weight.source)
         return values
 
     def operator(self, func: Any, args: Args, kwargs: Keywords) -> Any:
@@ -105,7 +117,7 @@ class _MemberReader(Reader):
         return _read(func, args, kwargs)
 
     def _is_alias(self, x: Any) -> bool:
-        return type(x) is Tensor and bool(self.watch.addresses.find(x))
+        return type(x) is Tensor and bool(self.interceptor.addresses.find(x))
 
     def _stand_in(self, view: Tensor) -> Tensor:
         return self.alias(view).stand_in()
@@ -127,17 +139,22 @@ class OnReadEvaluator(Evaluator):
     _reader: _MemberReader | None = None
 
     def prepare(self, draw: Draw) -> None:
-        watch = Watch(draw.params, draw.groups)
-        reader = self._reader = _MemberReader(watch)
-        watch.assign([_MemberWeight(reader, source.base, source) for source in watch.sources])
+        interceptor = Interceptor(draw.params, draw.groups)
+        reader = self._reader = _MemberReader(interceptor)
+        self._bundles = bundles_of(draw.directions, interceptor.groups)
+        interceptor.assign(
+            [_MemberWeight(reader, source.base, source) for source in interceptor.sources]
+        )
 
     @contextlib.contextmanager
     def _member(self, draw: Draw, member: int) -> Iterator[None]:
         reader = self._reader
         assert reader is not None
-        weights = reader.weights = MemberWeights(draw.directions, reader.watch, member)
+        weights = reader.weights = MemberWeights(
+            draw.directions, reader.interceptor, self._bundles, member
+        )
         try:
-            with eager, reader.watch.watching(reader, reader.alias):
+            with reader.interceptor.eagerly(reader, reader.alias, self.warn_once):
                 yield
         finally:
             reader.weights = None
@@ -149,5 +166,5 @@ class OnReadEvaluator(Evaluator):
 
     def restore(self) -> None:
         if self._reader:
-            self._reader.watch.close()
-        self._reader = None
+            self._reader.interceptor.close()
+        self._reader, self._bundles = None, {}

@@ -16,8 +16,8 @@ aten = torch.ops.aten
 Operand = Tensor | Weight
 
 
-class Rule(NamedTuple):
-    """Either way returns None where it does not apply."""
+class Handlers(NamedTuple):
+    """The ways to compute one torch function on weights. Each returns None if it cannot."""
 
     thin: Callable[..., Any] | None = None  # through a weight's products, without its whole value
     by_rows: Callable[..., Any] | None = None  # for a batch whose rows belong to many members
@@ -25,17 +25,17 @@ class Rule(NamedTuple):
 
 
 def thin(func: Any, args: Args, kwargs: Keywords) -> Any:
-    rule = RULES.get(func)
+    """Computes a function without building its weights, or returns None."""
+    rule = HANDLERS.get(func)
     if rule is None or rule.thin is None or "out" in kwargs:
         return None
     result = rule.thin(func, *args, **kwargs)
     return result.stand_in() if isinstance(result, Weight) else result
 
 
-def only_reads(func: Any, kwargs: Keywords) -> bool:
-    rule = RULES.get(func)
-    writes = kwargs and ("out" in kwargs or kwargs.get("max_norm") is not None)
-    return rule is not None and rule.only_reads and not writes
+def writes(kwargs: Keywords) -> bool:
+    """Whether these keywords make a function of `ONLY_READ` write to an argument after all."""
+    return "out" in kwargs or kwargs.get("max_norm") is not None
 
 
 def _is_matrix(value: Any) -> bool:
@@ -92,7 +92,7 @@ def _transpose(_: Any, input: Any, dim0: int = 0, dim1: int = 1) -> Weight | Non
 
 
 def _cast(func: Any, *args: Any, **kwargs: Any) -> Operand | None:
-    """Casts often do nothing. A weight that only lends its dtype is not read."""
+    """A cast such as `to`, where it changes nothing, only takes a weight's dtype, or is thin."""
     if not isinstance(weight := args[0], Weight):
         return on_bases(func, args, kwargs)
     probe = weight.base.new_empty(0)
@@ -115,11 +115,11 @@ def _functions(names: str, *owners: Any) -> Iterator[Any]:
         yield from (getattr(owner, name) for owner in owners if hasattr(owner, name))
 
 
-def _rules(rule: Rule, names: str, *owners: Any) -> dict[Any, Rule]:
+def _for(rule: Handlers, names: str, *owners: Any) -> dict[Any, Handlers]:
     return dict.fromkeys(_functions(names, *(owners or (torch, Tensor))), rule)
 
 
-def _getters(rule: Rule, names: str) -> dict[Any, Rule]:
+def _getters(rule: Handlers, names: str) -> dict[Any, Handlers]:
     return {found.__get__: rule for found in _functions(names, Tensor)}
 
 
@@ -130,41 +130,44 @@ _ELEMENTWISE = """
     reciprocal sin cos tanh sigmoid relu
     __rsub__ __rdiv__ __rtruediv__ __pow__ __rpow__ __neg__ __abs__ __lt__ __le__ __gt__ __ge__
 """
-_VIEW = Rule(by_rows=by_rows.derived, only_reads=False)
+_VIEW = Handlers(by_rows=by_rows.derived, only_reads=False)
 
-RULES: dict[Any, Rule] = {
-    F.linear: Rule(_linear, by_rows.linear),
-    F.embedding: Rule(_embedding),
-    **_rules(Rule(_addmm, by_rows.addmm), "addmm"),
-    **_rules(Rule(_matmul, by_rows.matmul), "matmul __matmul__ mm mv"),
-    aten.addmm.default: Rule(_addmm),
-    aten.mm.default: Rule(_matmul),
-    aten.mv.default: Rule(_matmul),
-    aten.embedding.default: Rule(_lookup),
-    **_rules(_VIEW._replace(thin=_transpose), "t transpose"),
+HANDLERS: dict[Any, Handlers] = {
+    F.linear: Handlers(_linear, by_rows.linear),
+    F.embedding: Handlers(_embedding),
+    **_for(Handlers(_addmm, by_rows.addmm), "addmm"),
+    **_for(Handlers(_matmul, by_rows.matmul), "matmul __matmul__ mm mv"),
+    aten.addmm.default: Handlers(_addmm),
+    aten.mm.default: Handlers(_matmul),
+    aten.mv.default: Handlers(_matmul),
+    aten.embedding.default: Handlers(_lookup),
+    **_for(_VIEW._replace(thin=_transpose), "t transpose"),
     **_getters(_VIEW._replace(thin=_transpose), "T mT"),
-    **_rules(_VIEW._replace(thin=_cast), "to type_as float double half bfloat16", Tensor),
-    **_rules(_VIEW._replace(thin=_contiguous), "contiguous", Tensor),
-    **_rules(_VIEW._replace(thin=lambda _, weight: weight), "detach"),
+    **_for(_VIEW._replace(thin=_cast), "to type_as float double half bfloat16", Tensor),
+    **_for(_VIEW._replace(thin=_contiguous), "contiguous", Tensor),
+    **_for(_VIEW._replace(thin=lambda _, weight: weight), "detach"),
     **_getters(_VIEW._replace(thin=lambda _, weight: weight), "data"),
-    **_rules(_VIEW._replace(thin=_shaped_like), "view_as reshape_as"),
-    **_rules(_VIEW, "view reshape flatten unflatten squeeze unsqueeze permute narrow"),
-    **_rules(_VIEW, "chunk split unbind __getitem__"),
-    **_rules(Rule(by_rows=by_rows.expand, only_reads=False), "expand broadcast_to"),
-    **_rules(Rule(_shaped_like, by_rows.expand_as, only_reads=False), "expand_as"),
-    Tensor.repeat: Rule(by_rows=by_rows.repeat),
-    **_rules(Rule(by_rows=by_rows.elementwise), _ELEMENTWISE),
-    **_rules(Rule(by_rows=by_rows.elementwise), "softplus", F),
-    **_rules(Rule(by_rows=by_rows.elementwise, only_reads=False), "broadcast_tensors"),
-    **_rules(Rule(by_rows=by_rows.in_place, only_reads=False), "add_ sub_ mul_ div_", Tensor),
-    **_rules(Rule(by_rows=by_rows.layer_norm), "layer_norm", torch, F),
-    **_rules(Rule(by_rows=by_rows.rms_norm), "rms_norm", torch, F),
-    **_rules(Rule(by_rows=by_rows.channel_norm), "group_norm batch_norm instance_norm", F),
-    **_rules(Rule(by_rows=by_rows.prelu), "prelu"),
-    **_rules(Rule(by_rows=by_rows.convolution), "conv1d conv2d conv3d", torch),
-    **_rules(Rule(by_rows=by_rows.convolution), "conv_transpose1d conv_transpose2d", torch),
-    **_rules(Rule(by_rows=by_rows.convolution), "conv_transpose3d", torch),
-    **_rules(Rule(by_rows=sequences.cell), "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", torch),
-    **_rules(Rule(by_rows=sequences.recurrent), "lstm gru rnn_tanh rnn_relu", torch),
-    F.multi_head_attention_forward: Rule(by_rows=sequences.attention),
+    **_for(_VIEW._replace(thin=_shaped_like), "view_as reshape_as"),
+    **_for(_VIEW, "view reshape flatten unflatten squeeze unsqueeze permute narrow"),
+    **_for(_VIEW, "chunk split unbind __getitem__"),
+    **_for(Handlers(by_rows=by_rows.expand, only_reads=False), "expand broadcast_to"),
+    **_for(Handlers(_shaped_like, by_rows.expand_as, only_reads=False), "expand_as"),
+    Tensor.repeat: Handlers(by_rows=by_rows.repeat),
+    **_for(Handlers(by_rows=by_rows.elementwise), _ELEMENTWISE),
+    **_for(Handlers(by_rows=by_rows.elementwise), "softplus", F),
+    **_for(Handlers(by_rows=by_rows.elementwise, only_reads=False), "broadcast_tensors"),
+    **_for(Handlers(by_rows=by_rows.in_place, only_reads=False), "add_ sub_ mul_ div_", Tensor),
+    **_for(Handlers(by_rows=by_rows.layer_norm), "layer_norm", torch, F),
+    **_for(Handlers(by_rows=by_rows.rms_norm), "rms_norm", torch, F),
+    **_for(Handlers(by_rows=by_rows.channel_norm), "group_norm batch_norm instance_norm", F),
+    **_for(Handlers(by_rows=by_rows.prelu), "prelu"),
+    **_for(Handlers(by_rows=by_rows.convolution), "conv1d conv2d conv3d", torch),
+    **_for(Handlers(by_rows=by_rows.convolution), "conv_transpose1d conv_transpose2d", torch),
+    **_for(Handlers(by_rows=by_rows.convolution), "conv_transpose3d", torch),
+    **_for(
+        Handlers(by_rows=sequences.cell), "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", torch
+    ),
+    **_for(Handlers(by_rows=sequences.recurrent), "lstm gru rnn_tanh rnn_relu", torch),
+    F.multi_head_attention_forward: Handlers(by_rows=sequences.attention),
 }
+ONLY_READ = {func for func, handlers in HANDLERS.items() if handlers.only_reads}

@@ -18,7 +18,7 @@ from zogx._search.options import Options
 
 
 class Population:
-    """What ``ask`` returns: a recipe for the members, which holds none of them.
+    """The members of one step, which ``ask`` returns. It computes each from a seed when needed.
 
     ``len(population)`` is their number. It is valid until its ``tell``.
 
@@ -55,8 +55,8 @@ class Population:
     def member(self, i: int) -> interrupts.Block:
         """A block in which the model computes with member ``i``'s weights.
 
-        The weights come back to the bit, whatever happens inside. Torch's generators are seeded
-        alike for all members of a step, and are restored too.
+        The weights and buffers come back to the bit, whatever happens inside. Torch's generators
+        are seeded alike for all members of a step, and are restored too.
 
         Example:
             >>> x = torch.nn.Parameter(torch.zeros(1))
@@ -86,8 +86,8 @@ class Population:
         all work. The weights are never written. Torch's generators are seeded from the step, and
         are restored afterwards.
 
-        Each trained layer has to get the rows on axis 0. Check a new model once with
-        :meth:`verify`.
+        Each trained layer has to get the rows on axis 0. The first time that a model is called, it
+        runs three more times to check that, and a RuntimeError says if it mixes up the members.
 
         Example:
             >>> layer = torch.nn.Linear(3, 2)
@@ -96,16 +96,18 @@ class Population:
             ...     layer(torch.ones(8 * 5, 3)).shape
             torch.Size([40, 2])
         """
-        return interrupts.Block(self._members(start, stop, rows))
+        return interrupts.Block(self._members(start, stop, rows, self._evaluator.verified))
 
     @contextlib.contextmanager
-    def _members(self, start: int, stop: int | None, rows: int) -> Iterator[None]:
+    def _members(
+        self, start: int, stop: int | None, rows: int, verified: set[int]
+    ) -> Iterator[None]:
         self._refuse_shards("members()")
         with self._occupying("members()"):
             if not (members := self._range(start, stop)):
                 raise ValueError(f"start and stop are both {start}; members() needs a member")
             rows = checks.integer("rows", rows, 1)
-            with batched.in_one_batch(self._draw, members, rows, self._evaluator.scratch):
+            with batched.in_one_batch(self._draw, members, rows, self._evaluator, verified):
                 yield
 
     @contextlib.contextmanager
@@ -123,7 +125,8 @@ class Population:
         """Raises a RuntimeError unless the model suits :meth:`members`.
 
         It compares the first and the last member with :meth:`member`, in ``eval()`` mode, and names
-        the first module that differs. Nothing changes.
+        the first module that differs. It then makes the check of a model's first batch. Nothing
+        changes.
 
         Args:
             args, kwargs: The model's inputs, best with rows that differ. If the rows are a multiple
@@ -135,12 +138,13 @@ class Population:
             >>> population.verify(layer, torch.randn(8, 3))
         """
 
-        def members(start: int, stop: int, rows: int) -> interrupts.Block:
-            return self.members(start, stop, rows=rows)
+        def members(start: int, stop: int, rows: int, verified: set[int]) -> interrupts.Block:
+            return interrupts.Block(self._members(start, stop, rows, verified))
 
         self._refuse_shards("verify()")
         self._evaluator.check("verify()", self._draw)
-        interrupts.sheltered(verify.verify, model, args, kwargs, self._draw, self.member, members)
+        arguments = model, args, kwargs, self._draw, self._evaluator, self.member, members
+        interrupts.sheltered(verify.verify, *arguments)
 
     def stack(self, start: int = 0, stop: int | None = None) -> list[Tensor]:
         """Returns the members from ``start`` to ``stop``: for each parameter, along a new axis 0.
@@ -186,7 +190,8 @@ class Population:
                 0 for each member from ``start`` to ``stop``.
             shared: All members get the same inputs, which have no such axis.
             chunk_size: So many members at a time. By default, as many as keep their noise and
-                their widest layer's output under about 64 MB on the CPU, or 1 GB on a GPU.
+                their widest layer's output under about 64 MB on the CPU, or 1 GB on a GPU. On the
+                CPU a CNN takes fewer, which stay in the cache.
 
         Example:
             >>> layer = torch.nn.Linear(3, 2)
@@ -203,8 +208,7 @@ class Population:
                 members = self._range(start, stop)
                 size = checks.optional_count("chunk_size", chunk_size)
                 inputs = vmapped.Inputs(args, kwargs, len(members), checks.flag("shared", shared))
-                scratch = self._evaluator.scratch
-                return vmapped.call(model, inputs, self._draw, members, size, scratch)
+                return vmapped.call(model, inputs, self._draw, members, size, self._evaluator)
 
         return interrupts.sheltered(run)
 

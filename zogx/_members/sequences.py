@@ -39,7 +39,7 @@ CELLS = {getattr(torch, f"{name}_cell"): step for name, step in _STEPS.items()}
 def cell(
     rows: Any, func: Any, x: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
 ) -> Any:
-    """`rows` is anything with a `linear`, torch.nn.functional included."""
+    """One step of a recurrent cell. `rows` is anything with a `linear`, such as F."""
     if first_of(Weight, (x, hx)):
         return None
     state = [hx] if isinstance(hx, Tensor) else list(hx)
@@ -81,7 +81,7 @@ def recurrent(rows: Rows, func: Any, x: Any, hx: Any, params: Any, *options: Any
 
 
 def attention(rows: Rows, func: Any, *args: Any, **options: Any) -> Any:
-    """It projects by rows, and leaves the rest to torch, whose own projections are identities."""
+    """Multi-head attention: projects by rows, and calls torch with identity projections."""
     inputs, (width, heads, packed, biases, *appended, zeros, dropout, out_w, out_b) = (
         args[:3],
         args[3:],

@@ -48,7 +48,7 @@ Hook = Callable[[], None]
 def _hooked(
     unit: Any, before: Hook, gathered: Hook = _nothing, after: Hook = _nothing
 ) -> Iterator[None]:
-    """Around each pass through the unit."""
+    """Calls hooks before the unit's gather, after it, and after its forward pass."""
     with (
         unit.register_forward_pre_hook(lambda *_: before(), prepend=True),
         unit.register_forward_pre_hook(lambda *_: gathered()),
@@ -59,7 +59,10 @@ def _hooked(
 
 
 class Units:
-    """Those of FSDP2 that hold these parameters. No parameter knows its own, so it looks at all."""
+    """The modules that `fully_shard` has wrapped and that hold some of these parameters.
+
+    A parameter does not know its module, so all live objects are searched.
+    """
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         own, is_sharded = set(params), shards.any_in(params)
@@ -92,7 +95,7 @@ class Units:
         return iter(self._all)
 
     def dtypes(self) -> dict[Tensor, torch.dtype]:
-        """What mixed precision casts the parameters to. An inner unit's word comes last."""
+        """The dtype of each parameter in a pass. If nested units differ, the innermost wins."""
         return {
             param: torch_private.fsdp_dtype(unit) or param.dtype
             for root in self._roots
@@ -137,7 +140,7 @@ def _is_freed(param: Tensor) -> bool:
 
 
 class _Sharded(Evaluator):
-    """`before_forward` lets the processes meet, so that none gathers after another has failed."""
+    """Base class for FSDP2. `before_forward` is a barrier, so no rank gathers after one fails."""
 
     def __init__(self, before_forward: Callable[[int], None]) -> None:
         super().__init__()
@@ -182,7 +185,7 @@ class InGathersEvaluator(_Sharded):
             stack.callback(self._unsharded.restore)
             if any(group.params for group in groups):
                 self._unsharded.prepare(plain)
-                stack.enter_context(self._unsharded.showing(plain, member))
+                self._unsharded.write(plain, member)
             for unit, places in self._places.items():
                 perturb = functools.partial(gathers.perturb, places)
                 stack.enter_context(_hooked(unit, gathers.forget, perturb, gathers.forget))
@@ -229,14 +232,14 @@ def _places(units: Iterable[nn.Module], draw: Draw) -> dict[nn.Module, list[Plac
 
 
 class _Gathers:
-    """One member's hooks. A gather may serve several passes, and is perturbed only once."""
+    """Perturbs gathered weights for one member: once, even if they serve several passes."""
 
     def __init__(self, draw: Draw, member: int) -> None:
         self._draw, self._member, self.count = draw, member, 0
         self._perturbed: dict[int, tuple[nn.Module, str]] = {}
 
     def forget(self) -> None:
-        """Those that FSDP2 has dropped."""
+        """Stops tracking the gathered weights that FSDP2 has freed."""
         for leaf, (module, name) in list(self._perturbed.items()):
             if getattr(module, name) is self._draw.params[leaf]:
                 del self._perturbed[leaf]

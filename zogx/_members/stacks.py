@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from zogx._base.torch_private import pytree
 from zogx._members.scratch import Lease
 from zogx._search.directions import Directions, Group
 from zogx._search.low_rank import LowRankDirections
@@ -28,10 +30,27 @@ def member_bytes(directions: Directions, param: Tensor) -> int:
     return 4 * directions.low_rank * sum(param.shape) if thin else param.nbytes
 
 
+def in_chunks(compute: Callable[[slice], Any], count: int, size: int) -> Any:
+    """Calls `compute` for `size` members at a time, and joins its output pytrees along axis 0."""
+    if size >= count:
+        return compute(slice(0, count))
+    outputs: list[Tensor] = []
+    for start in range(0, count, size):
+        part = slice(start, min(start + size, count))
+        tensors, spec = pytree.tree_flatten(compute(part))
+        outputs = outputs or [t.new_empty((count, *t.shape[1:])) for t in tensors]
+        for output, tensor in zip(outputs, tensors):
+            output[part] = tensor
+    return spec.unflatten(outputs)
+
+
 def values(
-    directions: Directions, groups: Sequence[Group], members: range, lease: Lease
+    directions: Directions, groups: Sequence[Group], members: Sequence[int], lease: Lease
 ) -> dict[int, Tensor]:
-    """By leaf."""
+    """The members' values of each parameter, by leaf."""
+    if not isinstance(members, range):
+        drawn = values(directions, groups, range(max(members) + 1), lease)
+        return {leaf: stack[list(members)] for leaf, stack in drawn.items()}
     stacked: dict[int, Tensor] = {}
     for group in groups:
         out = [lease.empty((len(members), *p.shape), p.dtype, p.device) for p in group.params]
@@ -42,9 +61,12 @@ def values(
 
 
 def factors(
-    directions: Directions, groups: Sequence[Group], members: range, lease: Lease
+    directions: Directions, groups: Sequence[Group], members: Sequence[int], lease: Lease
 ) -> dict[int, tuple[Tensor, Tensor]]:
-    """By leaf, as [member, low_rank, length]. A member's change is left.T @ right."""
+    """The members' left and right factors of each matrix, by leaf, as [member, rank, length]."""
+    if not isinstance(members, range):
+        drawn, at = factors(directions, groups, range(max(members) + 1), lease), list(members)
+        return {leaf: (left[at], right[at]) for leaf, (left, right) in drawn.items()}
     found = {}
     for group in groups:
         assert isinstance(directions, LowRankDirections)

@@ -20,7 +20,10 @@ Keywords = dict[str, Any]
 
 
 class Weight:
-    """Its products return None where they have no better way than to use `value`."""
+    """What a parameter, or a view of one, holds for the members that are being evaluated.
+
+    Each product returns None if it has no quicker way than to build the whole `value`.
+    """
 
     def __init__(self, reader: Reader, base: Tensor) -> None:
         self.reader = reader
@@ -28,6 +31,10 @@ class Weight:
 
     def value(self) -> Tensor:
         raise NotImplementedError
+
+    def address(self) -> int:
+        """What `data_ptr` returns, for a kernel that reads through a pointer."""
+        return self.value().data_ptr()
 
     def linear(self, x: Tensor, bias: Tensor | Weight | None) -> Tensor | None:
         """x @ matrix.T + bias, where the bias is a vector."""
@@ -46,7 +53,7 @@ class Weight:
         return None
 
     def stand_in(self) -> Tensor:
-        """By default it has no memory, so nothing can read it unperturbed."""
+        """A tensor for this weight. By default it has no memory, so it has no wrong values."""
         tensor = torch_private.make_wrapper(StandIn, self.base)
         tensor.zogx_weight = self
         return tensor
@@ -85,12 +92,14 @@ class StandIn(Tensor):
 
 
 class Reader:
+    """Computes the functions that are called on weights."""
+
     def function(self, func: Any, args: Args, kwargs: Keywords) -> Any:
-        """A torch function as Python called it, with stand-ins among its arguments."""
+        """Computes a torch function that Python called with stand-ins among its arguments."""
         raise NotImplementedError
 
     def operator(self, func: Any, args: Args, kwargs: Keywords) -> Any:
-        """An operator as C++ called it, with weights among its arguments."""
+        """Computes an operator that C++ called with weights among its arguments."""
         raise NotImplementedError
 
     def weights_in(self, args: Args, kwargs: Keywords) -> tuple[Args, Keywords]:
@@ -104,7 +113,7 @@ class Reader:
 def replaced(
     kind: type, replace: Callable[[Any], Any], args: Args, kwargs: Keywords
 ) -> tuple[Args, Keywords]:
-    """Also inside lists. Torch's pytrees would take longer than a small layer does."""
+    """Replaces each argument of this type, in lists too. Pytrees would cost more than a layer."""
     if kwargs:
         kwargs = dict(zip(kwargs, _replaced(kind, replace, kwargs.values())))
     return _replaced(kind, replace, args), kwargs
@@ -131,10 +140,10 @@ def first_of(kind: type, values: Iterable[Any]) -> Any:
 
 
 def _reader_of(args: Args, kwargs: Keywords | None) -> Reader:
-    found = first_of(StandIn, args)
-    return (
-        first_of(StandIn, (kwargs or {}).values()) if found is None else found
-    ).zogx_weight.reader
+    for x in args:  # the usual case, without a search in lists
+        if issubclass(type(x), StandIn):
+            return x.zogx_weight.reader
+    return first_of(StandIn, (args, list((kwargs or {}).values()))).zogx_weight.reader
 
 
 def on_values(func: Any, args: Args, kwargs: Keywords) -> Any:

@@ -28,13 +28,13 @@ def is_large(matrix: Tensor) -> bool:
 
 
 def _is_plain(x: Tensor) -> bool:
-    """Transforms such as vmap and jvp have no rules for `out=`."""
+    """Whether `out=` works on this tensor, which it does not under vmap or jvp."""
     is_dense = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
     return is_dense and not torch_private.is_transforming()
 
 
 def _tiles(weights: MemberWeights, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of a contiguous matrix's rows, each in the memory of the one before."""
+    """Yields the member's matrix in blocks of rows, which all share one buffer."""
     run = weights.run_of(matrix)
     assert run is not None
     rows, columns = matrix.shape
@@ -65,7 +65,7 @@ def linear(weights: MemberWeights, x: Tensor, matrix: Tensor, bias: Tensor | Non
 
 
 def _by_columns(weights: MemberWeights, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    """A tile gives whole columns of the result."""
+    """Multiplies tile by tile, where each tile gives whole columns of the result."""
     out = x.new_empty((len(x), len(matrix)))
     for part, tile in _tiles(weights, matrix):
         if bias is None:
@@ -76,7 +76,7 @@ def _by_columns(weights: MemberWeights, x: Tensor, matrix: Tensor, bias: Tensor 
 
 
 def _by_terms(weights: MemberWeights, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    """A tile gives a term of each sum, which half types would round."""
+    """Multiplies tile by tile, and adds in fp32 so that half types lose nothing."""
     wide = compute_dtype(x)
     out = x.new_zeros((len(x), matrix.shape[1]), dtype=wide)
     if bias is not None:

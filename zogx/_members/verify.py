@@ -1,8 +1,9 @@
-"""Checks a model under members() against member(), one module after another."""
+"""verify(): compares a model's outputs in members() and in member(), module by module."""
 
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 
 from zogx._base import checks, random_state
 from zogx._base.torch_private import pytree
-from zogx._members.evaluator import Draw
+from zogx._members import mixing
+from zogx._members.evaluator import Draw, Evaluator
 
 Block = AbstractContextManager[None]
 Call = tuple[str, int]  # a module's name, and how often it has been called before
@@ -25,7 +27,7 @@ class _Output(NamedTuple):
 
 
 class _Inputs:
-    """A tensor's rows are on the first of its axes that is as long as the first input's."""
+    """A model's inputs. Each has its rows on the first axis as long as the first input."""
 
     def __init__(self, args: Any, kwargs: dict[str, Any] | None) -> None:
         tree = args if isinstance(args, tuple) else (args,), dict(kwargs or {})
@@ -85,20 +87,9 @@ def _agree(batched: Tensor, alone: Tensor, place: int, count: int, eps: float) -
     return bool(difference <= eps * scale)  # so the errors may reach the root of eps
 
 
-def _eps(draw: Draw) -> float:
-    """Of the coarsest arithmetic that the model may use. Noise is never finer than fp32."""
-    dtypes = {torch.float32, *(p.dtype for p in draw.params if p.is_floating_point())}
-    for kind in {param.device.type for param in draw.params} & {"cpu", "cuda"}:
-        if torch.is_autocast_enabled(kind):
-            dtypes.add(torch.get_autocast_dtype(kind))
-        if kind == "cuda":  # TF32 is as coarse
-            dtypes.add(torch.float16)
-    return max(torch.finfo(dtype).eps for dtype in dtypes if dtype.itemsize > 1)
-
-
 class _Comparison:
     def __init__(self, model: nn.Module, draw: Draw) -> None:
-        self._model, self._draw, self._eps = model, draw, _eps(draw)
+        self._model, self._draw, self._eps = model, draw, mixing.coarsest_eps(draw)
         self._modules = dict(model.named_modules())
         self._trained = {param for group in draw.groups for param in group.params}
         if self._trained.isdisjoint(model.parameters()):
@@ -135,15 +126,11 @@ class _Comparison:
             _run(self._model, inputs, see, self._draw)
         if any(self._matters(*found) for found in differing):
             name, after_a_draw = differing[0]
-            raise RuntimeError(
-                f"this model does not suit members(): member {member} first differs from member()"
-                f" in the output of {self._describe(name)}. {_RANDOM if after_a_draw else ''}Each"
-                " trained layer needs the rows on axis 0 and in order, and no layer may mix them."
-                " Use population.member() for it."
-            )
+            found = f"member {member} first differs from member()"
+            raise mixing.unsuited(self._modules, name, found, _RANDOM if after_a_draw else "")
 
     def _has_moved_the_rows(self, name: str, batched: Tensor, alone: Tensor) -> bool:
-        """The shapes tell that even where sigma is too small for the values to."""
+        """Whether a trained layer's output has grown along another axis than the first."""
         module = self._modules[name]
         is_layer = not any(True for _ in module.children()) and not isinstance(module, nn.RNNBase)
         # An axis 0 that has not grown holds something else, such as positions.
@@ -153,12 +140,8 @@ class _Comparison:
         return is_layer and moved and not self._trained.isdisjoint(module.parameters())
 
     def _matters(self, name: str, after_a_draw: bool) -> bool:
-        """Frozen parts may shuffle the rows, and what is sampled from the outputs may differ."""
+        """Whether a module must agree. Frozen ones may shuffle rows, and samples may differ."""
         return not self._trained.isdisjoint(self._modules[name].parameters(not after_a_draw))
-
-    def _describe(self, name: str) -> str:
-        kind = type(self._modules[name]).__name__
-        return f"{name!r}, a {kind}" if name else f"the model itself, a {kind}"
 
 
 def verify(
@@ -166,36 +149,38 @@ def verify(
     args: Any,
     kwargs: dict[str, Any] | None,
     draw: Draw,
+    evaluator: Evaluator,
     member: Callable[[int], Block],
-    members: Callable[[int, int, int], Block],
+    members: Callable[[int, int, int, set[int]], Block],
 ) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but is {checks.describe(model)}")
     inputs, comparison, last = _Inputs(args, kwargs), _Comparison(model, draw), draw.members - 1
-    for name, module in model.named_modules():
-        if module.training and isinstance(module, _BATCH_NORMS):
-            raise RuntimeError(
-                f"this model does not suit members(): {name!r} is a {type(module).__name__} in"
-                " training mode, which would mix the members' rows. Call model.eval() first."
-            )
+    evaluator.buffers.add(model)
+    unchecked = set(map(id, draw.params))  # as if verified, so that the hooks see only one pass
     flags = {module: module.training for module in model.modules()}
     try:
         for module in flags:
             module.training = False  # dropout would differ by design
         if inputs.rows % draw.members == 0:
-            rows = inputs.rows // draw.members
-            comparison.record(members(0, draw.members, rows), inputs.each(lambda x, _: x))
+            count, rows = draw.members, inputs.rows // draw.members
+            batch = functools.partial(inputs.each, lambda x, _: x)
+            comparison.record(members(0, count, rows, unchecked), batch())
             for i in (0, last):
                 own = inputs.each(lambda x, axis, i=i: x.narrow(axis, i * rows, rows))  # type: ignore[misc]
-                comparison.compare(member(i), own, i, i, draw.members)
+                comparison.compare(member(i), own, i, i, count)
         else:
+            count, rows = 2, inputs.rows
+            batch = functools.partial(inputs.each, lambda x, axis: torch.cat([x, x], axis))
             for i, start in ((0, 0), (last, last - 1)):
-                twice = inputs.each(lambda x, axis: torch.cat([x, x], axis))
-                comparison.record(members(start, start + 2, inputs.rows), twice)
+                comparison.record(members(start, start + 2, rows, unchecked), batch())
                 comparison.compare(member(i), inputs.each(lambda x, _: x), i, i - start, 2)
+        # Rounding hides a small perturbation from the comparison, but not from this check.
+        verified: set[int] = set()
+        args, kwargs = batch()
+        with members(0, count, rows, verified):
+            model(*args, **kwargs)
+        evaluator.verified |= verified
     finally:
         for module, training in flags.items():
             module.training = training
-
-
-_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,12 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from zogx._base import checks, interrupts, trees, vmap
-from zogx._base.torch_private import pytree
 from zogx._members import stacks
-from zogx._members.evaluator import Draw
+from zogx._members.evaluator import Draw, Evaluator
+from zogx._members.interception import Interceptor
 from zogx._members.low_rank import Matrix, VmappedReader
-from zogx._members.scratch import Scratch
-from zogx._members.watch import Watch
 from zogx._search.directions import Directions
 
 _ADVICE = (
@@ -23,8 +22,13 @@ _ADVICE = (
     " population.member() suits every model."
 )
 
+# A convolution's outputs count so many times on the CPU, where it is fastest if they stay in cache.
+_CONVOLUTION_WEIGHT = 8
+
 
 class Inputs:
+    """A model's arguments, whose tensors are shared or have an entry for each member."""
+
     def __init__(self, args: Any, kwargs: dict[str, Any] | None, count: int, shared: bool) -> None:
         self._kwargs = kwargs is not None
         self._leaves, self._rebuild = trees.flatten((args, kwargs) if self._kwargs else args)
@@ -37,17 +41,21 @@ class Inputs:
                     " each its own entry on axis 0, or pass shared=True"
                 )
 
-    def vectors(self) -> int:
-        """About how many vectors, or indices, one member's layers will work on."""
-        counts = [1]
+    def widest_output(self, params: list[Tensor]) -> int:
+        """A guess at the number of elements in one member's largest layer output."""
+        width = max(max(param.shape, default=1) for param in params)
+        channels = max((len(param) for param in params if param.ndim > 2), default=0)
+        counts = [width]
         for i, leaf in enumerate(self._leaves):
             if isinstance(leaf, Tensor) and not leaf.is_nested:
                 shape = leaf.shape[i in self._own :]
-                counts.append((shape[:-1] if leaf.is_floating_point() else shape).numel())
+                counts.append(width * (shape[:-1] if leaf.is_floating_point() else shape).numel())
+                if leaf.is_cpu and leaf.is_floating_point():
+                    counts.append(_CONVOLUTION_WEIGHT * channels * shape.numel())
         return max(counts)
 
-    def part(self, start: int, stop: int) -> list[Tensor]:
-        return [tensor[start:stop] for tensor in self._own.values()]
+    def part(self, members: slice) -> list[Tensor]:
+        return [tensor[members] for tensor in self._own.values()]
 
     def with_own(self, tensors: Sequence[Tensor]) -> tuple[Any, dict[str, Any]]:
         own = dict(zip(self._own, tensors))
@@ -56,51 +64,35 @@ class Inputs:
 
 
 class _ChunkTooLargeError(BaseException):
-    """Passes through a model that catches its own errors."""
+    """Asks for smaller chunks. It is no Exception, so that the model does not catch it."""
 
 
 class _Chunks:
     """How many members go at once: the user's number, or as many as fit the budget."""
 
     def __init__(
-        self, given: int | None, directions: Directions, params: list[Tensor], vectors: int
+        self, given: int | None, directions: Directions, params: list[Tensor], inputs: Inputs
     ) -> None:
         self._given, self._budget = given, stacks.CHUNK_BYTES[params[0].device.type]
         self._member_bytes = sum(stacks.member_bytes(directions, param) for param in params)
-        # A guess at the widest layer's output, which grows with the members as the noise does.
-        self._member_bytes += 4 * vectors * max(max(p.shape, default=1) for p in params)
-        self._built = self._running = 0
-        self._size = given or self._fitting()
+        self._member_bytes += 4 * inputs.widest_output(params)
+        self._built = self._size = 0
 
     def _fitting(self) -> int:
         size = self._member_bytes + self._built
         return max(self._budget // max(2 * size, 1) * 2, 1)  # whole pairs
 
     def on_build(self, size: int) -> None:
-        """A low-rank matrix is needed whole after all, at `size` bytes for each member."""
+        """Starts over with smaller chunks if a low-rank matrix takes `size` bytes a member."""
         self._built = max(self._built, size)
-        if not self._given and self._fitting() < self._running:
-            self._size = self._fitting()
+        if not self._given and self._fitting() < self._size:
             raise _ChunkTooLargeError
 
-    def joined(self, evaluate: Callable[[int, int], Any], count: int) -> Any:
-        outputs: list[Tensor] = []
-        start = 0
-        while start < count:
-            interrupts.exposed()
-            self._running = min(self._size, count - start)
-            try:
-                result = evaluate(start, start + self._running)
-            except _ChunkTooLargeError:
-                continue
-            if self._running == count:
-                return result
-            tensors, spec = pytree.tree_flatten(result)
-            outputs = outputs or [t.new_empty((count, *t.shape[1:])) for t in tensors]
-            for output, tensor in zip(outputs, tensors):
-                output[start : start + self._running] = tensor
-            start += self._running
-        return spec.unflatten(outputs)
+    def joined(self, evaluate: Callable[[slice], Any], count: int) -> Any:
+        while True:
+            self._size = min(self._given or self._fitting(), count)
+            with contextlib.suppress(_ChunkTooLargeError):
+                return stacks.in_chunks(evaluate, count, self._size)
 
 
 def call(
@@ -109,7 +101,7 @@ def call(
     draw: Draw,
     members: range,
     chunk_size: int | None,
-    scratch: Scratch,
+    evaluator: Evaluator,
 ) -> Any:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but is {checks.describe(model)}")
@@ -123,35 +115,37 @@ def call(
         )
     if not members:
         raise ValueError(f"start and stop are both {members.start}; call() needs a member")
-    watch, directions = Watch(draw.params, draw.groups), draw.directions
-    bases = {source.leaf: source.base for source in watch.sources if source.leaf in names}
-    groups = stacks.select(watch.groups, set(bases.values()).__contains__)
+    evaluator.buffers.add(model)
+    interceptor, directions = Interceptor(draw.params, draw.groups), draw.directions
+    bases = {source.leaf: source.base for source in interceptor.sources if source.leaf in names}
+    groups = stacks.select(interceptor.groups, set(bases.values()).__contains__)
     full = stacks.select(groups, lambda param: not directions.has_factors(param))
     thin = stacks.select(groups, directions.has_factors)
-    chunks = _Chunks(chunk_size, directions, list(bases.values()), inputs.vectors())
-    reader = VmappedReader(watch, chunks.on_build)
+    chunks = _Chunks(chunk_size, directions, list(bases.values()), inputs)
+    reader = VmappedReader(interceptor, chunks.on_build)
 
     def run(rows: dict[int, Tensor], factors: dict[int, Any], own: list[Tensor]) -> Any:
         weights = {names[leaf]: row for leaf, row in rows.items()}
         for leaf, pair in factors.items():
             weights[names[leaf]] = Matrix(reader, bases[leaf], *pair).stand_in()
         reader.kept_bytes = 0
-        with watch.watching(reader, reader.alias):
+        with interceptor.intercepting(reader, reader.alias):
             return torch.func.functional_call(model, weights, *inputs.with_own(own))
 
-    def evaluate(start: int, stop: int) -> Any:
+    def evaluate(part: slice) -> Any:
+        interrupts.exposed()
         # Seeded anew for each chunk, so that all members share their dropout masks.
-        with scratch.lease() as lease, draw.seeded():
-            rows = stacks.values(directions, full, members[start:stop], lease)
-            factors = stacks.factors(directions, thin, members[start:stop], lease)
-            return vmap.over_members(run, rows, factors, inputs.part(start, stop))
+        with evaluator.scratch.lease() as lease, evaluator.restoring_buffers(draw), draw.seeded():
+            rows = stacks.values(directions, full, members[part], lease)
+            factors = stacks.factors(directions, thin, members[part], lease)
+            return vmap.over_members(run, rows, factors, inputs.part(part))
 
     try:
-        watch.assign([reader.alias(source.base) for source in watch.sources])
+        interceptor.assign([reader.alias(source.base) for source in interceptor.sources])
         return chunks.joined(evaluate, len(members))
     except (RuntimeError, ValueError, AssertionError) as error:
         if len(error.args) == 1 and not isinstance(error, torch.OutOfMemoryError):
             error.args = (f"{error}\n{_ADVICE}",)
         raise
     finally:
-        watch.close()
+        interceptor.close()

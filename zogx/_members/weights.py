@@ -8,27 +8,55 @@ import torch
 from torch import Tensor
 
 from zogx._members.addresses import Source, elements_spanned, span_of
-from zogx._members.watch import Watch
+from zogx._members.interception import Interceptor
 from zogx._search.directions import Directions, Group
+
+BUNDLE_ELEMENTS = 1 << 18  # which stay in the CPU's cache until they are read
+Bundles = dict[int, Group]
+
+
+def bundles_of(directions: Directions, groups: Sequence[Group]) -> Bundles:
+    """By leaf, the small neighbouring parameters that are perturbed together on the CPU.
+
+    For such a parameter, a kernel call of its own would cost more than its noise does.
+    """
+    found = {}
+    for params, leaves, sigma in groups:
+        bundle, room = Group([], [], sigma), BUNDLE_ELEMENTS
+        for param, leaf in zip(params, leaves):
+            size = param.numel()
+            if 4 * size <= BUNDLE_ELEMENTS and param.is_cpu and not directions.has_factors(param):
+                if size > room:
+                    bundle, room = Group([], [], sigma), BUNDLE_ELEMENTS
+                bundle.params.append(param)
+                bundle.leaves.append(leaf)
+                found[leaf], room = bundle, room - size
+    return found
 
 
 class MemberWeights:
-    """Parameters are recognised by address, so every view and alias of one counts."""
+    """Computes a member's value of any tensor in a parameter's memory, found by address."""
 
-    def __init__(self, directions: Directions, watch: Watch, member: int) -> None:
-        self._directions, self._watch, self._member = directions, watch, member
+    def __init__(
+        self, directions: Directions, interceptor: Interceptor, bundles: Bundles, member: int
+    ) -> None:
+        self._directions, self._interceptor, self._member = directions, interceptor, member
         self.is_baseline = member < directions.method.baseline
         self._factors: tuple[int, list[Tensor]] = -1, []  # of the last leaf that was read
         self._make = directions.maker(member)
+        self._bundles, self._last_bundle = bundles, Group([], [], 0.0)
+        self._ahead: dict[int, Tensor] = {}  # by leaf, the values that wait for their first read
+        self._wasted: set[int] = set()  # the first leaves of bundles that were not read in order
         self.reads = 0
+        self.pinned: dict[object, Tensor] = {}  # values whose addresses have been handed out
 
     def run_of(self, tensor: Tensor) -> tuple[Source, int] | None:
-        return self._watch.addresses.run_of(tensor)
+        return self._interceptor.addresses.run_of(tensor)
 
     def write(
         self, source: Source, out: Sequence[Tensor], x: list[Tensor], offsets: Sequence[int]
     ) -> None:
-        """Each of `x` holds the parameter's elements from its offset on."""
+        """Perturbs runs of a parameter into `out`. Each of `x` begins at its offset."""
         self.reads += 1
         runs = Group(x, [source.leaf] * len(x), source.sigma)
         if self.is_baseline:
@@ -42,8 +70,25 @@ class MemberWeights:
         )
 
     def whole(self, source: Source) -> Tensor:
+        """The member's value of a whole parameter."""
         self.reads += 1
-        return self._make(*source)
+        value = self._ahead.pop(source.leaf, None)
+        if value is None and (bundle := self._bundles.get(source.leaf)):
+            value = self._read_ahead(bundle, source.leaf)
+        return self._make(*source) if value is None else value
+
+    def _read_ahead(self, bundle: Group, leaf: int) -> Tensor | None:
+        """Perturbs a bundle in one call, unless some of it went unread after the last call."""
+        if bundle.leaves[0] in self._wasted or not self._ahead.keys().isdisjoint(bundle.leaves):
+            return None
+        for unread in self._ahead.keys() - self._last_bundle.leaves:  # so at most two take memory
+            self._ahead.pop(unread, None)
+            self._wasted.add(self._bundles[unread].leaves[0])
+        values = list(map(torch.empty_like, bundle.params))
+        self._directions.write_one(values, bundle, self._member)
+        self._ahead.update(zip(bundle.leaves, values))
+        self._last_bundle = bundle
+        return self._ahead.pop(leaf, None)
 
     def value(self, tensor: Tensor) -> Tensor:
         """What a tensor would hold if the member were in the parameters."""
@@ -52,7 +97,7 @@ class MemberWeights:
             out = torch.empty_like(spanned)
             self.write(run[0], [out], [spanned], [run[1]])
             return out.as_strided(tensor.shape, tensor.stride())
-        found = self._watch.addresses.find(tensor)
+        found = self._interceptor.addresses.find(tensor)
         return self._from_a_copy_of_memory(tensor, found) if found else tensor
 
     def _from_a_copy_of_memory(self, tensor: Tensor, found: list[Source]) -> Tensor:

@@ -1,9 +1,9 @@
-"""Brings every read of a trained parameter to a reader, and leaves all other operators alone.
+"""Intercepts each read of a trained parameter, and leaves all other operators alone.
 
-While it is watching, each parameter's Python object is a stand-in. That misses reads through a
+For the time of a block, each parameter's Python object is a stand-in. That misses reads through a
 tensor that already shared the parameter's memory, such as a kept view, and through a scripted
-module. Where either exists, a *net* also looks at the addresses of every operator's arguments,
-which is several times slower.
+module. Where either exists, a dispatch mode also looks at the addresses of every operator's
+arguments, which is several times slower.
 """
 
 from __future__ import annotations
@@ -22,7 +22,16 @@ from torch.overrides import TorchFunctionMode
 
 from zogx._base import interrupts, torch_private
 from zogx._members.addresses import Addresses, Source, span_of
-from zogx._members.stand_ins import Args, Keywords, Reader, StandIn, Weight, first_of, replaced
+from zogx._members.stand_ins import (
+    Args,
+    Keywords,
+    Reader,
+    StandIn,
+    Weight,
+    first_of,
+    on_values,
+    replaced,
+)
 from zogx._search.directions import Group
 
 # These read a tensor's memory without an operator.
@@ -30,12 +39,27 @@ DIRECT_READS = {
     *(Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.item),
     *(Tensor.__float__, Tensor.__int__, Tensor.__complex__, Tensor.__repr__, Tensor.__format__),
     *(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor),
+    Tensor.data_ptr,
 }
+_SLOW_ALIASES = (
+    "zogx has to inspect every operator, which makes members several times slower, because"
+    " something else holds a trained parameter's memory: a kept view such as p.detach() or"
+    " model.state_dict(), the graph of an earlier loss, or a scripted module. Delete or clone it."
+)
+_RAN_EAGERLY = (
+    "compiled code runs eagerly inside members(), and inside a member with memory='inference'. It"
+    " runs compiled with memory='copy', or outside of the block."
+)
+
+
+def read_directly(func: Any, args: Args, kwargs: Keywords) -> Any:
+    """Calls one of `DIRECT_READS` on the weights' values."""
+    return args[0].address() if func is Tensor.data_ptr else on_values(func, args, kwargs)
 
 
 @functools.cache
 def _stand_in_class(kind: type[Tensor]) -> type[StandIn] | None:
-    """None for a class that answers functions itself, which has to go on doing so."""
+    """The stand-in subclass of a tensor class, or None if it has its own __torch_function__."""
     if kind is Tensor:
         return StandIn
     is_plain = kind.__torch_function__ is nn.Parameter.__torch_function__
@@ -56,12 +80,12 @@ def _have_aliases(trained: list[Tensor], params: list[Tensor]) -> bool:
     return any(begin < end for (_, end), (begin, _) in itertools.pairwise(spans))
 
 
-class Watch:
-    """It is only used under shelter from Ctrl-C, and has to be closed."""
+class Interceptor:
+    """Swaps trained parameters for stand-ins. Use it with Ctrl-C deferred, and close it."""
 
     def __init__(self, params: list[Tensor], groups: Sequence[Group]) -> None:
         self._trained = [param for group in groups for param in group.params]
-        self._needs_net = _have_aliases(self._trained, params)
+        self._has_aliases = _have_aliases(self._trained, params)
         self.groups = [Group([p.detach() for p in g.params], g.leaves, g.sigma) for g in groups]
         self.sources = [
             Source(base, leaf, sigma)
@@ -69,18 +93,15 @@ class Watch:
             for base, leaf in zip(bases, leaves)
         ]
         self._spares: list[tuple[Any, Any, type, type]] = []
-        self._net: _Net | None = None
+        self._mode: _AliasMode | None = None
+        self.checks_every_operator = False
 
     @functools.cached_property
     def addresses(self) -> Addresses:
         return Addresses(self.sources)
 
-    @property
-    def has_net(self) -> bool:
-        return self._net is not None
-
     def assign(self, weights: Sequence[Weight]) -> None:
-        """Takes one for each source. Gradients flow from a stand-in to its parameter."""
+        """Makes a stand-in for each source's weight. Gradients flow from it to the parameter."""
         with torch.inference_mode(False), torch.enable_grad():
             for param, weight in zip(self._trained, weights):
                 if kind := _stand_in_class(type(param)):
@@ -88,27 +109,39 @@ class Watch:
                     spare.zogx_weight = weight
                     self._spares.append((param, spare, type(param), kind))
                 else:
-                    self._needs_net = True
+                    self._has_aliases = True
+
+    @contextlib.contextmanager
+    def substituted(self, weights: Sequence[Weight]) -> Iterator[None]:
+        """Inside `intercepting`, a block in which the parameters stand for other weights."""
+        pairs = [pair for pair in zip(self._trained, weights) if isinstance(pair[0], StandIn)]
+        before = [(param, param.zogx_weight) for param, _ in pairs]  # type: ignore[attr-defined]
+        try:
+            _point(pairs)
+            yield
+        finally:
+            _point(before)
 
     def close(self) -> None:
         self._spares = []
 
     @contextlib.contextmanager
-    def watching(self, reader: Reader, alias: Callable[[Tensor], Weight]) -> Iterator[None]:
-        """`alias` makes the weight of a tensor that the net has found."""
+    def intercepting(self, reader: Reader, alias: Callable[[Tensor], Weight]) -> Iterator[None]:
+        """A block in which reads go to `reader`. `alias` makes the weight of a kept view."""
         torch.clear_autocast_cache()  # its weak references would stand in the way of a swap
         swapped = [spare for spare in self._spares if _swap_in(*spare)]
         caching = torch.is_autocast_cache_enabled()
         try:
-            if not self._needs_net and len(swapped) == len(self._spares):
+            if not self._has_aliases and len(swapped) == len(self._spares):
                 yield
             else:
                 torch.set_autocast_cache_enabled(False)  # it would keep a copy of what it reads
-                self._net = _Net(reader, self.addresses, alias)
-                with _DirectReads(self._net), self._net:
+                self._mode = _AliasMode(reader, self.addresses, alias)
+                self.checks_every_operator = True
+                with _DirectReads(self._mode), self._mode:
                     yield
         finally:
-            self._net = None
+            self._mode, self.checks_every_operator = None, False
             torch.set_autocast_cache_enabled(caching)
             torch.clear_autocast_cache()
             for param, spare, kind, _ in swapped:
@@ -116,15 +149,38 @@ class Watch:
                 param.__class__, spare.__class__ = kind, StandIn
                 del param.zogx_weight, param.zogx_own
 
+    @contextlib.contextmanager
+    def eagerly(
+        self, reader: Reader, alias: Callable[[Tensor], Weight], warn: Callable[[str], None]
+    ) -> Iterator[None]:
+        """As `intercepting`, with torch's compiler off. It warns of what has made it slow."""
+        compiled_calls = _eager.compiled_calls
+        with _eager, self.intercepting(reader, alias):
+            is_slow = self.checks_every_operator
+            yield
+        if is_slow:
+            warn(_SLOW_ALIASES)
+        if _eager.compiled_calls != compiled_calls:
+            warn(_RAN_EAGERLY)
+
+    def paused(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls a function that may read the parameters' own values through their bases."""
+        return self._mode.paused(function, *args) if self._mode else function(*args)
+
     def answer(
         self, reader: Reader, rule: Callable[..., Any], func: Any, args: Args, kwargs: Keywords
     ) -> Any:
         """Calls `rule(func, args, kwargs)` with weights, whose bases it may then read."""
         args, kwargs = reader.weights_in(args, kwargs)
-        net = self._net
-        if net is None or net.thread != threading.get_ident():
+        mode = self._mode
+        if mode is None or mode.thread != threading.get_ident():
             return rule(func, args, kwargs)
-        return net.lifted(rule, func, *net.weights_in(args, kwargs))
+        return mode.paused(rule, func, *mode.weights_in(args, kwargs))
+
+
+def _point(pairs: Sequence[tuple[Any, Weight]]) -> None:
+    for stand_in, weight in pairs:
+        stand_in.zogx_weight = weight
 
 
 def _swap_in(param: Any, spare: Any, _: type, kind: type) -> bool:
@@ -141,16 +197,18 @@ def _swap_in(param: Any, spare: Any, _: type, kind: type) -> bool:
     return True
 
 
-class _Net(torch_private.DispatchMode):
+class _AliasMode(torch_private.DispatchMode):
+    """Hands the reader each operator that has an argument in a trained parameter's memory."""
+
     def __init__(
         self, reader: Reader, addresses: Addresses, alias: Callable[[Tensor], Weight]
     ) -> None:
         super().__init__()
-        self.thread, self.is_lifted = threading.get_ident(), False
+        self.thread, self.is_paused = threading.get_ident(), False
         self.reader, self._addresses, self._alias = reader, addresses, alias
 
     def weights_in(self, args: Args, kwargs: Keywords) -> tuple[Args, Keywords]:
-        return self.lifted(replaced, Tensor, self._weight_of, args, kwargs)
+        return self.paused(replaced, Tensor, self._weight_of, args, kwargs)
 
     def _weight_of(self, tensor: Tensor) -> Tensor | Weight:
         if isinstance(tensor, StandIn) and tensor.zogx_weight.reader is self.reader:
@@ -159,18 +217,18 @@ class _Net(torch_private.DispatchMode):
         return self._alias(plain) if self._addresses.find(plain) else tensor
 
     @interrupts.shelter
-    def lifted(self, function: Callable[..., Any], *args: Any) -> Any:
-        before, self.is_lifted = self.is_lifted, True
+    def paused(self, function: Callable[..., Any], *args: Any) -> Any:
+        before, self.is_paused = self.is_paused, True
         try:
             return function(*args)
         finally:
-            self.is_lifted = before
+            self.is_paused = before
 
     @interrupts.shelter
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         interrupts.exposed()
         kwargs = kwargs or {}
-        if not self.is_lifted:
+        if not self.is_paused:
             with torch_private.without_torch_function():
                 found, keywords = self.weights_in(args, kwargs)
             if first_of(Weight, (*found, *keywords.values())):
@@ -178,33 +236,39 @@ class _Net(torch_private.DispatchMode):
                 if decomposed := torch_private.decomposition(func):
                     with self, torch_private.without_subclass_functions():
                         return decomposed(*args, **kwargs)
-                return self.lifted(self.reader.operator, func, found, keywords)
+                return self.paused(self.reader.operator, func, found, keywords)
         return func(*args, **kwargs)
 
 
 class _DirectReads(TorchFunctionMode):
-    def __init__(self, net: _Net) -> None:
+    """Does the same for the functions that read memory without an operator."""
+
+    def __init__(self, mode: _AliasMode) -> None:
         super().__init__()
-        self._net = net
+        self._mode = mode
 
     @interrupts.shelter
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        net = self._net
-        if func in DIRECT_READS and not net.is_lifted:
-            found, _ = net.weights_in(args, {})
+        mode = self._mode
+        if func in DIRECT_READS and not mode.is_paused:
+            found, _ = mode.weights_in(args, {})
             if first_of(Weight, found):
-                args, _ = net.lifted(replaced, Weight, lambda weight: weight.value(), found, {})
+                return mode.paused(read_directly, func, found, kwargs or {})
         return func(*args, **(kwargs or {}))
 
 
 class _Eager:
     """Turns off torch's compiler, and the fused layers that bypass Python, for all threads.
 
-    Otherwise a member's path would depend on which parameters are watched.
+    Otherwise a member's path would depend on which parameters are trained.
     """
 
     def __init__(self) -> None:
         self._lock, self._users, self._undo = threading.Lock(), 0, contextlib.ExitStack()
+        self.compiled_calls = 0  # that have run eagerly
+
+    def _count(self) -> None:
+        self.compiled_calls += 1
 
     @torch_private.uncompiled
     def __enter__(self) -> None:
@@ -212,6 +276,7 @@ class _Eager:
             if not self._users:
                 attention = torch.backends.mha
                 self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+                self._undo.enter_context(torch_private.on_compiled_calls(self._count))
                 self._undo.callback(
                     attention.set_fastpath_enabled, attention.get_fastpath_enabled()
                 )
@@ -226,4 +291,4 @@ class _Eager:
                 self._undo.close()
 
 
-eager = _Eager()
+_eager = _Eager()

@@ -1,0 +1,151 @@
+"""Gives every member the same buffers, and moves them once when the step succeeds.
+
+An optimizer knows parameters and no modules. So a global hook notes the modules that members call,
+until each trained parameter has been found in one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zogx._base import torch_private
+from zogx._search.directions import Group
+
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+
+
+def has_all(ids: set[int], groups: Iterable[Group]) -> bool:
+    """Whether the set holds the id of each of the groups' parameters."""
+    return all(ids.issuperset(map(id, group.params)) for group in groups)
+
+
+def is_worth_copying(tensor: Tensor) -> bool:
+    """False for large integer or one-byte tensors, which are quantised weights or fixed masks."""
+    if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_meta:
+        return False
+    return tensor.numel() <= 1 << 16 or (tensor.is_floating_point() and tensor.itemsize > 1)
+
+
+def _version(tensor: Tensor | None) -> int | None:
+    return None if tensor is None or tensor.is_inference() else torch_private.version(tensor)
+
+
+class _Saved(NamedTuple):
+    """One buffer of a module, as it was at some time."""
+
+    module: nn.Module
+    name: str
+    tensor: Tensor | None
+    version: int | None
+    copy: Tensor | None
+
+    @classmethod
+    def now(cls, module: nn.Module, name: str) -> _Saved:
+        tensor = getattr(module, name, None)
+        copy = tensor.detach().clone() if tensor is not None and is_worth_copying(tensor) else None
+        return cls(module, name, tensor, _version(tensor), copy)
+
+    def was_replaced(self) -> bool:
+        return getattr(self.module, self.name, None) is not self.tensor
+
+    def may_have_changed(self) -> bool:
+        """Batch norm's kernel writes without raising the version, and inference tensors lack it."""
+        if self.was_replaced() or _version(self.tensor) != self.version:
+            return True
+        is_uncounted = self.module.training or self.version is None
+        return is_uncounted and self.copy is not None and 0 not in self.tensor.stride()  # type: ignore[union-attr]
+
+    def differs_from(self, other: _Saved) -> bool:
+        if self.copy is None or other.copy is None or self.copy.shape != other.copy.shape:
+            return True
+        return not torch.isclose(self.copy, other.copy.to(self.copy), 0, 0, equal_nan=True).all()
+
+    def put_back(self) -> None:
+        if self.was_replaced():
+            torch_private.buffer_table(self.module)[self.name] = self.tensor
+        if self.tensor is not None and self.copy is not None:
+            with torch.inference_mode(self.tensor.is_inference()):
+                if self.tensor.shape != self.copy.shape:  # as a quantisation observer's does
+                    self.tensor.resize_as_(self.copy)
+                self.tensor.data.copy_(self.copy)  # a graph that saved it stays valid
+
+    def describe(self) -> str:
+        return f"the buffer {self.name!r} of a {type(self.module).__name__}"
+
+
+class Buffers:
+    """The persistent buffers of the modules that an optimizer's members have called."""
+
+    def __init__(self) -> None:
+        self.has_batch_norm = False
+        self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # those with buffers
+        self._found: set[int] = set()  # the ids of their parameters
+        self._saved: list[_Saved] = []
+        self._writes: list[tuple[_Saved, _Saved]] = []  # before and after the last member
+        self._step: int | None = None  # the seed of that member's step
+
+    def add(self, model: nn.Module, *_: object) -> None:
+        """Notes a model with its submodules, and saves those of their buffers that are new."""
+        for module in () if model in self._modules else model.modules():
+            if module not in self._modules:
+                self._modules.add(module)
+                self._found.update(map(id, module.parameters(recurse=False)))
+                self.has_batch_norm |= isinstance(module, _BATCH_NORMS)
+                if torch_private.persistent_buffers(module):
+                    self._owners.add(module)
+                    self._saved += _save([module])
+
+    @contextlib.contextmanager
+    def restored(self, groups: list[Group], step: int, forbids_writes: bool) -> Iterator[None]:
+        """A block after which the buffers are as before. Its writes are kept for `commit`."""
+        self._saved = _save(self._owners)
+        try:
+            if has_all(self._found, groups):
+                yield
+            else:
+                with torch_private.before_module_calls(self, self.add):
+                    yield
+        finally:
+            changed, self._saved = filter(_Saved.may_have_changed, self._saved), []
+            writes = [(before, _Saved.now(before.module, before.name)) for before in changed]
+            for before, _ in writes:
+                before.put_back()
+        for before, after in writes:
+            if before.tensor is not None and before.copy is None and before.tensor is after.tensor:
+                raise RuntimeError(
+                    f"a member wrote to {before.describe()}, which is too large to be restored for"
+                    " the next member; if it is a cache, register it with persistent=False"
+                )
+            if forbids_writes and before.differs_from(after):
+                raise RuntimeError(
+                    f"a member wrote to {before.describe()}, which a log cannot replay. The buffers"
+                    " are as they were. Call model.eval(), or make the optimizer without log="
+                )
+        self._writes, self._step = writes, step
+
+    def commit(self, step: int | None) -> None:
+        """Applies the last member's writes, unless it made a value infinite or NaN."""
+        writes, self._writes = self._writes, []
+        if step not in (None, self._step):
+            return
+        for before, after in writes:
+            old, new, tensor = before.copy, after.copy, after.tensor
+            if before.was_replaced():  # by the user, since then
+                continue
+            if old is not None and new is not None and old.shape == new.shape:
+                # A select, since a branch on the values would wait for a GPU.
+                is_finite = (new.isfinite() | (new == old)).all()
+                current = before.tensor if before.tensor is tensor else old.to(new)
+                after = after._replace(copy=torch.where(is_finite & (new != old), new, current))  # type: ignore[arg-type]
+            after.put_back()
+
+
+def _save(modules: Iterable[nn.Module]) -> list[_Saved]:
+    return [_Saved.now(m, name) for m in modules for name in torch_private.persistent_buffers(m)]
