@@ -133,3 +133,14 @@ def test_compiled_and_scripted_models_move_their_buffers_once(device, wrap):
     model, optimizer, x = problem(device)
     by_step(wrap(model), optimizer, x)
     assert model[1].num_batches_tracked == 1
+
+
+@pytest.mark.parametrize("whole_closure", [False, True])
+def test_looking_for_modules_compiles_once_more_at_most(device, whole_closure):
+    (model, optimizer, x), graphs = problem(device), []
+    torch.compiler.reset()
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True}
+    run = torch.compile((lambda x: model(x)) if whole_closure else model, **options)
+    for _ in range(3):
+        by_step(run, optimizer, x)
+    assert 1 <= len(graphs) <= 2

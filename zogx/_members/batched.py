@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from zogx._base import interrupts, random_state, torch_private
-from zogx._members import buffers, factors, mixing, operators, stacks, stand_ins
+from zogx._members import buffers, mixing, operators, stacks, stand_ins
 from zogx._members.addresses import Source
 from zogx._members.by_rows import Rows, RowsWeight, UnsuitedError
 from zogx._members.evaluator import Draw, Evaluator
+from zogx._members.factors import Factored
 from zogx._members.interception import Interceptor
 from zogx._members.scratch import Lease
 from zogx._members.stand_ins import Args, Keywords, StandIn, Weight
@@ -74,7 +75,7 @@ class _Drawn(RowsWeight):
         return _Drawn(self.reader, self.base.t(), lambda part: self._draw(part).mT)
 
 
-class _Factored(_Drawn):
+class _LowRank(_Drawn):
     """A member's matrix is ``base + left.T @ right``. Only elementwise uses build it."""
 
     def __init__(
@@ -89,18 +90,18 @@ class _Factored(_Drawn):
     def linear(self, x: Tensor, bias: Tensor | Weight | None) -> Tensor:
         x, shape = self.reader.vectors(x)
         shared_bias = None if isinstance(bias, Weight) else bias
-        out = factors.linear(x, self.base, *self._factors(), shared_bias)
+        out = Factored(self.base, *self._factors()).linear(x, shared_bias)
         if isinstance(bias, RowsWeight):
             out.add_(bias.aligned(2))
         return out.view(*shape, out.shape[2])
 
     def lookup(self, indices: Tensor) -> Tensor:
         indices, shape = self.reader.indices(indices)
-        out = factors.lookup(indices, self.base, *self._factors())
+        out = Factored(self.base, *self._factors()).lookup(indices)
         return out.view(*shape, out.shape[2])
 
     def transposed(self) -> Weight:
-        return _Factored(
+        return _LowRank(
             self.reader, self.base.t(), lambda i: self._draw(i).mT, lambda: self._factors()[::-1]
         )
 
@@ -110,7 +111,7 @@ class _Factored(_Drawn):
             return left.to(dtype), right.to(dtype)
 
         base = self.base.to(dtype)
-        return _Factored(self.reader, base, lambda i: self._draw(i).to(dtype), cast_factors)
+        return _LowRank(self.reader, base, lambda i: self._draw(i).to(dtype), cast_factors)
 
 
 class _Alias(RowsWeight):
@@ -145,7 +146,7 @@ class _RowsReader(Rows):
         if not base.is_inference():
             base.requires_grad_()  # so that autocast casts it once, as it does the parameter
         kept = noise.kept_factors.get(leaf)
-        return _Factored(self, base, draw, lambda: kept or noise.factors(source))
+        return _LowRank(self, base, draw, lambda: kept or noise.factors(source))
 
     def function(self, func: Any, args: Args, kwargs: Keywords) -> Any:
         if self.interceptor is None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zogx._base import torch_private
+from zogx._base import interrupts, torch_private
 from zogx._search.directions import Group
 
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
@@ -91,6 +91,7 @@ class Buffers:
         self._writes: list[tuple[_Saved, _Saved]] = []  # before and after the last member
         self._step: int | None = None  # the seed of that member's step
 
+    @interrupts.shelter
     def add(self, model: nn.Module, *_: object) -> None:
         """Notes a model with its submodules, and saves those of their buffers that are new."""
         for module in () if model in self._modules else model.modules():

@@ -333,7 +333,7 @@ def channel_norm(
 def _batch_norm_of_each_member(rows: Rows, x: Tensor, *running: Any, **options: Any) -> Tensor:
     """Normalises each member's rows by their own statistics. The running ones take their mean."""
     side_by_side = rows.split(x, 1).transpose(0, 1).flatten(1, 2)  # the members as more channels
-    own = [None if stat is None else stat.repeat(rows.members) for stat in running]
+    own: list[Any] = [None if stat is None else stat.repeat(rows.members) for stat in running]
     out = F.batch_norm(side_by_side, *own, **options)
     for stat, moved in zip(running, own):
         if moved is not None:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from zogx._base import torch_private
 from zogx._base.torch_private import functorch, pytree
-from zogx._members import factors, operators, stand_ins
+from zogx._members import operators, stand_ins
+from zogx._members.factors import Factored
 from zogx._members.interception import Interceptor
 from zogx._members.stand_ins import Args, Keywords, Reader, Weight
 
@@ -52,18 +53,19 @@ class Matrix(Weight):
         if isinstance(bias, Weight) or (own := self._unwrapped(x)) is None:
             return None
         vectors = own.reshape(len(own), math.prod(x.shape[:-1]), x.shape[-1])
-        out = factors.linear(vectors, self.base, *self._factors(), None)
-        out = self._wrapped(out, x.shape[:-1])
+        out = self._wrapped(self._factored().linear(vectors), x.shape[:-1])
         return out if bias is None else out.add_(bias)
 
     def lookup(self, indices: Tensor) -> Tensor | None:
         if (own := self._unwrapped(indices)) is None:
             return None
-        out = factors.lookup(own.reshape(len(own), indices.numel()), self.base, *self._factors())
+        out = self._factored().lookup(own.reshape(len(own), indices.numel()))
         return self._wrapped(out, indices.shape)
 
-    def _factors(self) -> tuple[Tensor, Tensor]:
-        return _members_first(self._left), _members_first(self._right)
+    def _factored(self) -> Factored:
+        left, right = _members_first(self._left), _members_first(self._right)
+        # Above rank 1, adding in place would change the last bits of seeded results.
+        return Factored(self.base, left, right, in_place=left.shape[1] == 1)
 
     def _unwrapped(self, x: Tensor) -> Tensor | None:
         """The members' inputs along axis 0, or None if the factors cannot serve for them."""
