@@ -66,6 +66,9 @@ def _fuse(product: fx.Node) -> None:
         return
     x: Any = product.args[0]
     earlier: Any
+    weights: list[Any]
+    biases: list[Any]
+    activations: list[Any]
     weights, biases, activations = [product.args[1]], [bias], [activation]
     if x.target is layers.apply and _only_user(x):
         x, *earlier = x.args

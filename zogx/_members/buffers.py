@@ -1,7 +1,7 @@
 """Gives every member the same buffers, and moves them once when the step succeeds.
 
-An optimizer knows parameters and no modules. So a global hook notes the modules that members call,
-until each trained parameter has been found in one.
+An optimizer knows parameters and no modules. So a global hook notes the modules that a step's first
+member calls, until each trained parameter has been found in one.
 """
 
 from __future__ import annotations
@@ -32,6 +32,11 @@ def is_worth_copying(tensor: Tensor) -> bool:
     return tensor.numel() <= 1 << 16 or (tensor.is_floating_point() and tensor.itemsize > 1)
 
 
+def _buffer(module: nn.Module, name: str) -> Tensor | None:
+    table = torch_private.buffer_table(module)
+    return table[name] if name in table else None  # noqa: SIM401, a scripted module's has no get
+
+
 def _version(tensor: Tensor | None) -> int | None:
     return None if tensor is None or tensor.is_inference() else torch_private.version(tensor)
 
@@ -47,12 +52,12 @@ class _Saved(NamedTuple):
 
     @classmethod
     def now(cls, module: nn.Module, name: str) -> _Saved:
-        tensor = getattr(module, name, None)
+        tensor = _buffer(module, name)
         copy = tensor.detach().clone() if tensor is not None and is_worth_copying(tensor) else None
         return cls(module, name, tensor, _version(tensor), copy)
 
     def was_replaced(self) -> bool:
-        return getattr(self.module, self.name, None) is not self.tensor
+        return _buffer(self.module, self.name) is not self.tensor
 
     def may_have_changed(self) -> bool:
         """Batch norm's kernel writes without raising the version, and inference tensors lack it."""
@@ -103,18 +108,24 @@ class Buffers:
                     self._owners.add(module)
                     self._saved += _save([module])
 
+    def are_absent(self, step: int) -> bool:
+        """Whether this step's first member has shown that there are no buffers to restore."""
+        return step == self._step and not self._owners
+
     @contextlib.contextmanager
     def restored(self, groups: list[Group], step: int, forbids_writes: bool) -> Iterator[None]:
         """A block after which the buffers are as before. Its writes are kept for `commit`."""
-        self._saved = _save(self._owners)
+        is_first = step != self._step
+        if is_first or any(map(_Saved.may_have_changed, self._saved)):
+            self._saved = _save(self._owners)
         try:
-            if has_all(self._found, groups):
-                yield
-            else:
+            if is_first and not has_all(self._found, groups):
                 with torch_private.before_module_calls(self, self.add):
                     yield
+            else:
+                yield
         finally:
-            changed, self._saved = filter(_Saved.may_have_changed, self._saved), []
+            changed = filter(_Saved.may_have_changed, self._saved)
             writes = [(before, _Saved.now(before.module, before.name)) for before in changed]
             for before, _ in writes:
                 before.put_back()
@@ -133,9 +144,8 @@ class Buffers:
 
     def commit(self, step: int | None) -> None:
         """Applies the last member's writes, unless it made a value infinite or NaN."""
-        writes, self._writes = self._writes, []
-        if step not in (None, self._step):
-            return
+        writes = self._writes if step in (None, self._step) else []
+        self._saved, self._writes, self._step = [], [], None
         for before, after in writes:
             old, new, tensor = before.copy, after.copy, after.tensor
             if before.was_replaced():  # by the user, since then

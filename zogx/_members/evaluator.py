@@ -85,8 +85,10 @@ class Evaluator:
     @contextlib.contextmanager
     def showing(self, draw: Draw, member: int) -> Iterator[None]:
         """A block in which the model is one member. It comes between `prepare` and `leave`."""
+        are_absent = self.buffers.are_absent(draw.torch_seed)
+        buffers = contextlib.nullcontext() if are_absent else self.restoring_buffers(draw)
         try:
-            with self.restoring_buffers(draw), self._member(draw, member), draw.seeded():
+            with buffers, self._member(draw, member), draw.seeded():
                 torch.clear_autocast_cache()
                 yield
         finally:
