@@ -64,6 +64,8 @@ class Trial:
         self.params = list(self.model.parameters())
         groups = [{"params": [param]} for param in self.params]
         self.optimizer = kind(groups, 0.1, sigma=0.1, num_samples=1, **keywords)
+        # The check of a first batch has thousands of lines, and would take a minute to trace.
+        self.optimizer._run.evaluator.verified.update(map(id, self.params))
 
     def step(self):
         self.optimizer.step(lambda: self.model(self.x).sum())

@@ -100,3 +100,22 @@ def test_losses_on_a_gpu_give_the_warnings_some_steps_late(monkeypatch):
     assert not warned(optimizer, [failed] + [[1, 2]] * 18)
     (message,) = warned(optimizer, [[1, 2]])
     assert "kept no direction" in message
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("sigma", [1e-5, 1e-2])
+def test_sigma_is_checked_against_autocast(inside, sigma):
+    layer, x = nn.Linear(64, 64), torch.randn(32, 64)
+
+    def closure():
+        with torch.autocast("cpu", torch.bfloat16):
+            return layer(x).float().square().mean()
+
+    with warnings.catch_warnings(record=True) as caught, torch.autocast("cpu", enabled=not inside):
+        warnings.simplefilter("always")
+        optimizer = SGD(layer.parameters(), 0.0, sigma=sigma)
+        for _ in range(3):
+            optimizer.step(closure)
+    assert sum("resolution of these torch.bfloat16" in str(w.message) for w in caught) == (
+        sigma < 1e-3
+    )

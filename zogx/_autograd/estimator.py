@@ -71,10 +71,10 @@ class Estimator:
             for start in range(done, count, buffer.size):
                 block = outputs[start : start + buffer.size]
                 write = functools.partial(noise.write_points, variables, start)
-                interrupts.exposed(buffer.fill, len(block), write)
+                interrupts.allow_interrupts(buffer.fill, len(block), write)
                 with random_state.forked(objective.generators):
                     if settings.chunk_size is None:
-                        interrupts.exposed(_one_by_one, evaluate, buffer, block)
+                        interrupts.allow_interrupts(_one_by_one, evaluate, buffer, block)
                     else:
                         block.copy_(_vmapped(evaluate, buffer.stacked(len(block))))
                 objective.reset()
@@ -106,7 +106,7 @@ def _one_by_one(evaluate: Callable[..., Tensor], buffer: PointBuffer, out: Tenso
 
 def _vmapped(evaluate: Callable[..., Tensor], points: Sequence[Tensor]) -> Tensor:
     try:
-        return vmap.over_members(functools.partial(interrupts.exposed, evaluate), *points)
+        return vmap.over_members(functools.partial(interrupts.allow_interrupts, evaluate), *points)
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise

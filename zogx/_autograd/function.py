@@ -97,8 +97,8 @@ def zero_order(
                 return call(settings, resolution, function, arguments)
 
             if modules:
-                return interrupts.sheltered(locks.run_locked, modules, True, work)
-            return interrupts.sheltered(work)
+                return interrupts.defer_interrupts(locks.run_locked, modules, True, work)
+            return interrupts.defer_interrupts(work)
 
         # A module's attributes are not copied onto the wrapper.
         return functools.update_wrapper(estimated, function, updated=())
@@ -137,7 +137,7 @@ def call(
         if not arguments.variables:
             plain_call = functools.partial(function, *arguments.args, **arguments.kwargs)
             with torch.no_grad():
-                return as_value(interrupts.exposed(plain_call), settings)
+                return as_value(interrupts.allow_interrupts(plain_call), settings)
         estimator = Estimator(settings, seed)
         state = module_state or snapshot.save_modules(arguments.modules)
 
@@ -160,7 +160,7 @@ def rewound_if_interrupted(generators: list[torch.Generator], work: Callable[[],
     random = random_state.RandomState(generators)
     try:
         result = work()
-        interrupts.exposed()
+        interrupts.allow_interrupts()
     except (KeyboardInterrupt, SystemExit):
         random.restore()
         raise

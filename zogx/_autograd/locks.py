@@ -35,7 +35,7 @@ def run_locked(modules: Sequence[nn.Module], exclusive: bool, work: Callable[[],
     with _changed:
         while _must_wait(lock):
             _changed.wait(0.05)
-            interrupts.exposed()
+            interrupts.allow_interrupts()
             if time.monotonic() > deadline:
                 deadline = float("inf")
                 warnings.warn(

@@ -112,7 +112,7 @@ def _estimated(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return forward(self, *args, **kwargs)
         modules = list(self.modules())
         work = functools.partial(_call, self, modules, forward, (args, kwargs))
-        return interrupts.sheltered(locks.run_locked, modules, torch.is_grad_enabled(), work)
+        return interrupts.defer_interrupts(locks.run_locked, modules, torch.is_grad_enabled(), work)
 
     _wrappers.add(estimated)
     return estimated
@@ -164,7 +164,9 @@ _before_hooks = contextvars.ContextVar("zogx", default=None)
 def _call_with_hooks(module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Locks the module and saves its state before its hooks run, since they read the parameters."""
     modules, generators = list(module.modules()), random_state.generators_for(module.parameters())
-    call_it = functools.partial(interrupts.exposed, functools.partial(run, *args, **kwargs))
+    call_it = functools.partial(
+        interrupts.allow_interrupts, functools.partial(run, *args, **kwargs)
+    )
 
     def work() -> Any:
         before = None
@@ -177,7 +179,7 @@ def _call_with_hooks(module: nn.Module, run: Callable[..., Any], args: Any, kwar
         finally:
             _before_hooks.reset(token)
 
-    return interrupts.sheltered(locks.run_locked, modules, torch.is_grad_enabled(), work)
+    return interrupts.defer_interrupts(locks.run_locked, modules, torch.is_grad_enabled(), work)
 
 
 def _pre_hook_repeater(before: _BeforeHooks, inputs: _Inputs) -> Callable[..., None]:

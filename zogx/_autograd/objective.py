@@ -60,7 +60,7 @@ class Objective:
         parameters = {i: SavedTensor(x) for i, x in enumerate(point) if self.is_parameter[i]}
         self._random = random_state.RandomState(self.generators)
         put(self._arguments.variable_slots, point)
-        output = interrupts.exposed(self._call)
+        output = interrupts.allow_interrupts(self._call)
         self.reset()
 
         for i, parameter in parameters.items():

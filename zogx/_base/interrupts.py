@@ -83,18 +83,18 @@ def _unwrap_handlers(wrappers: dict[int, _DeferringHandler]) -> None:
         if _signal.getsignal(number) is wrapper:
             _set_python_handler(number, wrapper.original)
     if wrappers and _pending:
-        exposed()
+        allow_interrupts()
 
 
-def shelter(function: Function) -> Function:
+def defers_interrupts(function: Function) -> Function:
     """Marks a function as one that defers interrupts, even when the user's code calls it."""
     _defers[function.__code__] = True
     return function
 
 
-@shelter
-def sheltered(function: Callable[..., Result], *args: Any) -> Result:
-    """Calls a function with interrupts deferred, except inside `exposed` or a module's call."""
+@defers_interrupts
+def defer_interrupts(function: Callable[..., Result], *args: Any) -> Result:
+    """Calls a function with interrupts deferred, except inside `allow_interrupts` or a module's call."""
     wrappers = _wrap_handlers()
     try:
         return function(*args)
@@ -102,13 +102,13 @@ def sheltered(function: Callable[..., Result], *args: Any) -> Result:
         _unwrap_handlers(wrappers)
 
 
-def exposed(function: Callable[..., Result] | None = None, *args: Any) -> Any:
+def allow_interrupts(function: Callable[..., Result] | None = None, *args: Any) -> Any:
     """Handles any deferred interrupt, and then calls the function with interrupts allowed."""
     if _pending and _is_main_thread():
         try:
             _pending.popitem()[1]()
         finally:
-            exposed()
+            allow_interrupts()
     return function(*args) if function else None
 
 
@@ -118,7 +118,7 @@ class Block:
     def __init__(self, inner: AbstractContextManager[Any]) -> None:
         self._inner = inner
 
-    @shelter
+    @defers_interrupts
     def __enter__(self) -> None:
         wrappers = _wrap_handlers()
         try:
@@ -128,12 +128,12 @@ class Block:
             raise
         self._wrappers = wrappers
         try:
-            exposed()
+            allow_interrupts()
         except BaseException:
             self.__exit__(*sys.exc_info())
             raise
 
-    @shelter
+    @defers_interrupts
     def __exit__(self, *error: Any) -> None:
         try:
             self._inner.__exit__(*error)
@@ -145,5 +145,7 @@ class Block:
         return self._inner(function)  # type: ignore[operator]
 
 
-_defers[exposed.__code__] = _defers[torch.nn.Module.__call__.__code__] = False
-shelter(torch.overrides.handle_torch_function)  # it takes a mode off torch's stack for a while
+_defers[allow_interrupts.__code__] = _defers[torch.nn.Module.__call__.__code__] = False
+defers_interrupts(
+    torch.overrides.handle_torch_function
+)  # it takes a mode off torch's stack for a while

@@ -1,4 +1,4 @@
-"""The state of torch's generators, and of autocast, to save and to restore."""
+"""The state of torch's generators, to save and to restore."""
 
 from __future__ import annotations
 
@@ -42,19 +42,3 @@ def forked(generators: list[torch.Generator], seed: int | None = None) -> Iterat
         yield
     finally:
         state.restore()
-
-
-class AutocastState:
-    def __init__(self) -> None:
-        self._states = [
-            (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
-            for kind in ("cpu", "cuda")
-        ]
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for kind, enabled, dtype in self._states:
-                if enabled or torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, dtype, enabled))
-            yield

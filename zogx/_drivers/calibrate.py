@@ -104,7 +104,7 @@ class _Probe:
         self._closure, self._seed, self._count = closure, seed, 0
         is_sharded = shards.any_in(self._params)
         self._evaluator = InGathersEvaluator(lambda _: None) if is_sharded else OnReadEvaluator()
-        self._evaluator.start_over(self._params)
+        self._evaluator.reset(self._params)
         self.dtypes, self.centre = self._evaluator.dtypes, 0.0
         (self.centre,) = self.changes([0.0] * len(kinds))
         if math.isinf(self.centre):
@@ -120,7 +120,7 @@ class _Probe:
         draw = Draw(
             self._params, groups, directions, 2, range(sides), step_seeds(self._seed, 0, 0)[1]
         )
-        found = interrupts.sheltered(self._evaluate, draw)
+        found = interrupts.defer_interrupts(self._evaluate, draw)
         return [loss - self.centre if math.isfinite(loss) else math.inf for loss in found]
 
     def _evaluate(self, draw: Draw) -> list[float]:
@@ -129,9 +129,9 @@ class _Probe:
             evaluator.prepare(draw)
             for member in draw.local:
                 with torch.no_grad(), evaluator.showing(draw, member):
-                    found.append(float(losses.one_loss(interrupts.exposed(self._closure))))
+                    found.append(float(losses.one_loss(interrupts.allow_interrupts(self._closure))))
         finally:
-            evaluator.leave()
+            evaluator.release()
         return found
 
 

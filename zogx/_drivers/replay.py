@@ -19,7 +19,7 @@ from zogx._formats import log as records
 from zogx._formats.backup import restored_on_error
 from zogx._formats.fingerprint import describe, fingerprint
 from zogx._kernels.operators import check_writable, step_seeds
-from zogx._members.sharded import Units
+from zogx._members.sharded import ShardedModules
 from zogx._optim.algorithm import State, Step
 from zogx._optim.parameters import tensors_of
 from zogx._search import bounds
@@ -56,7 +56,7 @@ def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | 
     """
     tensors, path = tensors_of(params), Path(path)
     log = records.read(path)
-    Units(tensors)  # which drops FSDP2's gathers, as they would hide the new weights
+    ShardedModules(tensors)  # which drops FSDP2's gathers, as they would hide the new weights
     history = log.entries[-1].history()
     first, total = history[0].step, history[-1].step - history[0].step
     if steps is not None and (steps := checks.integer("steps", steps)) > total:
@@ -155,4 +155,4 @@ def _apply(log: records.Log, entry: records.Entry, tensors: list[Tensor], state:
     if groups:
         update = _ALGORITHMS[log.optimizer].update(Step(directions, groups, settings, state, {}))
         update.use(Weighed(slopes, kept, mean=kept * torch.nan))
-        interrupts.sheltered(update.apply)
+        interrupts.defer_interrupts(update.apply)

@@ -37,7 +37,7 @@ def restored_on_error(tensors: list[Tensor]) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            interrupts.sheltered(_restore, parts, file)
+            interrupts.defer_interrupts(_restore, parts, file)
             raise
 
 

@@ -195,7 +195,7 @@ class _BatchNormByMember(TorchFunctionMode):
         super().__init__()
         self._reader = reader
 
-    @interrupts.shelter
+    @interrupts.defers_interrupts
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         has_stand_in = any(issubclass(kind, StandIn) for kind in types)  # which gets there anyway
@@ -220,7 +220,7 @@ class _Block:
             self._has_batch_norm = True
             self.modes.enter_context(_BatchNormByMember(self.reader))
 
-    @interrupts.shelter
+    @interrupts.defers_interrupts
     def check(self, verified: set[int], model: nn.Module, args: Args, kwargs: Keywords) -> None:
         """Raises if a model that has a parameter outside of `verified` mixes up the members."""
         if model in self._called:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from zogx._base import interrupts, torch_private
+from zogx._members.offloading import refuse_offloaded
 from zogx._search.directions import Group
 
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
@@ -96,7 +97,7 @@ class Buffers:
         self._writes: list[tuple[_Saved, _Saved]] = []  # before and after the last member
         self._step: int | None = None  # the seed of that member's step
 
-    @interrupts.shelter
+    @interrupts.defers_interrupts
     def add(self, model: nn.Module, *_: object) -> None:
         """Notes a model with its submodules, and saves those of their buffers that are new."""
         for module in () if model in self._modules else model.modules():
@@ -129,6 +130,8 @@ class Buffers:
             writes = [(before, _Saved.now(before.module, before.name)) for before in changed]
             for before, _ in writes:
                 before.put_back()
+        if is_first:
+            refuse_offloaded(self._modules, groups)
         for before, after in writes:
             if before.tensor is not None and before.copy is None and before.tensor is after.tensor:
                 raise RuntimeError(

@@ -67,6 +67,6 @@ class CopyingEvaluator(Evaluator):
             torch.clear_autocast_cache()
             self._borrowed = []
 
-    def forget(self) -> None:
+    def commit(self) -> None:
         self._borrowed = []
-        super().forget()
+        super().commit()

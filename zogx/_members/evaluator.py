@@ -69,13 +69,13 @@ class Evaluator:
                 " model holds one member at a time. Give each thread its rows of stack() instead."
             )
 
-    def occupy(self, action: str, draw: Draw | None = None) -> None:
-        """Reserves the model for this thread, until `leave`."""
+    def acquire(self, action: str, draw: Draw | None = None) -> None:
+        """Reserves the model for this thread, until `release`."""
         with self.lock:
             self.check(action, draw)
             self._user = threading.get_ident()
 
-    def leave(self) -> None:
+    def release(self) -> None:
         """Restores the parameters, and releases the model."""
         try:
             self.restore()
@@ -84,7 +84,7 @@ class Evaluator:
 
     @contextlib.contextmanager
     def showing(self, draw: Draw, member: int) -> Iterator[None]:
-        """A block in which the model is one member. It comes between `prepare` and `leave`."""
+        """A block in which the model is one member. It comes between `prepare` and `release`."""
         are_absent = self.buffers.are_absent(draw.torch_seed)
         buffers = contextlib.nullcontext() if are_absent else self.restoring_buffers(draw)
         try:
@@ -95,7 +95,7 @@ class Evaluator:
             torch.clear_autocast_cache()
 
     def restoring_buffers(self, draw: Draw) -> AbstractContextManager[None]:
-        """A block whose writes to buffers are undone, and are only applied by `forget`."""
+        """A block whose writes to buffers are undone, and are only applied by `commit`."""
         return self.buffers.restored(draw.groups, draw.torch_seed, self.forbids_buffer_updates)
 
     def warn_once(self, message: str) -> None:
@@ -103,7 +103,7 @@ class Evaluator:
             self._warned.add(message)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def start_over(self, params: Sequence[Tensor]) -> None:
+    def reset(self, params: Sequence[Tensor]) -> None:
         """Drops what is cached about the parameters, which are new or have been loaded."""
 
     def prepare(self, draw: Draw) -> None:
@@ -120,6 +120,6 @@ class Evaluator:
     def restore(self) -> None:
         """Gives the parameters their own values back."""
 
-    def forget(self) -> None:
+    def commit(self) -> None:
         """Ends a successful step: the parameters keep their new values, and the buffers move."""
         self.buffers.commit(self.draw.torch_seed if self.draw else None)

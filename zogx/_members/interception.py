@@ -216,7 +216,7 @@ class _AliasMode(torch_private.DispatchMode):
         plain = tensor.zogx_weight.base if isinstance(tensor, StandIn) else tensor
         return self._alias(plain) if self._addresses.find(plain) else tensor
 
-    @interrupts.shelter
+    @interrupts.defers_interrupts
     def paused(self, function: Callable[..., Any], *args: Any) -> Any:
         before, self.is_paused = self.is_paused, True
         try:
@@ -224,9 +224,9 @@ class _AliasMode(torch_private.DispatchMode):
         finally:
             self.is_paused = before
 
-    @interrupts.shelter
+    @interrupts.defers_interrupts
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        interrupts.exposed()
+        interrupts.allow_interrupts()
         kwargs = kwargs or {}
         if not self.is_paused:
             with torch_private.without_torch_function():
@@ -247,7 +247,7 @@ class _DirectReads(TorchFunctionMode):
         super().__init__()
         self._mode = mode
 
-    @interrupts.shelter
+    @interrupts.defers_interrupts
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         mode = self._mode
         if func in DIRECT_READS and not mode.is_paused:

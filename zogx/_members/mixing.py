@@ -48,7 +48,7 @@ _MEANS: dict[str, Callable[..., Tensor]] = {
 class _WithoutRejectionSampling(TorchFunctionMode):
     """Makes each of torch's rejection samplers return its mean."""
 
-    @interrupts.shelter
+    @interrupts.defers_interrupts
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         mean = _MEANS.get(getattr(func, "__name__", ""))
         return mean(*args) if mean and args else func(*args, **(kwargs or {}))

@@ -69,7 +69,7 @@ class Population:
 
     @contextlib.contextmanager
     def _member(self, i: int) -> Iterator[None]:
-        with self._occupying("member()"):
+        with self._acquired("member()"):
             if not 0 <= (i := checks.integer("i", i, -(1 << 63))) < len(self):
                 raise IndexError(f"there is no member {i}; they are numbered 0 to {len(self) - 1}")
             self._evaluator.prepare(self._draw)
@@ -103,7 +103,7 @@ class Population:
         self, start: int, stop: int | None, rows: int, verified: set[int]
     ) -> Iterator[None]:
         self._refuse_shards("members()")
-        with self._occupying("members()"):
+        with self._acquired("members()"):
             if not (members := self._range(start, stop)):
                 raise ValueError(f"start and stop are both {start}; members() needs a member")
             rows = checks.integer("rows", rows, 1)
@@ -111,15 +111,15 @@ class Population:
                 yield
 
     @contextlib.contextmanager
-    def _occupying(self, action: str) -> Iterator[None]:
-        self._evaluator.occupy(action, self._draw)
+    def _acquired(self, action: str) -> Iterator[None]:
+        self._evaluator.acquire(action, self._draw)
         try:
             yield
         except Exception as error:
             self._on_error(error)
             raise
         finally:
-            self._evaluator.leave()
+            self._evaluator.release()
 
     def verify(self, model: nn.Module, args: Any, kwargs: dict[str, Any] | None = None) -> None:
         """Raises a RuntimeError unless the model suits :meth:`members`.
@@ -144,7 +144,7 @@ class Population:
         self._refuse_shards("verify()")
         self._evaluator.check("verify()", self._draw)
         arguments = model, args, kwargs, self._draw, self._evaluator, self.member, members
-        interrupts.sheltered(verify.verify, *arguments)
+        interrupts.defer_interrupts(verify.verify, *arguments)
 
     def stack(self, start: int = 0, stop: int | None = None) -> list[Tensor]:
         """Returns the members from ``start`` to ``stop``: for each parameter, along a new axis 0.
@@ -210,7 +210,7 @@ class Population:
                 inputs = vmapped.Inputs(args, kwargs, len(members), checks.flag("shared", shared))
                 return vmapped.call(model, inputs, self._draw, members, size, self._evaluator)
 
-        return interrupts.sheltered(run)
+        return interrupts.defer_interrupts(run)
 
     def _refuse_shards(self, action: str) -> None:
         shards.refuse(self._draw.params, action, "use member(i), or the optimizer's step()")

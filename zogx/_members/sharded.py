@@ -58,7 +58,7 @@ def _hooked(
         yield
 
 
-class Units:
+class ShardedModules:
     """The modules that `fully_shard` has wrapped and that hold some of these parameters.
 
     A parameter does not know its module, so all live objects are searched.
@@ -146,13 +146,13 @@ class _Sharded(Evaluator):
         super().__init__()
         self._before_forward = before_forward
 
-    def start_over(self, params: Sequence[Tensor]) -> None:
-        self._units = Units(params)
+    def reset(self, params: Sequence[Tensor]) -> None:
+        self._units = ShardedModules(params)
         self.dtypes = self._units.dtypes()
 
-    def leave(self) -> None:
+    def release(self) -> None:
         try:
-            super().leave()
+            super().release()
         finally:
             self._units.drop_gathers()
 

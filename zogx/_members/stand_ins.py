@@ -74,7 +74,7 @@ class StandIn(Tensor):
         return args[0] if result is own else result
 
     @classmethod
-    @interrupts.shelter
+    @interrupts.defers_interrupts
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         reader, kwargs = _reader_of(args, kwargs), kwargs or {}
         # Under torch.inference_mode, operators such as linear and reshape arrive whole.
@@ -156,7 +156,7 @@ def on_bases(func: Any, args: Args, kwargs: Keywords) -> Any:
     return func(*args, **kwargs)
 
 
-@interrupts.shelter
+@interrupts.defers_interrupts
 def through_operators(func: Any, args: Args, kwargs: Keywords) -> Any:
     """Lets torch take a function apart. Its operators then come to the reader one by one."""
     with torch_private.without_subclass_functions():

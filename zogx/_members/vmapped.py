@@ -133,7 +133,7 @@ def call(
             return torch.func.functional_call(model, weights, *inputs.with_own(own))
 
     def evaluate(part: slice) -> Any:
-        interrupts.exposed()
+        interrupts.allow_interrupts()
         # Seeded anew for each chunk, so that all members share their dropout masks.
         with evaluator.scratch.lease() as lease, evaluator.restoring_buffers(draw), draw.seeded():
             rows = stacks.values(directions, full, members[part], lease)

@@ -9,8 +9,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from zogx._base import interrupts, torch_private
 from zogx._members.evaluator import Draw, Evaluator
 from zogx._optim.parameters import ParamGroups
 from zogx._search.resolution import ResolutionCheck
@@ -74,6 +76,8 @@ class Diagnostics:
 
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator, self._resolution = evaluator, ResolutionCheck()
+        self._autocast: torch.dtype | None = None  # that the members were seen to run under
+        self._is_autocast_checked = False
         self._warned: set[str] = set()
         self._unread: list[tuple[Stats, Tensor]] = []
         self._steps = self._ties = self._pairs = self._high = 0
@@ -81,12 +85,26 @@ class Diagnostics:
 
     def check_sigma(self, param_groups: ParamGroups, on_gpu: bool) -> None:
         """Warns if sigma rounds away. It looks only if `on_gpu` says where the parameters are."""
+        if not self._steps:
+            self._note_autocast()
+        is_new = bool(self._autocast) and not self._is_autocast_checked
+        if is_new and self._resolution.is_due(0):  # unless it has warned already
+            self._resolution, self._is_autocast_checked = ResolutionCheck(), True
         scalar = [g for g in param_groups if not getattr(g["sigma"], "ndim", 0)]
         if scalar and self._resolution.is_due(min([float(group["sigma"]) for group in scalar])):
             pairs = [(p, float(group["sigma"])) for group in scalar for p in group["params"]]
             pairs = [pair for pair in pairs if pair[0].requires_grad]
-            if any(param.is_cuda for param, _ in pairs) == on_gpu:
-                self._resolution(pairs, self._evaluator.dtypes)
+            cast = {
+                p: self._autocast for p, _ in pairs if self._autocast and p.dtype == torch.float32
+            }
+            if is_new or any(param.is_cuda for param, _ in pairs) == on_gpu:
+                self._resolution(pairs, cast | self._evaluator.dtypes)
+
+    @interrupts.defers_interrupts
+    def _note_autocast(self, *_: object) -> None:
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                self._autocast = torch.get_autocast_dtype(kind)
 
     def watched(self, closure: Callable[[], Any], draw: Draw) -> Callable[[], Any]:
         """The closure, with a warning if it backpropagates, in the first steps."""
@@ -96,7 +114,7 @@ class Diagnostics:
         before = [param.grad for param in params]
 
         def checked() -> Any:
-            loss = closure()
+            loss = closure() if self._steps else self._noting_autocast(closure)
             if any(p.grad is not None and p.grad is not grad for p, grad in zip(params, before)):
                 self._warn(
                     "backward",
@@ -108,6 +126,15 @@ class Diagnostics:
             return loss
 
         return checked
+
+    def _noting_autocast(self, closure: Callable[[], Any]) -> Any:
+        """The closure may turn autocast on for itself, which shows when it calls a module."""
+
+        def run() -> Any:
+            with torch_private.before_module_calls(self, self._note_autocast):
+                return interrupts.allow_interrupts(closure)
+
+        return interrupts.defer_interrupts(run)
 
     def check_losses(self, stats: Stats, mean: Tensor, maximize: bool) -> None:
         """Those that are on a GPU are read some steps late, with one wait for all of them."""

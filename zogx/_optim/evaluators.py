@@ -8,7 +8,7 @@ from zogx._base import checks, shards
 from zogx._members.copied import CopyingEvaluator
 from zogx._members.evaluator import Evaluator
 from zogx._members.on_read import OnReadEvaluator
-from zogx._members.sharded import InGathersEvaluator, InShardsEvaluator, Units
+from zogx._members.sharded import InGathersEvaluator, InShardsEvaluator, ShardedModules
 from zogx._optim.distributed import OneRank, Ranks
 
 _PLAIN = {"copy": CopyingEvaluator, "inference": OnReadEvaluator}
@@ -18,7 +18,7 @@ _SHARDED = {"copy": InShardsEvaluator, "inference": InGathersEvaluator}
 def evaluator_for(memory: str, params: list[Tensor], ranks: OneRank) -> Evaluator:
     checks.choice("memory", memory, _PLAIN)
     if not shards.any_in(params):
-        Units(params)  # which refuses FSDP2's gathered copies
+        ShardedModules(params)  # which refuses FSDP2's gathered copies
         return _PLAIN[memory]()
     if not isinstance(ranks, Ranks):
         raise ValueError(

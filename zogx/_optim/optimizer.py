@@ -119,7 +119,7 @@ class Optimizer(torch.optim.Optimizer):
                 shards.refuse(
                     whole["params"], "an optimizer that began without any", "make a new one"
                 )
-            interrupts.sheltered(self._add_to_run, group)
+            interrupts.defer_interrupts(self._add_to_run, group)
         else:  # torch's constructor comes here too
             self._append(group)
 
@@ -172,7 +172,7 @@ class Optimizer(torch.optim.Optimizer):
             self._allocate()
             return torch.tensor(torch.nan)
         _refuse_accelerates_accumulation()
-        return interrupts.sheltered(self._run.step, closure)
+        return interrupts.defer_interrupts(self._run.step, closure)
 
     def _allocate(self) -> None:
         """For torch.distributed.checkpoint. Our own state gets its places from `state_dict`."""
@@ -204,7 +204,7 @@ class Optimizer(torch.optim.Optimizer):
         with self._run.evaluator.lock:
             self._run.evaluator.check("state_dict()")
             if self._run.log:
-                interrupts.sheltered(self._run.log.mark, all_of(self.param_groups))
+                interrupts.defer_interrupts(self._run.log.mark, all_of(self.param_groups))
             self._run.algorithm.initialize(self.param_groups, self.state)
             saved, header = self._torch_state(), self._header()
         if torch_private.is_called_by_distributed_checkpoint():
@@ -228,7 +228,7 @@ class Optimizer(torch.optim.Optimizer):
                 f"state_dict is {checks.describe(state_dict)}; pass what optimizer.state_dict()"
                 " returned"
             )
-        interrupts.sheltered(self._load, dict(state_dict))
+        interrupts.defer_interrupts(self._load, dict(state_dict))
 
     def _read(self, saved: Mapping[str, Any]) -> stored.Loaded:
         algorithm = self._run.algorithm
@@ -296,7 +296,7 @@ def _refuse_accelerates_accumulation() -> None:
 
 
 def _tell(optimizer: Optimizer, losses: Any) -> Tensor:
-    return interrupts.sheltered(optimizer._run.tell, losses)
+    return interrupts.defer_interrupts(optimizer._run.tell, losses)
 
 
 def _refuse_bounds_at_low_rank(group: Mapping[str, Any], options: Options) -> None:

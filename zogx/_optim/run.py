@@ -67,24 +67,24 @@ class Run:
             return self._population
 
     def tell(self, told: Any) -> Tensor:
-        self.evaluator.occupy("tell()")
+        self.evaluator.acquire("tell()")
         try:
             return self._tell(lambda draw: losses.all_losses(told, draw.local))
         finally:
-            self.evaluator.leave()
+            self.evaluator.release()
 
     def step(self, closure: Callable[[], Any] | None) -> Tensor:
         with self.evaluator.lock:
             self.evaluator.check("step()")
             was_asked = self._population is not None
             self.ask()
-            self.evaluator.occupy("step()")
+            self.evaluator.acquire("step()")
         try:
             return self._tell(lambda draw: self._evaluate(draw, closure))
         finally:
             if not was_asked:  # so that a repeat sees any settings that have changed since
                 self._discard_population()
-            self.evaluator.leave()
+            self.evaluator.release()
 
     def _tell(self, losses_of: Callable[[Draw], Tensor]) -> Tensor:
         """Gathers the losses, weighs them, records the step, and applies it."""
@@ -96,7 +96,7 @@ class Run:
             update = self.algorithm.update(step)
             if log:
                 log.prepare(self.header, draw, step, self.optimizer().param_groups, self._limits)
-            interrupts.exposed()
+            interrupts.allow_interrupts()
 
         every = self.ranks.gather(own, draw.members, self.header, step)
         if options.nonfinite == "raise" or log or not self.algorithm.is_fused:
@@ -111,7 +111,7 @@ class Run:
             log.record(step, weighed)
 
         update.apply()
-        self.evaluator.forget()
+        self.evaluator.commit()
         if log:
             log.applied()
         self._steps, self.stats = self._steps + 1, stats
@@ -153,7 +153,7 @@ class Run:
         with torch.no_grad():
             for member in draw.local:
                 with self.evaluator.showing(draw, member):
-                    found.append(losses.one_loss(interrupts.exposed(closure)))
+                    found.append(losses.one_loss(interrupts.allow_interrupts(closure)))
         _check_unconverted(draw.params, self.evaluator.originals)
         if self.log or not self.algorithm.is_fused:  # a fused update writes over that member
             self.evaluator.restore()
@@ -207,7 +207,7 @@ class Run:
         self._discard_population()
         self._is_checked = False
         self.ranks.reset(self._options.members, self._given["memory"])
-        self.evaluator.start_over(parameters.all_of(param_groups))
+        self.evaluator.reset(parameters.all_of(param_groups))
         self.algorithm.reset()
         self.algorithm.initialize(param_groups, self.optimizer().state)
         if self.diagnostics:  # now, so that no step waits for a GPU
