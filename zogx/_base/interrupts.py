@@ -94,7 +94,7 @@ def defers_interrupts(function: Function) -> Function:
 
 @defers_interrupts
 def defer_interrupts(function: Callable[..., Result], *args: Any) -> Result:
-    """Calls a function with interrupts deferred, except inside `allow_interrupts` or a module's call."""
+    """Calls a function, deferring interrupts but in `allow_interrupts` or a module's call."""
     wrappers = _wrap_handlers()
     try:
         return function(*args)

@@ -101,7 +101,7 @@ def call(op, scope):
     return f"function_{callee}({', '.join(place.bytes for place in places)});"
 
 
-def release(op, scope):
+def leave(op, scope):
     op.take("uni")
     return {"ret": "return;", "exit": "exit_thread();", "trap": f'trap("a trap", {op.line});'}[
         op.name
