@@ -35,12 +35,12 @@ _DRAWN_AT_ONCE = 1 << 22  # elements of noise
 
 
 def _names(group: Settings) -> list[str]:
-    """Of the learnt vectors M_j in a parameter's state."""
+    """Returns the names of the learnt vectors M_j in a parameter's state."""
     return [f"learnt_{j}" for j in range(group["learnt"])]
 
 
 def _size(elements: int, members: int) -> int:
-    """The n of the rates. Below twice the members they would pass 1."""
+    """Returns the n of the learning rates: at least twice the members, or they would pass 1."""
     return max(elements, 2 * members)
 
 
@@ -112,7 +112,7 @@ class _Lmma(Strategy):
             kept, shares = kept * (1 - rate), shares * (1 - rate)
             shares[:, j] = rate * along
         noise = dataclasses.replace(plain, sigmas={i: x * kept for i, x in plain.sigmas.items()})
-        fields = vars(plain) | {"bounds": bounds}
+        fields: dict[str, Any] = vars(plain) | {"bounds": bounds}
         return _Stretched(**fields, noise=noise, learnt=learnt, shares=shares)
 
     def coefficients(self, losses: list[float]) -> Coefficients:
@@ -149,7 +149,7 @@ class _Lmma(Strategy):
 def _products(
     directions: Directions, learnt: Mapping[int, list[Tensor]], members: int, count: int
 ) -> tuple[Tensor, Tensor]:
-    """The dot products of the learnt vectors with each member's z, and with each other."""
+    """Returns the dot products of the learnt vectors with each member's z, and with each other."""
     with_noise = torch.zeros(members, count, dtype=torch.float64, device="cpu")
     with_learnt = with_noise.new_zeros(count, count)
     for leaf, vectors in learnt.items() if count else ():

@@ -24,7 +24,7 @@ from zogx._optim.strategy import (
 
 
 class _SepCma(Strategy):
-    """Its state is sigma = s * sqrt(C), p_s, and p_c / sqrt(C), so it needs no s or C apart."""
+    """Separable CMA-ES. It stores sigma = s * sqrt(C), p_s and p_c / sqrt(C), not s and C."""
 
     name, method, vectors = "SepCMA", "naive", ("sigma_path", "covariance_path")
 

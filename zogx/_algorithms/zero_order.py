@@ -143,7 +143,7 @@ def _round_into(param: Tensor, wide: Tensor, seed: int, leaf: int) -> None:
 
 
 def _shared(name: str) -> property:
-    """The inner optimizer's attribute, which it replaces when it loads a state dict."""
+    """Forwards an attribute to the inner optimizer, which replaces it when it loads a state."""
     return property(lambda self: getattr(self._inner, name), lambda self, _: None)
 
 
@@ -171,7 +171,7 @@ class ZeroOrder(Optimizer):
     param_groups: Any = _shared("param_groups")
     state: Any = _shared("state")
 
-    def _algorithm(self) -> _Gradient:  # type: ignore[override]
+    def _algorithm(self) -> _Gradient:
         return _Gradient(self._inner)
 
     @with_shared_keywords(but=_REFUSED)
@@ -219,7 +219,7 @@ class ZeroOrder(Optimizer):
             self._inner.step()
 
     def _torch_state(self) -> dict[str, Any]:
-        """The inner one's, which may have entries of its own, through this one's hooks."""
+        """Returns the inner optimizer's state dict, passed through this optimizer's hooks."""
         with self.register_state_dict_post_hook(lambda *_: self._inner.state_dict(), prepend=True):
             return torch.optim.Optimizer.state_dict(self)
 

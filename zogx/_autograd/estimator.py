@@ -26,7 +26,7 @@ from zogx._base import checks, interrupts, random_state, vmap
 
 
 class Estimator:
-    """The estimate of one call. Autograd, and not this object, holds its tensors."""
+    """Evaluates one call's points, and later turns their outputs into its gradient."""
 
     def __init__(self, settings: Settings, seed: int) -> None:
         self._settings = settings

@@ -228,7 +228,7 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """There is nothing to keep."""
+        """Saves nothing, since this Function has no derivative."""
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> NoReturn:

@@ -51,7 +51,7 @@ class Noise:
         return contextlib.nullcontext()
 
     def observe(self, outputs: Tensor, stop: int) -> None:
-        """Is called when the outputs before `stop` are known."""
+        """Receives the outputs of the points before `stop`, as soon as they are known."""
 
     def release_saved(self) -> list[Tensor]:
         """Returns the tensors that `weighted_sum` needs, and drops its references to them."""

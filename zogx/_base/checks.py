@@ -21,7 +21,7 @@ def describe(value: object) -> str:
 
 
 def integer(name: str, value: Any, low: int = 0, bits: int = 63) -> int:
-    """An int in [low, 2**bits)."""
+    """Returns the value as an int, and raises unless it is in [low, 2**bits)."""
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{name} must be an int, but is {describe(value)}")
@@ -53,7 +53,7 @@ def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
 
 
 def setting(name: str, value: Any, *, or_zero: bool = True) -> float:
-    """A number that the kernels can take as a float32."""
+    """Returns the value as a float, and raises unless the kernels can take it as a float32."""
     if type(value) is float and 1e-37 <= value <= 1e38:
         return value
     number = positive(name, value, or_zero=or_zero)

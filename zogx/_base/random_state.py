@@ -12,7 +12,7 @@ from zogx._base import torch_private
 
 
 def generators_for(tensors: Iterable[Tensor]) -> list[torch.Generator]:
-    """The default generators that code which works on these tensors is likely to draw from."""
+    """Returns the default generators that code on these tensors is likely to draw from."""
     if not torch.cuda.is_initialized():
         return [torch.default_generator]
     indices = {tensor.device.index for tensor in tensors if tensor.is_cuda}
@@ -33,7 +33,7 @@ class RandomState:
 
 @contextlib.contextmanager
 def forked(generators: list[torch.Generator], seed: int | None = None) -> Iterator[None]:
-    """Leaves the generators as it found them."""
+    """A block after which the generators have the state that they had before it."""
     state = RandomState(generators)
     try:
         if seed is not None:

@@ -15,7 +15,7 @@ _PLAIN = {Tensor, torch.nn.Parameter}
 
 
 def is_sharded(tensor: object) -> bool:
-    """True for any DTensor, a replicated one too."""
+    """Returns whether the tensor is a DTensor, even a replicated one."""
     return type(tensor) not in _PLAIN and hasattr(tensor, "to_local")
 
 
@@ -24,7 +24,7 @@ def any_in(tensors: Sequence[object]) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """This process's part, in the tensor's own memory."""
+    """Returns this rank's shard of a DTensor, in the same memory, or a plain tensor as it is."""
     if not is_sharded(tensor):
         return tensor
     with torch.no_grad():
@@ -32,12 +32,12 @@ def local(tensor: Any) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    """For a DTensor, all of its processes have to call this together."""
+    """Returns the full tensor. For a DTensor, all of its ranks have to call this together."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
 
 
 def first_row(tensor: Any) -> int:
-    """Of this process's part. It refuses a tensor whose parts are no runs of whole rows."""
+    """Returns where this rank's shard begins, and refuses shards that are not whole rows."""
     if not is_sharded(tensor):
         return 0
     from torch.distributed.tensor import Replicate, Shard
@@ -68,7 +68,7 @@ def _row_size(tensor: Tensor) -> int:
 
 
 def offsets(tensors: Sequence[Tensor], given: Sequence[int] = ()) -> list[int]:
-    """Where each part begins in the noise stream, if its whole begins at `given`."""
+    """Returns where each shard begins in the noise stream, if its tensor begins at `given`."""
     starts = given or [0] * len(tensors)
     return [first_row(t) * _row_size(t) + start for t, start in zip(tensors, starts, strict=True)]
 
@@ -78,7 +78,7 @@ def all_local(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def part_of(values: Tensor, like: Tensor) -> Tensor:
-    """What this process holds of `like`, from values that are sharded alike or not at all."""
+    """Returns the values for this rank's shard of `like`. They are sharded alike, or whole."""
     if is_sharded(values) and is_sharded(like):
         check_alike([values], [like])
         return local(values)

@@ -17,18 +17,18 @@ def is_quantised(tensor: Tensor) -> bool:
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """Whether its class answers operators itself, so that a kernel might write to a temporary."""
+    """Returns whether a tensor's class handles operators itself, so kernels cannot write to it."""
     return type(shards.local(tensor)).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def values_of(tensor: Tensor) -> Tensor:
-    """As a plain tensor, outside of autograd."""
+    """Returns the values as a plain tensor, outside of autograd."""
     tensor = tensor.detach()
     return tensor.dequantize() if is_quantised(tensor) else tensor
 
 
 def subclassed(tensors: list[Tensor]) -> Iterable[tuple[int, Tensor]]:
-    """Those of other classes than Tensor and Parameter, with their positions."""
+    """Returns the tensors of other classes than Tensor and Parameter, with their positions."""
     if _PLAIN.issuperset(map(type, tensors)):
         return ()
     return [(i, tensor) for i, tensor in enumerate(tensors) if type(tensor) not in _PLAIN]

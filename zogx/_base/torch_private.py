@@ -104,7 +104,7 @@ def batch_norm_that_declares_its_writes(*args: Any) -> Any:
 
 @contextlib.contextmanager
 def without_cudnn() -> Iterator[None]:
-    """The public `flags` reads and sets every flag, which fails on some precision settings.
+    """Turns cuDNN off. The public `flags` sets every flag, and fails on some precisions.
 
     Assigning to `enabled` fails too, after `torch.backends.disable_global_flags()`.
     """
@@ -126,7 +126,7 @@ def parameter_table(module: nn.Module) -> Any:
 
 
 def buffer_table(module: nn.Module) -> Any:
-    """Likewise for its buffers. `named_buffers` leaves out those that are None."""
+    """Maps names to a module's own buffers, with those of None, which `named_buffers` omits."""
     return module._buffers
 
 
@@ -164,7 +164,7 @@ def before_module_calls(owner: object, hook: Callable[..., None]) -> Iterator[No
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
-    """Hooks can be registered and removed in public, but not listed."""
+    """Returns whether a module has forward hooks, which torch has no public way to list."""
     return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
@@ -215,7 +215,7 @@ def compile_with_inductor(graph: Any, inputs: list[Any], options: dict[str, Any]
 
 
 def inductor_pass(rewrite: Callable[[Any], None], sources: list[Any]) -> Any:
-    """Inductor only caches a graph whose passes are of this class, and can be told apart."""
+    """Wraps a graph pass in the class that Inductor needs in order to cache its result."""
     from torch._inductor import custom_graph_pass
 
     class Pass(custom_graph_pass.CustomGraphPass):
@@ -229,7 +229,7 @@ def inductor_pass(rewrite: Callable[[Any], None], sources: list[Any]) -> Any:
 
 
 def is_transforming() -> bool:
-    """Inside vmap, grad or forward differentiation. `unpack_dual` fails in __torch_dispatch__."""
+    """Returns whether vmap, grad or forward differentiation is active."""
     is_dual = torch.autograd.forward_ad._current_level >= 0
     return is_dual or _functorch.maybe_current_level() is not None
 
@@ -240,7 +240,7 @@ def version(tensor: Tensor) -> int:
 
 
 def memory_users(tensor: Tensor) -> int:
-    """How many tensors hold its memory, which a weak reference to a view would not tell."""
+    """Counts the tensors that share a tensor's memory, views included."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1  # the storage object
 
 
@@ -254,7 +254,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 @functools.cache
 def decomposition(operator: Any) -> Callable[..., Any] | None:
-    """The C++ that writes an operator in others. `decompose` may pick one meant for tracing."""
+    """Returns an operator's C++ decomposition. `decompose` may pick one meant for tracing."""
     name = operator.name()
     known = torch._C._dispatch_has_kernel(name)
     if known and torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE):
@@ -284,7 +284,7 @@ def as_a_step(optimizer: Any, work: Callable[..., Any], *args: Any) -> Any:
 
 
 def is_called_by_distributed_checkpoint() -> bool:
-    """Its get_ and set_optimizer_state_dict treat an optimizer in two undeclared ways.
+    """Returns whether torch's get_ or set_optimizer_state_dict is the caller.
 
     They call `step(None)` to make it allocate its state, and they drop all entries of a state dict
     but "state" and "param_groups".
@@ -296,7 +296,7 @@ def is_called_by_distributed_checkpoint() -> bool:
 
 
 def fsdp_dtype(unit: Any) -> torch.dtype | None:
-    """What FSDP2 casts a unit's gathered weights to. Its policy can be given, but not read."""
+    """Returns the dtype that FSDP2 casts a module's gathered weights to."""
     return unit._get_fsdp_state()._mp_policy.param_dtype
 
 
@@ -304,7 +304,7 @@ def fsdp_dtype(unit: Any) -> torch.dtype | None:
 def around_fsdp_methods(
     unit: Any, before: Callable[[], None], gathered: Callable[[], None], after: Callable[[], None]
 ) -> Iterator[None]:
-    """Hooks for the methods from `register_fsdp_forward_method`, which run none of the module's."""
+    """Adds hooks to the methods from `register_fsdp_forward_method`, which skip a module's own."""
     if not any(isinstance(value, types.MethodType) for value in vars(unit).values()):
         yield
         return

@@ -24,7 +24,7 @@ def _are_leaves(values: Any) -> bool:
 
 
 def flatten(tree: Any) -> tuple[list[Any], Rebuild]:
-    """The leaves in order, dicts in that of insertion, and what puts others in their place."""
+    """Returns a pytree's leaves, dicts in insertion order, and a function that rebuilds it."""
     kind = type(tree)
     if kind is list or kind is tuple:
         if _are_leaves(tree):
@@ -39,7 +39,7 @@ def flatten(tree: Any) -> tuple[list[Any], Rebuild]:
 
 
 def flatten_as(name: str, tree: Any, model: Any, rebuild: Rebuild) -> list[Any]:
-    """The leaves of `tree` in the order of `model`'s, for which `flatten` gave `rebuild`."""
+    """Returns the leaves of `tree` in the order of `model`'s, whose function is `rebuild`."""
     if rebuild is _only:
         return [tree]
     if rebuild is type(model) and isinstance(tree, (list, tuple)) and len(tree) == len(model):

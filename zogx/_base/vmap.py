@@ -62,7 +62,7 @@ def _register_rules() -> None:
 
 
 def _register(library: torch.library.Library, operator: Any, rule: Callable[..., Any]) -> None:
-    """The rule runs outside of the vmap, where torch's operators pick their eager kernels."""
+    """Registers a vmap rule. It runs outside of the vmap, where torch picks its eager kernels."""
     original = torch.library.get_kernel(operator, torch_private.TRANSFORM_ENTRY_KEY)
 
     @torch_private.uncompiled
@@ -77,7 +77,7 @@ def _register(library: torch.library.Library, operator: Any, rule: Callable[...,
 
 
 def _members_of(tensor: Tensor, level: int) -> Tensor | None:
-    """Every member's value along axis 0, or None if they share one."""
+    """Returns every member's value along axis 0, or None if they share one."""
     plain, axis = torch_private.unwrap_batched(tensor, level)
     return None if axis is None else plain.movedim(axis, 0)
 
@@ -121,7 +121,7 @@ def _attention(
 
 
 def _one_by_one(attend: Callable[..., Tensor], stacks: list[Tensor]) -> Tensor:
-    """A fused kernel keeps its dropout mask to itself, so each member has to draw it again."""
+    """Runs a fused kernel for one member after another, so that each draws the same dropout."""
     random = random_state.RandomState(random_state.generators_for(stacks))
     outputs = []
     for operands in zip(*stacks):

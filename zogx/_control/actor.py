@@ -15,7 +15,7 @@ from zogx._members.population import Population
 
 
 class Actor(nn.Module):
-    """As a module it takes several steps on one observation, which `verify` can check."""
+    """Wraps a policy with its memory. Called as a module, it takes several steps, for `verify`."""
 
     def __init__(self, policy: nn.Module) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class Actor(nn.Module):
         return self.split(self.policy(inputs, *memory))
 
     def split(self, output: Any) -> tuple[Any, tuple[Any, ...]]:
-        """The policy's output, as the action and the memory."""
+        """Splits the policy's output into the action and the memory."""
         if not (isinstance(output, tuple) and len(output) == 2):
             return output, ()
         if not self._takes_state:

@@ -25,11 +25,11 @@ _UNSTEADY = "a tensor of the state changes its shape or dtype in a step"
 
 
 class NotCompilableError(Exception):
-    """Says why."""
+    """Says why the rollouts cannot be compiled."""
 
 
 def reason(error: BaseException) -> str:
-    """Ours, if the compiler has wrapped it, or else the start of the compiler's own message."""
+    """Explains a failed compilation: by our own error inside it, or the compiler's first lines."""
     if _UNSTEADY in str(error):  # of an error in traced code, only the text is left
         return _UNSTEADY
     cause: BaseException | None = error
@@ -40,7 +40,7 @@ def reason(error: BaseException) -> str:
 
 
 class _SpeltOutCells(TorchFunctionMode):
-    """vmap has no rule for torch's recurrent cells, but has one for their linear layers."""
+    """Rewrites torch's recurrent cells, which vmap has no rule for, as linear layers."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in sequences.CELLS:
@@ -49,7 +49,7 @@ class _SpeltOutCells(TorchFunctionMode):
 
 
 class Compiled:
-    """The compiled code works in place, on tensors that are kept from one generation to the next.
+    """Plays episodes with compiled code, which works in place on tensors that it keeps.
 
     So it always meets the same layouts, and is compiled once, and a CUDA graph can replay it.
     """
@@ -85,7 +85,7 @@ class Compiled:
 
 
 class _Program:
-    """For one number of members and rows."""
+    """The compiled step and its tensors, for one number of members and rows."""
 
     def __init__(
         self, actor: Actor, population: Population, episodes: Episodes, signature: Any, given: Any

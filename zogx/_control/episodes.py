@@ -38,7 +38,7 @@ Advance = Callable[[Batch, int], tuple[Batch, int]]
 
 
 class Loop:
-    """The step that all ways to play share."""
+    """Steps all episodes once. The compiled and the eager rollouts share it."""
 
     def __init__(self, simulator: Simulator, structure: Any, like: Tensor) -> None:
         """Takes the observation's pytree structure, and a tensor like the policy's weights."""
@@ -50,7 +50,10 @@ class Loop:
         return [observation] if self._is_one_tensor else self._structure.flatten_up_to(observation)
 
     def inputs(self, observation: Any, scalings: Scalings) -> Any:
-        """What the policy sees. It is always finite, since a policy that samples raises on NaN."""
+        """Returns what the policy sees.
+
+        It is always finite, since sampling from NaN would raise.
+        """
         inputs = []
         for place, leaf in enumerate(self._leaves(observation)):
             if place in scalings:
@@ -63,7 +66,7 @@ class Loop:
         return inputs[0] if self._is_one_tensor else self._structure.unflatten(inputs)
 
     def tick(self, act: Act, scalings: Scalings, batch: Batch) -> Batch:
-        """One step of all rows. It has no side effects of its own, so that it can be compiled."""
+        """Steps all rows once. It has no side effects of its own, so that it can be compiled."""
         state, observation, memory, ended, returns, idle, before = batch
         sums = {}
         for place, leaf in enumerate(self._leaves(observation)):
@@ -100,7 +103,7 @@ class Episodes:
         self.steps_with_memory = 0  # that a policy with a state has taken
 
     def play(self, advance: Advance | None = None) -> Outcome:
-        """Until all rows have ended. By default the policy runs eagerly, as it is."""
+        """Steps until all rows have ended. By default the policy runs eagerly, as it is."""
         numbers = self.turn.numbers
         # Sampling in the policy and in the simulator's step must not repeat the starts' draws.
         seed = (~(self.turn.seed or 0) - int(numbers[0])) % (1 << 64)

@@ -41,7 +41,10 @@ def rewrite(graph: fx.Graph) -> None:
 
 
 def _does_nothing(node: fx.Node) -> bool:
-    """vmap's linear layer expands its input to its own shape, and multiplies its bias by 1."""
+    """Returns whether a node of the graph gives its input unchanged.
+
+    vmap's linear layer expands its input to its own shape, and multiplies its bias by 1.
+    """
     if node.target is aten.mul.Scalar:
         if node.args[1] != 1 or not all(user.target in _VIEWS for user in node.users):
             return False

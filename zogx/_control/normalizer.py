@@ -14,7 +14,7 @@ _FORMAT = 2  # the first has no number
 
 
 class Sums(NamedTuple):
-    """Of each row's observations, less its first one, so that a large offset costs no digits."""
+    """Sums of each row's observations less its first, so that a large offset costs no digits."""
 
     origin: Tensor
     total: Tensor
@@ -26,7 +26,7 @@ class Sums(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """Of one tensor of the observation, in float64."""
+    """The running count, mean and spread of one tensor of the observation, in float64."""
 
     mask: Tensor  # the elements that are standardised
     mean: Tensor
@@ -34,7 +34,7 @@ class Moments(NamedTuple):
 
 
 class Normalizer:
-    """Its statistics stay on the observations' device, and no method waits for it."""
+    """Standardises observations. Its statistics stay on their device, and nothing waits for it."""
 
     def __init__(self, observation: Any, mask_of: Callable[[Tensor], Tensor], is_on: bool) -> None:
         leaves, self.structure = pytree.tree_flatten(observation)
@@ -54,7 +54,7 @@ class Normalizer:
                 self._moments[place] = Moments(mask.to(zeros.device), zeros, zeros)
 
     def scalings(self) -> dict[int, tuple[Tensor, Tensor]]:
-        """The policy sees (x - shift) * scale. What has never varied is 0, in any units."""
+        """Returns shifts and scales. The policy sees (x - shift) * scale, or 0 for a constant."""
         found = {}
         for place, (mask, mean, squares) in self._moments.items():
             variance = (squares / self._count).clamp_min(self._least_variance)
@@ -123,7 +123,7 @@ class Normalizer:
 
 
 def _from_format_1(sums: Tensor, normalize: bool) -> dict[str, Any]:
-    """It has the sums of the powers 0, 1 and 2.
+    """Converts the first format, which has the sums of the powers 0, 1 and 2, to moments.
 
     Its policy was trained with every element standardised, by a deviation of at least 0.01.
     """

@@ -130,7 +130,7 @@ def _is_slice_of(part: Tensor, whole: Tensor) -> bool:
 
 
 def _check_rows(source: str, state: Any, observation: Any, count: int) -> None:
-    """A state may also hold what all rows share: a tensor without axes, or None."""
+    """Raises unless each tensor of a state has the rows on axis 0, or has no axes at all."""
     for name, tree in (("state", state), ("observation", observation)):
         for path, leaf in pytree.tree_leaves_with_path(tree):
             where = f"{source} returned {checks.describe(leaf)} as {name}{pytree.keystr(path)}"
@@ -143,7 +143,7 @@ def _check_rows(source: str, state: Any, observation: Any, count: int) -> None:
 
 
 def check_first_step(state: Any, observation: Any, count: int, shapes: list[list[int]]) -> None:
-    """`shapes` are those of one row of the first observation's tensors."""
+    """Checks a first step fully. `shapes` are those of one row of the first observation."""
     _check_rows("step", state, observation, count)
     if sorted(found := [list(x.shape[1:]) for x in _tensors(observation)]) != sorted(shapes):
         raise ValueError(
@@ -153,7 +153,7 @@ def check_first_step(state: Any, observation: Any, count: int, shapes: list[list
 
 
 def checked_step(result: Any, rows: torch.Size) -> tuple[Any, Any, Tensor, Tensor]:
-    """What can be checked at each step without slowing it down."""
+    """Takes a step, with the checks that do not slow it down."""
     if not (isinstance(result, tuple) and len(result) == 4):
         raise TypeError(
             f"step returned {_summary(result)}; return (state, observation, reward, done)"

@@ -24,7 +24,7 @@ class Turn(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """With a row for each episode."""
+    """The results of a batch of episodes, with a row for each."""
 
     numbers: Tensor
     returns: Tensor  # NaN if a reward or an observation was not finite
@@ -35,7 +35,10 @@ class Outcome(NamedTuple):
 def of_members(
     population: Population, members: range, episodes: int, shared_starts: bool, capacity: int | None
 ) -> Iterator[Turn]:
-    """An episode has the same row of the same batch, however the members are shared out."""
+    """Splits the members' episodes into the batches that play them.
+
+    An episode has the same row of the same batch, however the members are shared out.
+    """
     capacity = capacity or len(population) * episodes
     width = min(episodes, capacity)
     height = capacity // width

@@ -46,12 +46,15 @@ class _Kind(NamedTuple):
 
     @property
     def scale(self) -> float:
-        """What its moves are measured in."""
+        """The unit in which this kind of weight's perturbation is measured."""
         return self.size or 1.0
 
 
 def _without_layer_numbers(names: Iterable[str]) -> dict[str, str]:
-    """A number is a layer's if it stands alone, or has many values: ln_1 and ln_2 keep theirs."""
+    """Drops the layer's index from each name, so that one kind of weight has one name.
+
+    A number is a layer's if it stands alone, or has many values: ln_1 and ln_2 keep theirs.
+    """
     parts = {name: re.split(r"(\d+)", f".{name}.") for name in names}
     values: dict[tuple[Any, ...], set[str]] = {}
     for own in parts.values():
@@ -76,7 +79,7 @@ def _kinds(model: nn.Module) -> list[_Kind]:
 
 
 def _size(params: list[Tensor]) -> float:
-    """From a few thousand elements of each, with the same bits on any number of threads."""
+    """Estimates the tensors' size from a few thousand elements, alike on any number of threads."""
     values: list[float] = []
     for param in params:
         if param.numel():
@@ -111,7 +114,10 @@ class _Probe:
             raise ValueError("the closure's loss is not finite at the model's own weights; mend it")
 
     def changes(self, moves: Sequence[float], sides: int = 1) -> list[float]:
-        """Along a new direction, and with two sides against it too. Infinity stands for NaN."""
+        """Returns how the loss changes along a new direction, on one side or two.
+
+        NaN becomes inf.
+        """
         self._count += 1
         directions = Directions(
             METHODS["antithetic"], step_seeds(self._seed, self._count, 0)[0], "rademacher"
@@ -145,7 +151,10 @@ def _slope(probe: _Probe, kinds: list[_Kind], kind: _Kind) -> float:
 
 
 def _slopes(probe: _Probe, kinds: list[_Kind]) -> list[float]:
-    """The two steepest are measured twice, since a low guess would let them drown out the rest."""
+    """Measures the slope of the loss for each kind of weight.
+
+    The two steepest are measured twice, since a low guess would let them drown out the rest.
+    """
     slopes = [_slope(probe, kinds, kind) for kind in kinds]
     for i in sorted(range(len(kinds)), key=lambda i: slopes[i] * kinds[i].scale)[-2:]:
         slopes[i] = _rms([slopes[i], _slope(probe, kinds, kinds[i])])
@@ -153,7 +162,10 @@ def _slopes(probe: _Probe, kinds: list[_Kind]) -> list[float]:
 
 
 def _shares(kinds: list[_Kind], slopes: list[float]) -> list[float]:
-    """Each kind moves by its scale, or less if it would affect the loss more than matrices do."""
+    """Returns how far each kind of weight moves, relative to the others.
+
+    Each kind moves by its scale, or less if it would affect the loss more than matrices do.
+    """
     effects = [(kind, slope * kind.scale) for kind, slope in zip(kinds, slopes) if slope]
     if not effects:
         raise ValueError(

@@ -113,7 +113,7 @@ def minimize(
 
 
 def _as_tensor(name: str, values: Any) -> Tensor:
-    """A floating copy, which is fp64 unless the values are of another floating type."""
+    """Returns a floating copy, which is fp64 unless the values have another floating type."""
     try:
         if isinstance(values, Tensor):
             tensor = values.detach().clone(memory_format=torch.contiguous_format)
@@ -131,7 +131,10 @@ def _as_tensor(name: str, values: Any) -> Tensor:
 
 
 def _checked_bounds(bounds: Any, start: Tensor) -> Any:
-    """SciPy's pair for each element would pass for (low, high) where there are two elements."""
+    """Checks the bounds, and refuses a form that could be read in two ways.
+
+    SciPy's pair for each element would pass for (low, high) where there are two elements.
+    """
     if not (isinstance(bounds, list) and all(isinstance(side, tuple) for side in bounds)):
         low, high = checked_bounds(bounds, [start])
         if not torch.as_tensor(low == high).all():
@@ -162,7 +165,7 @@ class _Function:
         return points if self.takes_tensors else points.numpy()
 
     def __call__(self, points: Tensor) -> list[float]:
-        """Values that are not finite come back as infinity."""
+        """Evaluates points. Values that are not finite come back as infinity."""
         given = self.converted(points.clone())  # the function may write to them
         told = self._at_once(given) if self.vectorized else [self.fn(point) for point in given]
         values = [
@@ -206,7 +209,7 @@ class _Search:
             restarts += 1
 
     def _descend(self, optimizer: Optimizer, x: Tensor) -> None:
-        """One run, which ends by evaluating its centre."""
+        """Runs the strategy from one start until it stops, and then evaluates its centre."""
         sigma, centre = optimizer.state[x]["sigma"], x.detach()
         course = _StoppingRule(centre, sigma, len(optimizer.ask()), self._best)
         while not self._reason():
@@ -256,7 +259,7 @@ class _StoppingRule:
     """Tells when a run has nothing more to find."""
 
     def __init__(self, centre: Tensor, sigma: Tensor, members: int, record: float) -> None:
-        """`record` is the least value of the runs before."""
+        """Starts a run's history. `record` is the least value of the runs before."""
         self._centre, self._sigma, self._record = centre, sigma, record
         self._window = 10 + math.ceil(30 * centre.numel() / members)
         self._bests: list[float] = []

@@ -34,7 +34,7 @@ class LogWriter:
     """Appends steps and checkpoints to a log. A file that it refuses is never written to."""
 
     def __init__(self, path: Any, whole: Callable[[Tensor], Tensor]) -> None:
-        """`whole` gathers a sharded parameter from all ranks."""
+        """Opens nothing yet. `whole` gathers a sharded parameter from all ranks."""
         if not isinstance(path, (str, os.PathLike)):
             raise TypeError(f"log must be a path, but is {checks.describe(path)}")
         self._path = Path(path).absolute()

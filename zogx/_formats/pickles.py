@@ -54,12 +54,12 @@ sys.modules.update({name: _Moved(name) for name in _MOVED})
 
 
 def write(header: state_dict.Header, memory: str, parallel: str) -> dict[str, Any]:
-    """Plain data, to go beside torch's own entries."""
+    """Returns zogx's part of a pickled optimizer as plain data, to go beside torch's entries."""
     return {"zogx": state_dict.write_header(header, []), "memory": memory, "parallel": parallel}
 
 
 def read(fields: dict[str, Any], optimizer: str) -> tuple[state_dict.Header, str, str]:
-    """What `write` was given."""
+    """Returns the header, `memory` and `parallel` from a pickle of any release."""
     if "zogx" in fields:
         return state_dict.read_header(fields["zogx"]), fields["memory"], fields["parallel"]
     header = {"format": 1, "optimizer": optimizer, "options": vars(fields["_options"])}

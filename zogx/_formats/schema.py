@@ -52,7 +52,7 @@ START = ("optimizer", "seed", "step")
 
 
 class UnknownError(ValueError):
-    """What a file holds is sound, perhaps, but not for this release."""
+    """A file holds a format or a field that this release does not know."""
 
 
 def check_format(what: object, number: Any, newest: int) -> None:

@@ -18,7 +18,7 @@ Groups = Sequence[Mapping[str, Any]]
 
 
 class Fields(Protocol):
-    """What an algorithm declares of its state."""
+    """The names of the tensors that an algorithm keeps in a parameter's state."""
 
     name: str
     optional_state: Collection[str]
@@ -68,7 +68,7 @@ def read_header(fields: Mapping[str, Any]) -> Header:
 
 
 def completed(own: Mapping[str, Any], param: Tensor, names: Sequence[str]) -> dict[str, Any]:
-    """A parameter's state, with zeros for what has not started yet."""
+    """Returns a parameter's state, with zeros for the moments that have not started yet."""
     return {"step": 0, **own, **{name: zeros_for(param) for name in names if name not in own}}
 
 

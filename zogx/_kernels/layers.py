@@ -25,7 +25,7 @@ def suits(x: Tensor, weight: Tensor) -> bool:
 
 
 def laid_out(stack: Tensor) -> Tensor:
-    """The members' matrices with their longer axis contiguous, along which the kernel's lanes run.
+    """Makes the longer axis of the members' matrices contiguous, as the kernel reads them.
 
     A square one gets its first axis contiguous, which in a `Linear` is the outputs'. Anything but
     a small matrix is returned as it is.

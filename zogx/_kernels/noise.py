@@ -25,7 +25,7 @@ _accumulate = torch.ops.zogx.accumulate.default
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
-    """64 bits from a generator of torch's."""
+    """Draws a seed of 64 bits from one of torch's generators."""
     device = "cpu" if generator is None else generator.device
     with torch_private.outside_transforms():  # one seed, even under vmap
         bits = torch.empty((), dtype=torch.int64, device=device)
@@ -69,7 +69,7 @@ def _address(
 
 
 def _local(tensors: list[Tensor], address: Address) -> tuple[list[Tensor], Address]:
-    """This process's shards, at their own places in the stream."""
+    """Returns this rank's shards, with their offsets in the stream."""
     return shards.all_local(tensors), (*address[:3], shards.offsets(tensors, address[3]))
 
 

@@ -43,7 +43,7 @@ class Kernel(NamedTuple):
 
 
 def signed(seed: int) -> int:
-    """A seed in two's complement, as the operators take it."""
+    """Converts a seed to two's complement, as the operators take it."""
     return seed - (1 << 64) if seed >= 1 << 63 else seed
 
 
@@ -52,7 +52,7 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def zeros_for(param: Tensor) -> Tensor:
-    """A moment's first value. It is sharded as its parameter is."""
+    """Returns a moment's first value, which is sharded as its parameter is."""
     if shards.is_sharded(param):
         like: dict[str, Any] = {"memory_format": torch.contiguous_format}
         return torch.zeros_like(param.detach(), dtype=compute_dtype(param), **like)
@@ -122,7 +122,7 @@ def both_sums(
     distribution: str,
     leaves: Sequence[int],
 ) -> None:
-    """With the coefficients a and b: the sums of a[k] * z[k], and of b[k] * z[k]**2."""
+    """Writes the sums of a[k] * z[k] and of b[k] * z[k]**2, for the coefficients a and b."""
     a, b = coefficients
     _both_sums(first, second, signed(seed), a + b, DISTRIBUTIONS[distribution], leaves)
 

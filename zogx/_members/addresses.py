@@ -51,7 +51,7 @@ class Addresses:
         return [source for source in found if source.base.device == tensor.device]
 
     def run_of(self, tensor: Tensor) -> tuple[Source, int] | None:
-        """If a tensor lies inside one contiguous parameter: that, and the element it starts at."""
+        """Returns the contiguous parameter that a tensor lies inside, and its offset there."""
         found = self.find(tensor)
         if len(found) != 1 or tensor.is_neg():
             return None

@@ -131,7 +131,7 @@ class _RowsReader(Rows):
     def weights(
         self, directions: Directions, groups: list[Group], members: Sequence[int], lease: Lease
     ) -> list[Weight]:
-        """For each of the groups' parameters, what it holds for these members."""
+        """Returns, for each of the groups' parameters, its weight for these members."""
         noise = _Noise(directions, groups, members, lease)
         sources = (Source(*pair, g.sigma) for g in groups for pair in zip(g.params, g.leaves))
         return [self._weight(source, directions, noise) for source in sources]

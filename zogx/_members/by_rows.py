@@ -170,7 +170,7 @@ def _is_plain_inference(x: Tensor) -> bool:
 
 
 def derived(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """A function of parameters alone, such as a view or `exp`, is a weight in its turn."""
+    """Applies a function of parameters alone, such as a view or `exp`, and returns a weight."""
     leaves, spec = pytree.tree_flatten((args, kwargs))
     if any(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves) and func not in _LENT_DTYPE:
         return None
@@ -232,7 +232,7 @@ def in_place(rows: Rows, func: Any, input: Any, *args: Any, **kwargs: Any) -> Te
 
 
 def expand(rows: Rows, func: Any, weight: RowsWeight, *sizes: Any, **kwargs: Any) -> Any:
-    """A class token or a first state, repeated for each row, becomes a plain tensor."""
+    """Expands a class token or a first state over the rows, which gives a plain tensor."""
     own = weight.base.shape
     shape = func(weight.base, *sizes, **kwargs).shape
     keeps_first_axis = len(shape) == len(own) and shape[:1] == own[:1]

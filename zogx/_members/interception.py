@@ -184,7 +184,7 @@ def _point(pairs: Sequence[tuple[Any, Weight]]) -> None:
 
 
 def _swap_in(param: Any, spare: Any, _: type, kind: type) -> bool:
-    """Afterwards the parameter's object is the stand-in, and the spare has its own tensor."""
+    """Swaps a parameter with its stand-in. The spare object then holds the parameter's tensor."""
     param.zogx_weight = spare.zogx_weight
     before, param.__class__ = type(param), kind
     try:
@@ -241,7 +241,7 @@ class _AliasMode(torch_private.DispatchMode):
 
 
 class _DirectReads(TorchFunctionMode):
-    """Does the same for the functions that read memory without an operator."""
+    """Intercepts the functions that read a parameter's memory without an operator."""
 
     def __init__(self, mode: _AliasMode) -> None:
         super().__init__()

@@ -153,6 +153,6 @@ def _may_change(whole: Tensor, result: Any) -> bool:
 
 
 def _members_first(tensor: Tensor) -> Tensor:
-    """Outside of the innermost vmap, with an axis 0 of the members, or of one if they share it."""
+    """Unwraps a tensor from vmap, with the members on axis 0, or a length of 1 if it is shared."""
     plain, axis = torch_private.unwrap_batched(tensor, functorch.current_level())
     return plain.unsqueeze(0) if axis is None else plain.movedim(axis, 0)

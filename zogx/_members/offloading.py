@@ -12,7 +12,7 @@ from zogx._search.directions import Group
 
 
 def refuse_offloaded(modules: Iterable[nn.Module], groups: list[Group]) -> None:
-    """accelerate puts meta tensors in the parameters' place, so the trained ones would be unused.
+    """Raises if accelerate has replaced trained parameters by meta tensors, to offload them.
 
     `modules` are those that the members have called.
     """

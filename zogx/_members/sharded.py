@@ -95,7 +95,10 @@ class ShardedModules:
         return iter(self._all)
 
     def dtypes(self) -> dict[Tensor, torch.dtype]:
-        """The dtype of each parameter in a pass. If nested units differ, the innermost wins."""
+        """Returns each parameter's dtype in a pass.
+
+        If FSDP modules are nested, the innermost wins.
+        """
         return {
             param: torch_private.fsdp_dtype(unit) or param.dtype
             for root in self._roots
@@ -206,7 +209,7 @@ Place = tuple[nn.Module, str, int, float]  # a parameter's module and name, its 
 
 
 def _places(units: Iterable[nn.Module], draw: Draw) -> dict[nn.Module, list[Place]]:
-    """For each unit, the trained parameters that it gathers."""
+    """Returns, for each FSDP module, the trained parameters that it gathers."""
     wanted = {
         param: (leaf, group.sigma)
         for group in draw.groups

@@ -53,7 +53,7 @@ class Weight:
         return None
 
     def stand_in(self) -> Tensor:
-        """A tensor for this weight. By default it has no memory, so it has no wrong values."""
+        """Returns a tensor for this weight. By default it has no memory, so none can be misread."""
         tensor = torch_private.make_wrapper(StandIn, self.base)
         tensor.zogx_weight = self
         return tensor

@@ -49,7 +49,7 @@ def _tiles(weights: MemberWeights, matrix: Tensor) -> Iterator[tuple[slice, Tens
 
 
 def linear(weights: MemberWeights, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor | None:
-    """x @ matrix.T + bias, for a large matrix."""
+    """Computes x @ matrix.T + bias for a large matrix, which it perturbs tile by tile."""
     if not _is_plain(x) or x.shape[-1:] != matrix.shape[1:] or x.dtype != matrix.dtype:
         return None
     if torch.is_autocast_enabled(x.device.type) or weights.run_of(matrix) is None:

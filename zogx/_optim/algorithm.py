@@ -19,7 +19,7 @@ Settings = Mapping[str, Any]  # a parameter group, or its checked numbers
 
 
 class Step(NamedTuple):
-    """What an update is made from."""
+    """The inputs of one update: the directions, the parameters, their settings and their state."""
 
     directions: Directions
     groups: Sequence[Group]
@@ -59,15 +59,15 @@ class Algorithm:
         self.settings(group)
 
     def sigma(self, group: Settings) -> float:
-        """What the group's noise is multiplied by."""
+        """Returns the factor by which the group's noise is multiplied."""
         return checks.setting("sigma", group["sigma"], or_zero=False)
 
     def state_names(self, group: Settings) -> Sequence[str]:
-        """The tensors in the state of a parameter that has taken a step, each of its shape."""
+        """Names the tensors in a parameter's state after a step. Each has the parameter's shape."""
         return ()
 
     def reset(self) -> None:
-        """The groups are new, or have been loaded."""
+        """Drops anything cached, since the groups are new or have been loaded."""
 
     def initialize(self, param_groups: Sequence[Settings], state: State) -> None:
         """Creates the state that has to exist before a step."""

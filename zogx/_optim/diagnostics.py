@@ -72,7 +72,7 @@ class Stats:
 
 
 class Diagnostics:
-    """Gives each of its warnings once."""
+    """Warns of settings and losses that suggest a mistake, once for each kind."""
 
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator, self._resolution = evaluator, ResolutionCheck()
@@ -107,7 +107,7 @@ class Diagnostics:
                 self._autocast = torch.get_autocast_dtype(kind)
 
     def watched(self, closure: Callable[[], Any], draw: Draw) -> Callable[[], Any]:
-        """The closure, with a warning if it backpropagates, in the first steps."""
+        """Wraps the closure in the first steps, to warn if it backpropagates."""
         if self._steps >= _FIRST_STEPS or "backward" in self._warned:
             return closure
         params = [param for group in draw.groups for param in group.params]
@@ -128,7 +128,7 @@ class Diagnostics:
         return checked
 
     def _noting_autocast(self, closure: Callable[[], Any]) -> Any:
-        """The closure may turn autocast on for itself, which shows when it calls a module."""
+        """Notes the dtype of any autocast that the closure turns on, when it calls a module."""
 
         def run() -> Any:
             with torch_private.before_module_calls(self, self._note_autocast):
@@ -137,7 +137,7 @@ class Diagnostics:
         return interrupts.defer_interrupts(run)
 
     def check_losses(self, stats: Stats, mean: Tensor, maximize: bool) -> None:
-        """Those that are on a GPU are read some steps late, with one wait for all of them."""
+        """Warns of ties and divergence. Losses on a GPU are read in batches, some steps late."""
         self._unread.append((stats, mean))
         if stats.is_on_host or len(self._unread) == _STEPS_BETWEEN_WAITS:
             unread, self._unread = self._unread, []
@@ -145,7 +145,7 @@ class Diagnostics:
                 self._check_step(step, -level.item() if maximize else level.item())
 
     def _check_step(self, stats: Stats, level: float) -> None:
-        """`level` is the mean loss, with the sign that makes less better."""
+        """Checks one step. `level` is its mean loss, with the sign that makes less better."""
         if not stats.directions:
             return self._warn(
                 "empty",

@@ -46,7 +46,7 @@ class OneRank:
     propagate_errors: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
 
     def local(self, members: int) -> range:
-        """The members that this rank evaluates."""
+        """Returns the indices of the members that this rank evaluates."""
         return range(members)
 
     def broadcast(self, seed: int, has_log: bool) -> tuple[int, bool]:
@@ -54,7 +54,7 @@ class OneRank:
         return seed, has_log
 
     def reset(self, members: int, memory: str) -> None:
-        """The parameters or the settings are new, so they are checked and compared again."""
+        """Makes the next step check and compare the parameters and settings again."""
 
     def check_same_start(
         self, header: Header, param_groups: ParamGroups, state: State, limits: list[Any]
@@ -66,7 +66,7 @@ class OneRank:
         return own
 
     def any(self, own: bool) -> bool:
-        """Whether it is true on any rank."""
+        """Returns whether the value is true on any rank."""
         return own
 
     def gather_full_tensors(self, params: list[Tensor]) -> contextlib.AbstractContextManager[None]:
@@ -78,7 +78,7 @@ class OneRank:
         return param
 
     def fail(self) -> None:
-        """Takes the place of this rank's next message, so that the others raise."""
+        """Reports an error in place of this rank's next message, so that the others raise."""
 
     def all_or_none(self) -> contextlib.AbstractContextManager[None]:
         """A block, just after `gather`, that fails on every rank if it fails on one."""
@@ -130,7 +130,7 @@ class Ranks(OneRank):
         return numbers.to(device, non_blocking=True)
 
     def _gather(self, first: float, rest: Tensor | None, width: int) -> Tensor:
-        """As [process, number], on the CPU."""
+        """Gathers every rank's numbers into a CPU tensor of shape [rank, number]."""
         device = "cpu" if rest is None else rest.device
         row = torch.full((width,), first, dtype=torch.float64, device=device)
         if rest is not None:
@@ -211,7 +211,7 @@ class Ranks(OneRank):
         return table[:, 1:][torch.arange(self._width - 1, device="cpu") < edges.diff()[:, None]]
 
     def barrier(self, passes: int) -> None:
-        """Comes before a forward pass over shards, and raises if another rank has failed."""
+        """Waits for all ranks before a sharded forward pass, and raises if one has failed."""
         _compare("numbers of forward passes", self._exchange(passes, None, self._width)[:, 0])
 
     def full_tensor(self, param: Tensor) -> Tensor:
@@ -270,7 +270,7 @@ def _compare(name: str, checksums: Tensor) -> None:
 
 
 def _ordered_sum(values: Tensor) -> Tensor:
-    """Along axis 0, by folding it in halves, which gives the same bits on every processor."""
+    """Sums along axis 0 by folding it in halves, which gives the same bits on every processor."""
     size = 1 << (len(values) - 1).bit_length()
     if size > len(values):
         values = torch.cat([values, values.new_zeros(size - len(values), *values.shape[1:])])

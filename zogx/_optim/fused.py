@@ -38,13 +38,13 @@ def _moment(state: Mapping[str, Any], name: str, param: Tensor) -> Tensor:
 
 
 class FusedAlgorithm(Algorithm):
-    """A rule of csrc/core/rules.h. Its state starts at zero with a parameter's first step."""
+    """An algorithm whose update is one kernel of csrc/core/rules.h. Its state starts at zero."""
 
     is_fused = True
     largest_gradient, largest_fp64_gradient = 1e38, 1e307  # that the rule can work with
 
     def kernel(self, settings: Settings, step: int) -> operators.Kernel:
-        """The rule and its numbers, for a parameter's `step`-th update, counted from 1."""
+        """Returns the rule and its numbers for a parameter's `step`-th update, counted from 1."""
         raise NotImplementedError
 
     def update(self, step: Step) -> FusedUpdate:
@@ -64,7 +64,7 @@ class FusedUpdate(Update):
             operators.check_writable(self._written)
 
     def _plan(self, group: Group, settings: Settings, originals: Mapping[int, Tensor]) -> None:
-        """One kernel call for each device and count of steps."""
+        """Plans a group's update as one kernel call for each device and step count."""
         names = self._algorithm.state_names(settings)
         calls: dict[tuple[int, torch.device], _Call] = {}
         for param, leaf in zip(group.params, group.leaves):
@@ -94,7 +94,7 @@ class FusedUpdate(Update):
         return weighed
 
     def use(self, weighed: shaping.Weighed) -> None:
-        """Brings the slopes to each device. Replay calls it with those of a log."""
+        """Copies the slopes to each device. Replay calls it with the slopes of a log."""
         slopes, enabled = weighed.slopes, weighed.kept
         self._numbers = {}
         for device in {call.device for call in self._calls}:

@@ -11,7 +11,7 @@ from zogx._base import checks
 
 
 def one_loss(loss: Any, name: str = "the closure's loss") -> Tensor | float:
-    """A copy, since the loss may be a view of memory that the next member reuses."""
+    """Checks a member's loss and copies it, since the next member may reuse its memory."""
     if not isinstance(loss, Tensor):
         return checks.real(name, loss.item() if getattr(loss, "size", None) == 1 else loss)
     if loss.numel() != 1 or loss.is_complex():

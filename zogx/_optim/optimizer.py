@@ -38,7 +38,7 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     def _algorithm(self) -> Algorithm:
-        """A subclass sets this to its algorithm's class."""
+        """Creates the algorithm. A subclass sets this to its algorithm's class."""
         raise TypeError("zogx.optim.Optimizer is only a base class; use SGD, Adam or another one")
 
     def __init__(
@@ -175,7 +175,7 @@ class Optimizer(torch.optim.Optimizer):
         return interrupts.defer_interrupts(self._run.step, closure)
 
     def _allocate(self) -> None:
-        """For torch.distributed.checkpoint. Our own state gets its places from `state_dict`."""
+        """Allocates the state that torch.distributed.checkpoint needs before it can load."""
 
     def _torch_state(self) -> dict[str, Any]:
         saved = super().state_dict()
@@ -246,7 +246,10 @@ class Optimizer(torch.optim.Optimizer):
         self.state.update(loaded.state)
 
     def _load(self, state_dict: dict[str, Any]) -> None:
-        """Between the user's hooks, and around torch, which would cast the moments."""
+        """Loads a state dict between the user's hooks.
+
+        torch's own loading would cast the moments.
+        """
         found: list[tuple[stored.Loaded, dict[str, Any]]] = []
 
         def read(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
@@ -283,7 +286,7 @@ class Optimizer(torch.optim.Optimizer):
 
 
 def _refuse_accelerates_accumulation() -> None:
-    """Its wrapper skips all but the last micro-batch's step, which a closure cannot make up for."""
+    """Refuses accelerate's gradient accumulation, which would drop all batches but the last."""
     accelerate = sys.modules.get("accelerate.optimizer")
     if accelerate and (count := accelerate.GradientState().num_steps) > 1:
         wrapper = accelerate.AcceleratedOptimizer.step.__code__
@@ -312,7 +315,7 @@ def silence(optimizer: Optimizer) -> None:
 def refuse_keywords(
     optimizer: Optimizer, keywords: Mapping[str, Any], refused: Mapping[str, str]
 ) -> None:
-    """`refused` has the reason for each keyword that the optimizer does not take."""
+    """Raises for a keyword that the optimizer does not take. `refused` has the reasons."""
     for name, reason in refused.items():
         if keywords.get(name) is not None:
             raise TypeError(f"{type(optimizer).__name__} takes no {name}: {reason}; leave it out")

@@ -23,7 +23,7 @@ def _is_frozen(param: Tensor) -> bool:
 
 
 def _distinct(params: Tensor | Iterable[Any]) -> list[Any]:
-    """Tied parameters once. An entry may be a (name, parameter) pair."""
+    """Drops the repeats of tied parameters. An entry may be a (name, parameter) pair."""
     if isinstance(params, (set, frozenset)):
         raise TypeError("parameters are numbered in order, and a set has none; pass a list")
     entries: dict[int, Any] = {}
@@ -33,14 +33,14 @@ def _distinct(params: Tensor | Iterable[Any]) -> list[Any]:
 
 
 def materialised(params: Any) -> Any:
-    """An optimizer's first argument, such that it can be gone through twice."""
+    """Turns the iterators in an optimizer's first argument into lists."""
     if not isinstance(params, (Iterator, list, tuple)):
         return params
     return [checked_group(entry) if isinstance(entry, dict) else entry for entry in params]
 
 
 def tensors_of(params: Tensor | Iterable[Any]) -> list[Tensor]:
-    """The leaves of anything that an optimizer takes as its first argument."""
+    """Returns the tensors in anything that an optimizer takes as its first argument."""
     if not isinstance(params, Iterable):
         raise TypeError(f"params is {checks.describe(params)}; pass model.parameters()")
     entries = []
@@ -62,7 +62,7 @@ def checked_group(group: Any) -> dict[str, Any]:
 
 
 def _parts(params: list[Tensor]) -> list[Tensor]:
-    """A DTensor as its shard, which is frozen if it is."""
+    """Returns each parameter, or a DTensor's local shard, which is frozen if the DTensor is."""
     for param in params:
         if shards.is_sharded(param) and param.requires_grad:
             shards.first_row(param)
@@ -83,7 +83,7 @@ def _refuse_wrappers(params: list[Tensor]) -> None:
 
 
 def bounds_of(param_groups: ParamGroups) -> list[Any]:
-    """Each group's, or None. Checking tensors on a GPU waits for it."""
+    """Returns each group's checked bounds, or None. Checking tensors on a GPU waits for it."""
     return [
         None
         if group.get("bounds") is None
@@ -97,7 +97,7 @@ def all_of(param_groups: ParamGroups) -> list[Tensor]:
 
 
 def trained_groups(param_groups: ParamGroups, sigma_of: Callable[[Any], float]) -> list[Group]:
-    """Without the frozen parameters, which keep their numbers."""
+    """Returns the groups without frozen parameters. The rest keep their numbers in the stream."""
     groups, first = [], 0
     for group in param_groups:
         params = group["params"]

@@ -33,6 +33,9 @@ KEYWORDS = {*Options.__annotations__, "seed", "memory", "parallel", "process_gro
 class Run:
     """All that changes from one step to the next, but for the optimizer's `state`."""
 
+    _population: Population | None
+    _is_checked: bool
+
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
@@ -119,7 +122,7 @@ class Run:
         return weighed.mean if own.is_cpu else weighed.mean.to(own.device, non_blocking=True)
 
     def _draw(self) -> Draw:
-        """The algorithm's distribution for this step's seed."""
+        """Checks the groups, and returns the algorithm's distribution for this step's seed."""
         algorithm, options = self.algorithm, self._options
         param_groups, state = self.optimizer().param_groups, self.optimizer().state
         for group in param_groups:
@@ -160,14 +163,14 @@ class Run:
         return losses.joined(found)
 
     def _describe(self, draw: Draw) -> Step:
-        """With the settings as they are now, but the sigma that the members were made with."""
+        """Collects the update's inputs: the present settings, but the members' own sigma."""
         pairs = zip(self.optimizer().param_groups, draw.groups)
         settings = [self.algorithm.settings(own) | {"sigma": drawn.sigma} for own, drawn in pairs]
         state, originals = self.optimizer().state, self.evaluator.originals
         return Step(draw.directions, draw.groups, settings, state, originals)
 
     def _failed(self, error: Exception) -> None:
-        """An error has left a member's block."""
+        """Tells the other ranks of an error in a member's block, if the step cannot go on."""
         # With "skip" or "worst", the caller may catch it and tell a NaN for that member. With
         # shards, the other ranks would wait for this one to gather.
         is_final = self._options.nonfinite == "raise" or self.ranks.has_shards
@@ -175,7 +178,7 @@ class Run:
             self.ranks.fail()
 
     def _discard_population(self) -> None:
-        self._population: Population | None = None
+        self._population = None
         self.evaluator.draw = None
 
     @property
@@ -195,14 +198,14 @@ class Run:
             )
 
     def resume(self, header: Header) -> None:
-        """A state dict has been loaded."""
+        """Takes the seed, step count and options of a state dict that has been loaded."""
         _, self._seed, self._steps, self._options = header
         if self.log:
             self.log.resume()
         self.reset()
 
     def reset(self) -> None:
-        """The parameters or the settings are new, so what was checked of them no longer holds."""
+        """Drops all that was checked or cached, since the parameters or the settings are new."""
         param_groups = self.optimizer().param_groups
         self._discard_population()
         self._is_checked = False

@@ -18,7 +18,7 @@ from zogx._search.shaping import Weighed
 
 
 class StepLog:
-    """Each rank has one, and only rank 0's writes. The others gather their shards for it."""
+    """Records each step for replay. Rank 0 writes, and the others gather their shards for it."""
 
     def __init__(self, path: Any, ranks: OneRank, evaluator: Evaluator) -> None:
         self._ranks, self._edits = ranks, Edits()
@@ -46,7 +46,7 @@ class StepLog:
                 self._writer.record(step.settings, weighed)
 
     def applied(self) -> None:
-        """The update is done. Any further change to the weights is an edit from outside."""
+        """Notes the updated weights, so that any further change shows as an edit from outside."""
         self._edits.note()
 
     def mark(self, params: list[Tensor]) -> None:

@@ -54,7 +54,10 @@ class Part:
         self.moved: Tensor  # the parameters' new values
 
     def __getitem__(self, name: str) -> Tensor:
-        """One of the state's vectors. It may be the state's own memory, so do not write to it."""
+        """Returns one of the state's vectors.
+
+        It may be the state's memory, so do not write to it.
+        """
         return self._joined([self._state[param][name] for param in self.params])
 
     @functools.cached_property
@@ -68,7 +71,7 @@ class Part:
         return [flat] if self._is_one_vector else torch_private.split_dense(flat, self.params)
 
     def reduce(self, coefficients: Coefficients) -> None:
-        """Computes `first` and `second`."""
+        """Computes `first`, the sum of a[k] z[k], and `second`, the sum of b[k] z[k]**2."""
         size, like = sum(map(Tensor.numel, self.params)), self._state[self.params[0]]["sigma"]
         self.first, self.second = like.new_empty(size), like.new_empty(size)
         out = self.views(self.first), self.views(self.second)
@@ -109,14 +112,14 @@ def default_members(size: int) -> int:
 
 @functools.lru_cache(16)
 def log_weights(count: int, middle: float) -> list[float]:
-    """Weights for the ranks i, which fall as ln(middle) - ln(i) to zero, and add up to 1."""
+    """Returns weights for the ranks i that fall as ln(middle) - ln(i) to zero, and add up to 1."""
     weights = [max(math.log(middle) - math.log(i), 0.0) for i in range(1, count + 1)]
     total = math.fsum(weights)
     return [weight / total for weight in weights]
 
 
 def dot(a: Tensor, b: Tensor) -> float:
-    """Of two vectors, in float64 and in an order that no number of threads changes."""
+    """Returns a dot product in float64, summed in an order that no number of threads changes."""
     if len(a) <= _SUMMED_IN_PYTHON:
         return math.fsum(map(operator.mul, a.tolist(), b.tolist()))
     terms = a.double() * b
@@ -150,7 +153,7 @@ def by_ranking(losses: list[float], values: Sequence[float]) -> list[float]:
 
 
 class Strategy(Algorithm):
-    """A subclass gives the two sums' coefficients, and makes the new state from those sums."""
+    """Base class of evolution strategies, which update from two weighted sums of the noise."""
 
     method: str
     vectors: tuple[str, ...] = ()  # its state beside sigma, which starts at zero
@@ -164,7 +167,7 @@ class Strategy(Algorithm):
         raise NotImplementedError
 
     def advance(self, parts: list[Part], coefficients: Coefficients, step: int) -> None:
-        """Calls `move` and `scale_sigma` of each part, and puts its vectors into `after`."""
+        """Moves each part and scales its sigma, and puts its new state vectors into `after`."""
         raise NotImplementedError
 
     def settings(self, group: Settings) -> dict[str, Any]:
@@ -275,7 +278,7 @@ class _StrategyUpdate(Update):
         return weighed
 
     def _advance(self, own: Coefficients, every: Coefficients) -> None:
-        """Takes the coefficients of the directions that are kept, and those of all."""
+        """Computes the new state. `own` covers the directions that are kept, and `every` all."""
         for part in self._parts:
             part.reduce(every)
         state, (targets, values) = self._step.state, self._writes

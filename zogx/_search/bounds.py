@@ -15,7 +15,7 @@ Side = float | Tensor
 
 
 def checked(bounds: Any, params: Sequence[Tensor]) -> tuple[Side, Side]:
-    """As plain numbers or tensors, which a state dict can hold. None is no bound on that side."""
+    """Returns bounds as numbers or tensors that a state dict can hold. None leaves a side open."""
     if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
         raise TypeError(f"bounds must be a pair (low, high), but is {checks.describe(bounds)}")
     low, high = _side(bounds[0], -math.inf), _side(bounds[1], math.inf)
@@ -42,7 +42,7 @@ def _side(value: Any, missing: float) -> Side:
 
 
 class Bounds:
-    """One parameter's, rounded to its dtype."""
+    """One parameter's lower and upper bound, rounded to its dtype."""
 
     def __init__(self, sides: tuple[Side, Side], param: Tensor) -> None:
         self._sides: list[Any] = list(sides)
@@ -55,7 +55,10 @@ class Bounds:
             self._sides = [x if abs(x) <= largest else x * math.inf for x in self._sides]
 
     def clip(self, values: Tensor, run: Tensor | None = None, offset: int = 0) -> Tensor:
-        """In place. The values may be those of a run of the parameter's elements, from `offset`."""
+        """Clips values in place.
+
+        They may be a run of the parameter's elements, from `offset` on.
+        """
         sides = self._sides
         if run is not None and isinstance(sides[0], Tensor):
             self._flat = self._flat or [side.reshape(-1) for side in sides]
@@ -72,7 +75,7 @@ def run_of(whole: Tensor, run: Tensor, offset: int) -> Tensor:
 def by_leaf(
     bounds: Sequence[Any], groups: Sequence[tuple[list[Tensor], list[int], float]]
 ) -> dict[int, Bounds]:
-    """Takes what `checked` gave for each group, or None."""
+    """Returns each parameter's bounds by its number, from what `checked` gave for each group."""
     return {
         leaf: Bounds(sides, param)
         for sides, (params, leaves, _) in zip(bounds, groups)

@@ -28,7 +28,7 @@ class Group(NamedTuple):
 
 @dataclass
 class Directions:
-    """Direction k is sample k of the stream."""
+    """A step's distribution: it writes members, and sums directions, which are stream samples."""
 
     method: Method
     seed: int
@@ -40,14 +40,14 @@ class Directions:
 
     @property
     def largest_draw(self) -> int:
-        """No element of a direction is larger."""
+        """An upper bound on the size of any element of a direction."""
         return 7
 
     def has_factors(self, tensor: Tensor) -> bool:
         return False
 
     def factors(self, tensor: Tensor, leaf: int, start: int, count: int) -> list[Tensor]:
-        """What `write_part` needs for `count` members from `start` on."""
+        """Returns the low-rank factors that `write_part` needs for `count` members from `start`."""
         return []
 
     def write(self, out: Sequence[Tensor], group: Group, start: int) -> None:
@@ -61,7 +61,10 @@ class Directions:
     def write_one(
         self, out: Sequence[Tensor], group: Group, member: int, offsets: Sequence[int] = ()
     ) -> None:
-        """Only the baseline takes `offsets`, as `write_part` does for the other members."""
+        """Writes one member.
+
+        Only the baseline takes `offsets`; for the others, use `write_part`.
+        """
         if member < self.method.baseline:
             with torch.no_grad():
                 for target, source in zip(out, group.params):
@@ -71,7 +74,7 @@ class Directions:
             self._write(out, group, member, 0)
 
     def maker(self, member: int) -> Callable[[Tensor, int, float], Tensor]:
-        """What makes a member's value from a parameter, its leaf and its sigma, in few steps."""
+        """Returns a quick function from a parameter, its number and its sigma to a member."""
         is_plain = member >= self.method.baseline and not (self.sigmas or self.bounds)
         sample, sign = self.method.locate(member)
         seed, distribution = operators.signed(self.seed), operators.DISTRIBUTIONS[self.distribution]
@@ -96,7 +99,7 @@ class Directions:
         offsets: Sequence[int] = (),
         factors: Sequence[Tensor] = (),
     ) -> None:
-        """One kernel call. The group may hold runs of larger tensors, from `offsets` on."""
+        """Writes members in one kernel call. The group may hold runs of tensors, from `offsets`."""
         sigmas = [self.sigmas[leaf] for leaf in group.leaves] if self.sigmas else ()
         operators.points(
             out,
@@ -137,7 +140,7 @@ class Directions:
         )
 
     def write_sum(self, out: Sequence[Tensor], leaves: Sequence[int], coefficients: Tensor) -> None:
-        """Of the full-rank directions, each times its coefficient."""
+        """Writes the sum of the full-rank directions, each times its coefficient."""
         operators.sums(
             out, coefficients, seed=self.seed, distribution=self.distribution, leaves=leaves
         )
@@ -148,7 +151,7 @@ class Directions:
         leaves: Sequence[int],
         coefficients: tuple[list[float], list[float]],
     ) -> None:
-        """Of the directions and of their squares, each with coefficients of its own."""
+        """Writes weighted sums of the directions and of their squares, in one pass."""
         operators.both_sums(
             *out, coefficients, seed=self.seed, distribution=self.distribution, leaves=leaves
         )

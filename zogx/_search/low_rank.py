@@ -18,7 +18,7 @@ from zogx._search.methods import Method
 
 @dataclass
 class LowRankDirections(Directions):
-    """Factors are held transposed, as [direction or member, low_rank, length]."""
+    """Directions that are products of two factors, each held as [direction, rank, length]."""
 
     low_rank: int = 1
 
@@ -42,7 +42,10 @@ class LowRankDirections(Directions):
     def write_member_factors(
         self, lefts: list[Tensor], rights: list[Tensor], group: Group, start: int
     ) -> None:
-        """For the members from `start` on, such that left.T @ right is a member's change."""
+        """Writes the factors of the members from `start` on.
+
+        left.T @ right is a member's change.
+        """
         first, sides, leaves = start - self.method.baseline, self.method.sides, group.leaves
         if first < 0:
             for factor in (*lefts, *rights):

@@ -11,7 +11,7 @@ from zogx._base import checks
 
 @dataclass(frozen=True)
 class Method:
-    """The members of a population are the baseline, if any, and then each direction's points."""
+    """The layout of a population: the baseline, if any, and then each direction's points."""
 
     baseline: int  # 1 if member 0 is the unperturbed point
     sides: int  # points for each direction: +z, and then perhaps -z
@@ -20,20 +20,20 @@ class Method:
         return self.baseline + self.sides * directions
 
     def directions(self, members: int) -> int:
-        """How many directions the first so many members complete."""
+        """Returns how many directions are complete among the first so many members."""
         return max(members - self.baseline, 0) // self.sides
 
     def locate(self, member: int) -> tuple[int, int]:
-        """The direction and the sign of a member other than the baseline."""
+        """Returns the direction and the sign of a member other than the baseline."""
         direction, side = divmod(member - self.baseline, self.sides)
         return direction, -1 if side else 1
 
     def by_direction(self, values: Tensor) -> Tensor:
-        """A view of the members' values as [direction, side], without the baseline's."""
+        """Views the members' values as [direction, side], without the baseline's."""
         return values[self.baseline :].unflatten(0, (-1, self.sides))
 
     def slopes(self, losses: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
-        """Sigma times the weight of each direction from `start` to `stop`."""
+        """Returns sigma times the weight of each direction from `start` to `stop`."""
         points = self.by_direction(losses)[start:stop]
         if self.sides == 2:
             return (points[:, 0] - points[:, 1]) * 0.5

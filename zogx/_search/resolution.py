@@ -15,7 +15,7 @@ _LOOKED_AT = 256  # elements of each tensor, about
 
 
 class ResolutionCheck:
-    """Warns once at most. It looks again only when sigma has halved, so it rarely reads a GPU."""
+    """Warns once if sigma rounds away. It only looks again when sigma has halved."""
 
     def __init__(self) -> None:
         self._below = math.inf
@@ -28,7 +28,7 @@ class ResolutionCheck:
         perturbed: Iterable[tuple[Tensor, float]],
         dtypes: Mapping[Tensor, torch.dtype] | None = None,
     ) -> None:
-        """Takes each tensor with its sigma, and the dtypes that any of them are cast to."""
+        """Checks each tensor with its sigma, given the dtypes that any of them are cast to."""
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return
         parts = [
@@ -52,7 +52,7 @@ class ResolutionCheck:
 
 
 def coarsest(tensor: Tensor, dtypes: Mapping[Tensor, torch.dtype]) -> torch.dtype:
-    """Of its own dtype, and the one that it is cast to."""
+    """Returns the coarsest of a tensor's own dtype and those that it is cast to."""
     cast = dtypes.get(tensor, tensor.dtype)
     return cast if cast.itemsize < tensor.dtype.itemsize else tensor.dtype
 

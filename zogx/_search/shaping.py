@@ -13,7 +13,7 @@ from zogx._search.options import Options
 
 
 class Weighed(NamedTuple):
-    """All are fp64 tensors on the losses' device, so nothing waits for a GPU."""
+    """The weights of a step's directions, as fp64 tensors that stay on the losses' device."""
 
     slopes: Tensor  # each direction's coefficient times sigma
     kept: Tensor  # the number of directions left, and 0 if the step must not be taken
@@ -23,13 +23,13 @@ class Weighed(NamedTuple):
 def slope_limit(
     largest: float, directions: Directions, groups: Sequence[Group], options: Options
 ) -> float:
-    """Slopes below this give an estimate whose every element is below `largest`."""
+    """Returns the largest slope for which every element of the estimate is below `largest`."""
     sigma = min(group.sigma for group in groups if group.params)
     return largest / (directions.largest_draw * options.num_samples) * sigma
 
 
 def weigh(losses: Tensor, options: Options, limit: float) -> Weighed:
-    """A slope that reaches `limit` would overflow the update, so no direction is kept then."""
+    """Turns losses into slopes. If one reaches `limit` and would overflow, none is kept."""
     method = options.estimator
     weighed = operators.weigh(
         losses,

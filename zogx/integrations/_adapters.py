@@ -15,7 +15,7 @@ def _is_away(module: nn.Module) -> bool:
 
 
 def bring_to(device: torch.device, model: Any) -> None:
-    """Offloaded LoRA adapters come back. New ones have no values yet, and get their first."""
+    """Moves offloaded LoRA adapters to the device, and initialises those that have no values."""
     for layer in model.modules():
         for name in getattr(layer, "lora_A", ()):
             parts = layer.lora_A[name], layer.lora_B[name]

@@ -13,7 +13,10 @@ from zogx.integrations import _sharding
 
 
 def last_whole(folder: str | Path) -> tuple[int, Path | None]:
-    """Its step and its folder. The Trainer writes its own state last, so that shows a whole one."""
+    """Returns the step and the folder of the last complete checkpoint.
+
+    Its step and its folder. The Trainer writes its own state last, so that shows a whole one.
+    """
     found: list[tuple[int, Path | None]] = [(0, None)]
     for state in Path(folder).glob("checkpoint-*/trainer_state.json"):
         try:

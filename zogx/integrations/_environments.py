@@ -24,7 +24,7 @@ def _seeds(seed: int | None, starts: Tensor) -> list[int]:
 
 
 class _Environments(Simulator):
-    """They hold their own state, so the simulator's is None."""
+    """A simulator over Gymnasium's environments. They hold their own state, so its own is None."""
 
     why_eager = "Gymnasium's environments cannot be traced; write a zogx.control.Simulator"
 
@@ -39,7 +39,7 @@ class _Environments(Simulator):
 
 
 class SingleEnvironments(_Environments):
-    """One for each row. One that has ended keeps its last observation, and is not stepped."""
+    """Plays one environment in each row. One that has ended keeps its last observation."""
 
     def __init__(self, first: Any, make: Callable[[], Any], flatten: bool) -> None:
         super().__init__(first, first.observation_space, first.action_space, flatten)
@@ -86,7 +86,7 @@ class SingleEnvironments(_Environments):
 
 
 class VectorEnvironment(_Environments):
-    """All of its rows are stepped. Those that no episode needs repeat a neighbour's action."""
+    """Plays a vector environment. Rows that no episode needs repeat a neighbour's action."""
 
     def __init__(self, env: Any, make: Callable[[], Any] | None, flatten: bool) -> None:
         """Without `make`, the environment is the user's, and stays open."""

@@ -13,7 +13,7 @@ from zogx.optim import Population
 
 @contextlib.contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """Without gradients. In training mode, BatchNorm's statistics would move with each member."""
+    """A block in which the model is in eval mode, without gradients."""
     flags = {module: module.training for module in model.modules()}
     try:
         if any(flags.values()):
@@ -27,7 +27,7 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 def losses_of(population: Population, loss: Callable[[], Tensor]) -> Tensor:
-    """In fp64, so that a sum over micro-batches does not round the members' differences away."""
+    """Returns the members' losses in fp64, so that a sum of batches keeps their differences."""
     found = []
     for i in population.local:
         with population.member(i):

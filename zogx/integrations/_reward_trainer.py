@@ -109,7 +109,7 @@ class RewardTrainer(Trainer):
         return tokens[:, ids.shape[1] :]
 
     def _mean_rewards(self, rows: list[dict[str, Any]], tokens: Tensor) -> Tensor:
-        """One for each copy of the rows."""
+        """Returns the mean reward of each copy of the rows."""
         size, rows = len(rows), rows * (len(tokens) // len(rows))
         columns = {name: [row.get(name) for row in rows] for name in rows[0]}
         prompts = columns.pop("prompt")

@@ -28,14 +28,17 @@ def is_sharded(model: Any) -> bool:
 
 
 def reshard(model: nn.Module) -> None:
-    """After a forward pass, the root shows gathered copies in its parameters' place."""
+    """Frees the gathered copies that the root keeps in its parameters' place after a pass."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
 
 
 def _blocks(root: Any, classes: list[str] | None) -> list[nn.Module]:
-    """Those that share a parameter with the rest, as a tied embedding does, stay with the root."""
+    """Returns the modules to shard on their own.
+
+    Those that share a parameter with the rest, as a tied embedding does, stay with the root.
+    """
     names = classes or getattr(root, "_no_split_modules", None) or []
     found = [module for module in root.modules() if type(module).__name__ in names]
     if not found and not classes:
@@ -55,7 +58,7 @@ def _blocks(root: Any, classes: list[str] | None) -> list[nn.Module]:
 
 
 def shard(model: Any, device: torch.device, blocks: list[str] | None = None) -> None:
-    """Each of the `blocks`, by the name of its class, is gathered on its own."""
+    """Applies FSDP2, so that each of the `blocks`, named by its class, is gathered on its own."""
     root = model.get_base_model() if hasattr(model, "get_base_model") else model
     if not (units := _blocks(root, blocks)):
         raise ValueError(
@@ -89,7 +92,7 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _files(tensors: dict[str, Tensor]) -> Iterator[list[str]]:
-    """The names in each file, which is about as large as one process's shard."""
+    """Groups the tensors' names into files, each about as large as one process's shard."""
     most = min(sum(t.nbytes for t in tensors.values()) // dist.get_world_size(), _FILE_BYTES)
     names: list[str] = []
     size = 0
@@ -103,7 +106,7 @@ def _files(tensors: dict[str, Tensor]) -> Iterator[list[str]]:
 
 
 def save_pretrained(model: Any, folder: str | Path) -> None:
-    """All processes call it, and the first one writes."""
+    """Saves a sharded model. All processes call it, and the first one writes."""
     leads, folder = dist.get_rank() == 0, Path(folder)
     if hasattr(model, "peft_config"):
         adapters = {name: _whole(tensor) for name, tensor in _weights(model).items()}
@@ -139,7 +142,10 @@ def has_shards(folder: str | Path) -> bool:
 
 
 def save_checkpoint(model: nn.Module, state: dict[str, Any], folder: str | Path) -> None:
-    """`state` is the optimizer's. Its settings go where transformers has them, without moments."""
+    """Saves a sharded model with its optimizer.
+
+    `state` is the optimizer's. Its settings go where transformers has them, without moments.
+    """
     dcp.save(
         {"weights": _weights(model), "state": state["state"]}, checkpoint_id=Path(folder, _SHARDS)
     )

@@ -42,7 +42,7 @@ def parts(space: Any, *values: Any) -> list[Any]:
 
 
 def as_tensor(array: Any) -> Tensor:
-    """It shares the array's memory where it can, on the host or on a device."""
+    """Converts an array to a tensor, in the same memory where it can, on the host or a device."""
     if isinstance(array, np.ndarray):
         return torch.from_numpy(array if array.flags.carray else array.copy())
     if isinstance(array, Tensor):
@@ -51,7 +51,7 @@ def as_tensor(array: Any) -> Tensor:
 
 
 def as_array(tensor: Tensor, like: Any) -> Any:
-    """In the library of `like`, and on its device."""
+    """Converts a tensor to an array of the library and the device of `like`."""
     if isinstance(like, Tensor):
         return tensor.to(like.device)
     if isinstance(like, np.ndarray) or not hasattr(like, "__dlpack__"):
@@ -69,7 +69,7 @@ def is_measurement(space: Any) -> bool:
 
 
 class Codec:
-    """It works on batches. `encode` and `decode` also take a single environment's observation."""
+    """Converts between a Gymnasium space and tensors, for a batch or a single environment."""
 
     def __init__(self, observations: Any, actions: Any, flatten: bool) -> None:
         for (part,) in parts(observations):
@@ -92,7 +92,7 @@ class Codec:
         self._constants: dict[tuple[int, torch.device], list[Tensor]] = {}
 
     def stacked(self, rows: list[Any]) -> Any:
-        """Single environments' observations, as a vector environment would give them."""
+        """Stacks single environments' observations, as a vector environment would give them."""
         if self._is_one_box:
             return np.array(rows)
 
@@ -104,7 +104,7 @@ class Codec:
         return each(stack, self.observations, *rows)
 
     def tensors(self, batch: Any) -> Any:
-        """A Box keeps its shape. Anything else is flattened into a vector, with choices one-hot."""
+        """Converts observations: a Box keeps its shape, and the rest is flat, with choices one-hot."""
         if not self.flatten:
             return each(self._kept, self.observations, batch)
         if self._is_one_box:
@@ -146,7 +146,10 @@ class Codec:
         return found
 
     def to_actions(self, outputs: Any, count: int) -> Any:
-        """From a row of outputs for each environment. Integers are the actions themselves."""
+        """Converts a row of outputs for each environment to actions.
+
+        Integers are taken as they are.
+        """
         if not isinstance(outputs, Tensor):
             raise TypeError(
                 f"the policy returned a {type(outputs).__name__}; return a tensor of actions, or"

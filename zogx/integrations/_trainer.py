@@ -23,7 +23,7 @@ Groups = list[dict[str, Any]]
 
 
 class _Telling(AcceleratedOptimizer):
-    """The loop calls `step()` with no closure, once it has been through the micro-batches."""
+    """Makes the `step()` that the loop calls after its micro-batches tell their summed losses."""
 
     losses: Any = 0
 
@@ -49,7 +49,7 @@ def _refuse_what_cannot_work(args: Any) -> None:
 
 
 def _share_first_ranks_weights(model: nn.Module, device: torch.device) -> None:
-    """As DDP does, since each rank may have drawn a head or adapters of its own."""
+    """Broadcasts rank 0's weights as DDP does, since each rank may have drawn its own head."""
     for param in model.parameters():
         if param.requires_grad and not hasattr(param, "to_local"):
             dist.broadcast(values := param.detach().to(device, copy=True), 0)
@@ -58,7 +58,10 @@ def _share_first_ranks_weights(model: nn.Module, device: torch.device) -> None:
 
 
 def _without_fsdp(args: Any) -> Any:
-    """accelerate would shard after the optimizer is made, and gather the whole model to save it."""
+    """Hides the FSDP settings from accelerate.
+
+    accelerate would shard after the optimizer is made, and gather the whole model to save it.
+    """
     if args.world_size < 2 and not dist.is_initialized():
         raise ValueError("fsdp needs several processes; launch with torchrun")
     for name in ("cpu_offload", "cpu_ram_efficient_loading", "min_num_params", "xla"):
@@ -183,7 +186,7 @@ class Trainer(ShardedCheckpoints):
         return zogx.optim.SGD(self._with_decay(groups), self.args.learning_rate, **keywords)
 
     def _with_decay(self, groups: Groups) -> Groups:
-        """Biases and norms have none, as in transformers."""
+        """Groups the parameters by weight decay. Biases and norms have none, as in transformers."""
         if not self.args.weight_decay:
             return groups
         names = {param: name for name, param in self.model.named_parameters()}
@@ -196,7 +199,7 @@ class Trainer(ShardedCheckpoints):
         return parts
 
     def _saved_groups(self) -> Groups:
-        """Those of the checkpoint, whose rates the loop is about to load."""
+        """Returns the parameter groups of the checkpoint whose rates the loop is about to load."""
         folder = self._checkpoint
         if not folder or not (path := Path(folder, "optimizer.pt")).exists():
             return []
