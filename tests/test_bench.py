@@ -53,7 +53,8 @@ def test_a_failing_peer_is_recorded_and_stops_nothing(run_cases, tmp_path):
     run_cases(Case("a", idle, {"large": out_of_memory, "later": failing_later, "sound": idle}))
     contenders = saved(tmp_path)["a"]
     assert contenders["large"] == {"failed": "OutOfMemoryError: no room"}
-    assert contenders["later"] == {"failed": "ZeroDivisionError: division by zero"}
+    assert contenders["later"]["failed"] == "ZeroDivisionError: division by zero"
+    assert set(contenders["later"]) == {"failed", "first"}
     assert "ratio" in contenders["sound"]
 
 

@@ -94,7 +94,7 @@ def _():
     compiled = torch.compile(layer, backend="eager", fullgraph=True)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        with private.before_module_calls(seen, lambda *call: seen.append(call)):
+        with private.before_module_calls(lambda *call: seen.append(call)):
             layer(input=x), compiled(x)
     layer(x)
     assert seen == [(layer, (), {"input": x}), (compiled, (x,), {})]

@@ -137,28 +137,37 @@ def persistent_buffers(module: nn.Module) -> list[str]:
 
 
 _GLOBAL_HOOK_WARNING = re.compile(r"Using `torch.compile\(module\)` when there are global hooks")
+_listeners: list[tuple[int, Callable[..., None]]] = []  # each with its thread
+_listeners_lock = threading.Lock()
+
+
+def _pre_hook(module: nn.Module, args: Any) -> None:
+    if not torch.compiler.is_compiling():
+        for thread, hook in tuple(_listeners):
+            if thread == threading.get_ident():
+                hook(module, args, sys._getframe(1).f_locals["kwargs"])
 
 
 @contextlib.contextmanager
-def before_module_calls(owner: object, hook: Callable[..., None]) -> Iterator[None]:
+def before_module_calls(hook: Callable[..., None]) -> Iterator[None]:
     """Calls `hook(module, args, kwargs)` before each module call of this thread, in eager code.
 
     A public global hook gets no kwargs, and has a new key each time, for which torch recompiles.
     """
-    thread, hooks = threading.get_ident(), nn.modules.module._global_forward_pre_hooks
+    listener, hooks = (threading.get_ident(), hook), nn.modules.module._global_forward_pre_hooks
     filters: Any = warnings.filters
-
-    def pre_hook(module: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling() and threading.get_ident() == thread:
-            hook(module, args, sys._getframe(1).f_locals["kwargs"])
-
     ignored = "ignore", _GLOBAL_HOOK_WARNING, UserWarning, None, 0
     filters.insert(0, ignored)
-    hooks[-id(owner)] = pre_hook
+    with _listeners_lock:
+        _listeners.append(listener)
+        hooks[-1] = _pre_hook
     try:
         yield
     finally:
-        del hooks[-id(owner)]
+        with _listeners_lock:
+            _listeners.remove(listener)
+            if not _listeners:
+                del hooks[-1]
         if ignored in filters:
             filters.remove(ignored)
 

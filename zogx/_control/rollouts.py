@@ -54,8 +54,8 @@ class Rollouts:
         >>> rollouts = Rollouts(simulator, policy, episodes=4, max_steps=5)
         >>> optimizer = zogx.optim.SNES(policy.parameters(), sigma=0.5, maximize=True)
         >>> mean_return = optimizer.tell(rollouts(optimizer.ask()))
-        >>> rollouts.steps
-        200
+        >>> rollouts.steps  # 9 members, 4 episodes, 5 steps
+        180
     """
 
     def __init__(

@@ -260,7 +260,7 @@ def in_one_batch(
                 block.keep_statistics_apart()
                 if not buffers.has_all(verified, draw.groups):
                     check = functools.partial(block.check, verified)
-                    modes.enter_context(torch_private.before_module_calls(block, check))
+                    modes.enter_context(torch_private.before_module_calls(check))
                 yield
                 if not reader.was_read and members.stop > draw.directions.method.baseline:
                     raise RuntimeError(

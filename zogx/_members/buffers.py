@@ -121,7 +121,7 @@ class Buffers:
             self._saved = _save(self._owners)
         try:
             if is_first and not has_all(self._found, groups):
-                with torch_private.before_module_calls(self, self.add):
+                with torch_private.before_module_calls(self.add):
                     yield
             else:
                 yield

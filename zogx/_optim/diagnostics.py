@@ -106,32 +106,31 @@ class Diagnostics:
             if torch.is_autocast_enabled(kind):
                 self._autocast = torch.get_autocast_dtype(kind)
 
-    def watched(self, closure: Callable[[], Any], draw: Draw) -> Callable[[], Any]:
-        """Wraps the closure in the first steps, to warn if it backpropagates."""
-        if self._steps >= _FIRST_STEPS or "backward" in self._warned:
-            return closure
-        params = [param for group in draw.groups for param in group.params]
-        before = [param.grad for param in params]
+    def watched(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """Wraps the closure in the first step, to see whether it turns autocast on."""
+        return closure if self._steps else lambda: self._noting_autocast(closure)
 
-        def checked() -> Any:
-            loss = closure() if self._steps else self._noting_autocast(closure)
-            if any(p.grad is not None and p.grad is not grad for p, grad in zip(params, before)):
-                self._warn(
-                    "backward",
-                    "the closure called backward(), which zogx does not need: that costs a backward"
-                    " pass for each member, and memory for the gradients. Only return the loss. In"
-                    " Lightning, add zogx.integrations.lightning.ForwardOnly to the module's bases,"
-                    " or set automatic_optimization = False and call step(closure) yourself.",
-                )
-            return loss
+    def gradients(self, draw: Draw) -> list[tuple[Tensor, Tensor | None]]:
+        """Returns each parameter with its gradient in the first steps, for `check_backward`."""
+        is_due = self._steps < _FIRST_STEPS
+        return [(p, p.grad) for group in draw.groups for p in group.params] if is_due else []
 
-        return checked
+    def check_backward(self, before: list[tuple[Tensor, Tensor | None]]) -> None:
+        """Warns if the closure has made a gradient since `gradients` was called."""
+        if any(param.grad is not None and param.grad is not grad for param, grad in before):
+            self._warn(
+                "backward",
+                "the closure called backward(), which zogx does not need: that costs a backward"
+                " pass for each member, and memory for the gradients. Only return the loss. In"
+                " Lightning, add zogx.integrations.lightning.ForwardOnly to the module's bases,"
+                " or set automatic_optimization = False and call step(closure) yourself.",
+            )
 
     def _noting_autocast(self, closure: Callable[[], Any]) -> Any:
         """Notes the dtype of any autocast that the closure turns on, when it calls a module."""
 
         def run() -> Any:
-            with torch_private.before_module_calls(self, self._note_autocast):
+            with torch_private.before_module_calls(self._note_autocast):
                 return interrupts.allow_interrupts(closure)
 
         return interrupts.defer_interrupts(run)

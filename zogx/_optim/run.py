@@ -150,13 +150,16 @@ class Run:
                 f"step() needs a function that returns the loss, not {checks.describe(closure)};"
                 " for losses that you have already, use ask() and tell()"
             )
-        closure = self.diagnostics.watched(closure, draw) if self.diagnostics else closure
+        if self.diagnostics:
+            closure, gradients = self.diagnostics.watched(closure), self.diagnostics.gradients(draw)
         self.evaluator.prepare(draw)
         found = []
         with torch.no_grad():
             for member in draw.local:
                 with self.evaluator.showing(draw, member):
                     found.append(losses.one_loss(interrupts.allow_interrupts(closure)))
+        if self.diagnostics:
+            self.diagnostics.check_backward(gradients)
         _check_unconverted(draw.params, self.evaluator.originals)
         if self.log or not self.algorithm.is_fused:  # a fused update writes over that member
             self.evaluator.restore()

@@ -104,7 +104,7 @@ class Codec:
         return each(stack, self.observations, *rows)
 
     def tensors(self, batch: Any) -> Any:
-        """Converts observations: a Box keeps its shape, and the rest is flat, with choices one-hot."""
+        """Converts observations: a Box keeps its shape, the rest is flat, and choices one-hot."""
         if not self.flatten:
             return each(self._kept, self.observations, batch)
         if self._is_one_box:
