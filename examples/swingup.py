@@ -23,7 +23,7 @@ simulator = swingup()  # or your own: Simulator(reset, step)
 policy = nn.Sequential(nn.Linear(5, 32), nn.Tanh(), nn.Linear(32, 1)).to(args.device)
 rollouts = Rollouts(simulator, policy, episodes=4, shared_starts=True, compile=True)
 optimizer = zogx.optim.Adam(
-    policy.parameters(), lr=0.03, sigma=0.1, num_samples=pairs, shaping="rank", maximize=True
+    policy.parameters(), lr=0.05, sigma=0.2, num_samples=pairs, shaping="rank", maximize=True
 )
 for generation in range(args.generations):
     mean = optimizer.tell(rollouts(optimizer.ask()))
