@@ -48,19 +48,8 @@ def test_a_run_that_0_2_stopped_midway_ends_where_0_2_did(tmp_path):
 
 
 # The changelog's upgrade step for a checkpoint of examples/finetune.py.
-CONVERSION = """
-import peft, torch, transformers
-
-saved = torch.load("out/finetune/checkpoint.pt", map_location="cpu")
-name, rank = saved["setup"]["model"], saved["setup"]["lora"]
-dtype = torch.bfloat16 if saved["setup"]["bf16"] else torch.float32
-model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-if rank:
-    adapted = peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank))
-model.load_state_dict(saved["weights"], strict=False)
-(adapted.merge_and_unload() if rank else model).save_pretrained("converted")
-transformers.AutoTokenizer.from_pretrained(name).save_pretrained("converted")
-"""
+CHANGELOG = (ROOT / "CHANGELOG.md").read_text()
+(CONVERSION,) = (block.partition("```")[0] for block in CHANGELOG.split("```py\n")[1:])
 
 
 def convert(checkpoint):
