@@ -26,7 +26,7 @@ class Sums(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """The running count, mean and spread of one tensor of the observation, in float64."""
+    """The running mean and spread of one tensor of the observation, in float64."""
 
     mask: Tensor  # the elements that are standardised
     mean: Tensor

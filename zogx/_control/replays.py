@@ -44,10 +44,9 @@ class _Call(NamedTuple):
 class Replays:
     """Repeats a compiled step without torch's checks, or as a CUDA graph.
 
-    A replay runs no Python, so it would miss a value that has changed there.
-
-    So each batch of episodes begins with ordinary calls, in which torch checks all such values.
-    Replays take over when two calls in a row have run the same code on the same tensors.
+    A replay runs no Python, so it would miss a value that has changed there. So each batch of
+    episodes begins with ordinary calls, in which torch checks all such values. Replays take over
+    when two calls in a row have run the same code on the same tensors.
     """
 
     def __init__(self, device: torch.device) -> None:

@@ -153,7 +153,7 @@ def check_first_step(state: Any, observation: Any, count: int, shapes: list[list
 
 
 def checked_step(result: Any, rows: torch.Size) -> tuple[Any, Any, Tensor, Tensor]:
-    """Takes a step, with the checks that do not slow it down."""
+    """Checks what `step` returned, as far as that does not slow it down."""
     if not (isinstance(result, tuple) and len(result) == 4):
         raise TypeError(
             f"step returned {_summary(result)}; return (state, observation, reward, done)"

@@ -175,7 +175,7 @@ class Optimizer(torch.optim.Optimizer):
         return interrupts.defer_interrupts(self._run.step, closure)
 
     def _allocate(self) -> None:
-        """Allocates the state that torch.distributed.checkpoint needs before it can load."""
+        """Lets a subclass allocate the state that torch.distributed.checkpoint loads into."""
 
     def _torch_state(self) -> dict[str, Any]:
         saved = super().state_dict()
