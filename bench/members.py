@@ -101,7 +101,7 @@ def cases(gpu: bool) -> Iterator[Case]:
     ours = on_tokens(partial(step, memory="inference"), narrow, 1)
     peers = {BARE: on_tokens(two_passes, narrow, 1)}
     name = "narrow Llama step, inference"
-    yield Case(name, ours, peers, {BARE: 1 / 2}, threads=1, shared=narrow)
+    yield Case(name, ours, peers, {BARE: 0.65}, threads=1, shared=narrow)
 
     ours = on_tokens(partial(in_members, members=4), narrow, 4)
     name, peers = "members, low_rank=1, narrow Llama x 4", {PLAIN: on_tokens(plainly, narrow, 4)}

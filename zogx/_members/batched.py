@@ -20,7 +20,7 @@ from zogx._members.by_rows import Rows, RowsWeight, UnsuitedError
 from zogx._members.evaluator import Draw, Evaluator
 from zogx._members.factors import Factored
 from zogx._members.interception import Interceptor
-from zogx._members.scratch import Lease
+from zogx._members.stacks import Empty
 from zogx._members.stand_ins import Args, Keywords, StandIn, Weight
 from zogx._search.directions import Directions, Group
 
@@ -31,7 +31,7 @@ class _Noise:
     """A block's noise. That of the smallest parameters is kept, and the rest drawn at each read."""
 
     def __init__(
-        self, directions: Directions, groups: list[Group], members: Sequence[int], lease: Lease
+        self, directions: Directions, groups: list[Group], members: Sequence[int], empty: Empty
     ) -> None:
         self._directions, self._members = directions, members
         bases = [base for group in groups for base in group.params]
@@ -44,8 +44,8 @@ class _Noise:
             groups = stacks.select(groups, kept.__contains__)
         full = stacks.select(groups, lambda param: not directions.has_factors(param))
         thin = stacks.select(groups, directions.has_factors)
-        self.kept_values = stacks.values(directions, full, members, lease)
-        self.kept_factors = stacks.factors(directions, thin, members, lease)
+        self.kept_values = stacks.values(directions, full, members, empty)
+        self.kept_factors = stacks.factors(directions, thin, members, empty)
 
     def values(self, source: Source, part: slice) -> Tensor:
         return self._draw(stacks.values, source, self._members[part])
@@ -55,7 +55,7 @@ class _Noise:
 
     def _draw(self, draw: Callable[..., Any], source: Source, members: Sequence[int]) -> Any:
         group = Group([source.base], [source.leaf], source.sigma)
-        return draw(self._directions, [group], members, Lease([]))[source.leaf]
+        return draw(self._directions, [group], members)[source.leaf]
 
 
 class _Drawn(RowsWeight):
@@ -129,10 +129,10 @@ class _RowsReader(Rows):
         self.refusal: RuntimeError | None = None  # the last one that was raised into C++
 
     def weights(
-        self, directions: Directions, groups: list[Group], members: Sequence[int], lease: Lease
+        self, directions: Directions, groups: list[Group], members: Sequence[int], empty: Empty
     ) -> list[Weight]:
         """Returns, for each of the groups' parameters, its weight for these members."""
-        noise = _Noise(directions, groups, members, lease)
+        noise = _Noise(directions, groups, members, empty)
         sources = (Source(*pair, g.sigma) for g in groups for pair in zip(g.params, g.leaves))
         return [self._weight(source, directions, noise) for source in sources]
 
@@ -155,7 +155,28 @@ class _RowsReader(Rows):
                 " members(), and is valid only there; derive it again in each block"
             )
         self.was_read = True
+        if func is F.linear and not kwargs and not self.interceptor.checks_every_operator:
+            result = self._usual_linear(*args)
+            if result is not None:
+                return result
         return self.interceptor.answer(self, self.read, func, args, kwargs)
+
+    def _usual_linear(self, x: Any, matrix: Any, bias: Any = None) -> Tensor | None:
+        """Computes a layer whose parameters are all trained, or returns None for any other case.
+
+        For a small policy, the general way takes longer than the product.
+        """
+        weight, shift = getattr(matrix, "zogx_weight", None), getattr(bias, "zogx_weight", None)
+        if type(x) is not Tensor or not (
+            weight and weight.reader is self and weight.base.ndim == 2
+        ):
+            return None
+        if bias is not None and not (shift and shift.reader is self and shift.base.ndim == 1):
+            return None
+        try:
+            return weight.linear(x, shift)
+        except UnsuitedError as error:
+            raise _refusal(F.linear, str(error)) from None
 
     def read(self, func: Any, args: Args, kwargs: Keywords) -> Any:
         try:
@@ -250,7 +271,9 @@ def in_one_batch(
     seed = (draw.torch_seed + members.start) % (1 << 64)
     with evaluator.scratch.lease() as lease, torch.no_grad():
         try:
-            interceptor.assign(reader.weights(draw.directions, interceptor.groups, members, lease))
+            interceptor.assign(
+                reader.weights(draw.directions, interceptor.groups, members, lease.empty)
+            )
             with (
                 evaluator.restoring_buffers(draw),
                 random_state.forked(random_state.generators_for(draw.params), seed),

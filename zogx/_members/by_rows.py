@@ -166,7 +166,7 @@ class _Kept(RowsWeight):
 def _is_plain_inference(x: Tensor) -> bool:
     """Whether the layer kernel may run, which has no derivative and ignores autocast."""
     differentiates = torch.is_grad_enabled() or torch_private.is_transforming()
-    return not (differentiates or torch.is_autocast_enabled(x.device.type))
+    return not (differentiates or torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda"))
 
 
 def derived(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:

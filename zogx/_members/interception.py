@@ -92,6 +92,7 @@ class Interceptor:
             for bases, leaves, sigma in self.groups
             for base, leaf in zip(bases, leaves)
         ]
+        self.source_of = {id(source.base): source for source in self.sources}
         self._spares: list[tuple[Any, Any, type, type]] = []
         self._mode: _AliasMode | None = None
         self.checks_every_operator = False

@@ -22,7 +22,6 @@ from zogx._base.torch_private import pytree
 from zogx._members.by_rows import Rows
 from zogx._members.evaluator import Draw
 from zogx._members.interception import Interceptor
-from zogx._members.scratch import Lease
 from zogx._members.snapshot import Snapshot
 from zogx._members.stand_ins import Args, Keywords
 from zogx._search.directions import Group
@@ -89,7 +88,7 @@ def check(
     compared = {n: m for n, m in modules.items() if not trained.isdisjoint(map(id, m.parameters()))}
 
     def run(members: list[int]) -> Outputs:
-        weights = interceptor.paused(rows.weights, directions, groups, members, Lease([]))
+        weights = interceptor.paused(rows.weights, directions, groups, members, torch.empty)
         try:
             with interceptor.substituted(weights), random_state.forked(generators):
                 return _record(model, args, kwargs, compared, rows)

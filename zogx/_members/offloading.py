@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from torch import nn
 
@@ -11,12 +10,12 @@ from zogx._base import torch_private
 from zogx._search.directions import Group
 
 
-def refuse_offloaded(modules: Iterable[nn.Module], groups: list[Group]) -> None:
+def refuse_offloaded(modules: Collection[nn.Module], groups: list[Group]) -> None:
     """Raises if accelerate has replaced trained parameters by meta tensors, to offload them.
 
     `modules` are those that the members have called.
     """
-    if "accelerate.hooks" not in sys.modules:
+    if not any("_hf_hook" in vars(module) for module in modules):  # which does the offloading
         return
     held = [p for m in modules for p in torch_private.parameter_table(m).values() if p is not None]
     ids = set(map(id, held))

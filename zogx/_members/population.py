@@ -13,7 +13,6 @@ from zogx._base import checks, interrupts, shards, torch_private
 from zogx._base.tensors import values_of
 from zogx._members import batched, stacks, verify, vmapped
 from zogx._members.evaluator import Draw, Evaluator
-from zogx._members.scratch import Lease
 from zogx._search.options import Options
 
 
@@ -162,7 +161,7 @@ class Population:
         with self._evaluator.lock:
             self._evaluator.check("stack()", draw)
             members = self._range(start, stop)
-            out = stacks.values(draw.directions, draw.groups, members, Lease([]))
+            out = stacks.values(draw.directions, draw.groups, members)
         return [
             out[leaf] if leaf in out else values_of(param).expand(len(members), *param.shape)
             for leaf, param in enumerate(draw.params)

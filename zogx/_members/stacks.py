@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from zogx._base.torch_private import pytree
-from zogx._members.scratch import Lease
 from zogx._search.directions import Directions, Group
 from zogx._search.low_rank import LowRankDirections
 
 CHUNK_BYTES = {"cpu": 64 << 20, "cuda": 1 << 30}  # for noise that is drawn, used and dropped
+Empty = Callable[..., Tensor]  # torch.empty, or a `Lease` of scratch memory
 
 
 def select(groups: Sequence[Group], wanted: Callable[[Tensor], bool]) -> list[Group]:
@@ -45,15 +45,20 @@ def in_chunks(compute: Callable[[slice], Any], count: int, size: int) -> Any:
 
 
 def values(
-    directions: Directions, groups: Sequence[Group], members: Sequence[int], lease: Lease
+    directions: Directions,
+    groups: Sequence[Group],
+    members: Sequence[int],
+    empty: Empty = torch.empty,
 ) -> dict[int, Tensor]:
     """The members' values of each parameter, by leaf."""
     if not isinstance(members, range):
-        drawn = values(directions, groups, range(max(members) + 1), lease)
+        drawn = values(directions, groups, range(max(members) + 1))
         return {leaf: stack[list(members)] for leaf, stack in drawn.items()}
     stacked: dict[int, Tensor] = {}
     for group in groups:
-        out = [lease.empty((len(members), *p.shape), p.dtype, p.device) for p in group.params]
+        out = [
+            empty((len(members), *p.shape), dtype=p.dtype, device=p.device) for p in group.params
+        ]
         if members:
             directions.write(out, group, members.start)
         stacked.update(zip(group.leaves, out))
@@ -61,18 +66,24 @@ def values(
 
 
 def factors(
-    directions: Directions, groups: Sequence[Group], members: Sequence[int], lease: Lease
+    directions: Directions,
+    groups: Sequence[Group],
+    members: Sequence[int],
+    empty: Empty = torch.empty,
 ) -> dict[int, tuple[Tensor, Tensor]]:
     """The members' left and right factors of each matrix, by leaf, as [member, rank, length]."""
     if not isinstance(members, range):
-        drawn, at = factors(directions, groups, range(max(members) + 1), lease), list(members)
+        drawn, at = factors(directions, groups, range(max(members) + 1)), list(members)
         return {leaf: (left[at], right[at]) for leaf, (left, right) in drawn.items()}
     found = {}
     for group in groups:
         assert isinstance(directions, LowRankDirections)
         outer = len(members), directions.low_rank
         lefts, rights = (
-            [lease.empty((*outer, p.shape[axis]), torch.float32, p.device) for p in group.params]
+            [
+                empty((*outer, p.shape[axis]), dtype=torch.float32, device=p.device)
+                for p in group.params
+            ]
             for axis in (0, 1)
         )
         directions.write_member_factors(lefts, rights, group, members.start)

@@ -24,7 +24,7 @@ def _kind(tensor: Tensor) -> str:
 
 
 def is_large(matrix: Tensor) -> bool:
-    return matrix.numel() > TILE_ELEMENTS[_kind(matrix)] and matrix.ndim == 2
+    return matrix.ndim == 2 and matrix.numel() > TILE_ELEMENTS[_kind(matrix)]
 
 
 def _is_plain(x: Tensor) -> bool:

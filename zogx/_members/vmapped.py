@@ -136,8 +136,8 @@ def call(
         interrupts.allow_interrupts()
         # Seeded anew for each chunk, so that all members share their dropout masks.
         with evaluator.scratch.lease() as lease, evaluator.restoring_buffers(draw), draw.seeded():
-            rows = stacks.values(directions, full, members[part], lease)
-            factors = stacks.factors(directions, thin, members[part], lease)
+            rows = stacks.values(directions, full, members[part], lease.empty)
+            factors = stacks.factors(directions, thin, members[part], lease.empty)
             return vmap.over_members(run, rows, factors, inputs.part(part))
 
     try:

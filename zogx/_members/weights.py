@@ -51,6 +51,9 @@ class MemberWeights:
         self.pinned: dict[object, Tensor] = {}  # values whose addresses have been handed out
 
     def run_of(self, tensor: Tensor) -> tuple[Source, int] | None:
+        """Returns the contiguous parameter that a tensor lies inside, and its offset there."""
+        if (source := self._interceptor.source_of.get(id(tensor))) and tensor.is_contiguous():
+            return source, 0  # which saves sorting all the addresses
         return self._interceptor.addresses.run_of(tensor)
 
     def write(

@@ -69,21 +69,20 @@ class FusedUpdate(Update):
         calls: dict[tuple[int, torch.device], _Call] = {}
         for param, leaf in zip(group.params, group.leaves):
             before = self._state.get(param, {})
-            step, device = before.get("step", 0) + 1, param.device  # a frozen one lags behind
-            if (step, device) not in calls:
-                empty = Group([], [], group.sigma)
-                calls[step, device] = _Call(
-                    empty, [], [], self._algorithm.kernel(settings, step), device
-                )
-            call = calls[step, device]
-            moments = {name: _moment(before, name, param) for name in names}
+            key = step, device = before.get("step", 0) + 1, param.device  # a frozen one lags behind
+            if (call := calls.get(key)) is None:
+                kernel = self._algorithm.kernel(settings, step)
+                call = calls[key] = _Call(Group([], [], group.sigma), [], [], kernel, device)
             call.group.params.append(param)
             call.group.leaves.append(leaf)
-            call.moments.extend(moments.values())
             if originals:
                 call.originals.append(originals[leaf])
-            self._after[param] = {**before, "step": step, **moments}
-            self._written += param, *moments.values()
+            after = self._after[param] = {**before, "step": step}
+            self._written.append(param)
+            for name in names:
+                after[name] = moment = _moment(before, name, param)
+                call.moments.append(moment)
+                self._written.append(moment)
         self._calls += calls.values()
 
     def compute(self, losses: Tensor, options: Options) -> shaping.Weighed:
