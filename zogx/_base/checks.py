@@ -53,7 +53,7 @@ def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
 
 
 def setting(name: str, value: Any, *, or_zero: bool = True) -> float:
-    """Returns the value as a float, and raises unless the kernels can take it as a float32."""
+    """Returns a hyperparameter as a float. It raises if that is negative or beyond float32."""
     if type(value) is float and 1e-37 <= value <= 1e38:
         return value
     number = positive(name, value, or_zero=or_zero)
@@ -86,9 +86,9 @@ def choice(name: str, value: Any, options: Collection[str | None]) -> Any:
 def kernel_operands(
     name: str, values: Iterable[object], skip: Callable[[torch.Tensor], bool] = lambda _: False
 ) -> None:
-    """Refuses what the kernels cannot take, with more detail than they can give themselves.
+    """Raises for a value that the kernels cannot take, in more detail than their own errors.
 
-    Tensors that `skip` picks never reach them, and may be of any dtype, layout and device.
+    Tensors that `skip` picks never reach the kernels, so their dtype, layout and device are free.
     """
     for index, value in enumerate(values):
         if not isinstance(value, torch.Tensor):

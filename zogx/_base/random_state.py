@@ -33,7 +33,7 @@ class RandomState:
 
 @contextlib.contextmanager
 def forked(generators: list[torch.Generator], seed: int | None = None) -> Iterator[None]:
-    """A block after which the generators have the state that they had before it."""
+    """A block that restores the generators' state on exit, and first seeds them if given a seed."""
     state = RandomState(generators)
     try:
         if seed is not None:

@@ -1,4 +1,4 @@
-"""The one place that knows what a DTensor is: which rows of the whole this process holds.
+"""Helpers for DTensors that are sharded by rows. Plain tensors pass through unchanged.
 
 It does not import torch.distributed.tensor, which takes a while, until there is such a tensor.
 """
@@ -37,7 +37,7 @@ def whole(tensor: Any) -> Tensor:
 
 
 def first_row(tensor: Any) -> int:
-    """Returns where this rank's shard begins, and refuses shards that are not whole rows."""
+    """Returns the index of the first row in this rank's shard. It raises for other shardings."""
     if not is_sharded(tensor):
         return 0
     from torch.distributed.tensor import Replicate, Shard
@@ -68,7 +68,7 @@ def _row_size(tensor: Tensor) -> int:
 
 
 def offsets(tensors: Sequence[Tensor], given: Sequence[int] = ()) -> list[int]:
-    """Returns where each shard begins in the noise stream, if its tensor begins at `given`."""
+    """Returns the index of each shard's first element in its full tensor, plus that in `given`."""
     starts = given or [0] * len(tensors)
     return [first_row(t) * _row_size(t) + start for t, start in zip(tensors, starts, strict=True)]
 
@@ -78,7 +78,7 @@ def all_local(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def part_of(values: Tensor, like: Tensor) -> Tensor:
-    """Returns the values for this rank's shard of `like`. They are sharded alike, or whole."""
+    """Returns the part of `values`, sharded or not, that matches this rank's shard of `like`."""
     if is_sharded(values) and is_sharded(like):
         check_alike([values], [like])
         return local(values)

@@ -1,4 +1,4 @@
-"""Tensors that are not plain: quantised ones, and other subclasses that only stand for values."""
+"""Helpers for tensor subclasses, such as quantised weights."""
 
 from __future__ import annotations
 

@@ -46,7 +46,7 @@ DispatchMode = _python_dispatch.TorchDispatchMode
 without_torch_function = torch._C.DisableTorchFunction
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
-# Two Python objects exchange the tensors that they stand for. torch.utils.swap_tensors does that
+# Swaps the underlying tensors of two Python objects. torch.utils.swap_tensors does that
 # too, but refuses a tensor that anything else refers to, as a recurrent layer does to its weights.
 swap_contents = torch._C._swap_tensor_impl
 
@@ -84,9 +84,10 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def make_wrapper(kind: type[Tensor], like: Tensor) -> Any:
-    """A tensor that has a shape but no memory. Tensor.as_subclass needs the memory.
+    """Returns a tensor of class `kind` with the shape, strides, dtype and device of `like`.
 
-    Asking for its address raises, since DLPack would otherwise hand out a null pointer.
+    It has no memory, which Tensor.as_subclass would need. Asking for its address raises, since
+    DLPack would otherwise hand out a null pointer.
     """
     wrapper = Tensor._make_wrapper_subclass(
         kind, like.shape, like.stride(), dtype=like.dtype, device=like.device
@@ -96,7 +97,10 @@ def make_wrapper(kind: type[Tensor], like: Tensor) -> Any:
 
 
 def batch_norm_that_declares_its_writes(*args: Any) -> Any:
-    """As aten.native_batch_norm, whose schema hides that it writes the running statistics."""
+    """Computes batch norm by an operator whose schema says that it writes the running statistics.
+
+    That of aten.native_batch_norm does not, so functionalization would miss the writes.
+    """
     if args[3] is None:
         return torch.ops.aten._native_batch_norm_legit.no_stats(*args[:3], *args[5:])
     return torch.ops.aten._native_batch_norm_legit.default(*args)
@@ -126,12 +130,12 @@ def parameter_table(module: nn.Module) -> Any:
 
 
 def buffer_table(module: nn.Module) -> Any:
-    """Maps names to a module's own buffers, with those of None, which `named_buffers` omits."""
+    """Maps names to a module's own buffers, even those set to None, which `named_buffers` omits."""
     return module._buffers
 
 
 def persistent_buffers(module: nn.Module) -> list[str]:
-    """The names of a module's own buffers that belong in its state dict, those of None too."""
+    """Returns the names of a module's own persistent buffers, even those set to None."""
     skipped = module._non_persistent_buffers_set
     return [name for name, _ in module._buffers.items() if name not in skipped]
 
@@ -187,7 +191,10 @@ def run_pre_hooks(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
 
 
 def uncompiled(function: Function) -> Function:
-    """As torch.compiler.disable, without the second that importing the compiler takes."""
+    """Keeps torch.compile from tracing a function, as torch.compiler.disable does.
+
+    Unlike that, it does not import the compiler, which takes a second.
+    """
     disabled = torch._disable_dynamo(function)
 
     @functools.wraps(function)
@@ -199,7 +206,10 @@ def uncompiled(function: Function) -> Function:
 
 @contextlib.contextmanager
 def on_compiled_calls(notify: Callable[[], None]) -> Iterator[None]:
-    """Reports each call of a compiled function. A stance turns them off without telling of any."""
+    """A block in which each call of a compiled function first calls `notify`.
+
+    `torch.compiler.set_stance` can run such functions eagerly, but does not say whether any ran.
+    """
     from torch._dynamo import eval_frame
 
     own = eval_frame._callback_from_stance
@@ -217,7 +227,7 @@ def on_compiled_calls(notify: Callable[[], None]) -> Iterator[None]:
 
 
 def compile_with_inductor(graph: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
-    """What backend="inductor" does, for a backend that looks at the graph first."""
+    """Compiles a graph as backend="inductor" does, for a backend that inspects the graph first."""
     from torch import _inductor
 
     return _inductor.compile(graph, inputs, options)
@@ -244,17 +254,17 @@ def is_transforming() -> bool:
 
 
 def version(tensor: Tensor) -> int:
-    """Counts the writes to a tensor. Torch has a public way to raise it, and none to read it."""
+    """Returns a tensor's version counter. Torch's public API can raise it, but not read it."""
     return tensor._version
 
 
 def memory_users(tensor: Tensor) -> int:
-    """Counts the tensors that share a tensor's memory, views included."""
+    """Counts the tensors that use a tensor's storage, including itself and its views."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1  # the storage object
 
 
 def is_held_by_torch(tensor: Tensor) -> bool:
-    """Whether C++ refers to it, as a scripted module does, and so may read it unseen by Python."""
+    """Returns whether C++ holds the tensor, as a scripted module does, and so may bypass Python."""
     return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
@@ -263,7 +273,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 @functools.cache
 def decomposition(operator: Any) -> Callable[..., Any] | None:
-    """Returns an operator's C++ decomposition. `decompose` may pick one meant for tracing."""
+    """Returns an operator's C++ decomposition or None. `decompose` may pick one for tracing."""
     name = operator.name()
     known = torch._C._dispatch_has_kernel(name)
     if known and torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE):
@@ -273,18 +283,18 @@ def decomposition(operator: Any) -> Callable[..., Any] | None:
 
 @functools.cache
 def written_arguments(operator: Any) -> list[tuple[int, str]]:
-    """The positions and names of what an operator writes to. Only its schema says."""
+    """Returns the position and name of each argument that an operator's schema marks as written."""
     arguments = enumerate(operator._schema.arguments)
     return [(i, a.name) for i, a in arguments if a.alias_info is not None and a.alias_info.is_write]
 
 
 def argument_defaults(operator: Any) -> dict[str, Any]:
-    """Each of an operator's arguments in order, with its default. Only its schema says."""
+    """Maps the name of each argument in an operator's schema to its default, in order."""
     return {argument.name: argument.default_value for argument in operator._schema.arguments}
 
 
 def as_a_step(optimizer: Any, work: Callable[..., Any], *args: Any) -> Any:
-    """Calls work(optimizer, *args) as step hooks and schedulers expect `step` to be called."""
+    """Calls work(optimizer, *args) so that step hooks and LR schedulers see it as a `step()`."""
     optimizer.__dict__["_opt_called"] = True  # or a scheduler warns that it came first
     has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     if has_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
@@ -313,7 +323,11 @@ def fsdp_dtype(unit: Any) -> torch.dtype | None:
 def around_fsdp_methods(
     unit: Any, before: Callable[[], None], gathered: Callable[[], None], after: Callable[[], None]
 ) -> Iterator[None]:
-    """Adds hooks to the methods from `register_fsdp_forward_method`, which skip a module's own."""
+    """A block with hooks around the methods from `register_fsdp_forward_method`.
+
+    Those methods skip a module's forward hooks. The three hooks run before FSDP2's all-gather,
+    after it, and after the method.
+    """
     if not any(isinstance(value, types.MethodType) for value in vars(unit).values()):
         yield
         return

@@ -39,7 +39,7 @@ def flatten(tree: Any) -> tuple[list[Any], Rebuild]:
 
 
 def flatten_as(name: str, tree: Any, model: Any, rebuild: Rebuild) -> list[Any]:
-    """Returns the leaves of `tree` in the order of `model`'s, whose function is `rebuild`."""
+    """Flattens `tree` in the order of the pytree `model`, for which `flatten` gave `rebuild`."""
     if rebuild is _only:
         return [tree]
     if rebuild is type(model) and isinstance(tree, (list, tuple)) and len(tree) == len(model):

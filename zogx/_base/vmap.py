@@ -121,7 +121,7 @@ def _attention(
 
 
 def _one_by_one(attend: Callable[..., Tensor], stacks: list[Tensor]) -> Tensor:
-    """Runs a fused kernel for one member after another, so that each draws the same dropout."""
+    """Runs attention for one member after another, so that each draws the same dropout mask."""
     random = random_state.RandomState(random_state.generators_for(stacks))
     outputs = []
     for operands in zip(*stacks):
@@ -135,7 +135,7 @@ def _one_by_one(attend: Callable[..., Tensor], stacks: list[Tensor]) -> Tensor:
 
 
 def _as_one_batch(attend: Callable[..., Tensor], stacks: list[Tensor]) -> Tensor:
-    """Joins the axis of the members to attention's own batch axis."""
+    """Runs attention for all members at once, by folding their axis into its batch axis."""
     count, ndim = len(stacks[0]), max(stack.ndim for stack in stacks[:3])
     # As [member, batch, head, row, column], where an operand has fewer axes.
     stacks = [stack[(slice(None), *[None] * (max(ndim, 5) - stack.ndim))] for stack in stacks]

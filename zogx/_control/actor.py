@@ -15,7 +15,10 @@ from zogx._members.population import Population
 
 
 class Actor(nn.Module):
-    """Wraps a policy with its memory. Called as a module, it takes several steps, for `verify`."""
+    """Calls a policy with its recurrent state, the *memory*: `(state,)`, or `()` if it has none.
+
+    `forward` runs `steps` steps on shifted copies of one input, and is only used for checks.
+    """
 
     def __init__(self, policy: nn.Module) -> None:
         super().__init__()
@@ -32,7 +35,7 @@ class Actor(nn.Module):
         return next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
 
     def begin(self) -> tuple[Any, ...]:
-        """Starts new episodes, and returns the first memory."""
+        """Resets the policy for new episodes, and returns the memory for their first step."""
         if self.has_reset:
             self.policy.reset()  # type: ignore[operator]
         return (None,) if self.needs_state else ()
@@ -68,7 +71,10 @@ class UnsuitedError(Exception):
 
 
 class MembersCheck:
-    """Raises unless `members()` gives each member's own actions, for so many steps."""
+    """Raises UnsuitedError unless `members()` gives each member's own actions after `steps` steps.
+
+    It only checks again for a larger number of steps.
+    """
 
     def __init__(self, actor: Actor) -> None:
         self._actor, self._steps = actor, 0
@@ -90,7 +96,10 @@ class MembersCheck:
 
 
 def check_for_leftover_state(actor: Actor, inputs: Any) -> Callable[[], None]:
-    """Raises if the first action changes from one episode to the next. Returns the check again."""
+    """Raises if the policy's first action differs between episodes, on the same inputs.
+
+    Returns a function that repeats the check, against the action found now.
+    """
 
     def first_action() -> list[Tensor]:
         with random_state.forked(random_state.generators_for([actor.like()]), 0):

@@ -29,7 +29,7 @@ class NotCompilableError(Exception):
 
 
 def reason(error: BaseException) -> str:
-    """Explains a failed compilation: by our own error inside it, or the compiler's first lines."""
+    """Returns why compilation failed: a NotCompilableError's text, or the error's first lines."""
     if _UNSTEADY in str(error):  # of an error in traced code, only the text is left
         return _UNSTEADY
     cause: BaseException | None = error
@@ -51,7 +51,7 @@ class _SpeltOutCells(TorchFunctionMode):
 class Compiled:
     """Plays episodes with compiled code, which works in place on tensors that it keeps.
 
-    So it always meets the same layouts, and is compiled once, and a CUDA graph can replay it.
+    Their layouts never change, so the code is compiled once, and a CUDA graph can replay it.
     """
 
     def __init__(self, actor: Actor) -> None:

@@ -1,4 +1,4 @@
-"""The one loop of all rollouts: observe, act, step, and add up the rows that are still alive."""
+"""The loop of all rollouts: observe, act, step, and add up the rewards of unfinished episodes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from zogx._control.turns import Outcome, Turn
 Act = Callable[[Any, tuple[Any, ...]], tuple[Any, tuple[Any, ...]]]
 Scalings = dict[int, tuple[Tensor, Tensor]]
 
-TICKS_BETWEEN_LOOKS = 16  # at whether all rows have ended, for which a GPU has to be waited
+TICKS_BETWEEN_LOOKS = 16  # steps between checks that all rows have ended, each of which syncs a GPU
 
 
 class Batch(NamedTuple):
@@ -28,17 +28,17 @@ class Batch(NamedTuple):
     observation: Any
     memory: tuple[Any, ...]  # a recurrent policy's further arguments
     ended: Tensor
-    returns: Tensor  # NaN after an observation that is not finite, unless that is in `sums`
+    returns: Tensor  # NaN after a non-finite observation, unless `sums` records that instead
     idle: Tensor  # the steps since each row ended
     sums: dict[int, Sums]
 
 
-# Takes at most so many steps, and says how many it took.
+# Takes up to the given number of steps, and returns the new batch and how many it took.
 Advance = Callable[[Batch, int], tuple[Batch, int]]
 
 
 class Loop:
-    """Steps all episodes once. The compiled and the eager rollouts share it."""
+    """One step of a batch of episodes, which the compiled and the eager rollouts share."""
 
     def __init__(self, simulator: Simulator, structure: Any, like: Tensor) -> None:
         """Takes the observation's pytree structure, and a tensor like the policy's weights."""
@@ -50,9 +50,9 @@ class Loop:
         return [observation] if self._is_one_tensor else self._structure.flatten_up_to(observation)
 
     def inputs(self, observation: Any, scalings: Scalings) -> Any:
-        """Returns what the policy sees.
+        """Normalises an observation, and moves it to the policy's dtype and device.
 
-        It is always finite, since sampling from NaN would raise.
+        NaNs and infinities become 0, since a policy that samples would raise on them.
         """
         inputs = []
         for place, leaf in enumerate(self._leaves(observation)):
@@ -83,7 +83,7 @@ class Loop:
 
 
 class Episodes:
-    """One turn's episodes, from their first state and observation."""
+    """Plays one batch of episodes, from their first state and observation."""
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class Episodes:
         self.steps_with_memory = 0  # that a policy with a state has taken
 
     def play(self, advance: Advance | None = None) -> Outcome:
-        """Steps until all rows have ended. By default the policy runs eagerly, as it is."""
+        """Steps until all episodes end, or to `max_steps`. `advance` replaces the eager loop."""
         numbers = self.turn.numbers
         # Sampling in the policy and in the simulator's step must not repeat the starts' draws.
         seed = (~(self.turn.seed or 0) - int(numbers[0])) % (1 << 64)

@@ -24,8 +24,11 @@ class Policy(nn.Module):
         needs_state: bool,
         codec: Any,
     ) -> None:
-        """`tensors` has each tensor of an observation by its path: a row's shape, and whether the
-        policy got it as floating point. `scalings` goes by the place in that."""
+        """Takes the policy, and what is needed to normalise its observations.
+
+        `tensors` maps the pytree path of each tensor in an observation to the shape of one row, and
+        whether it is floating point. `scalings` maps positions in `tensors` to (shift, scale).
+        """
         super().__init__()
         self.policy, self.tensors = policy, tensors
         for place, (shift, scale) in scalings.items():
@@ -60,7 +63,7 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def act(self, observation: Any) -> Any:
-        """Takes what the environment gives, and returns what it takes.
+        """Returns the environment's action for one of its observations.
 
         It remembers a recurrent policy's state, so call `reset` before each episode.
         """

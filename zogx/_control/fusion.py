@@ -1,4 +1,4 @@
-"""Inductor, with each run of small layers, biases and activations as one call of our kernel."""
+"""Compiles with Inductor, and fuses consecutive small linear layers into one zogx kernel call."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def _does_nothing(node: fx.Node) -> bool:
 
 
 def _fuse(product: fx.Node) -> None:
-    """Replaces the product, with the bias and the activation after it and the layers before it."""
+    """Replaces a `bmm`, its bias and its activation by `layers.apply`, merged with one before."""
     last, bias, activation = product, None, layers.NONE
     if (user := _only_user(last)) and user.target is aten.add.Tensor and not user.kwargs:
         other = user.args[user.args[0] is last]

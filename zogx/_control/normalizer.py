@@ -10,11 +10,14 @@ from torch import Tensor
 
 from zogx._base.torch_private import pytree
 
-_FORMAT = 2  # the first has no number
+_FORMAT = 2  # a state dict of format 1 has no "format" entry
 
 
 class Sums(NamedTuple):
-    """Sums of each row's observations less its first, so that a large offset costs no digits."""
+    """Each episode's sums of x - origin and of its square, over its observations x.
+
+    The origin is the episode's first observation, so that a large offset costs no precision.
+    """
 
     origin: Tensor
     total: Tensor
@@ -34,7 +37,7 @@ class Moments(NamedTuple):
 
 
 class Normalizer:
-    """Standardises observations. Its statistics stay on their device, and nothing waits for it."""
+    """Keeps the observations' running statistics on their device, without host synchronisation."""
 
     def __init__(self, observation: Any, mask_of: Callable[[Tensor], Tensor], is_on: bool) -> None:
         leaves, self.structure = pytree.tree_flatten(observation)
@@ -54,7 +57,10 @@ class Normalizer:
                 self._moments[place] = Moments(mask.to(zeros.device), zeros, zeros)
 
     def scalings(self) -> dict[int, tuple[Tensor, Tensor]]:
-        """Returns shifts and scales. The policy sees (x - shift) * scale, or 0 for a constant."""
+        """Returns (shift, scale) for each normalised tensor of the observation, by its position.
+
+        The policy sees (x - shift) * scale. The scale is 0 for an element that has never varied.
+        """
         found = {}
         for place, (mask, mean, squares) in self._moments.items():
             variance = (squares / self._count).clamp_min(self._least_variance)
@@ -69,7 +75,7 @@ class Normalizer:
         return {i: Sums(x, torch.zeros_like(x), torch.zeros_like(x)) for i, x in origins.items()}
 
     def update(self, sums: dict[int, Sums], lengths: Tensor, taken: Tensor) -> None:
-        """Adds the episodes that are `taken`. Of the others, only the steps count."""
+        """Adds the episodes in the mask `taken` to the statistics, and all `lengths` to `steps`."""
         counts = lengths.where(taken, 0).double()
         count, moments = self._count + counts.sum(), {}
         first_taken = taken.byte().argmax(0, keepdim=True)

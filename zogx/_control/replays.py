@@ -1,4 +1,4 @@
-"""Repeats a compiled call that works in place, without Python's checks. On a GPU it is a graph."""
+"""Repeats a compiled in-place step without torch.compile's guards, on a GPU as a CUDA graph."""
 
 from __future__ import annotations
 
@@ -42,11 +42,11 @@ class _Call(NamedTuple):
 
 
 class Replays:
-    """Repeats a compiled step without torch's checks, or as a CUDA graph.
+    """Repeats a compiled step without torch.compile's guards, or as a CUDA graph.
 
-    A replay runs no Python, so it would miss a value that has changed there. So each batch of
-    episodes begins with ordinary calls, in which torch checks all such values. Replays take over
-    when two calls in a row have run the same code on the same tensors.
+    A replay would miss a change to a Python value that the step reads. So each batch of episodes
+    begins with ordinary calls, whose guards check those values. Replays take over when two calls in
+    a row have run the same code on the same tensors.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -58,7 +58,7 @@ class Replays:
         self._length = 0  # the calls in the graph
 
     def watching(self, code: Callable[..., Any]) -> Callable[..., Any]:
-        """Wraps what the compiler made, to see what an ordinary call runs."""
+        """Wraps compiled code to record each call, and whether it repeats the one before."""
 
         def watched(*inputs: Any) -> Any:
             call = _Call(code, inputs, bool(outputs := code(*inputs)))
@@ -71,7 +71,7 @@ class Replays:
         self._last, self._is_steady = None, False
 
     def run(self, ordinary: Callable[[], None], most: int) -> int:
-        """Makes at most so many calls, and returns how many."""
+        """Takes up to `most` steps, by `ordinary` until replays are safe, and returns how many."""
         call = self._last
         if not (call and self._is_steady):
             made = 0

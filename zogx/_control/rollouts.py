@@ -1,4 +1,4 @@
-"""Rollouts: shares a generation's episodes out, chooses how to play them, and keeps the state."""
+"""Rollouts: plays a population's episodes, compiled, batched or one member at a time."""
 
 from __future__ import annotations
 
@@ -181,7 +181,7 @@ class Rollouts:
         if self._compiled:
             try:
                 return play(self._compiled.play, local)
-            except Exception as error:  # of many kinds. If it is the user's, it now comes again.
+            except Exception as error:  # the user's own error is raised again in the eager run
                 why_eager = compiled.reason(error)
         outcome = why_alone = None
         if not self._one_at_a_time:
@@ -219,7 +219,7 @@ class Rollouts:
         self._batches += 1
         if (
             turn.seed is None or self._batches.bit_count() == 1
-        ):  # zero weights hide a state at first
+        ):  # again at each power of two, since initial zero weights can hide a state
             check = actor.check_for_leftover_state(self._actor, episodes.first_inputs)
         if self._batches > 1:
             return way(episodes)
@@ -232,7 +232,7 @@ class Rollouts:
         return outcome
 
     def _learn(self, own: Outcome | None, population: Population) -> None:
-        """Gives the normaliser all ranks' episodes, in an order that no number of ranks changes."""
+        """Updates the normaliser with all ranks' episodes, in one order for any number of ranks."""
         normalizer, every = self._statistics(), own
         if len(population.local) < len(population):
             parts: list[Any] = [None] * dist.get_world_size(self._group)

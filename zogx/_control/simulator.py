@@ -89,7 +89,7 @@ class Simulator:
         )
 
     def is_over(self, state: Any) -> bool:
-        """Whether every row is known to be done. It is asked at each step, so it must not wait."""
+        """Whether every row is known to be done. It runs at each step, so it must not sync."""
         return False
 
     def standardized(self, leaf: Tensor) -> Tensor:
@@ -153,7 +153,7 @@ def check_first_step(state: Any, observation: Any, count: int, shapes: list[list
 
 
 def checked_step(result: Any, rows: torch.Size) -> tuple[Any, Any, Tensor, Tensor]:
-    """Checks what `step` returned, as far as that does not slow it down."""
+    """Returns the result of `step`, after the checks that are cheap enough for every step."""
     if not (isinstance(result, tuple) and len(result) == 4):
         raise TypeError(
             f"step returned {_summary(result)}; return (state, observation, reward, done)"

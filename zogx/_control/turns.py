@@ -1,4 +1,4 @@
-"""Shares a generation's episodes out among batches, and puts their outcomes in order again."""
+"""Splits a generation's episodes into batches that fit the simulator, and joins their outcomes."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from zogx._members.population import Population
 
 
 class Turn(NamedTuple):
-    """Episodes that are played as one batch. The first three fields are `Simulator.start`'s."""
+    """Episodes that are played as one batch. The first three fields go to `Simulator.start`."""
 
     seed: int | None
     starts: Tensor
     rows: slice
     members: range
-    numbers: Tensor  # of the episodes in those rows, counted through all members
+    numbers: Tensor  # for each of `rows`: member * episodes + episode, or a held-out number
 
 
 class Outcome(NamedTuple):
@@ -35,9 +35,9 @@ class Outcome(NamedTuple):
 def of_members(
     population: Population, members: range, episodes: int, shared_starts: bool, capacity: int | None
 ) -> Iterator[Turn]:
-    """Splits the members' episodes into the batches that play them.
+    """Splits the members' episodes into batches of at most `capacity` rows.
 
-    An episode has the same row of the same batch, however the members are shared out.
+    An episode has the same row of the same batch, however the members are divided among ranks.
     """
     capacity = capacity or len(population) * episodes
     width = min(episodes, capacity)

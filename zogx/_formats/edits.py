@@ -58,7 +58,7 @@ def _digest(param: Tensor) -> Tensor:
 
 
 def _has_plain_memory(param: Tensor) -> bool:
-    """Whether a parameter's bits can be read. Those of a quantised or offloaded base cannot."""
+    """Returns whether a parameter can be hashed, as a quantised, sparse or meta one cannot."""
     is_special = param.is_meta or param.is_quantized or is_wrapper(param)
     return param.layout == torch.strided and not is_special
 
@@ -70,7 +70,7 @@ def _differs(then: Tensor, now: Tensor) -> Tensor:
 
 
 class Edits:
-    """Compares the parameters with what the last step left, until a step has logged an edit."""
+    """Compares the parameters with their hashes from the last step, until one edit is logged."""
 
     def __init__(self) -> None:
         self._after_last_step: dict[Tensor, Tensor] = {}

@@ -28,7 +28,7 @@ def varint(number: int) -> bytes:
 
 
 def read_varint(data: bytes, at: int, stop: int) -> tuple[int, int]:
-    """Returns the varint at `at` and its end, which is past `stop` if it does not end before."""
+    """Returns the varint at `at`, and where it ends. The end is past `stop` if it is cut off."""
     number = 0
     for i in range(at, min(stop, len(data))):
         number |= (data[i] & 0x7F) << 7 * (i - at)
@@ -62,7 +62,7 @@ def _is_valid(data: bytes, at: int) -> bool:
 
 
 def read_frames(path: Path) -> tuple[list[bytes], bytes, Ending]:
-    """Returns the valid records' payloads, the file up to their end, and how it ends after them."""
+    """Returns the valid records' payloads, the file's bytes up to their end, and its `Ending`."""
     with path.open("rb") as file:
         data = file.read(_HEADER_BYTES)
         if len(data) < _HEADER_BYTES or not data.startswith(MAGIC):

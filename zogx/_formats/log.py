@@ -18,7 +18,7 @@ _NOTE = 1  # a tag of 1 is followed by JSON, and an even one by a step
 
 
 class Layout(NamedTuple):
-    """How the parameters are grouped and perturbed, from here on."""
+    """How the parameters are grouped and perturbed, until the log's next layout record."""
 
     groups: list[int]
     frozen: list[int]
@@ -62,7 +62,7 @@ class Log(NamedTuple):
 
 
 def note(kind: str, **fields: Any) -> bytes:
-    """Encodes a record that is no step: a layout, a mark or a rewind."""
+    """Encodes a JSON record: a layout, a mark (a checkpoint) or a rewind (a resume from one)."""
     return (
         framing.varint(_NOTE) + json.dumps({"kind": kind, **fields}, separators=(",", ":")).encode()
     )
@@ -85,7 +85,7 @@ def named_settings(optimizer: str, numbers: Sequence[float]) -> list[dict[str, A
 
 
 def step(before: Sequence[float], settings: Sequence[float], slopes: Sequence[float]) -> bytes:
-    """Encodes a step: the settings that differ from `before`, and the slopes."""
+    """Encodes a step: the hyperparameters that differ from `before`, and the slopes."""
     changed = [
         i for i, value in enumerate(settings) if not before or before[i].hex() != value.hex()
     ]

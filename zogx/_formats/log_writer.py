@@ -1,4 +1,4 @@
-"""Writes an optimizer's log, and keeps it in step with the weights."""
+"""Writes the file of `log=`, from which `zogx.replay` rebuilds the trained weights."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class _ForeignWriteError(RuntimeError):
 
 
 class LogWriter:
-    """Appends steps and checkpoints to a log. A file that it refuses is never written to."""
+    """Appends steps and checkpoints to a log. It continues an existing one only after `resume`."""
 
     def __init__(self, path: Any, whole: Callable[[Tensor], Tensor]) -> None:
         """Opens nothing yet. `whole` gathers a sharded parameter from all ranks."""
@@ -39,7 +39,7 @@ class LogWriter:
             raise TypeError(f"log must be a path, but is {checks.describe(path)}")
         self._path = Path(path).absolute()
         self._whole, self._resumed = whole, False
-        self._attached = False  # the log's last record is the run's present state
+        self._attached = False  # whether the log's last record matches the run's present state
         self._size, self._tail = 0, b""  # of the file's valid part
         self._torn = False  # invalid bytes may follow that part, and are dropped at the next write
         self._layout: records.Layout | None = None
@@ -60,7 +60,8 @@ class LogWriter:
     ) -> None:
         """Checks the file and queues the records that precede a step. It writes nothing.
 
-        Call it while the parameters hold their unperturbed values.
+        Call it while the parameters hold their unperturbed values. If `edited`, something else has
+        changed them since the last step, and it warns that replay will stop there.
         """
         self._waiting, self._next_layout, start = [], layout, {}
         self._optimizer = position.optimizer
@@ -84,7 +85,7 @@ class LogWriter:
             self._waiting.append(records.note("layout", **fields, fingerprint=self._digest(added)))
 
     def record(self, groups: Sequence[Mapping[str, Any]], weighed: Weighed) -> None:
-        """Writes the queued records and the step, with the groups' settings."""
+        """Writes the queued records, and then the step: its hyperparameters and its slopes."""
         settings = records.flat_settings(self._optimizer, groups)
         before = self._settings if self._layout == self._next_layout else []
         slopes = weighed.slopes.tolist() if weighed.kept else []
@@ -112,7 +113,7 @@ class LogWriter:
         return fingerprint(map(self._whole, params))
 
     def _begin(self, state: Mapping[Tensor, Mapping[str, Any]]) -> None:
-        """Starts a new log, unless the optimizer has moments that replay could not rebuild."""
+        """Prepares for a new log. It raises if the optimizer has state that replay would lack."""
         if any(name != "step" for entry in state.values() for name in entry):
             raise FileNotFoundError(
                 f"there is no log at {self._path}, and a new one could not replay this resumed"
@@ -121,7 +122,7 @@ class LogWriter:
         self._size, self._tail, self._torn, self._layout = 0, b"", False, None
 
     def _rewind(self, position: Position, params: list[Tensor]) -> None:
-        """Finds the loaded checkpoint in the existing log, and queues a record that goes back."""
+        """Finds the loaded checkpoint in the log, and queues a rewind if records follow it."""
         optimizer, seed, step = position
         if not self._resumed:
             raise FileExistsError(

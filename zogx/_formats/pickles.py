@@ -13,7 +13,7 @@ from typing import Any
 
 from zogx._formats import state_dict
 
-# By old module: the module that has its names now. With None, an object is just its fields.
+# Maps each old module to the one that has its names now. With None, they load as SimpleNamespace.
 _MOVED = {
     "zogx._backward_graph": "zogx",
     "zogx._flat": "zogx",

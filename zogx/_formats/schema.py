@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-# Format 2 of both adds a group's bounds. A state dict of format 3 says what it holds, so that a
-# loss shows: it has all of its moments, and ends a group's "shapes" with BOUNDED if it has bounds.
+# Format 2 of both adds a group's bounds. In a state dict of format 3, a dropped entry is detected:
+# it has all of its moments, and a group's "shapes" ends with BOUNDED if the group has bounds.
 STATE_DICT_FORMAT = 3
 LOG_FORMAT = 2
 BOUNDED = "bounded"
@@ -24,7 +24,7 @@ OPTIONS = (
 
 # ZeroOrder's state is that of the torch optimizer inside it, which this entry of the header names.
 INNER = "inner"
-INNER_STATES = "inner_states"  # how many parameters have state there, so that a loss shows
+INNER_STATES = "inner_states"  # how many parameters have state there, to detect dropped ones
 
 # By optimizer: a group's settings in the order of a log's step, each with its count of numbers.
 SETTINGS = {
@@ -33,7 +33,7 @@ SETTINGS = {
 }
 DISTRIBUTIONS = ("normal", "rademacher", "uniform")
 
-# A log's notes, by kind. Its first one is a layout, which has the fields of the start too.
+# The fields of a log's JSON records, by kind. The first record is a layout, with those of START.
 NOTES = {
     "layout": (
         "kind",

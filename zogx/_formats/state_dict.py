@@ -68,7 +68,7 @@ def read_header(fields: Mapping[str, Any]) -> Header:
 
 
 def completed(own: Mapping[str, Any], param: Tensor, names: Sequence[str]) -> dict[str, Any]:
-    """Returns a parameter's state, with zeros for the moments that have not started yet."""
+    """Returns a parameter's state, with zeros for each of `names` that it lacks."""
     return {"step": 0, **own, **{name: zeros_for(param) for name in names if name not in own}}
 
 

@@ -1,1 +1,1 @@
-"""The compiled operators, and the three public functions that are little more than those."""
+"""The compiled operators, and their public wrappers: `noise`, `perturb` and `accumulate`."""

@@ -1,4 +1,4 @@
-"""Loads the compiled libraries, and tells torch how their operators trace."""
+"""Loads the compiled libraries, and registers their operators' fake kernels for tracing."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _select_instruction_set() -> None:
 
 
 def _load_cuda() -> str:
-    """Returns why CUDA tensors are refused, or nothing if they are not."""
+    """Loads the CUDA kernels. Returns why they are unavailable, or "" on success."""
     remedy = f"Put a working nvcc on the PATH, set ZOGX_CUDA=1, and run {_REBUILD}."
     if library.cuda_problem:
         problem = f"zogx was built without CUDA kernels: {library.cuda_problem}. {remedy}"
@@ -49,7 +49,7 @@ def _load_cuda() -> str:
 
 
 def _trace(*arguments: Any) -> None:
-    # One meta tensor sends a whole call here, which would otherwise do nothing, in silence.
+    # One meta tensor sends the whole call to this fake kernel, which would silently do nothing.
     for argument in arguments:
         for value in argument if isinstance(argument, list) else [argument]:
             if isinstance(value, torch.Tensor) and value.device.type not in ("cpu", "cuda"):
@@ -71,7 +71,7 @@ def _trace_layers(x: torch.Tensor, weights: list[torch.Tensor], *rest: Any) -> t
 
 
 def raise_refusal(error: Exception) -> None:
-    """Raises a ValueError if the error is an operator's refusal of its arguments."""
+    """Raises a ValueError in place of `error`, if that came from an operator's argument checks."""
     message = library.take_refusal()
     if message and message in str(error):
         raise ValueError(message) from None

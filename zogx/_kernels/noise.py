@@ -55,7 +55,7 @@ def _address(
     offsets: Iterable[int] | int | None,
     sample_name: str = "sample",
 ) -> Address:
-    # The usual values are let through here, since a small call's time is all overhead.
+    # Valid values skip the calls to `checks`, since a small call's time is all overhead.
     if type(sample) is not int or not 0 <= sample < 1 << 32:
         sample = checks.integer(sample_name, sample, 0, 32)
     if type(distribution) is not str or distribution not in DISTRIBUTIONS:
@@ -74,7 +74,7 @@ def _local(tensors: list[Tensor], address: Address) -> tuple[list[Tensor], Addre
 
 
 def _traced(number: float) -> Tensor:
-    # As a product, a number that changes does not make torch.compile recompile.
+    # The tensor is made by a product, so that torch.compile does not recompile for each number.
     return torch.ones((), dtype=torch.float64, device="cpu") * number
 
 
@@ -209,7 +209,7 @@ def _weights(weights: Any) -> tuple[list[float], Tensor | None]:
             f"weights must be a sequence or a 1-D tensor, but is {checks.describe(weights)}"
         )
     if len(weights) > 0 and all(isinstance(w, Tensor) and w.ndim == 0 for w in weights):
-        return [], torch.stack(list(weights))  # without waiting for their device
+        return [], torch.stack(list(weights))  # without a host sync
     numbers = [w if type(w) is float else checks.real("each of weights", w) for w in weights]
     if numbers and is_compiling():
         return [], torch.stack([_traced(number) for number in numbers])

@@ -1,7 +1,8 @@
-"""The compiled operators behind names. csrc/ops/operators.cpp says what each computes.
+"""Python wrappers of the compiled operators, which csrc/ops/operators.cpp defines.
 
-They do not tell autograd that they wrote. Whoever has them write to a user's tensor must call
-`mark_written`. `points` and `update` also take DTensors, and work on this process's shards.
+They do not raise version counters, so a caller that writes to a user's tensor must call
+`mark_written`. `points`, `update` and `check_writable` also take DTensors, and work on this rank's
+shards.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ _weigh = torch.ops.zogx.weigh.default
 
 
 class Kernel(NamedTuple):
-    """A rule of csrc/core/rules.h, with its coefficients."""
+    """An update rule of csrc/core/rules.h, such as SGD or Adam, with its coefficients."""
 
     rule: RuleId
     coefficients: list[float]
@@ -52,7 +53,7 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def zeros_for(param: Tensor) -> Tensor:
-    """Returns a moment's first value, which is sharded as its parameter is."""
+    """Returns zeros for a parameter's optimizer state: fp32 or fp64, and sharded as it is."""
     if shards.is_sharded(param):
         like: dict[str, Any] = {"memory_format": torch.contiguous_format}
         return torch.zeros_like(param.detach(), dtype=compute_dtype(param), **like)
@@ -60,13 +61,16 @@ def zeros_for(param: Tensor) -> Tensor:
 
 
 def step_seeds(seed: int, step: int, stream: int) -> tuple[int, int]:
-    """The seed of a step's directions, and one for torch's generators that depends on `stream`."""
+    """Returns a step's two seeds: for its directions, and for torch's generators.
+
+    Only the second depends on `stream`, so that ranks can differ in their dropout masks alone.
+    """
     directions, generators = native.library.step_seeds(seed, step, 0)
     return directions, native.library.step_seeds(seed, step, stream)[1] if stream else generators
 
 
 def check_writable(params: list[Tensor]) -> None:
-    """Runs all of the kernels' checks, over all of the tensors together, and writes nothing."""
+    """Raises unless the update kernel can write to all of these tensors. It writes nothing."""
     if shards.any_in(params):
         params = shards.all_local(params)
     try:
@@ -93,7 +97,11 @@ def points(
     factors: Sequence[Tensor] = (),
     sigmas: Sequence[Tensor] = (),
 ) -> None:
-    """out[p] = x + scale * z[first + p]. With `rows` = 0, `out` has no axis for p."""
+    """Writes perturbed copies of `x`: out[p] = x + scale * z[first + p], for p below `rows`.
+
+    With `rows` = 0, `out` holds one copy and has no axis for p. If `mirrored`, the noise goes
+    +z[0], -z[0], +z[1] and so on. An empty `x` counts as zero.
+    """
     if shards.any_in(x):
         offsets, out, x = shards.offsets(x, offsets), shards.all_local(out), shards.all_local(x)
     source = DISTRIBUTIONS[distribution], purpose, leaves, offsets, factors, sigmas
@@ -108,7 +116,7 @@ def sums(
     distribution: str,
     leaves: Sequence[int],
 ) -> None:
-    """out = the sum of coefficients[k] * z[k]."""
+    """Overwrites `out` with the sum of coefficients[k] * z[k]."""
     source = DISTRIBUTIONS[distribution], leaves, ()
     _accumulate(out, signed(seed), None, [], coefficients, 0, *source, True)
 
@@ -141,7 +149,10 @@ def update(
     scale: float,
     enabled: Tensor | None,
 ) -> None:
-    """out = rule(x, the sum of scale * slopes[k] * z[k]), in place if `x` is empty."""
+    """Applies an update rule: out = rule(x, the sum of scale * slopes[k] * z[k]).
+
+    It works in place if `x` is empty. If `enabled` holds 0, the step is skipped and out = x.
+    """
     place: tuple[Sequence[int], Sequence[int]] = (), ()
     if shards.any_in(out):
         place = shards.offsets(out), [whole.shape[0] if whole.ndim else 0 for whole in out]

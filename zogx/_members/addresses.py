@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 class Source(NamedTuple):
-    """A trained parameter, as a plain tensor."""
+    """A trained parameter as a plain, unperturbed tensor, with its leaf number and its sigma."""
 
     base: Tensor
     leaf: int
@@ -51,7 +51,7 @@ class Addresses:
         return [source for source in found if source.base.device == tensor.device]
 
     def run_of(self, tensor: Tensor) -> tuple[Source, int] | None:
-        """Returns the contiguous parameter that a tensor lies inside, and its offset there."""
+        """Returns the contiguous parameter that holds all of a tensor, and the element offset."""
         found = self.find(tensor)
         if len(found) != 1 or tensor.is_neg():
             return None

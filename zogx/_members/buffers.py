@@ -1,4 +1,4 @@
-"""Gives every member the same buffers, and moves them once when the step succeeds.
+"""Restores module buffers after each member, and updates them once when the step succeeds.
 
 An optimizer knows parameters and no modules. So a global hook notes the modules that a step's first
 member calls, until each trained parameter has been found in one.
@@ -27,7 +27,10 @@ def has_all(ids: set[int], groups: Iterable[Group]) -> bool:
 
 
 def is_worth_copying(tensor: Tensor) -> bool:
-    """False for large integer or one-byte tensors, which are quantised weights or fixed masks."""
+    """Returns whether to back up a tensor: a plain, dense one that is small or floating point.
+
+    Large integer and one-byte tensors are taken to be quantised weights or fixed masks.
+    """
     if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_meta:
         return False
     return tensor.numel() <= 1 << 16 or (tensor.is_floating_point() and tensor.itemsize > 1)
@@ -61,7 +64,10 @@ class _Saved(NamedTuple):
         return _buffer(self.module, self.name) is not self.tensor
 
     def may_have_changed(self) -> bool:
-        """Batch norm's kernel writes without raising the version, and inference tensors lack it."""
+        """Returns whether the buffer may differ from this record, without comparing values.
+
+        The version counter is not enough: batch norm skips it, and inference tensors have none.
+        """
         if self.was_replaced() or _version(self.tensor) != self.version:
             return True
         is_uncounted = self.module.training or self.version is None
@@ -99,7 +105,7 @@ class Buffers:
 
     @interrupts.defers_interrupts
     def add(self, model: nn.Module, *_: object) -> None:
-        """Notes a model with its submodules, and saves those of their buffers that are new."""
+        """Starts tracking a model and its submodules, and saves the buffers of the new ones."""
         for module in () if model in self._modules else model.modules():
             if module not in self._modules:
                 self._modules.add(module)
@@ -115,7 +121,10 @@ class Buffers:
 
     @contextlib.contextmanager
     def restored(self, groups: list[Group], step: int, forbids_writes: bool) -> Iterator[None]:
-        """A block after which the buffers are as before. Its writes are kept for `commit`."""
+        """A block that restores the buffers on exit, and keeps its writes for `commit`.
+
+        `step` is a seed that identifies the step.
+        """
         is_first = step != self._step
         if is_first or any(map(_Saved.may_have_changed, self._saved)):
             self._saved = _save(self._owners)
@@ -146,7 +155,7 @@ class Buffers:
         self._writes, self._step = writes, step
 
     def commit(self, step: int | None) -> None:
-        """Applies the last member's writes, unless it made a value infinite or NaN."""
+        """Applies the last member's writes, except to a buffer that they made infinite or NaN."""
         writes = self._writes if step in (None, self._step) else []
         self._saved, self._writes, self._step = [], [], None
         for before, after in writes:
@@ -154,7 +163,7 @@ class Buffers:
             if before.was_replaced():  # by the user, since then
                 continue
             if old is not None and new is not None and old.shape == new.shape:
-                # A select, since a branch on the values would wait for a GPU.
+                # torch.where, since a branch on the values would sync a GPU.
                 is_finite = (new.isfinite() | (new == old)).all()
                 current = before.tensor if before.tensor is tensor else old.to(new)
                 after = after._replace(copy=torch.where(is_finite & (new != old), new, current))  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""memory="copy": writes each member into the parameters, and keeps their own values meanwhile."""
+"""memory="copy": writes each member into the parameters, and keeps a copy of their own values."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 class CopyingEvaluator(Evaluator):
-    """Keeps one copy of the weights, and reuses its memory, since new pages cost more."""
+    """Backs up the trained parameters at each step, into the same memory to avoid page faults."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,9 +1,10 @@
-"""Intercepts each read of a trained parameter, and leaves all other operators alone.
+"""Intercepts reads of trained parameters, so that a model sees members' weights without a write.
 
-For the time of a block, each parameter's Python object is a stand-in. That misses reads through a
-tensor that already shared the parameter's memory, such as a kept view, and through a scripted
-module. Where either exists, a dispatch mode also looks at the addresses of every operator's
-arguments, which is several times slower.
+Inside a block, each parameter's Python object becomes a `StandIn`, a tensor subclass that passes
+every use to a `Reader` (see stand_ins.py). That misses reads through a tensor that already shared
+the parameter's memory, such as a kept view, and through a scripted module. Where either exists, a
+dispatch mode also looks at the addresses of every operator's arguments, which is several times
+slower.
 """
 
 from __future__ import annotations
@@ -67,6 +68,7 @@ def _stand_in_class(kind: type[Tensor]) -> type[StandIn] | None:
 
 
 def _have_aliases(trained: list[Tensor], params: list[Tensor]) -> bool:
+    """Returns whether a trained parameter may be read other than through its Python object."""
     if any(map(torch_private.is_held_by_torch, trained)):
         return True
     sharing = [param for param in trained if torch_private.memory_users(param) > 1]
@@ -101,7 +103,10 @@ class Interceptor:
         return Addresses(self.sources)
 
     def assign(self, weights: Sequence[Weight]) -> None:
-        """Makes a stand-in for each source's weight. Gradients flow from it to the parameter."""
+        """Prepares a stand-in for each trained parameter, from a `Weight` for each of `sources`.
+
+        Gradients flow from the stand-in to the parameter.
+        """
         with torch.inference_mode(False), torch.enable_grad():
             for param, weight in zip(self._trained, weights):
                 if kind := _stand_in_class(type(param)):
@@ -127,7 +132,10 @@ class Interceptor:
 
     @contextlib.contextmanager
     def intercepting(self, reader: Reader, alias: Callable[[Tensor], Weight]) -> Iterator[None]:
-        """A block in which reads go to `reader`. `alias` makes the weight of a kept view."""
+        """A block in which `reader` computes each function of a trained parameter.
+
+        `alias` makes the `Weight` for another tensor in a parameter's memory, such as a kept view.
+        """
         torch.clear_autocast_cache()  # its weak references would stand in the way of a swap
         swapped = [spare for spare in self._spares if _swap_in(*spare)]
         caching = torch.is_autocast_cache_enabled()
@@ -153,7 +161,7 @@ class Interceptor:
     def eagerly(
         self, reader: Reader, alias: Callable[[Tensor], Weight], warn: Callable[[str], None]
     ) -> Iterator[None]:
-        """As `intercepting`, with torch's compiler off. It warns of what has made it slow."""
+        """As `intercepting`, with torch.compile off. It warns of aliases and of compiled calls."""
         compiled_calls = _eager.compiled_calls
         with _eager, self.intercepting(reader, alias):
             is_slow = self.checks_every_operator
@@ -164,13 +172,16 @@ class Interceptor:
             warn(_RAN_EAGERLY)
 
     def paused(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Calls a function that may read the parameters' own values through their bases."""
+        """Calls a function with the dispatch mode paused, so that it reads unperturbed values."""
         return self._mode.paused(function, *args) if self._mode else function(*args)
 
     def answer(
         self, reader: Reader, rule: Callable[..., Any], func: Any, args: Args, kwargs: Keywords
     ) -> Any:
-        """Calls `rule(func, args, kwargs)` with weights, whose bases it may then read."""
+        """Replaces stand-ins and aliases by `Weight`s, and calls `rule(func, args, kwargs)`.
+
+        The dispatch mode is paused meanwhile, so the rule can read each `Weight.base`.
+        """
         args, kwargs = reader.weights_in(args, kwargs)
         mode = self._mode
         if mode is None or mode.thread != threading.get_ident():

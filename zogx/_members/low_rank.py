@@ -1,4 +1,4 @@
-"""The weights of call(): low-rank matrices under vmap, and parameters that it cannot reach."""
+"""How call() computes with low-rank perturbed matrices under vmap, without building them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from zogx._members.stand_ins import Args, Keywords, Reader, Weight
 
 
 class Matrix(Weight):
-    """Stands for ``base + left.T @ right``. Only functions that have no thin form build it."""
+    """Stands for ``base + left.T @ right``, which is only built where the factors will not do."""
 
     reader: VmappedReader
 
@@ -68,7 +68,7 @@ class Matrix(Weight):
         return Factored(self.base, left, right, in_place=left.shape[1] == 1)
 
     def _unwrapped(self, x: Tensor) -> Tensor | None:
-        """The members' inputs along axis 0, or None if the factors cannot serve for them."""
+        """Returns `x` with the members on axis 0, or None if the factored form cannot be used."""
         is_innermost = functorch.maybe_get_level(self._left) == functorch.current_level()
         is_usable = is_innermost and x.layout == torch.strided and self._whole() is None
         return _members_first(x) if is_usable else None
@@ -83,7 +83,7 @@ class Matrix(Weight):
 
 
 class Unreachable(Weight):
-    """A parameter that was not read as an attribute of the model, and so holds no member."""
+    """A parameter that is read other than as the model's attribute, so call() cannot replace it."""
 
     def value(self) -> NoReturn:
         raise RuntimeError(
@@ -94,7 +94,7 @@ class Unreachable(Weight):
 
 class VmappedReader(Reader):
     def __init__(self, interceptor: Interceptor, on_build: Callable[[int], None]) -> None:
-        """`on_build` is told the bytes that each member is about to take."""
+        """`on_build` is called before a full matrix is built, with the bytes needed per member."""
         self._interceptor, self._thread = interceptor, threading.get_ident()
         self.on_build, self.kept_bytes = on_build, 0
         self.built: dict[Matrix, Tensor] = {}  # for the function that is running

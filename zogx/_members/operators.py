@@ -1,4 +1,4 @@
-"""The functions that read parameters: one table for member(), members() and call()."""
+"""A table of how to compute torch functions on `Weight`s, for member(), members() and call()."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ Operand = Tensor | Weight
 class Handlers(NamedTuple):
     """The ways to compute one torch function on weights. Each returns None if it cannot."""
 
-    thin: Callable[..., Any] | None = None  # through a weight's products, without its whole value
+    thin: Callable[..., Any] | None = None  # without building the full perturbed weight
     by_rows: Callable[..., Any] | None = None  # for a batch whose rows belong to many members
     only_reads: bool = True  # it neither writes to an argument nor returns a view of one
 
 
 def thin(func: Any, args: Args, kwargs: Keywords) -> Any:
-    """Computes a function without building its weights, or returns None."""
+    """Computes a function without building the full perturbed weights, or returns None."""
     rule = HANDLERS.get(func)
     if rule is None or rule.thin is None or "out" in kwargs:
         return None
@@ -92,7 +92,7 @@ def _transpose(_: Any, input: Any, dim0: int = 0, dim1: int = 1) -> Weight | Non
 
 
 def _cast(func: Any, *args: Any, **kwargs: Any) -> Operand | None:
-    """A cast such as `to`, where it changes nothing, only takes a weight's dtype, or is thin."""
+    """Computes a cast such as `to` or `type_as` without the full weight, or returns None."""
     if not isinstance(weight := args[0], Weight):
         return on_bases(func, args, kwargs)
     probe = weight.base.new_empty(0)

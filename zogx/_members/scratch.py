@@ -1,4 +1,4 @@
-"""Memory for a chunk of members, reused: on the CPU, fresh pages cost more than their noise."""
+"""Reuses CPU memory between chunks of members, since page faults cost more than the noise."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _KEPT_BYTES = 128 << 20
 
 
 class Lease:
-    """Hands out the tensors of the lease before it again, as long as the requests are the same."""
+    """Allocates one chunk's tensors. It reuses the last chunk's while shapes and dtypes match."""
 
     def __init__(self, earlier: list[Tensor]) -> None:
         self._earlier = earlier[::-1]

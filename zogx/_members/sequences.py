@@ -1,4 +1,4 @@
-"""Recurrent layers and attention by rows. Their rows are on the axis that torch calls the batch."""
+"""Recurrent layers and attention for members(), where each member has its own rows of the batch."""
 
 from __future__ import annotations
 
@@ -81,7 +81,10 @@ def recurrent(rows: Rows, func: Any, x: Any, hx: Any, params: Any, *options: Any
 
 
 def attention(rows: Rows, func: Any, *args: Any, **options: Any) -> Any:
-    """Multi-head attention: projects by rows, and calls torch with identity projections."""
+    """Computes multi-head attention, with each member's projections for its own rows.
+
+    Torch's own function does the rest, and is given identity matrices as its projections.
+    """
     inputs, (width, heads, packed, biases, *appended, zeros, dropout, out_w, out_b) = (
         args[:3],
         args[3:],

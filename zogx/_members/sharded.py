@@ -1,8 +1,8 @@
-"""Members of a model that FSDP2 has sharded.
+"""Evaluates the members of a model that FSDP2 has sharded.
 
-FSDP2 gathers a *unit's* weights before its forward pass, and may keep them afterwards, as it does
-for the root. A kept gather would hide the next member and the update, so all are dropped before
-and after each member.
+A *unit* is a module that `fully_shard` has wrapped. FSDP2 all-gathers its weights before its
+forward pass, and may keep them afterwards, as it does for the root. Kept weights would hide the
+next member and the update, so all units are resharded before and after each member.
 """
 
 from __future__ import annotations
@@ -95,10 +95,7 @@ class ShardedModules:
         return iter(self._all)
 
     def dtypes(self) -> dict[Tensor, torch.dtype]:
-        """Returns each parameter's dtype in a pass.
-
-        If FSDP modules are nested, the innermost wins.
-        """
+        """Returns the dtype that FSDP2 casts each parameter to. The innermost module decides."""
         return {
             param: torch_private.fsdp_dtype(unit) or param.dtype
             for root in self._roots
@@ -116,7 +113,10 @@ class ShardedModules:
 
     @contextlib.contextmanager
     def fresh(self, before_forward: Callable[[int], None]) -> Iterator[None]:
-        """A block whose forward passes gather anew, and whose gathers do not outlive it."""
+        """A block that reshards all modules on entry and on exit.
+
+        `before_forward` is called before each forward pass of a root, with that pass's number.
+        """
         with contextlib.ExitStack() as stack:
             self.drop_gathers()
             stack.callback(self.drop_gathers)
@@ -170,7 +170,7 @@ class InShardsEvaluator(_Sharded, CopyingEvaluator):
 
 
 class InGathersEvaluator(_Sharded):
-    """memory="inference": each gather is perturbed in place, and the shards are never written."""
+    """memory="inference": perturbs the all-gathered weights in place, and never the shards."""
 
     def __init__(self, before_forward: Callable[[int], None]) -> None:
         super().__init__(before_forward)

@@ -1,6 +1,6 @@
-"""Products and lookups of one member's large matrix, without building the whole of it.
+"""Matrix products and embedding lookups that perturb a large matrix a few rows at a time.
 
-Each returns None where it does not apply.
+`linear` and `lookup` return None where they do not apply.
 """
 
 from __future__ import annotations

@@ -22,7 +22,7 @@ _ADVICE = (
     " population.member() suits every model."
 )
 
-# A convolution's outputs count so many times on the CPU, where it is fastest if they stay in cache.
+# On the CPU, a convolution's output size is multiplied by this, so that a chunk stays in cache.
 _CONVOLUTION_WEIGHT = 8
 
 
@@ -68,7 +68,7 @@ class _ChunkTooLargeError(BaseException):
 
 
 class _Chunks:
-    """How many members go at once: the user's number, or as many as fit the budget."""
+    """Chooses how many members run at once: `chunk_size`, or as many as fit the memory budget."""
 
     def __init__(
         self, given: int | None, directions: Directions, params: list[Tensor], inputs: Inputs
@@ -83,7 +83,7 @@ class _Chunks:
         return max(self._budget // max(2 * size, 1) * 2, 1)  # whole pairs
 
     def on_build(self, size: int) -> None:
-        """Starts over with smaller chunks if a low-rank matrix takes `size` bytes a member."""
+        """Notes that a member needs `size` more bytes, and raises if the chunk no longer fits."""
         self._built = max(self._built, size)
         if not self._given and self._fitting() < self._size:
             raise _ChunkTooLargeError

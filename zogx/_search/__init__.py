@@ -1,1 +1,1 @@
-"""Where to look: methods, directions, and the shaping of losses."""
+"""The parts of a gradient estimate: its method, directions, bounds, and shaping of losses."""

@@ -15,7 +15,7 @@ Side = float | Tensor
 
 
 def checked(bounds: Any, params: Sequence[Tensor]) -> tuple[Side, Side]:
-    """Returns bounds as numbers or tensors that a state dict can hold. None leaves a side open."""
+    """Checks `bounds`, and returns both sides as floats or tensors. None becomes an infinity."""
     if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
         raise TypeError(f"bounds must be a pair (low, high), but is {checks.describe(bounds)}")
     low, high = _side(bounds[0], -math.inf), _side(bounds[1], math.inf)
@@ -55,9 +55,9 @@ class Bounds:
             self._sides = [x if abs(x) <= largest else x * math.inf for x in self._sides]
 
     def clip(self, values: Tensor, run: Tensor | None = None, offset: int = 0) -> Tensor:
-        """Clips values in place.
+        """Clamps `values` to the bounds, in place.
 
-        They may be a run of the parameter's elements, from `offset` on.
+        For only a contiguous slice of the parameter, `run` gives its shape and `offset` its start.
         """
         sides = self._sides
         if run is not None and isinstance(sides[0], Tensor):
@@ -69,13 +69,14 @@ class Bounds:
 
 
 def run_of(whole: Tensor, run: Tensor, offset: int) -> Tensor:
+    """Returns a view of `whole`'s row-major elements from `offset` on, in the shape of `run`."""
     return whole.view(-1)[offset : offset + run.numel()].view(run.shape)
 
 
 def by_leaf(
     bounds: Sequence[Any], groups: Sequence[tuple[list[Tensor], list[int], float]]
 ) -> dict[int, Bounds]:
-    """Returns each parameter's bounds by its number, from what `checked` gave for each group."""
+    """Maps each bounded parameter's leaf to its `Bounds`, given `checked` for each group."""
     return {
         leaf: Bounds(sides, param)
         for sides, (params, leaves, _) in zip(bounds, groups)

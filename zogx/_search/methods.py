@@ -1,4 +1,4 @@
-"""The estimators' rules: which points to evaluate, and how their losses become weights."""
+"""The finite-difference methods: which points to evaluate, and how losses become slopes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Method:
         return self.baseline + self.sides * directions
 
     def directions(self, members: int) -> int:
-        """Returns how many directions are complete among the first so many members."""
+        """Returns how many directions have all their points among the first `members` members."""
         return max(members - self.baseline, 0) // self.sides
 
     def locate(self, member: int) -> tuple[int, int]:
@@ -33,7 +33,7 @@ class Method:
         return values[self.baseline :].unflatten(0, (-1, self.sides))
 
     def slopes(self, losses: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
-        """Returns sigma times the weight of each direction from `start` to `stop`."""
+        """Returns the finite difference of each direction in [start, stop), undivided by sigma."""
         points = self.by_direction(losses)[start:stop]
         if self.sides == 2:
             return (points[:, 0] - points[:, 1]) * 0.5

@@ -15,12 +15,13 @@ _LOOKED_AT = 256  # elements of each tensor, about
 
 
 class ResolutionCheck:
-    """Warns once if sigma rounds away. It only looks again when sigma has halved."""
+    """Warns if most of a perturbation is lost to rounding."""
 
     def __init__(self) -> None:
         self._below = math.inf
 
     def is_due(self, sigma: float) -> bool:
+        """Returns whether to check: at first and whenever sigma has halved, until it has warned."""
         return sigma < self._below
 
     def __call__(
@@ -52,12 +53,13 @@ class ResolutionCheck:
 
 
 def coarsest(tensor: Tensor, dtypes: Mapping[Tensor, torch.dtype]) -> torch.dtype:
-    """Returns the coarsest of a tensor's own dtype and those that it is cast to."""
+    """Returns the dtype that `dtypes` casts a tensor to if that is narrower, or else its own."""
     cast = dtypes.get(tensor, tensor.dtype)
     return cast if cast.itemsize < tensor.dtype.itemsize else tensor.dtype
 
 
 def _share_lost(tensor: Tensor, sigma: float, dtype: torch.dtype) -> float:
+    """Estimates, from a sample, the fraction of elements that adding sigma leaves unchanged."""
     for axis in range(tensor.ndim):
         step = min(tensor.numel() // _LOOKED_AT, tensor.shape[axis])
         if step > 1:

@@ -1,4 +1,4 @@
-"""From the members' losses to the directions' slopes, with the same bits on every device."""
+"""Turns the members' losses into the directions' slopes, with the same bits on every device."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from zogx._search.options import Options
 
 
 class Weighed(NamedTuple):
-    """The weights of a step's directions, as fp64 tensors that stay on the losses' device."""
+    """The result of `weigh`, as fp64 tensors that stay on the losses' device."""
 
     slopes: Tensor  # each direction's coefficient times sigma
     kept: Tensor  # the number of directions left, and 0 if the step must not be taken
@@ -29,7 +29,7 @@ def slope_limit(
 
 
 def weigh(losses: Tensor, options: Options, limit: float) -> Weighed:
-    """Turns losses into slopes. If one reaches `limit` and would overflow, none is kept."""
+    """Turns losses into slopes. If one's size reaches `limit`, `kept` is 0, to skip the step."""
     method = options.estimator
     weighed = operators.weigh(
         losses,

@@ -1,4 +1,4 @@
-"""Traces the backward of a function into a graph that reads as little as it can."""
+"""Traces a function's backward pass into an FX graph that takes only the tensors it needs."""
 
 from __future__ import annotations
 

@@ -21,7 +21,11 @@ def trace_joint(
     requires_grad: Sequence[bool],
     has_grad: Sequence[bool],
 ) -> tuple[fx.GraphModule, list[bool]]:
-    """Returns (inputs, output gradients) -> (outputs, gradients), and which inputs get one."""
+    """Traces the forward and backward pass of `fn` into one graph.
+
+    Returns the graph, which maps (inputs, output gradients) to (outputs, input gradients), and for
+    each input whether it gets a gradient.
+    """
     devices = [x.device for x in inputs]
     try:
         try:
@@ -40,7 +44,10 @@ def trace_joint(
 
 
 class _CopyOnWrite(torch_private.DispatchMode):
-    """Redirects writes to real tensors into copies, since fake mode really increments a counter."""
+    """Redirects writes to real tensors into copies.
+
+    Fake mode alone would let some through, such as the increment of a counter.
+    """
 
     def __init__(self) -> None:
         super().__init__()
