@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from zogx._optim.diagnostics import Stats
+from zogx._search.resolution import coarsest
 from zogx.optim import SGD, SigmaScheduler
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -119,3 +120,9 @@ def test_sigma_is_checked_against_autocast(inside, sigma):
     assert sum("resolution of these torch.bfloat16" in str(w.message) for w in caught) == (
         sigma < 1e-3
     )
+
+
+def test_a_cast_to_bf16_is_coarser_than_fp16_weights():
+    weight = torch.ones(1, dtype=torch.float16)
+    assert coarsest(weight, {weight: torch.bfloat16}) == torch.bfloat16
+    assert coarsest(weight, {weight: torch.float32}) == torch.float16

@@ -145,7 +145,8 @@ class Buffers:
             if before.tensor is not None and before.copy is None and before.tensor is after.tensor:
                 raise RuntimeError(
                     f"a member wrote to {before.describe()}, which is too large to be restored for"
-                    " the next member; if it is a cache, register it with persistent=False"
+                    " the next member, or is no plain tensor; if it is a cache, register it with"
+                    " persistent=False"
                 )
             if forbids_writes and before.differs_from(after):
                 raise RuntimeError(

@@ -2,7 +2,7 @@
 
 The model runs on the same batch with the same weights for all members, and then with other weights
 for half of them. The remaining rows meet the same kernels on the same numbers, so their outputs
-must not change. The weights are moved by far more than they round, whatever the user's sigma is.
+must not change. The check has a sigma of its own, far above the weights' rounding error.
 """
 
 from __future__ import annotations
@@ -105,7 +105,7 @@ def check(
 
 
 def _with_large_sigmas(groups: list[Group], eps: float) -> list[Group]:
-    """A group for each parameter, whose sigma is a share of its root mean square."""
+    """Returns a group for each parameter, with a sigma in proportion to its root mean square."""
     share, found = max(2 * math.sqrt(eps), 0.05), []
     for group in groups:
         for base, leaf in zip(group.params, group.leaves):

@@ -59,7 +59,7 @@ class MemberWeights:
     def write(
         self, source: Source, out: Sequence[Tensor], x: list[Tensor], offsets: Sequence[int]
     ) -> None:
-        """Perturbs runs of a parameter into `out`. Each of `x` begins at its offset."""
+        """Writes the member's values for slices `x` of one parameter, which begin at `offsets`."""
         self.reads += 1
         runs = Group(x, [source.leaf] * len(x), source.sigma)
         if self.is_baseline:

@@ -81,10 +81,10 @@ class Algorithm:
         seed: int,
         bounds: Mapping[int, Bounds],
     ) -> Directions:
-        """Returns what writes this step's members, and sums their directions."""
+        """Returns this step's directions. `groups` has each group's trained parameters."""
         source = options.estimator, seed, options.distribution, options.low_rank
         return directions_for(*source, bounds)
 
     def update(self, step: Step) -> Update:
-        """Checks the parameters and their state. The losses come later."""
+        """Checks the parameters and their state, and returns an update that awaits the losses."""
         raise NotImplementedError

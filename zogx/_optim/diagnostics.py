@@ -80,12 +80,13 @@ class Diagnostics:
         self._is_autocast_checked = False
         self._warned: set[str] = set()
         self._unread: list[tuple[Stats, Tensor]] = []
+        self._seen = 0  # steps, whether or not their losses have been read
         self._steps = self._ties = self._pairs = self._high = 0
         self._first, self._scale = math.nan, 0.0
 
     def check_sigma(self, param_groups: ParamGroups, on_gpu: bool) -> None:
         """Warns if sigma rounds away. It looks only if `on_gpu` says where the parameters are."""
-        if not self._steps:
+        if not self._seen:
             self._note_autocast()
         is_new = bool(self._autocast) and not self._is_autocast_checked
         if is_new and self._resolution.is_due(0):  # unless it has warned already
@@ -108,11 +109,11 @@ class Diagnostics:
 
     def watched(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """Wraps the closure in the first step, to see whether it turns autocast on."""
-        return closure if self._steps else lambda: self._noting_autocast(closure)
+        return closure if self._seen else lambda: self._noting_autocast(closure)
 
     def gradients(self, draw: Draw) -> list[tuple[Tensor, Tensor | None]]:
         """Returns each parameter with its gradient in the first steps, for `check_backward`."""
-        is_due = self._steps < _FIRST_STEPS
+        is_due = self._seen < _FIRST_STEPS
         return [(p, p.grad) for group in draw.groups for p in group.params] if is_due else []
 
     def check_backward(self, before: list[tuple[Tensor, Tensor | None]]) -> None:
@@ -137,6 +138,7 @@ class Diagnostics:
 
     def check_losses(self, stats: Stats, mean: Tensor, maximize: bool) -> None:
         """Warns of ties and divergence. Losses on a GPU are read in batches, some steps late."""
+        self._seen += 1
         self._unread.append((stats, mean))
         if stats.is_on_host or len(self._unread) == _STEPS_BETWEEN_WAITS:
             unread, self._unread = self._unread, []

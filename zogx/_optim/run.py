@@ -1,7 +1,8 @@
-"""ask, tell, and the step that is built on them.
+"""Implements ask(), tell() and step().
 
-Wrappers such as Fabric's call an optimizer's methods on an object of their own, where an assigned
-attribute would fork. So the optimizer never assigns one: it keeps a `Run`, which they share.
+Wrappers such as Fabric's call an optimizer's methods with their own object as `self`, so an
+assigned attribute would not reach the optimizer. Its changing values therefore live in a `Run`,
+which both share.
 """
 
 from __future__ import annotations
@@ -122,7 +123,7 @@ class Run:
         return weighed.mean if own.is_cpu else weighed.mean.to(own.device, non_blocking=True)
 
     def _draw(self) -> Draw:
-        """Checks the groups, and returns the algorithm's distribution for this step's seed."""
+        """Checks the groups, and returns this step's parameters, directions and seeds."""
         algorithm, options = self.algorithm, self._options
         param_groups, state = self.optimizer().param_groups, self.optimizer().state
         for group in param_groups:
@@ -166,7 +167,7 @@ class Run:
         return losses.joined(found)
 
     def _describe(self, draw: Draw) -> Step:
-        """Collects the update's inputs: the present settings, but the members' own sigma."""
+        """Collects the update's inputs: the current settings, but the sigma that ask() used."""
         pairs = zip(self.optimizer().param_groups, draw.groups)
         settings = [self.algorithm.settings(own) | {"sigma": drawn.sigma} for own, drawn in pairs]
         state, originals = self.optimizer().state, self.evaluator.originals
@@ -193,7 +194,7 @@ class Run:
         return {**vars(self._options), "seed": self._seed, **self._given}
 
     def refuse_change(self, name: str, value: Any) -> None:
-        """Raises if one of the optimizer's keywords is set to another value, to no effect."""
+        """Raises if a constructor's keyword is given a new value, which would have no effect."""
         if value is not (own := self.keywords[name]) and value != own:
             raise ValueError(
                 f"{name} holds for all groups, and was fixed at {own!r} when the optimizer was"
@@ -231,7 +232,7 @@ def _check_unconverted(params: list[Tensor], originals: Mapping[int, Tensor]) ->
 
 
 def _checked(draw: Draw | None) -> Draw:
-    """Raises unless a step can be taken now."""
+    """Returns the draw. It raises without an ask(), or while a CUDA graph is captured."""
     if draw is None:
         raise RuntimeError("tell() needs an ask() first, and each ask() takes one tell()")
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():

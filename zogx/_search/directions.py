@@ -1,6 +1,6 @@
-"""The directions of one estimate: they write the members, and reduce weighted sums.
+"""Writes perturbed parameters and weighted sums of directions, from the noise's seed.
 
-Writers leave it to the caller to mark what they wrote.
+These methods raise no version counter: call `mark_written` after writing to a user's tensor.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from zogx._search.methods import Method
 
 
 class Group(NamedTuple):
-    """Parameters that share a sigma, with their numbers in the stream."""
+    """Trained parameters that share a sigma, with their leaf numbers, which select their noise."""
 
     params: list[Tensor]
     leaves: list[int]
@@ -28,7 +28,7 @@ class Group(NamedTuple):
 
 @dataclass
 class Directions:
-    """A step's distribution: it writes members, and sums directions, which are stream samples."""
+    """One step's random directions. It stores their seed, and draws them again when needed."""
 
     method: Method
     seed: int
@@ -61,9 +61,9 @@ class Directions:
     def write_one(
         self, out: Sequence[Tensor], group: Group, member: int, offsets: Sequence[int] = ()
     ) -> None:
-        """Writes one member.
+        """Writes one member's values of the group's parameters into `out`.
 
-        Only the baseline takes `offsets`; for the others, use `write_part`.
+        `offsets` counts only for the unperturbed baseline; for other members, use `write_part`.
         """
         if member < self.method.baseline:
             with torch.no_grad():
@@ -74,7 +74,7 @@ class Directions:
             self._write(out, group, member, 0)
 
     def maker(self, member: int) -> Callable[[Tensor, int, float], Tensor]:
-        """Returns a quick function from a parameter, its number and its sigma to a member."""
+        """Returns a function of (param, leaf, sigma) that gives this member's value of it."""
         is_plain = member >= self.method.baseline and not (self.sigmas or self.bounds)
         sample, sign = self.method.locate(member)
         seed, distribution = operators.signed(self.seed), operators.DISTRIBUTIONS[self.distribution]
@@ -99,7 +99,11 @@ class Directions:
         offsets: Sequence[int] = (),
         factors: Sequence[Tensor] = (),
     ) -> None:
-        """Writes members in one kernel call. The group may hold runs of tensors, from `offsets`."""
+        """Writes `rows` members from `member` on. With `rows` = 0, one without an axis for it.
+
+        With `offsets`, the group holds contiguous slices of parameters that begin at those
+        elements.
+        """
         sigmas = [self.sigmas[leaf] for leaf in group.leaves] if self.sigmas else ()
         operators.points(
             out,
@@ -165,7 +169,10 @@ class Directions:
         slopes: Tensor,
         enabled: Tensor | None,
     ) -> None:
-        """Passes the estimate through a rule. It reads `originals` for the parameters, if given."""
+        """Applies the update rule `kernel` to the parameters, with the estimate from `slopes`.
+
+        It starts from `originals` if they are given. If `enabled` holds 0, the step is skipped.
+        """
         operators.update(
             group.params,
             originals,

@@ -53,9 +53,9 @@ class ResolutionCheck:
 
 
 def coarsest(tensor: Tensor, dtypes: Mapping[Tensor, torch.dtype]) -> torch.dtype:
-    """Returns the dtype that `dtypes` casts a tensor to if that is narrower, or else its own."""
+    """Returns the coarser of a tensor's own dtype and the one that it is cast to."""
     cast = dtypes.get(tensor, tensor.dtype)
-    return cast if cast.itemsize < tensor.dtype.itemsize else tensor.dtype
+    return max(tensor.dtype, cast, key=lambda dtype: torch.finfo(dtype).eps)
 
 
 def _share_lost(tensor: Tensor, sigma: float, dtype: torch.dtype) -> float:
