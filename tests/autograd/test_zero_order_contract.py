@@ -119,6 +119,30 @@ def test_checkpointing_gives_the_plain_gradient(x, reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("own_generator", [True, False])
+@pytest.mark.parametrize("batch_dims", [0, 1])
+def test_a_checkpoint_that_draws_another_seed_gets_that_seeds_gradient(
+    x, reentrant, own_generator, batch_dims
+):
+    generator = torch.Generator() if own_generator else torch.default_generator
+    layer = zogx.zero_order(
+        method="antithetic",
+        num_samples=4,
+        generator=generator if own_generator else None,
+        scalar_output=False,
+        batch_dims=batch_dims,
+    )(torch.sin)
+
+    generator.manual_seed(1)
+    layer(x)
+    (expected,) = torch.autograd.grad(layer(x).sum(), x)
+    generator.manual_seed(1)
+    keywords = {"use_reentrant": reentrant, "preserve_rng_state": own_generator}
+    checkpoint(layer, x, **keywords).sum().backward()
+    assert_bits(x.grad, expected)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
 def test_a_sampler_does_not_shift_the_masks_of_a_checkpoint(x, reentrant):
     layer, masks = zogx.zero_order(torch.randn, num_samples=4, scalar_output=False)(torch.sin), []
 
@@ -137,7 +161,7 @@ def test_a_scalar_loss_saves_no_noise(distribution):
     x, sizes = torch.ones(1000, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda t: t):
         zogx.zero_order(distribution, num_samples=9)(torch.sum)(x)
-    assert sizes == ([9] if distribution == "normal" else [9, 1000])  # a sampler's running sum
+    assert sizes == [9, 1 if distribution == "normal" else 1000]  # the seed, or a running sum
 
 
 def test_the_callers_tensors_are_not_written(x):

@@ -15,7 +15,7 @@ from torch import Tensor
 from zogx._autograd.objective import Objective
 from zogx._autograd.settings import Settings
 from zogx._base import checks, random_state, torch_private
-from zogx._kernels.operators import compute_dtype, mark_written
+from zogx._kernels.operators import compute_dtype, mark_written, signed
 from zogx._search.directions import Directions, Group
 
 _BLOCK_BYTES = 1 << 22  # of points
@@ -55,7 +55,7 @@ class Noise:
 
     def release_saved(self) -> list[Tensor]:
         """Returns the tensors that `weighted_sum` needs, and drops its references to them."""
-        return []
+        raise NotImplementedError
 
     def _empty_gradients(self) -> list[Tensor]:
         return [
@@ -70,34 +70,44 @@ class StreamNoise(Noise):
     def __init__(self, settings: Settings, seed: int, objective: Objective) -> None:
         super().__init__(settings, seed, objective)
         self._leaves = objective.leaves
-        self._directions = Directions(settings.method, seed, str(settings.source))
         size = sum(_padded(x) * x.element_size() for x in objective.variables)
         self.block_size = min(max(_BLOCK_BYTES // max(size, 1), 1), _MAX_BLOCK_SIZE)
 
     def write_points(self, variables: list[Tensor], start: int, out: list[Tensor]) -> None:
         sigma = self._settings.sigma * self._settings.noise_scale
-        self._directions.write(out, Group(variables, self._leaves, sigma), start)
+        self._directions(self._seed).write(out, Group(variables, self._leaves, sigma), start)
 
     def weighted_sum(self, weights: Tensor, scale: Tensor, saved: Sequence[Tensor]) -> list[Tensor]:
         weights, out = weights * (scale * self._settings.noise_scale), self._empty_gradients()
         shared = [i for i, has_rows in enumerate(self._has_rows) if not has_rows]
         summed = weights.flatten(1).sum(1) if weights.ndim > 1 else weights
-        leaves = [self._leaves[i] for i in shared]
-        self._directions.write_sum([out[i] for i in shared], leaves, summed)
+        directions = self._directions(int(saved[0]) % (1 << 64))
+        directions.write_sum([out[i] for i in shared], [self._leaves[i] for i in shared], summed)
         for gradient, leaf in itertools.compress(zip(out, self._leaves), self._has_rows):
-            self._write_sum_by_rows(gradient, leaf, weights)
+            _write_sum_by_rows(gradient, directions, leaf, weights)
         return out
 
-    def _write_sum_by_rows(self, out: Tensor, leaf: int, weights: Tensor) -> None:
-        """Sums a few directions at a time in torch, since the kernel takes no weights by row."""
-        total = torch.zeros_like(out, dtype=compute_dtype(out))
-        count = max(_SUM_BYTES // max(total.nbytes, 1), 1)
-        noise = total.new_empty((min(count, len(weights)), *out.shape))
-        for start in range(0, len(weights), count):
-            own = _align_rows(weights[start : start + count].to(total), noise)
-            self._directions.write_noise(noise[: len(own)], leaf, start)
-            total += noise[: len(own)].mul_(own).sum(0)
-        out.copy_(total)
+    def release_saved(self) -> list[Tensor]:
+        """Returns the seed, to be saved with the outputs that belong to it.
+
+        A checkpoint replaces both by those of a second call, which may have drawn another seed.
+        """
+        return [torch.full((), signed(self._seed), dtype=torch.int64, device="cpu")]
+
+    def _directions(self, seed: int) -> Directions:
+        return Directions(self._settings.method, seed, str(self._settings.source))
+
+
+def _write_sum_by_rows(out: Tensor, directions: Directions, leaf: int, weights: Tensor) -> None:
+    """Sums a few directions at a time in torch, since the kernel takes no weights by row."""
+    total = torch.zeros_like(out, dtype=compute_dtype(out))
+    count = max(_SUM_BYTES // max(total.nbytes, 1), 1)
+    noise = total.new_empty((min(count, len(weights)), *out.shape))
+    for start in range(0, len(weights), count):
+        own = _align_rows(weights[start : start + count].to(total), noise)
+        directions.write_noise(noise[: len(own)], leaf, start)
+        total += noise[: len(own)].mul_(own).sum(0)
+    out.copy_(total)
 
 
 class SamplerNoise(Noise):
