@@ -79,7 +79,7 @@ class Arguments:
         self.other_slots = _slots(fixed, self.others)
 
     def call(self, function: Callable[..., Any]) -> Any:
-        """Calls the function on the current `values`, in new containers."""
+        """Calls the function with the arguments, rebuilt from the current `values`."""
         args = [rebuild(self.values[own]) for rebuild, own in self._trees]
         if not self.kwargs:
             return function(*args)

@@ -37,8 +37,8 @@ class Estimator:
         output = objective.evaluate_unperturbed()
         value = as_value(output, self._settings)
         # The objective may reuse its output's memory, so each output is copied out at once.
-        is_compact = output.ndim and output.is_floating_point()
-        output = output.detach().to(output.dtype if is_compact else torch.float64, copy=True)
+        keeps_dtype = output.ndim and output.is_floating_point()  # fp64 would take more memory
+        output = output.detach().to(output.dtype if keeps_dtype else torch.float64, copy=True)
         saved = objective.with_side_effects_undone(lambda: self._evaluate_points(objective, output))
         return value, *saved
 
@@ -63,7 +63,8 @@ class Estimator:
         count, done = settings.method.members(settings.num_samples), 0
         outputs = unperturbed.new_empty((count, *unperturbed.shape))
         if settings.method.baseline and settings.chunk_size is None:
-            outputs[0], done = unperturbed, 1  # under vmap, f(x) has to round as the others do
+            # Under vmap, f(x) is evaluated again instead, so that it rounds as the others do.
+            outputs[0], done = unperturbed, 1
         evaluate = functools.partial(_checked_output, objective.evaluate, unperturbed.shape)
         buffer = PointBuffer(variables, min(settings.chunk_size or noise.block_size, count))
 

@@ -107,6 +107,7 @@ def zero_order(
 
 
 def _positions(argnums: Sequence[int], count: int) -> list[int]:
+    """Returns `argnums` as positions from 0 in a call with `count` positional arguments."""
     if not all(-count <= number < count for number in argnums):
         raise ValueError(
             f"argnums is {tuple(argnums)}, but the call has {count} positional argument(s); pass"
@@ -168,7 +169,10 @@ def rewound_if_interrupted(generators: list[torch.Generator], work: Callable[[],
 
 
 def _check_sigma(variables: Sequence[Tensor], settings: Settings, gate: ResolutionCheck) -> None:
-    """Checks sigma in each call, but on a GPU, which has to be waited for, only if it is due."""
+    """Refuses a sigma that rounds away.
+
+    The check waits for a GPU, so there it runs only in the first call and when sigma has halved.
+    """
     sigma = settings.sigma * settings.noise_scale
     is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     is_due = gate.is_due(sigma) and not is_capturing
@@ -246,5 +250,5 @@ def _gradients(estimator: Estimator, *tensors: Tensor) -> tuple[Tensor, ...]:
         or torch.autograd.forward_ad.unpack_dual(tensors[0]).tangent is not None
         or torch_private.functorch.maybe_current_level() is not None
     )
-    run = _Backward.apply if is_traced else _Backward.forward  # which saves a tenth of a small call
+    run = _Backward.apply if is_traced else _Backward.forward  # apply is a tenth of a small call
     return run(estimator, *tensors)

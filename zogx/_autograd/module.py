@@ -26,7 +26,7 @@ _SETTINGS = list(inspect.signature(Settings).parameters)[1:]  # all but the dist
 
 _wrappers: weakref.WeakSet[Callable[..., Tensor]] = weakref.WeakSet()
 
-# The ids of the modules whose forward is running. A further call of such a forward is a plain one.
+# The ids of the modules whose forward is running. A nested call of one's forward is not estimated.
 _running: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("zogx", default=())
 
 

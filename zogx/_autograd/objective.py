@@ -1,7 +1,7 @@
 """Evaluates the user's function so that every evaluation starts from the same state.
 
-The unperturbed evaluation comes first, and its side effects last. Whatever it changed in the
-arguments, the modules and torch's generators is rewound for each perturbed one.
+The unperturbed evaluation comes first, and only its side effects are kept. Whatever it changed in
+the arguments, the modules and torch's generators is rewound for each perturbed one.
 """
 
 from __future__ import annotations
@@ -54,7 +54,10 @@ class Objective:
         self._after: list[Saved] = []  # the same, as the unperturbed evaluation left it
 
     def evaluate_unperturbed(self) -> Any:
-        """Evaluates at the variables' own values. Only a write to a module's parameter lasts."""
+        """Evaluates at the variables' own values, and notes what that changes.
+
+        The function gets copies of the variables, except for parameters, so a write to one is kept.
+        """
         pairs = zip(self.variables, self.is_parameter)
         point = [x.detach() if is_parameter else _copy_with_strides(x) for x, is_parameter in pairs]
         parameters = {i: SavedTensor(x) for i, x in enumerate(point) if self.is_parameter[i]}
@@ -107,6 +110,7 @@ class Objective:
                 return result
 
     def _take_changed(self, assumed: set[int]) -> list[Saved]:
+        """Takes from `_unchanged` what has changed after all, and what is `assumed` to have."""
         changed: list[Saved] = []
         unchanged: list[Saved] = []
         for saved in self._unchanged:
@@ -167,6 +171,7 @@ def _buffers(modules: Sequence[nn.Module]) -> list[Tensor]:
 
 
 def _statistics(modules: Sequence[nn.Module]) -> list[Tensor]:
+    """Returns the running statistics of BatchNorm and similar layers."""
     return _buffers([module for module in modules if hasattr(module, "track_running_stats")])
 
 
