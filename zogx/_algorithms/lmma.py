@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from zogx._optim.algorithm import Settings, State
-from zogx._optim.optimizer import with_shared_keywords
-from zogx._optim.parameters import materialised, tensors_of
 from zogx._optim.strategy import (
     LARGEST_EXPONENT,
-    REFUSED,
     Coefficients,
     Part,
     Strategy,
@@ -80,6 +77,10 @@ class _Stretched(Directions):
 
 class _Lmma(Strategy):
     name, method = "LMMA", "naive"
+
+    @staticmethod
+    def defaults(size: int) -> dict[str, Any]:
+        return {"learnt": default_members(size)}  # the number of vectors M_j
 
     def state_names(self, group: Settings) -> Sequence[str]:
         return "sigma", "sigma_path", *_names(group)
@@ -191,17 +192,3 @@ class LMMA(StrategyOptimizer):
     """
 
     _algorithm = _Lmma
-
-    @with_shared_keywords(but=REFUSED)
-    def __init__(
-        self,
-        params: Iterable[Any],
-        *,
-        sigma: float | Tensor,
-        num_samples: int | None = None,
-        **keywords: Any,
-    ) -> None:
-        params = materialised(params)
-        size = sum(param.numel() for param in tensors_of(params) if param.requires_grad)
-        defaults = {"sigma": sigma, "learnt": default_members(size)}
-        super().__init__(params, defaults, num_samples, **keywords)

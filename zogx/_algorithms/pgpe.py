@@ -100,4 +100,4 @@ class PGPE(StrategyOptimizer):
         **keywords: Any,
     ) -> None:
         defaults = {"lr": lr, "sigma": sigma, "sigma_lr": sigma_lr, "momentum": momentum}
-        super().__init__(params, {**defaults, "max_speed": max_speed}, num_samples, **keywords)
+        self._set_up(params, {**defaults, "max_speed": max_speed}, num_samples, keywords)

@@ -3,15 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from typing import Any
 
-from torch import Tensor
-
-from zogx._optim.optimizer import with_shared_keywords
 from zogx._optim.strategy import (
     LARGEST_EXPONENT,
-    REFUSED,
     Coefficients,
     Part,
     Strategy,
@@ -91,14 +85,3 @@ class SepCMA(StrategyOptimizer):
     """
 
     _algorithm = _SepCma
-
-    @with_shared_keywords(but=REFUSED)
-    def __init__(
-        self,
-        params: Iterable[Any],
-        *,
-        sigma: float | Tensor,
-        num_samples: int | None = None,
-        **keywords: Any,
-    ) -> None:
-        super().__init__(params, {"sigma": sigma}, num_samples, **keywords)

@@ -3,14 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from typing import Any
 
-from torch import Tensor
-
-from zogx._optim.optimizer import with_shared_keywords
 from zogx._optim.strategy import (
-    REFUSED,
     Coefficients,
     Part,
     Strategy,
@@ -62,14 +56,3 @@ class SNES(StrategyOptimizer):
     """
 
     _algorithm = _Snes
-
-    @with_shared_keywords(but=REFUSED)
-    def __init__(
-        self,
-        params: Iterable[Any],
-        *,
-        sigma: float | Tensor,
-        num_samples: int | None = None,
-        **keywords: Any,
-    ) -> None:
-        super().__init__(params, {"sigma": sigma}, num_samples, **keywords)

@@ -19,7 +19,7 @@ from torch import Tensor
 from zogx._base import checks, shards, torch_private
 from zogx._kernels.operators import compute_dtype, mark_written
 from zogx._optim.algorithm import Algorithm, Settings, State, Step, Update
-from zogx._optim.optimizer import Optimizer, refuse_keywords
+from zogx._optim.optimizer import Optimizer, refuse_keywords, with_shared_keywords
 from zogx._optim.parameters import materialised, tensors_of
 from zogx._search import shaping
 from zogx._search.bounds import Bounds
@@ -162,6 +162,11 @@ class Strategy(Algorithm):
     def __init__(self) -> None:
         self._first_sigmas: list[Any] = []
 
+    @staticmethod
+    def defaults(size: int) -> dict[str, Any]:
+        """Returns the settings of a group that follow from the number of trained elements."""
+        return {}
+
     def coefficients(self, losses: list[float]) -> Coefficients:
         """Returns a[k] and b[k] for each direction that is kept, from the finite losses."""
         raise NotImplementedError
@@ -303,17 +308,25 @@ class _StrategyUpdate(Update):
 
 
 class StrategyOptimizer(Optimizer):
-    """Chooses the number of members, and refuses the keywords that no strategy takes."""
+    """The optimizer of a `Strategy`. One with more settings has a constructor of its own."""
 
     _algorithm: type[Strategy]
 
+    @with_shared_keywords(but=REFUSED)
     def __init__(
         self,
         params: Iterable[Any],
-        defaults: dict[str, Any],
-        num_samples: int | None,
+        *,
+        sigma: float | Tensor,
+        num_samples: int | None = None,
         **keywords: Any,
     ) -> None:
+        self._set_up(params, {"sigma": sigma}, num_samples, keywords)
+
+    def _set_up(
+        self, params: Any, defaults: Settings, num_samples: int | None, keywords: dict[str, Any]
+    ) -> None:
+        """Refuses what no strategy takes, chooses the number of members, and constructs."""
         refuse_keywords(self, keywords, REFUSED)
         if keywords.get("distribution") == "rademacher":
             raise ValueError(
@@ -322,9 +335,9 @@ class StrategyOptimizer(Optimizer):
             )
         params, method = materialised(params), self._algorithm.method
         shards.refuse(tensors_of(params), type(self).__name__, "use SGD, Adam or ZeroOrder")
+        size = sum(param.numel() for param in tensors_of(params) if param.requires_grad)
         if num_samples is None:
-            members = default_members(sum(p.numel() for p in tensors_of(params) if p.requires_grad))
-            num_samples = members if method == "naive" else members // 2
+            num_samples = default_members(size) // (1 if method == "naive" else 2)
         checks.integer("num_samples", num_samples, 2 if method == "naive" else 1, bits=24)
         keywords |= {"num_samples": num_samples, "method": method, "shaping": "rank"}
-        super().__init__(params, defaults, **keywords)
+        super().__init__(params, {**defaults, **self._algorithm.defaults(size)}, **keywords)
