@@ -222,6 +222,20 @@ def test_the_threads_change_no_bit(kind):
 
 
 @each_kind
+def test_autocast_changes_no_bit(device, kind):
+    results = []
+    for enabled in (False, True):
+        x = nn.Parameter(torch.ones(30, device=device))
+        optimizer = KINDS[kind]([x], sigma=0.1, seed=1)
+        with torch.autocast(x.device.type, enabled=enabled):
+            for _ in range(3):
+                members = optimizer.ask().stack()[0]
+                optimizer.tell(members[:, 0])
+        results.append([members, *everything(optimizer)])
+    assert_bits(*results)
+
+
+@each_kind
 @each_dtype
 @pytest.mark.parametrize("way", ["state dict", "pickle"])
 def test_a_resumed_run_has_the_same_bits(device, kind, dtype, way):
@@ -291,13 +305,14 @@ def test_what_makes_no_sense_is_refused(kind, keywords, message):
         problem(kind, "cpu", **keywords)
 
 
-def test_sigma_is_changed_in_the_state_and_not_in_the_group():
+@pytest.mark.parametrize("first", [1.0, torch.ones(2)], ids=["number", "tensor"])
+def test_sigma_is_changed_in_the_state_and_not_in_the_group(first):
     x = nn.Parameter(torch.zeros(2))
-    optimizer = SNES([x], sigma=1.0, seed=1)
+    optimizer = SNES([x], sigma=first, seed=1)
     optimizer.param_groups[0]["sigma"] = 2.0
     with pytest.raises(ValueError, match=r"state\[p\]\['sigma'\]"):
         optimizer.ask()
-    optimizer.param_groups[0]["sigma"] = 1.0
+    optimizer.param_groups[0]["sigma"] = first
     optimizer.state[x]["sigma"].mul_(2)
     population = optimizer.ask()
     assert_bits(population.stack()[0][1], 2 * zogx.noise(x, population.seed, sample=1))

@@ -155,12 +155,13 @@ def _products(
     with_learnt = with_noise.new_zeros(count, count)
     for leaf, vectors in learnt.items() if count else ():
         matrix = torch.stack(vectors).view(count, -1)
-        with_learnt += (matrix @ matrix.T).cpu()
         rows = max(_DRAWN_AT_ONCE // max(matrix.shape[1], 1), 1)
-        for start in range(0, members, rows):
-            z = matrix.new_empty(min(rows, members - start), matrix.shape[1])
-            directions.write_noise(z, leaf, start)
-            with_noise[start : start + rows] += (z @ matrix.T).cpu()
+        with torch.autocast(matrix.device.type, enabled=False):
+            with_learnt += (matrix @ matrix.T).cpu()
+            for start in range(0, members, rows):
+                z = matrix.new_empty(min(rows, members - start), matrix.shape[1])
+                directions.write_noise(z, leaf, start)
+                with_noise[start : start + rows] += (z @ matrix.T).cpu()
     return with_noise, with_learnt
 
 

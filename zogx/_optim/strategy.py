@@ -202,7 +202,10 @@ class Strategy(Algorithm):
     def initialize(self, param_groups: Sequence[Settings], state: State) -> None:
         self._first_sigmas = self._first_sigmas or [group["sigma"] for group in param_groups]
         for group, first in zip(param_groups, self._first_sigmas):
-            if (now := group["sigma"]) is not first and (isinstance(now, Tensor) or now != first):
+            now = group["sigma"]
+            if now is not first and (
+                isinstance(now, Tensor) or isinstance(first, Tensor) or now != first
+            ):
                 raise ValueError(
                     f"{self.name} adapts sigma itself, so a group's 'sigma' is only its first"
                     " value; to change it, write to optimizer.state[p]['sigma']"
