@@ -178,3 +178,12 @@ def test_small_steps_add_up_in_half_types_and_resume(device, dtype, scale, kind)
     half, exact = run(dtype), run(torch.float32).mean()
     assert abs(half.float().mean() - exact) < tolerance < 1 - exact
     assert_bits(run(dtype, pause=50), half)
+
+
+def test_a_frozen_half_parameter_resumes_with_its_float32_state(device):
+    x, y = (nn.Parameter(torch.ones(2, dtype=torch.float16, device=device)) for _ in range(2))
+    first, second = (ZeroOrder(torch.optim.Adam([x, y]), sigma=0.1, seed=0) for _ in range(2))
+    first.step(lambda: 1e-3 * (x + y).float().sum())
+    y.requires_grad_(False)
+    second.load_state_dict(first.state_dict())
+    assert_bits(second.state[y]["exp_avg_sq"], first.state[y]["exp_avg_sq"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -85,10 +85,12 @@ class _GradientUpdate(Update):
         for param in all_of(self._inner.param_groups):
             param.grad = self._gradients.get(param)
         copies: dict[Tensor, Tensor] = {}
-        with contextlib.ExitStack() as stack, torch.inference_mode(False):  # its state must last
+        # The inner optimizer's new state has to stay writable outside of inference mode.
+        with contextlib.ExitStack() as stack, torch.inference_mode(False):
 
             def widen(*_: Any) -> None:  # after the user's hooks, which may clip the gradients
-                copies.update({} if copies else stack.enter_context(_in_float32(self._inner)))
+                if not copies:  # hooks run again where a subclass calls super().step()
+                    copies.update(stack.enter_context(_in_float32(self._inner, self._gradients)))
 
             with self._inner.register_step_pre_hook(widen):
                 self._inner.step()
@@ -101,13 +103,14 @@ class _GradientUpdate(Update):
 
 
 @contextlib.contextmanager
-def _in_float32(inner: torch.optim.Optimizer) -> Iterator[dict[Tensor, Tensor]]:
-    """Gives the optimizer float32 copies of its half-precision parameters, and yields them.
+def _in_float32(
+    inner: torch.optim.Optimizer, params: Iterable[Tensor]
+) -> Iterator[dict[Tensor, Tensor]]:
+    """Gives the optimizer float32 copies of those `params` that have a half type, and yields them.
 
     In a half type, small steps would round away, and squared gradients would underflow.
     """
-    halves = [p for p in all_of(inner.param_groups) if p.requires_grad and p.itemsize == 2]
-    copies = {param: param.detach().float().requires_grad_() for param in halves}
+    copies = {p: p.detach().float().requires_grad_() for p in params if p.itemsize == 2}
 
     def replace(others: dict[Tensor, Tensor]) -> None:
         for group in inner.param_groups if others else ():
@@ -215,7 +218,7 @@ class ZeroOrder(Optimizer):
             self._groups_seen += 1
 
     def _allocate(self) -> None:
-        with _in_float32(self._inner):
+        with _in_float32(self._inner, (p for p in all_of(self.param_groups) if p.requires_grad)):
             self._inner.step()
 
     def _torch_state(self) -> dict[str, Any]:
@@ -239,7 +242,9 @@ class ZeroOrder(Optimizer):
 
     def _install(self, loaded: stored.Loaded, saved: Mapping[str, Any]) -> None:
         own = {name: value for name, value in saved.items() if name != "zogx"}
-        with torch.inference_mode(False), _in_float32(self._inner):
+        keyed = zip(all_of(loaded.groups), all_of(self.param_groups))
+        with_state = [param for key, param in keyed if key in own["state"]]  # even if frozen
+        with torch.inference_mode(False), _in_float32(self._inner, with_state):
             state = copy.deepcopy(own["state"])  # torch would go on to write to the given tensors
             self._inner.load_state_dict(own | {"state": state, "param_groups": loaded.groups})
 
