@@ -159,3 +159,9 @@ def test_bad_input_is_named(change, message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         zogx.calibrate(**arguments)
     assert_bits(list(model.parameters()), before)
+
+
+def test_a_loss_that_is_finite_only_close_by_gets_a_rate():
+    model = nn.ParameterList([torch.tensor([1.0] + [5e-5] * 9)])
+    (group,) = zogx.calibrate(model, lambda: model[0].log().square().sum(), steps=100, seed=0)
+    assert 0 < group["lr"] < math.inf and group["sigma"] < 5e-5

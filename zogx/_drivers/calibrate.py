@@ -141,13 +141,25 @@ class _Probe:
         return found
 
 
+def _typical_change(
+    probe: _Probe, size: float, shares: list[float], count: int, name: str
+) -> tuple[float, float]:
+    """Returns the loss's typical change when each kind moves by `size` times its share.
+
+    If the loss is not finite there, a smaller size is tried. The size used is the second result.
+    """
+    for tried in (size / 16**attempt for attempt in range(4)):
+        moves = [tried * share for share in shares]
+        if math.isfinite(change := _rms(probe.changes(moves)[0] for _ in range(count))):
+            return change, tried
+    raise ValueError(f"the loss is not finite once {name} moves a little; freeze it")
+
+
 def _slope(probe: _Probe, kinds: list[_Kind], kind: _Kind) -> float:
-    """How much the loss changes, typically, for a unit of noise on this kind alone."""
-    for move in (_PROBE * kind.scale / 16**attempt for attempt in range(4)):
-        moves = [move * (other is kind) for other in kinds]
-        if math.isfinite(change := _rms(probe.changes(moves)[0] for _ in range(_PROBES))):
-            return change / move
-    raise ValueError(f"the loss is not finite once {kind.name} moves a little; freeze it")
+    """Returns the loss's typical change for a unit of noise on this kind alone."""
+    alone = [float(other is kind) for other in kinds]
+    change, move = _typical_change(probe, _PROBE * kind.scale, alone, _PROBES, kind.name)
+    return change / move
 
 
 def _slopes(probe: _Probe, kinds: list[_Kind]) -> list[float]:
@@ -258,7 +270,7 @@ def calibrate(
     slopes = _slopes(probe, kinds)
     shares = _shares(kinds, slopes)
     predicted = math.hypot(*(share * slope for share, slope in zip(shares, slopes)))
-    noise = _rms(probe.changes([_NUDGE * share for share in shares])[0] for _ in range(2))
+    noise, _ = _typical_change(probe, _NUDGE, shares, 2, "one of the parameters")
     reach, slope = _reach(probe, shares, predicted, noise)
 
     # A kind with no effect yet, such as LoRA's A, gets one as the others move.
