@@ -63,8 +63,8 @@ class Adam(Optimizer):
         v = b2 v + (1 - b2) g**2
         x = (1 - lr weight_decay) x - lr (m / (1 - b1**t)) / (sqrt(v / (1 - b2**t)) + eps)
 
-    ``betas`` and ``eps`` are torch's, and all other arguments are those of :class:`SGD`. The
-    moments of bf16 and fp16 parameters are fp32.
+    ``betas`` and ``eps`` are torch's, and the other arguments are those of :class:`SGD`, without
+    ``momentum``. The moments of bf16 and fp16 parameters are fp32.
 
     Example:
         >>> x = torch.nn.Parameter(torch.zeros(3))

@@ -43,7 +43,7 @@ def _size(elements: int, members: int) -> int:
 
 @dataclasses.dataclass(kw_only=True)
 class _Stretched(Directions):
-    """Member i is x + sigma (kept z_i + sum(shares[i, j] M_j)), so no population is stored."""
+    """Writes member i as x + sigma (kept z_i + sum(shares[i, j] M_j)), and stores no population."""
 
     noise: Directions  # writes the first two terms
     learnt: Mapping[int, list[Tensor]]  # the M_j, by leaf

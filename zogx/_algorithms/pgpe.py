@@ -68,12 +68,13 @@ class PGPE(StrategyOptimizer):
 
     Args:
         lr: The length of a step, before momentum.
-        sigma: Its first value: a number, or a tensor that broadcasts to the group's parameters.
-            The present one is ``optimizer.state[p]["sigma"]``.
-        max_speed: By default, twice ``lr``.
+        sigma: The first size of a perturbation: a number, or a tensor that broadcasts to the
+            group's parameters. The present one is ``optimizer.state[p]["sigma"]``.
+        max_speed: The greatest length of a step. By default, twice ``lr``.
         num_samples: The number of pairs.
 
-    The other keywords are those of :class:`SGD`.
+    It shares the keywords of :class:`SGD` from ``distribution`` on, except ``top``, ``shaping``,
+    ``low_rank`` and ``log``.
 
     Example:
         >>> x = torch.nn.Parameter(torch.ones(3))

@@ -43,8 +43,10 @@ class SNES(StrategyOptimizer):
         sigma = sigma exp((3 + ln n) / (10 sqrt(n)) * sum(u_i (z_i**2 - 1)))
 
     Args:
-        sigma: Its first value, as for :class:`PGPE`.
+        sigma: The first size of a perturbation, as for :class:`PGPE`.
         num_samples: The number of members. By default, 4 + 3 ln n, rounded down.
+
+    It takes the same keywords of :class:`SGD` as :class:`PGPE` does.
 
     Example:
         >>> x = torch.nn.Parameter(torch.ones(3))

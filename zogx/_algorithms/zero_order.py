@@ -134,7 +134,7 @@ def _widened(value: Any) -> Any:
 
 
 def _round_into(param: Tensor, wide: Tensor, seed: int, leaf: int) -> None:
-    """Rounds up or down at random, without bias, so that small steps add up."""
+    """Rounds `wide` into `param`, up or down at random without bias, so that small steps add up."""
     draws = torch.zeros_like(wide)  # uniform on +-sqrt(3), and unrelated to the directions
     source: Any = {"seed": seed, "distribution": "uniform", "leaves": [leaf], "mirrored": False}
     operators.points([draws], [draws], scale=1.0, first=2**32 - 1, rows=0, **source)
@@ -151,6 +151,7 @@ def _shared(name: str) -> property:
 
 
 def _own(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that zogx adds to the inner optimizer's groups."""
     return {name: settings[name] for name in ("sigma", "bounds") if name in settings}
 
 
@@ -158,8 +159,8 @@ class ZeroOrder(Optimizer):
     """Writes the estimate g of :class:`SGD` to each ``.grad``, and steps a torch optimizer.
 
     The two share ``param_groups`` and ``state``, so a scheduler may be given either. A step hook on
-    the inner one sees the estimate, and can clip it. The keywords are those of :class:`SGD`, but
-    for ``log``.
+    the inner one sees the estimate, and can clip it. ``sigma`` and the keywords from
+    ``num_samples`` on are those of :class:`SGD`, except ``log``.
 
     Example:
         >>> x = torch.nn.Parameter(torch.ones(3))

@@ -26,19 +26,22 @@ from zogx._search.directions import Directions, Group
 from zogx._search.methods import METHODS, method_named
 from zogx._search.resolution import coarsest
 
-# Moves, in a kind's scale.
-_PROBE, _NUDGE, _FIRST_WALK, _IDLE_WALK = 0.05, 1e-3, 0.1, 0.1
+# How far weights are moved, relative to their kind's scale.
+_PROBE, _NUDGE = 0.05, 1e-3  # to measure the loss's slope, and its rounding
+_FIRST_WALK, _IDLE_WALK = 0.1, 0.1  # the first guess, and the walk of a kind that has no effect yet
 _WALKS = 1e-4, 0.35  # the least and the most
-_PROBES, _PAIRS = 3, 10  # for each kind, and for all kinds together
+_PROBES, _PAIRS = 3, 10  # evaluations for each kind, and mirrored pairs for all kinds together
 
 _LEEWAY = 1.5  # how much steeper than the median matrix a kind may be, as slopes are rough
 _BEND = 1.3  # at the end of the walk, the loss's even part over its odd part
 _SIGMAS_IN_A_WALK = 6
-_SHORTEST_RUN = 100  # a shorter one gets its rate, and walks less far
+_SHORTEST_RUN = 100  # steps; a shorter run gets the same rate, and so walks less far
 _FASTEST_PACE = 0.5  # in walks a step; beyond it gradient descent itself may be unstable
 
 
 class _Kind(NamedTuple):
+    """The parameters whose names differ only in their layer's number."""
+
     name: str
     names: list[str]
     params: list[Tensor]
@@ -79,7 +82,7 @@ def _kinds(model: nn.Module) -> list[_Kind]:
 
 
 def _size(params: list[Tensor]) -> float:
-    """Estimates the tensors' size from a few thousand elements, alike on any number of threads."""
+    """Estimates the root mean square from a sample of elements, alike on any number of threads."""
     values: list[float] = []
     for param in params:
         if param.numel():
@@ -98,7 +101,7 @@ def _rms(values: Iterable[float]) -> float:
 
 
 class _Probe:
-    """Evaluates the closure with each kind moved by so much noise, and never writes a weight."""
+    """Evaluates the closure with noise added to each kind, and never writes a weight."""
 
     def __init__(self, kinds: list[_Kind], closure: Callable[[], Any], seed: int) -> None:
         self._params = [param for kind in kinds for param in kind.params]
@@ -116,7 +119,7 @@ class _Probe:
     def changes(self, moves: Sequence[float], sides: int = 1) -> list[float]:
         """Returns how the loss changes along a new direction, on one side or two.
 
-        NaN becomes inf.
+        `moves` has the size of each kind's noise. A loss that is not finite gives infinity.
         """
         self._count += 1
         directions = Directions(
@@ -193,7 +196,7 @@ def _shares(kinds: list[_Kind], slopes: list[float]) -> list[float]:
 
 
 def _reach(probe: _Probe, shares: list[float], slope: float, noise: float) -> tuple[float, float]:
-    """How many shares the weights can move before the loss bends, and its slope for one share.
+    """Returns how many shares the weights can move before the loss bends, and its slope per share.
 
     `slope` is what the kinds' own slopes predict, and `noise` is the rounding of the loss.
     """
@@ -275,7 +278,7 @@ def calibrate(
 
     # A kind with no effect yet, such as LoRA's A, gets one as the others move.
     walks = [reach * share or _IDLE_WALK * (k.size or reach) for k, share in zip(kinds, shares)]
-    least = [_resolved(kind, probe.dtypes) for kind in kinds]
+    least = [_least_sigma(kind, probe.dtypes) for kind in kinds]
     sigmas = [max(walk / _SIGMAS_IN_A_WALK, floor) for walk, floor in zip(walks, least)]
     spread = math.hypot(*(sigma * own for sigma, own in zip(sigmas, slopes))) * slope / predicted
     spread = math.hypot(spread, noise, probe.centre * sees_level)
@@ -286,7 +289,7 @@ def calibrate(
     ]
 
 
-def _resolved(kind: _Kind, dtypes: dict[Tensor, torch.dtype]) -> float:
-    """The least sigma that moves a weight of the usual size to another number."""
+def _least_sigma(kind: _Kind, dtypes: dict[Tensor, torch.dtype]) -> float:
+    """Returns the least sigma that moves a weight of the usual size to another number."""
     limits = [torch.finfo(coarsest(param, dtypes)) for param in kind.params]
     return max(max(limit.eps * kind.size, limit.tiny) for limit in limits)

@@ -28,6 +28,8 @@ _SIGMA_PER_SPEED = 15  # the length of PGPE's sigma, in its longest steps
 
 @dataclasses.dataclass
 class Result:
+    """What `minimize` has found, under SciPy's names."""
+
     x: Any
     fun: float
     nfev: int
@@ -211,7 +213,7 @@ class _Search:
     def _descend(self, optimizer: Optimizer, x: Tensor) -> None:
         """Runs the strategy from one start until it stops, and then evaluates its centre."""
         sigma, centre = optimizer.state[x]["sigma"], x.detach()
-        course = _StoppingRule(centre, sigma, len(optimizer.ask()), self._best)
+        rule = _StoppingRule(centre, sigma, len(optimizer.ask()), self._best)
         while not self._reason():
             if isinstance(optimizer, PGPE):
                 speed = math.hypot(*sigma.flatten().tolist()) / _SIGMA_PER_SPEED
@@ -225,7 +227,7 @@ class _Search:
             optimizer.tell(values)
             self._generations += 1
             self._is_stopped = bool(self._callback and self._callback(self._result()))
-            if course.has_ended(values):
+            if rule.has_ended(values):
                 break
         if not self._reason() and centre.isfinite().all():
             self._evaluate(centre[None])

@@ -93,6 +93,7 @@ def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | 
 
 
 def _is_mark(entry: records.Entry) -> bool:
+    """Returns whether an entry is a checkpoint's fingerprint of the weights."""
     return entry.added is None and entry.fingerprint is not None
 
 

@@ -1,7 +1,8 @@
 """What the ranks of a process group tell each other: losses, and whether all is well.
 
-Every message is one all-gather of rows of the same width, whose first number says what the row is.
-So a process that is at another point than the rest still meets them, and all of them raise.
+A message is one all-gather of rows of the same width, whose first number says what the row is. So a
+rank that is at another point than the rest does not hang, and all of them raise. Only the status in
+`all_or_none` is narrower, since the ranks have just agreed on where they are.
 """
 
 from __future__ import annotations
@@ -22,8 +23,11 @@ from zogx._kernels.operators import signed
 from zogx._optim.algorithm import State, Step
 from zogx._optim.parameters import ParamGroups, all_of
 
-# A row starts with _FAILED, or with a checksum: of the step before losses, and below _FAILED, of
-# the settings before a checksum of the parameters.
+# A row's first number is one of these:
+#   below _FAILED   a checksum of the settings, followed by one of the parameters
+#   _FAILED         this rank has raised an error
+#   a whole number  a checksum of the step, followed by losses; or a count of forward passes
+#   a fraction      one of the log's two questions, followed by this rank's answer
 _FAILED = -1.0
 _EDITS, _FULL_TENSOR = 0.25, 0.5
 
@@ -50,7 +54,7 @@ class OneRank:
         return range(members)
 
     def broadcast(self, seed: int, has_log: bool) -> tuple[int, bool]:
-        """Returns rank 0's values."""
+        """Returns rank 0's seed, and whether rank 0 has a log."""
         return seed, has_log
 
     def reset(self, members: int, memory: str) -> None:
@@ -74,7 +78,7 @@ class OneRank:
         return contextlib.nullcontext()
 
     def full_tensor(self, param: Tensor) -> Tensor:
-        """Asks for a whole parameter: on rank 0, inside of `gather_full_tensors`."""
+        """Returns a parameter with all of its shards. Rank 0 calls it in `gather_full_tensors`."""
         return param
 
     def fail(self) -> None:
@@ -86,6 +90,8 @@ class OneRank:
 
 
 class Ranks(OneRank):
+    """The ranks of a process group, which split the members or each have their own data."""
+
     def __init__(self, process_group: Any, parallel: str, params: Sequence[Tensor]) -> None:
         if not (dist.is_available() and isinstance(process_group, dist.ProcessGroup)):
             raise TypeError(
@@ -141,6 +147,7 @@ class Ranks(OneRank):
         return table.cpu()
 
     def _exchange(self, first: float, rest: Tensor | None, width: int) -> Tensor:
+        """Gathers every rank's row, and raises if a rank has failed or starts anew on its own."""
         table = self._gather(first, rest, width)
         if failed := _ranks(table[:, 0] == _FAILED):
             raise OtherRankError(
@@ -178,14 +185,11 @@ class Ranks(OneRank):
     ) -> None:
         if self._agreed:
             return
-        params, members, settings = (
-            all_of(param_groups),
-            header.options.members,
-            (header, self._splits),
-        )
+        params, members = all_of(param_groups), header.options.members
         params += [own["sigma"] for param in params if "sigma" in (own := state.get(param, {}))]
         params += [torch.as_tensor(side) for pair in limits if pair for side in pair]
-        first, sharded = _FAILED - 1 - _checksum(settings), list(filter(shards.is_sharded, params))
+        sharded = list(filter(shards.is_sharded, params))
+        first = _FAILED - 1 - _checksum((header, self._splits))
 
         def everyones(value: object) -> Tensor:
             table = self._exchange(first, _number(_checksum(value)), self._width)

@@ -11,7 +11,7 @@ from zogx._base import checks
 
 
 class SigmaScheduler:
-    """Sets each group's sigma to its first value times ``fn(step)``, as ``LambdaLR`` does the rate.
+    """Sets each group's sigma to its first value times ``fn(step)``, as ``LambdaLR`` sets ``lr``.
 
     Call ``step()`` after each of the optimizer's. The first values are kept in the groups, as
     ``"initial_sigma"``.

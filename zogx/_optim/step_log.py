@@ -56,6 +56,7 @@ class StepLog:
                 self._writer.mark(params)
 
     def resume(self) -> None:
+        """Makes the log continue from the checkpoint whose state dict has just been loaded."""
         self._edits = Edits()
         if self._writer:
             self._writer.resume()

@@ -34,8 +34,8 @@ REFUSED = {
     "log": "replay knows only SGD and Adam, so save state dicts",
 }
 LARGEST_EXPONENT = 40.0  # of one step's factor for sigma, which float32 then still holds
-_SUMMED_AT_ONCE = 4096  # torch gives a row of so many to one thread
-_SUMMED_IN_PYTHON = 64
+_SUMMED_AT_ONCE = 4096  # torch sums a row of this length on one thread
+_SUMMED_IN_PYTHON = 64  # up to this length, that is faster than torch
 Coefficients = tuple[list[float], list[float]]
 
 
@@ -54,10 +54,7 @@ class Part:
         self.moved: Tensor  # the parameters' new values
 
     def __getitem__(self, name: str) -> Tensor:
-        """Returns one of the state's vectors.
-
-        It may be the state's memory, so do not write to it.
-        """
+        """Returns a vector of the state. It may be the state's memory, so do not write to it."""
         return self._joined([self._state[param][name] for param in self.params])
 
     @functools.cached_property
@@ -103,10 +100,12 @@ class Part:
 
 
 def size_of(parts: list[Part]) -> int:
+    """Returns the number of trained elements, and at least 1."""
     return max(sum(part.first.numel() for part in parts), 1)
 
 
 def default_members(size: int) -> int:
+    """Returns CMA-ES's usual population for so many elements."""
     return 4 + int(3 * math.log(max(size, 1)))
 
 
@@ -155,8 +154,8 @@ def by_ranking(losses: list[float], values: Sequence[float]) -> list[float]:
 class Strategy(Algorithm):
     """Base class of evolution strategies, which update from two weighted sums of the noise."""
 
-    method: str
-    vectors: tuple[str, ...] = ()  # its state beside sigma, which starts at zero
+    method: str  # "antithetic" if the members come in mirrored pairs, and else "naive"
+    vectors: tuple[str, ...] = ()  # the state's tensors other than sigma; they start at zero
     optional_state = ("remainder",)  # of half types
 
     def __init__(self) -> None:
@@ -168,7 +167,7 @@ class Strategy(Algorithm):
         return {}
 
     def coefficients(self, losses: list[float]) -> Coefficients:
-        """Returns a[k] and b[k] for each direction that is kept, from the finite losses."""
+        """Returns each kept direction's a[k] and b[k] for `Part.reduce`, from the finite losses."""
         raise NotImplementedError
 
     def advance(self, parts: list[Part], coefficients: Coefficients, step: int) -> None:
@@ -191,7 +190,7 @@ class Strategy(Algorithm):
                 checks.broadcasts("sigma", sigma, param)
 
     def sigma(self, group: Settings) -> float:
-        return 1.0
+        return 1.0  # each element's own is in the state
 
     def state_names(self, group: Settings) -> Sequence[str]:
         return "sigma", *self.vectors
