@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from zogx._optim.algorithm import Settings, State
-from zogx._optim.optimizer import with_shared_keywords
-from zogx._optim.parameters import materialised, tensors_of
 from zogx._optim.strategy import (
     LARGEST_EXPONENT,
-    REFUSED,
     Coefficients,
     Part,
     Strategy,
@@ -46,7 +43,7 @@ def _size(elements: int, members: int) -> int:
 
 @dataclasses.dataclass(kw_only=True)
 class _Stretched(Directions):
-    """Member i is x + sigma (kept z_i + sum(shares[i, j] M_j)), so no population is stored."""
+    """Writes member i as x + sigma (kept z_i + sum(shares[i, j] M_j)), and stores no population."""
 
     noise: Directions  # writes the first two terms
     learnt: Mapping[int, list[Tensor]]  # the M_j, by leaf
@@ -80,6 +77,10 @@ class _Stretched(Directions):
 
 class _Lmma(Strategy):
     name, method = "LMMA", "naive"
+
+    @staticmethod
+    def defaults(size: int) -> dict[str, Any]:
+        return {"learnt": default_members(size)}  # the number of vectors M_j
 
     def state_names(self, group: Settings) -> Sequence[str]:
         return "sigma", "sigma_path", *_names(group)
@@ -154,12 +155,13 @@ def _products(
     with_learnt = with_noise.new_zeros(count, count)
     for leaf, vectors in learnt.items() if count else ():
         matrix = torch.stack(vectors).view(count, -1)
-        with_learnt += (matrix @ matrix.T).cpu()
         rows = max(_DRAWN_AT_ONCE // max(matrix.shape[1], 1), 1)
-        for start in range(0, members, rows):
-            z = matrix.new_empty(min(rows, members - start), matrix.shape[1])
-            directions.write_noise(z, leaf, start)
-            with_noise[start : start + rows] += (z @ matrix.T).cpu()
+        with torch.autocast(matrix.device.type, enabled=False):
+            with_learnt += (matrix @ matrix.T).cpu()
+            for start in range(0, members, rows):
+                z = matrix.new_empty(min(rows, members - start), matrix.shape[1])
+                directions.write_noise(z, leaf, start)
+                with_noise[start : start + rows] += (z @ matrix.T).cpu()
     return with_noise, with_learnt
 
 
@@ -191,17 +193,3 @@ class LMMA(StrategyOptimizer):
     """
 
     _algorithm = _Lmma
-
-    @with_shared_keywords(but=REFUSED)
-    def __init__(
-        self,
-        params: Iterable[Any],
-        *,
-        sigma: float | Tensor,
-        num_samples: int | None = None,
-        **keywords: Any,
-    ) -> None:
-        params = materialised(params)
-        size = sum(param.numel() for param in tensors_of(params) if param.requires_grad)
-        defaults = {"sigma": sigma, "learnt": default_members(size)}
-        super().__init__(params, defaults, num_samples, **keywords)

@@ -3,14 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from typing import Any
 
-from torch import Tensor
-
-from zogx._optim.optimizer import with_shared_keywords
 from zogx._optim.strategy import (
-    REFUSED,
     Coefficients,
     Part,
     Strategy,
@@ -49,8 +43,10 @@ class SNES(StrategyOptimizer):
         sigma = sigma exp((3 + ln n) / (10 sqrt(n)) * sum(u_i (z_i**2 - 1)))
 
     Args:
-        sigma: Its first value, as for :class:`PGPE`.
+        sigma: The first size of a perturbation, as for :class:`PGPE`.
         num_samples: The number of members. By default, 4 + 3 ln n, rounded down.
+
+    It takes the same keywords of :class:`SGD` as :class:`PGPE` does.
 
     Example:
         >>> x = torch.nn.Parameter(torch.ones(3))
@@ -62,14 +58,3 @@ class SNES(StrategyOptimizer):
     """
 
     _algorithm = _Snes
-
-    @with_shared_keywords(but=REFUSED)
-    def __init__(
-        self,
-        params: Iterable[Any],
-        *,
-        sigma: float | Tensor,
-        num_samples: int | None = None,
-        **keywords: Any,
-    ) -> None:
-        super().__init__(params, {"sigma": sigma}, num_samples, **keywords)

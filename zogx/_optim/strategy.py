@@ -19,7 +19,7 @@ from torch import Tensor
 from zogx._base import checks, shards, torch_private
 from zogx._kernels.operators import compute_dtype, mark_written
 from zogx._optim.algorithm import Algorithm, Settings, State, Step, Update
-from zogx._optim.optimizer import Optimizer, refuse_keywords
+from zogx._optim.optimizer import Optimizer, refuse_keywords, with_shared_keywords
 from zogx._optim.parameters import materialised, tensors_of
 from zogx._search import shaping
 from zogx._search.bounds import Bounds
@@ -34,8 +34,8 @@ REFUSED = {
     "log": "replay knows only SGD and Adam, so save state dicts",
 }
 LARGEST_EXPONENT = 40.0  # of one step's factor for sigma, which float32 then still holds
-_SUMMED_AT_ONCE = 4096  # torch gives a row of so many to one thread
-_SUMMED_IN_PYTHON = 64
+_SUMMED_AT_ONCE = 4096  # torch sums a row of this length on one thread
+_SUMMED_IN_PYTHON = 64  # up to this length, that is faster than torch
 Coefficients = tuple[list[float], list[float]]
 
 
@@ -54,10 +54,7 @@ class Part:
         self.moved: Tensor  # the parameters' new values
 
     def __getitem__(self, name: str) -> Tensor:
-        """Returns one of the state's vectors.
-
-        It may be the state's memory, so do not write to it.
-        """
+        """Returns a vector of the state. It may be the state's memory, so do not write to it."""
         return self._joined([self._state[param][name] for param in self.params])
 
     @functools.cached_property
@@ -103,10 +100,12 @@ class Part:
 
 
 def size_of(parts: list[Part]) -> int:
+    """Returns the number of trained elements, and at least 1."""
     return max(sum(part.first.numel() for part in parts), 1)
 
 
 def default_members(size: int) -> int:
+    """Returns CMA-ES's usual population for so many elements."""
     return 4 + int(3 * math.log(max(size, 1)))
 
 
@@ -155,15 +154,20 @@ def by_ranking(losses: list[float], values: Sequence[float]) -> list[float]:
 class Strategy(Algorithm):
     """Base class of evolution strategies, which update from two weighted sums of the noise."""
 
-    method: str
-    vectors: tuple[str, ...] = ()  # its state beside sigma, which starts at zero
+    method: str  # "antithetic" if the members come in mirrored pairs, and else "naive"
+    vectors: tuple[str, ...] = ()  # the state's tensors other than sigma; they start at zero
     optional_state = ("remainder",)  # of half types
 
     def __init__(self) -> None:
         self._first_sigmas: list[Any] = []
 
+    @staticmethod
+    def defaults(size: int) -> dict[str, Any]:
+        """Returns the settings of a group that follow from the number of trained elements."""
+        return {}
+
     def coefficients(self, losses: list[float]) -> Coefficients:
-        """Returns a[k] and b[k] for each direction that is kept, from the finite losses."""
+        """Returns each kept direction's a[k] and b[k] for `Part.reduce`, from the finite losses."""
         raise NotImplementedError
 
     def advance(self, parts: list[Part], coefficients: Coefficients, step: int) -> None:
@@ -186,7 +190,7 @@ class Strategy(Algorithm):
                 checks.broadcasts("sigma", sigma, param)
 
     def sigma(self, group: Settings) -> float:
-        return 1.0
+        return 1.0  # each element's own is in the state
 
     def state_names(self, group: Settings) -> Sequence[str]:
         return "sigma", *self.vectors
@@ -197,7 +201,10 @@ class Strategy(Algorithm):
     def initialize(self, param_groups: Sequence[Settings], state: State) -> None:
         self._first_sigmas = self._first_sigmas or [group["sigma"] for group in param_groups]
         for group, first in zip(param_groups, self._first_sigmas):
-            if (now := group["sigma"]) is not first and (isinstance(now, Tensor) or now != first):
+            now = group["sigma"]
+            if now is not first and (
+                isinstance(now, Tensor) or isinstance(first, Tensor) or now != first
+            ):
                 raise ValueError(
                     f"{self.name} adapts sigma itself, so a group's 'sigma' is only its first"
                     " value; to change it, write to optimizer.state[p]['sigma']"
@@ -303,17 +310,25 @@ class _StrategyUpdate(Update):
 
 
 class StrategyOptimizer(Optimizer):
-    """Chooses the number of members, and refuses the keywords that no strategy takes."""
+    """The optimizer of a `Strategy`. One with more settings has a constructor of its own."""
 
     _algorithm: type[Strategy]
 
+    @with_shared_keywords(but=REFUSED)
     def __init__(
         self,
         params: Iterable[Any],
-        defaults: dict[str, Any],
-        num_samples: int | None,
+        *,
+        sigma: float | Tensor,
+        num_samples: int | None = None,
         **keywords: Any,
     ) -> None:
+        self._set_up(params, {"sigma": sigma}, num_samples, keywords)
+
+    def _set_up(
+        self, params: Any, defaults: Settings, num_samples: int | None, keywords: dict[str, Any]
+    ) -> None:
+        """Refuses what no strategy takes, chooses the number of members, and constructs."""
         refuse_keywords(self, keywords, REFUSED)
         if keywords.get("distribution") == "rademacher":
             raise ValueError(
@@ -322,9 +337,9 @@ class StrategyOptimizer(Optimizer):
             )
         params, method = materialised(params), self._algorithm.method
         shards.refuse(tensors_of(params), type(self).__name__, "use SGD, Adam or ZeroOrder")
+        size = sum(param.numel() for param in tensors_of(params) if param.requires_grad)
         if num_samples is None:
-            members = default_members(sum(p.numel() for p in tensors_of(params) if p.requires_grad))
-            num_samples = members if method == "naive" else members // 2
+            num_samples = default_members(size) // (1 if method == "naive" else 2)
         checks.integer("num_samples", num_samples, 2 if method == "naive" else 1, bits=24)
         keywords |= {"num_samples": num_samples, "method": method, "shaping": "rank"}
-        super().__init__(params, defaults, **keywords)
+        super().__init__(params, {**defaults, **self._algorithm.defaults(size)}, **keywords)
