@@ -1,4 +1,4 @@
-"""A rotated cigar and Rosenbrock, d = 256, 400,000 evaluations: the least value seen."""
+"""A rotated cigar and Rosenbrock, d = 256, 100,000 evaluations: the least value seen."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import zogx
 from bench.peers import minimizers
 from bench.results.convergence import ours
 
-DIMENSION, BUDGET, SIGMA = 256, 400_000, 1.0
+DIMENSION, BUDGET, SIGMA = 256, 100_000, 1.0
 AXIS = np.random.default_rng(0).normal(size=DIMENSION)
 AXIS /= np.linalg.norm(AXIS)
 
