@@ -37,8 +37,15 @@ def model(kind="llama", dtype=torch.float32, layers=2):
     sizes |= {"bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.1}
     if kind != "gpt2":
         sizes["intermediate_size"] = 64
+    if kind.startswith(("gemma", "qwen", "mixtral")):
+        sizes |= {"num_key_value_heads": 2, "head_dim": 16}
     if kind == "gemma2":
-        sizes |= {"num_key_value_heads": 2, "head_dim": 16, "final_logit_softcapping": 2.0}
+        sizes["final_logit_softcapping"] = 2.0
+    if kind == "mixtral":
+        sizes["num_local_experts"] = 4
+    if kind.endswith("_moe"):
+        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        sizes["shared_expert_intermediate_size"] = 32
     auto = (
         transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
     )

@@ -1,6 +1,7 @@
 """Optimizers that need only losses."""
 
 from zogx._algorithms.adam import Adam
+from zogx._algorithms.guided import Guided
 from zogx._algorithms.lmma import LMMA
 from zogx._algorithms.pgpe import PGPE
 from zogx._algorithms.sep_cma import SepCMA
@@ -17,6 +18,7 @@ __all__ = [
     "SGD",
     "SNES",
     "Adam",
+    "Guided",
     "Optimizer",
     "Population",
     "SepCMA",

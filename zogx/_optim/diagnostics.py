@@ -91,7 +91,7 @@ class Diagnostics:
         is_new = bool(self._autocast) and not self._is_autocast_checked
         if is_new and self._resolution.is_due(0):  # unless it has warned already
             self._resolution, self._is_autocast_checked = ResolutionCheck(), True
-        scalar = [g for g in param_groups if not getattr(g["sigma"], "ndim", 0)]
+        scalar = [g for g in param_groups if "sigma" in g and not getattr(g["sigma"], "ndim", 0)]
         if scalar and self._resolution.is_due(min([float(group["sigma"]) for group in scalar])):
             pairs = [(p, float(group["sigma"])) for group in scalar for p in group["params"]]
             pairs = [pair for pair in pairs if pair[0].requires_grad]

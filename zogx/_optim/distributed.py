@@ -29,7 +29,7 @@ from zogx._optim.parameters import ParamGroups, all_of
 #   a whole number  a checksum of the step, followed by losses; or a count of forward passes
 #   a fraction      one of the log's two questions, followed by this rank's answer
 _FAILED = -1.0
-_EDITS, _FULL_TENSOR = 0.25, 0.5
+_EDITS, _FULL_TENSOR, _LENGTHS = 0.25, 0.5, 0.75
 
 
 def _checksum(value: object) -> float:
@@ -43,7 +43,7 @@ def _number(value: float) -> Tensor:
 class OneRank:
     """A run without a process group. It never communicates, and documents what `Ranks` does."""
 
-    rank = 0
+    rank, size = 0, 1
     stream = 0  # ranks with the same number share their dropout masks
     has_shards = False
     # A block in which an error makes the other ranks raise too, at their next message.
@@ -68,6 +68,10 @@ class OneRank:
     def gather(self, own: Tensor, members: int, header: Header, step: Step) -> Tensor:
         """Returns all members' losses. It raises unless all ranks describe the same step."""
         return own
+
+    def concatenate(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Joins each tensor with those of the other ranks. A rank's tensors have one length."""
+        return tensors
 
     def any(self, own: bool) -> bool:
         """Returns whether the value is true on any rank."""
@@ -99,7 +103,7 @@ class Ranks(OneRank):
                 " process belongs to, such as torch.distributed.group.WORLD"
             )
         self._group, self._splits, self._params = process_group, parallel == "members", params
-        self.rank, self._size = process_group.rank(), process_group.size()
+        self.rank, self.size = process_group.rank(), process_group.size()
         self.stream = 0 if self._splits else self.rank
         self.has_shards = shards.any_in(params)
         self._agreed, self._width = False, 2
@@ -125,7 +129,7 @@ class Ranks(OneRank):
     def local(self, members: int) -> range:
         if not self._splits:
             return range(members)
-        return range(self.rank * members // self._size, (self.rank + 1) * members // self._size)
+        return range(self.rank * members // self.size, (self.rank + 1) * members // self.size)
 
     def _sendable(self, numbers: Tensor) -> Tensor:
         if "cpu" in dist.get_backend_config(self._group):
@@ -142,7 +146,7 @@ class Ranks(OneRank):
         if rest is not None:
             row[1 : 1 + len(rest)] = rest
         row = self._sendable(row)
-        table = row.new_empty((self._size, width))
+        table = row.new_empty((self.size, width))
         dist.all_gather(list(table.unbind()), row, self._group)
         return table.cpu()
 
@@ -154,7 +158,7 @@ class Ranks(OneRank):
                 f"this step failed on rank(s) {failed}, whose own error says why. No rank has taken"
                 " the step, and it can be repeated."
             )
-        if 0 < len(new := _ranks(table[:, 0] < _FAILED)) < self._size:
+        if 0 < len(new := _ranks(table[:, 0] < _FAILED)) < self.size:
             raise OtherRankError(
                 f"only rank(s) {new} have called load_state_dict() or add_param_group() since the"
                 " last step; call it on every rank"
@@ -174,9 +178,9 @@ class Ranks(OneRank):
                 "with sharded parameters and memory='copy', all ranks hold one member together;"
                 " pass parallel='data', or memory='inference' to give each rank a member of its own"
             )
-        if self.has_shards and self._splits and members % self._size:
+        if self.has_shards and self._splits and members % self.size:
             raise ValueError(
-                f"with sharded parameters, {self._size} ranks cannot split {members} members"
+                f"with sharded parameters, {self.size} ranks cannot split {members} members"
                 " unevenly; change num_samples, or pass parallel='data'"
             )
 
@@ -203,16 +207,29 @@ class Ranks(OneRank):
             replica = (places[:, None] == places).int().argmax(1)
             _compare("weights", weights - weights[replica])
         self._agreed = True
-        self._width = 1 + (-(-members // self._size) if self._splits else members)
+        self._width = 1 + (-(-members // self.size) if self._splits else members)
 
     def gather(self, own: Tensor, members: int, header: Header, step: Step) -> Tensor:
         described = header[:3], step.settings, [group.leaves for group in step.groups]
         table = self._exchange(_checksum(described), own, self._width)
         _compare("step counts or parameter groups", table[:, 0])
         if not self._splits:
-            return _ordered_sum(table[:, 1:] / table.new_tensor(self._size))
-        edges = torch.arange(self._size + 1, device="cpu").mul(members).floor_divide(self._size)
+            return _ordered_sum(table[:, 1:] / table.new_tensor(self.size))
+        edges = torch.arange(self.size + 1, device="cpu").mul(members).floor_divide(self.size)
         return table[:, 1:][torch.arange(self._width - 1, device="cpu") < edges.diff()[:, None]]
+
+    def concatenate(self, tensors: list[Tensor]) -> list[Tensor]:
+        table = self._exchange(_LENGTHS, _number(len(tensors[0])), self._width)
+        lengths, joined = table[:, 1].long().tolist(), []
+        if not any(lengths):
+            return tensors
+        for own in tensors:
+            padded = own.new_zeros(max(lengths), *own.shape[1:])
+            padded[: len(own)] = own
+            parts = [torch.empty_like(padded) for _ in lengths]
+            dist.all_gather(parts, padded, self._group)
+            joined.append(torch.cat([part[:length] for part, length in zip(parts, lengths)]))
+        return joined
 
     def barrier(self, passes: int) -> None:
         """Waits for all ranks before a sharded forward pass, and raises if one has failed."""

@@ -171,7 +171,7 @@ class Optimizer(torch.optim.Optimizer):
         if closure is None and torch_private.is_called_by_distributed_checkpoint():
             self._allocate()
             return torch.tensor(torch.nan)
-        _refuse_accelerates_accumulation()
+        refuse_accelerates_accumulation()
         return interrupts.defer_interrupts(self._run.step, closure)
 
     def _allocate(self) -> None:
@@ -285,7 +285,7 @@ class Optimizer(torch.optim.Optimizer):
             self._run = Run(self, algorithm, header, memory, parallel)
 
 
-def _refuse_accelerates_accumulation() -> None:
+def refuse_accelerates_accumulation() -> None:
     """Refuses accelerate's gradient accumulation, which would drop all batches but the last."""
     accelerate = sys.modules.get("accelerate.optimizer")
     if accelerate and (count := accelerate.GradientState().num_steps) > 1:

@@ -78,13 +78,17 @@ class Run:
             self.evaluator.release()
 
     def step(self, closure: Callable[[], Any] | None) -> Tensor:
+        return self.asking(lambda: self._tell(lambda draw: self._evaluate(draw, closure)))
+
+    def asking(self, take_step: Callable[[], Tensor]) -> Tensor:
+        """Calls a function that takes a whole step, with the model reserved and a draw at hand."""
         with self.evaluator.lock:
             self.evaluator.check("step()")
             was_asked = self._population is not None
             self.ask()
             self.evaluator.acquire("step()")
         try:
-            return self._tell(lambda draw: self._evaluate(draw, closure))
+            return take_step()
         finally:
             if not was_asked:  # so that a repeat sees any settings that have changed since
                 self._discard_population()
@@ -94,9 +98,9 @@ class Run:
         """Gathers the losses, weighs them, records the step, and applies it."""
         options, log, draw = self._options, self.log, self.evaluator.draw
         with self.ranks.propagate_errors:
-            draw = _checked(draw)
+            draw = checked(draw)
             own = losses_of(draw)
-            step = self._describe(draw)
+            step = self.describe(draw)
             update = self.algorithm.update(step)
             if log:
                 log.prepare(self.header, draw, step, self.optimizer().param_groups, self._limits)
@@ -115,12 +119,16 @@ class Run:
             log.record(step, weighed)
 
         update.apply()
-        self.evaluator.commit()
+        self.finish(stats)
         if log:
             log.applied()
+        return weighed.mean if own.is_cpu else weighed.mean.to(own.device, non_blocking=True)
+
+    def finish(self, stats: Stats) -> None:
+        """Counts a step whose update has been applied."""
+        self.evaluator.commit()
         self._steps, self.stats = self._steps + 1, stats
         self._discard_population()
-        return weighed.mean if own.is_cpu else weighed.mean.to(own.device, non_blocking=True)
 
     def _draw(self) -> Draw:
         """Checks the groups, and returns this step's parameters, directions and seeds."""
@@ -166,7 +174,7 @@ class Run:
             self.evaluator.restore()
         return losses.joined(found)
 
-    def _describe(self, draw: Draw) -> Step:
+    def describe(self, draw: Draw) -> Step:
         """Collects the update's inputs: the current settings, but the sigma that ask() used."""
         pairs = zip(self.optimizer().param_groups, draw.groups)
         settings = [self.algorithm.settings(own) | {"sigma": drawn.sigma} for own, drawn in pairs]
@@ -231,7 +239,7 @@ def _check_unconverted(params: list[Tensor], originals: Mapping[int, Tensor]) ->
             )
 
 
-def _checked(draw: Draw | None) -> Draw:
+def checked(draw: Draw | None) -> Draw:
     """Returns the draw. It raises without an ask(), or while a CUDA graph is captured."""
     if draw is None:
         raise RuntimeError("tell() needs an ask() first, and each ask() takes one tell()")

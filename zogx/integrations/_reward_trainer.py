@@ -19,6 +19,8 @@ from zogx.integrations._trainer import Groups, Trainer
 Reward = Callable[..., Sequence[float | None]]
 
 _SEQUENCES_AT_ONCE = {"cpu": 256, "cuda": 1024}
+# On a GPU, attention builds a plan for each new length of a batch.
+_LENGTH_STEP = {"cpu": 1, "cuda": 32}
 # In calibrate's sigmas. Greedy completions differ only under more noise than a loss needs.
 _SIGMA, _WALK = 2.0, 4.0
 
@@ -86,8 +88,11 @@ class RewardTrainer(Trainer):
         )
         args = copy.copy(args or transformers.TrainingArguments("tmp_trainer"))
         args.remove_unused_columns = False
-        keywords |= {"processing_class": tokenizer, "data_collator": _Prompts(tokenizer)}
-        super().__init__(model, args, **keywords)
+        keywords |= {
+            "processing_class": tokenizer,
+            "data_collator": _Prompts(tokenizer, args.device),
+        }
+        super().__init__(model, args, method="noise", **keywords)
         self._max_new_tokens, self._is_verified = max_new_tokens, False
         # train() would add the tokenizer's, and so change what an earlier evaluation measured.
         ends = self.model.generation_config.eos_token_id
@@ -182,8 +187,8 @@ class RewardTrainer(Trainer):
 class _Prompts:
     """Makes a batch that is padded on the left, and carries its rows along."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, device: torch.device) -> None:
+        self._tokenizer, self._length_step = tokenizer, _LENGTH_STEP[device.type]
         has_padding = tokenizer.pad_token_id is not None
         self.padding = tokenizer.pad_token_id if has_padding else tokenizer.eos_token_id
 
@@ -199,6 +204,7 @@ class _Prompts:
 
     def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         ids = nn.utils.rnn.pad_sequence(list(map(self._tokens, rows)), True, -1, "left")
+        ids = nn.functional.pad(ids, (-ids.shape[1] % self._length_step, 0), value=-1)
         mask = ids >= 0
         return {
             "input_ids": ids.where(mask, self.padding),

@@ -1,4 +1,4 @@
-"""transformers' training loop, with each backward pass replaced by the members' losses."""
+"""transformers' training loop, with each backward pass replaced by forward passes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 
 import zogx
-from zogx.integrations import _adapters, _sharding
+from zogx.integrations import _adapters, _guided, _sharding
 from zogx.integrations._checkpoints import ShardedCheckpoints, last_whole
 from zogx.integrations._evaluation import in_eval_mode, losses_of
 
@@ -77,15 +77,18 @@ def _without_fsdp(args: Any) -> Any:
 class Trainer(ShardedCheckpoints):
     """transformers' ``Trainer``, with forward passes only.
 
-    Each micro-batch is evaluated for each member, in ``eval()`` mode. Schedules, evaluation,
-    callbacks, PEFT, ``torchrun`` and checkpoints work as they always do. So does FSDP2, whether
+    The model runs in ``eval()`` mode. Schedules, evaluation, callbacks, PEFT, ``torchrun`` and
+    checkpoints work as they always do. So does FSDP2 with noise in the weights, whether
     ``args.fsdp`` asks for it or ``fully_shard`` has wrapped the model.
 
     Args:
-        zogx_args: Keywords of :class:`zogx.optim.SGD`. ``memory`` is ``"inference"`` by default,
-            and ``seed`` is ``args.seed``. With a ``sigma``, the rate is ``args.learning_rate``.
-            Without one, :func:`zogx.calibrate` chooses both on the first batch. For another of
-            zogx's optimizers, pass ``optimizers=(optimizer, None)`` instead.
+        method: ``"guided"`` trains by :class:`zogx.optim.Guided`, and ``"noise"`` by
+            :class:`zogx.optim.SGD`. ``"auto"`` is guided if the model suits it and there are no
+            ``zogx_args``. It prints its choice, and a resumed run keeps the one that it began with.
+        zogx_args: Keywords of that optimizer, where ``seed`` is ``args.seed`` by default. For
+            noise, ``memory`` is ``"inference"`` by default. With a ``sigma``, the rate is
+            ``args.learning_rate``. Without one, :func:`zogx.calibrate` chooses both on the first
+            batch. For another of zogx's optimizers, pass ``optimizers=(optimizer, None)`` instead.
 
     Example:
         >>> import transformers
@@ -96,11 +99,12 @@ class Trainer(ShardedCheckpoints):
         >>> model = transformers.GPT2LMHeadModel(config)
         >>> trainer = Trainer(model, args, train_dataset=rows)
         >>> trainer.train().global_step  # doctest: +ELLIPSIS
-        zogx chose these rates ...
+        zogx trains by the guided method...
         3
     """
 
     _DEFAULTS: Mapping[str, Any] = {"memory": "inference"}
+    _GUIDED_DEFAULTS: Mapping[str, Any] = {}
     optimizer: Any
 
     def __init__(
@@ -108,10 +112,13 @@ class Trainer(ShardedCheckpoints):
         model: nn.Module | None = None,
         args: Any = None,
         *others: Any,
+        method: str = "auto",
         zogx_args: Mapping[str, Any] | None = None,
         **keywords: Any,
     ) -> None:
         args = args or transformers.TrainingArguments("tmp_trainer")
+        if method not in ("auto", "guided", "noise"):
+            raise ValueError(f"method is {method!r}; choose 'auto', 'guided' or 'noise'")
         _refuse_what_cannot_work(args)
         if args.fsdp:
             blocks, args = (
@@ -123,7 +130,9 @@ class Trainer(ShardedCheckpoints):
             _share_first_ranks_weights(model, args.device)
             _sharding.shard(model, args.device, blocks)
         super().__init__(model, args, *others, **keywords)
-        self._keywords = {"seed": args.seed, **self._DEFAULTS, **(zogx_args or {})}
+        self._method, self._given = method, dict(zogx_args or {})
+        of_noise = {} if method == "guided" else self._given
+        self._keywords = {"seed": args.seed, **self._DEFAULTS, **of_noise}
         self._checkpoint: Any = None
         self._check(bool(zogx_args))
         _adapters.bring_to(self.args.device, self.model)
@@ -167,18 +176,67 @@ class Trainer(ShardedCheckpoints):
 
     def create_optimizer(self, model: nn.Module | None = None) -> Any:
         if self.optimizer is None:
-            self.optimizer = self._new_optimizer()
+            _sharding.reshard(self.model)
+            if self._group is not None:
+                _share_first_ranks_weights(self.model, self.args.device)
+            self.optimizer = self._guided_optimizer() or self._noise_optimizer()
         if isinstance(self.optimizer, zogx.optim.Optimizer):
-            self.optimizer = self._telling = _Telling(self.optimizer, device_placement=False)
-        self._telling.losses = 0
+            self._own = self.optimizer
+        self._stepper: Any = (
+            _guided.GuidedSteps(self._own)
+            if isinstance(self._own, zogx.optim.Guided)
+            else _Telling(self._own, device_placement=False)
+        )
+        self.optimizer = self._stepper
         return self.optimizer
 
-    def _new_optimizer(self) -> zogx.optim.SGD:
-        _sharding.reshard(self.model)
+    @property
+    def _group(self) -> Any:
+        has_ranks = self.args.world_size > 1 or _sharding.is_sharded(self.model)
+        return dist.group.WORLD if has_ranks else None
+
+    def _say(self, line: str) -> None:
+        if self.is_world_process_zero():
+            print(line, flush=True)
+
+    def _saved_state(self) -> dict[str, Any]:
+        """Returns the optimizer's state in the checkpoint that the loop is about to load."""
+        if not self._checkpoint or not (path := Path(self._checkpoint, "optimizer.pt")).exists():
+            return {}
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+    def _guided_optimizer(self) -> zogx.optim.Guided | None:
+        """Returns None if the run takes noise in the weights. For "auto" it says why."""
+        began_with = self._saved_state().get("zogx", {}).get("optimizer")
+        if self._method == "noise":
+            return None
+        try:
+            if self._method == "auto" and self._given:
+                raise ValueError(f"its settings are given: {', '.join(self._given)}")
+            if began_with not in (None, "Guided"):
+                raise ValueError("this run began with noise in the weights")
+            keywords = {"seed": self.args.seed, **self._GUIDED_DEFAULTS, **self._given}
+            optimizer = zogx.optim.Guided(self.model, process_group=self._group, **keywords)
+            self._max_positions = optimizer.max_positions
+            if not began_with:
+                batches, items = self._first_batches()
+                parts = [self._guided_part(self.model, x, items, len(batches)) for x in batches]
+                with in_eval_mode(self.model):
+                    _guided.try_out(optimizer, *map(list, zip(*parts)))
+        except ValueError as error:
+            if self._method == "guided" or began_with == "Guided":
+                raise
+            self._say(f"zogx trains by noise in the weights, since {str(error).split('; ')[0]}")
+            return None
+        unused = ", and takes no weight_decay" if self.args.weight_decay else ""
+        rate = "at the rate that is given" if self._given.get("lr") else "which chooses its rates"
+        self._say(f"zogx trains by the guided method, {rate}{unused}")
+        return optimizer
+
+    def _noise_optimizer(self) -> zogx.optim.SGD:
         keywords = dict(self._keywords)
-        if self.args.world_size > 1 or _sharding.is_sharded(self.model):
-            keywords |= {"process_group": dist.group.WORLD, "parallel": "data"}
-            _share_first_ranks_weights(self.model, self.args.device)
+        if self._group is not None:
+            keywords |= {"process_group": self._group, "parallel": "data"}
         if "sigma" in keywords:
             groups: Groups = [{"params": list(self.model.parameters())}]
         else:
@@ -200,28 +258,26 @@ class Trainer(ShardedCheckpoints):
 
     def _saved_groups(self) -> Groups:
         """Returns the parameter groups of the checkpoint whose rates the loop is about to load."""
-        folder = self._checkpoint
-        if not folder or not (path := Path(folder, "optimizer.pt")).exists():
-            return []
-        saved = torch.load(path, map_location="cpu", weights_only=True)["param_groups"]
+        folder, saved = self._checkpoint, self._saved_state().get("param_groups", [])
         params = dict(self.model.named_parameters())
         if not all("names" in group and params.keys() >= set(group["names"]) for group in saved):
             raise ValueError(f"{folder} is not from a calibrated run of this model; give its sigma")
         return [{"params": [params[name] for name in group["names"]]} for group in saved]
 
+    def _first_batches(self) -> tuple[list[Any], Any]:
+        """Returns the micro-batches of a step, and the number of their labels."""
+        count, device = self.args.gradient_accumulation_steps, self.args.device
+        return self.get_batch_samples(iter(self.get_train_dataloader()), count, device)
+
     def _calibrated_groups(self) -> Groups:
         if not self.state.max_steps:
             raise RuntimeError("calibration needs the run's length; let train() make the optimizer")
-        batches = iter(self.get_train_dataloader())
-        first = self.get_batch_samples(
-            batches, self.args.gradient_accumulation_steps, self.args.device
-        )
+        first = self._first_batches()
         with in_eval_mode(self.model), self.accelerator.autocast():
             groups = self._calibrate(*first)
-        if self.is_world_process_zero():
-            print("zogx chose these rates for", self.state.max_steps, "steps:")
-            for group in groups:
-                print(f"  lr {group['lr']:.1e}  sigma {group['sigma']:.1e}  {group['kind']}")
+        self._say(f"zogx chose these rates for {self.state.max_steps} steps:")
+        for group in groups:
+            self._say(f"  lr {group['lr']:.1e}  sigma {group['sigma']:.1e}  {group['kind']}")
         return groups
 
     def _calibrate(self, batches: list[Any], items: Any) -> Groups:
@@ -253,14 +309,24 @@ class Trainer(ShardedCheckpoints):
 
         return loss
 
+    def _guided_part(
+        self, model: nn.Module, inputs: Any, items: Any, parts: int
+    ) -> tuple[Callable[[], Tensor], Tensor | None]:
+        """Returns a micro-batch's closure, and the positions that have a loss."""
+        return self._loss(model, inputs, items, parts), _guided.labelled_positions(model, inputs)
+
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
+        stepper, parts = self._stepper, self.current_gradient_accumulation_steps
         with in_eval_mode(model):
-            losses = self._member_losses(
-                self._telling.optimizer.ask(), model, inputs, num_items_in_batch
-            )
-        self._telling.losses += losses
+            if isinstance(stepper, _guided.GuidedSteps):
+                losses = stepper.add(
+                    *self._guided_part(model, inputs, num_items_in_batch, parts), parts
+                )
+            else:
+                losses = self._member_losses(self._own.ask(), model, inputs, num_items_in_batch)
+                stepper.losses += losses
         return losses.mean().to(self.args.device, torch.float32)
 
     def _member_losses(

@@ -85,11 +85,17 @@ def _run(
             watcher.look(0)
         if done < chosen.steps:
             trainer.train(checkpoint and str(checkpoint))
+    except ValueError as error:
+        if chosen.method != "guided" or trainer.state.global_step:
+            raise
+        raise UsageError(f"--method guided does not suit {chosen.model}: {error}") from None
     except DivergedError as error:
         if not record.best:
             raise UsageError(f"the model fails before any training: {error}") from None
         advice = (
-            "a lower --lr, or none" if chosen.lr else "lower rates of your own, in --lr and --sigma"
+            "a lower --lr, or none"
+            if chosen.lr
+            else "a rate of your own: --method guided --lr 0.003, or --lr 1e-6 for noise"
         )
         raise UsageError(
             f"the run diverged: {error}. The best model, of step {record.best['step']}, is in"

@@ -11,34 +11,46 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from zogx._cli.finetune.encoding import UNSCORED, Choices, collate
+from zogx._cli.finetune.encoding import Choices, collate
 
 _LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 27}
+# On a GPU, attention builds a plan for each new length of a batch.
+_LENGTH_STEP = {"cpu": 1, "cuda": 64}
 
 
 class Scorer:
     """`model` is transformers' own. PEFT's adapters are inside of it."""
 
-    def __init__(self, model: Any, choices: Choices | None = None) -> None:
+    def __init__(
+        self, model: Any, choices: Choices | None = None, longest: int | None = None
+    ) -> None:
+        self._longest = longest or 0
         self.model, self._choices, self.head = model, choices, model.get_output_embeddings()
         takes_cache = "use_cache" in inspect.signature(model.forward).parameters
         self._options = {"use_cache": False} if takes_cache else {}
         # Some models scale or cap what the head gives. Those get all scored positions at once.
         probe = collate([torch.arange(8).repeat(2, 1)])
         with torch.no_grad():
-            logits, hidden = self._forward(self._on_device(probe), None)
+            logits, hidden = self.forward(self._on_device(probe), None)
             self.is_plain = torch.equal(logits.float(), self.head(hidden).float())
         self._chunk = max(_LOGITS_AT_ONCE[logits.device.type] // logits.shape[1], 1)
 
-    def _on_device(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: value.to(self.model.device) for name, value in batch.items()}
+    def collate(self, rows: Sequence[Tensor]) -> dict[str, Tensor]:
+        step = _LENGTH_STEP[self.model.device.type]
+        rounded = -(-max(row.shape[1] for row in rows) // step) * step
+        return collate(rows, min(rounded, self._longest))
 
-    def _forward(self, batch: Mapping[str, Tensor], count: int | None) -> tuple[Tensor, Tensor]:
+    def _on_device(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: value.to(self.model.device, non_blocking=True) for name, value in batch.items()
+        }
+
+    def forward(self, batch: Mapping[str, Tensor], count: int | None) -> tuple[Tensor, Tensor]:
         """The logits of the first `count` scored positions, and the head's input for all."""
         found = []
 
         def select(_: Any, args: tuple[Tensor, ...]) -> Tensor:
-            found.append(args[0][batch["targets"] != UNSCORED])
+            found.append(args[0].flatten(0, 1).index_select(0, batch["places"]))
             return found[0][None, :count]
 
         with self.head.register_forward_pre_hook(select):
@@ -46,17 +58,12 @@ class Scorer:
             logits = self.model(**inputs, **self._options).logits
         return logits[0], found[0]
 
-    def outputs(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """For all scored positions at once: the logits, the head's input and the target."""
-        batch = self._on_device(batch)
-        return *self._forward(batch, None), batch["targets"][batch["targets"] != UNSCORED]
-
     def tokens(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """For each scored position, its loss, and whether the target is the likeliest token."""
         batch = self._on_device(batch)
-        targets = batch["targets"][batch["targets"] != UNSCORED]
+        targets = batch["targets"].flatten()[batch["places"]]
         size = self._chunk if self.is_plain else len(targets)
-        logits, hidden = self._forward(batch, size)
+        logits, hidden = self.forward(batch, size)
         parts = []
         for start in range(0, len(targets), size):
             part = slice(start, start + size)
@@ -71,8 +78,20 @@ class Scorer:
         logits = self._choices.among_rivals(logits, targets).float()
         return F.cross_entropy(logits, targets, reduction="none"), logits.argmax(1) == targets
 
-    def loss(self, batch: Mapping[str, Tensor]) -> Tensor:
-        return self.tokens(batch)[0].double().mean()
+    def loss(self, batch: Mapping[str, Tensor], for_guided: bool = False) -> Tensor:
+        """The mean loss of a token. `for_guided`, its graph holds no logits."""
+        if not (for_guided and self.is_plain):
+            return self.tokens(batch)[0].double().mean()
+        batch = self._on_device(batch)
+        targets, hidden = batch["targets"].flatten()[batch["places"]], self.forward(batch, 0)[1]
+        total = hidden.new_zeros((), dtype=torch.float64)
+        for own, wanted in zip(hidden.split(self._chunk), targets.split(self._chunk)):
+            loss = self._judge(self.head(own), wanted)[0].double().sum()
+            if own.requires_grad:  # a term of 0 carries the gradient, and the logits can go
+                (error,) = torch.autograd.grad(loss, own)
+                loss = loss.detach() + (error * (own - own.detach())).sum()
+            total = total + loss
+        return total / len(targets)
 
     @torch.no_grad()
     def evaluate(self, rows: Sequence[Tensor], size: int) -> dict[str, float]:
@@ -82,10 +101,14 @@ class Scorer:
         sums = torch.zeros(3, dtype=torch.float64, device=self.model.device)
         for start in range(rank * size, len(rows) + rank * size, ranks * size):
             own = rows[start : start + size]  # with none, it still has to gather its shards
-            losses, right = self.tokens(batch := collate(own or rows[:1]))
-            owners = (batch["targets"] != UNSCORED).nonzero()[:, 0]
-            wrong = len(owners[~right.cpu()].unique())
-            sums += bool(own) * sums.new_tensor([losses.double().sum(), len(losses), wrong])
+            batch = self._on_device(self.collate(own or rows[:1]))
+            losses, right = self.tokens(batch)
+            owners = batch["places"] // batch["targets"].shape[1]
+            mistakes = owners.new_zeros(size).index_add_(0, owners, (~right).long())
+            if own:
+                sums[0] += losses.double().sum()
+                sums[1] += len(losses)
+                sums[2] += mistakes.count_nonzero()
         if ranks > 1:
             dist.all_reduce(sums)
         total, count, wrong = sums.tolist()

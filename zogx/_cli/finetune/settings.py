@@ -31,6 +31,7 @@ class Settings:
     max_length: int | None = None
     reward: str | None = None
     max_new_tokens: int | None = None
+    method: str = "auto"
     lr: float | None = None
     sigma: float | None = None
     seed: int = 0
@@ -68,8 +69,13 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         help="raise this reward for the model's completions; alone, it runs a built-in task",
     )
     add("--max-new-tokens", type=count, help="the longest completion for --reward; 64 by default")
-    add("--lr", type=real, help="a constant rate, in place of calibration")
-    add("--sigma", type=real, help="with --lr; 0.001 by default")
+    add(
+        "--method",
+        choices=("auto", "guided", "noise"),
+        help="auto, the default, is guided if the model suits it and there is no --lr",
+    )
+    add("--lr", type=real, help="a constant rate: of the noise, unless --method is guided")
+    add("--sigma", type=real, help="the size of the noise, with --lr; 0.001 by default")
 
 
 def _flag(name: str) -> str:
@@ -77,6 +83,7 @@ def _flag(name: str) -> str:
 
 
 def chosen(options: argparse.Namespace, saved: Mapping[str, Any] | None) -> Settings:
+    saved = saved and {"method": "noise", **saved}  # a run of release 0.2 names none
     names = [field.name for field in dataclasses.fields(Settings)]
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
     if "template" in given:  # a shell passes \n as two characters
@@ -103,6 +110,9 @@ def _check(settings: Settings) -> None:
     for name, needed in (("sigma", "lr"), ("max_new_tokens", "reward")):
         if getattr(settings, name) and not getattr(settings, needed):
             raise UsageError(f"{_flag(name)} needs {_flag(needed)} too")
+    for name in ("sigma", "reward", "fsdp"):
+        if getattr(settings, name) and settings.method == "guided":
+            raise UsageError(f"{_flag(name)} needs noise in the weights; leave out --method guided")
     if "{mask}" in (settings.template or "") and settings.reward:
         raise UsageError("{mask} is for labels; take it out of --template")
     for name in ("labels", "label_column", "fsdp"):

@@ -22,6 +22,7 @@ class Task(NamedTuple):
     held_out: list[Any]
     choices: Choices | None = None
     is_masked: bool = False
+    longest: int | None = None
 
 
 def _pretrained(kind: Any, name: str, **keywords: Any) -> Any:
@@ -84,7 +85,8 @@ def load(settings: Settings) -> Task:
     encoder = Encoder(tokenizer, longest, choices, is_masked)
     encoded = [encoder.all(part, table.name) for part, table in zip(parts, found)]
     training, held_out = _parts(encoded, operator.itemgetter(0))
-    return Task(tokenizer, [r for _, r in training], [r for _, r in held_out], choices, is_masked)
+    rows = [[row for _, row in part] for part in (training, held_out)]
+    return Task(tokenizer, rows[0], rows[1], choices, is_masked, longest)
 
 
 def _parts(parts: list[list[Any]], key: Any) -> tuple[list[Any], list[Any]]:

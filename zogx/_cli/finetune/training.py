@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,17 @@ import transformers
 from torch import Tensor
 from tqdm import tqdm
 
-from zogx._cli.finetune import balance, rewards
+from zogx._cli.finetune import rewards
 from zogx._cli.finetune.divergence import DivergenceCheck
-from zogx._cli.finetune.encoding import collate
+from zogx._cli.finetune.encoding import UNSCORED, with_fewer_targets
 from zogx._cli.finetune.progress import Metrics, Progress, described
 from zogx._cli.finetune.scoring import Scorer
 from zogx._cli.finetune.settings import Settings
 from zogx._cli.finetune.task import Task, new_tokens
 from zogx._cli.runs import UsageError
 from zogx.integrations.transformers import RewardTrainer, Trainer
+
+_NOISE = {"distribution": "rademacher", "nonfinite": "skip"}
 
 
 class OnOneDevice(transformers.TrainingArguments):
@@ -33,8 +35,9 @@ class OnOneDevice(transformers.TrainingArguments):
 class _Counting(Trainer):
     """An evaluation is one batch under one set of weights, whether scored or completed."""
 
-    evaluations = 0
-    balance: balance.Balance | None = None
+    evaluations: float = 0
+    # A loss that is not finite skips its step, and the next evaluation says if the run is lost.
+    _GUIDED_DEFAULTS: Mapping[str, Any] = {"nonfinite": "skip"}
 
     def _calibrate_on(self, loss: Callable[[], Any], **keywords: Any) -> Any:
         def counted() -> Any:
@@ -50,20 +53,29 @@ class _Counting(Trainer):
 
 class _Supervised(_Counting):
     scorer: Scorer
+    _DEFAULTS: Mapping[str, Any] = {**Trainer._DEFAULTS, **_NOISE}
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-        return (self.balance or self.scorer).loss(inputs)
+        return self.scorer.loss(inputs)
 
-    def _calibrate_on(self, loss: Callable[[], Any], **keywords: Any) -> Any:
-        factor = balance.CAUTION if self.balance else 1
-        groups = super()._calibrate_on(loss, **keywords)
-        return [{**group, "lr": factor * group["lr"]} for group in groups]
+    def _guided_part(self, model: Any, inputs: Any, items: Any, parts: int) -> tuple[Any, Tensor]:
+        """Scores only as many tokens as the step can use, since each costs a row of logits."""
+        most = max(self._max_positions // (parts * self.args.world_size), 1)
+        batch = with_fewer_targets(inputs, most, self.args.seed + self.state.global_step)
+
+        def loss() -> Tensor:
+            self.evaluations += 1
+            return self.scorer.loss(batch, for_guided=True) / parts
+
+        return loss, batch["targets"] != UNSCORED
 
     def measure(self, rows: list[Tensor]) -> Metrics:
         return self.scorer.evaluate(rows, self.args.per_device_eval_batch_size)
 
 
 class _Rewarded(_Counting, RewardTrainer):
+    _DEFAULTS: Mapping[str, Any] = {**RewardTrainer._DEFAULTS, **_NOISE}
+
     def _mean_rewards(self, *args: Any) -> Tensor:
         try:
             return super()._mean_rewards(*args)
@@ -78,7 +90,7 @@ class _Rewarded(_Counting, RewardTrainer):
 
 
 def _arguments(settings: Settings, out: Path, device: torch.device) -> OnOneDevice:
-    """A calibrated rate holds for half of the run, and then falls to zero."""
+    """A measured rate holds for half of the run, and then falls to zero."""
     schedule: dict[str, Any] = {"learning_rate": settings.lr, "lr_scheduler_type": "constant"}
     if not settings.lr:
         decay = {"num_decay_steps": settings.steps // 2, "decay_type": "linear"}
@@ -104,10 +116,10 @@ def _arguments(settings: Settings, out: Path, device: torch.device) -> OnOneDevi
 def trainer_for(
     settings: Settings, task: Task, models: tuple[Any, Any], out: Path, device: torch.device
 ) -> Any:
-    # A loss that is not finite skips its step, and the next evaluation says if the run is lost.
-    keywords: dict[str, Any] = {"distribution": "rademacher", "nonfinite": "skip"}
+    keywords: dict[str, Any] = {}
     if settings.lr:
-        keywords["sigma"] = settings.sigma or 1e-3
+        is_guided = settings.method == "guided"
+        keywords = {"lr": settings.lr} if is_guided else {"sigma": settings.sigma or 1e-3}
     shared: dict[str, Any] = {"args": _arguments(settings, out, device), "zogx_args": keywords}
     shared |= {"model": models[0], "train_dataset": task.training}
     trainer: Any
@@ -120,11 +132,9 @@ def trainer_for(
             **shared,
         )
     else:
-        trainer = _Supervised(data_collator=collate, **shared)
-        trainer.scorer = scorer = Scorer(models[1], task.choices)
-        batch = min(settings.batch, len(task.training))
-        if task.choices and not settings.lr and balance.suits(scorer, task.choices, batch):
-            trainer.balance = balance.Balance(scorer, task.choices, task.training, batch)
+        scorer = Scorer(models[1], task.choices, task.longest)
+        trainer = _Supervised(data_collator=scorer.collate, method=settings.method, **shared)
+        trainer.scorer = scorer
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 
@@ -155,9 +165,6 @@ class Watcher(transformers.TrainerCallback):
         self._bar.update()
         step, steps = state.global_step, state.max_steps
         if step % max(-(-steps // 10), 5) == 0 or step == steps:
-            if self._trainer.balance:
-                self._trainer.balance.settle()
-                self._trainer.evaluations += len(self._trainer.balance.batches)
             self.look(step)
             control.should_save = True
 
