@@ -57,15 +57,21 @@ ALPACA = Data(
     "alpaca.json", 199, "Instruction: {instruction}\n{input}\nAnswer:", 110, None, "output"
 )
 CODE = Data("humaneval.jsonl", 44, "{prompt}", 256, None, "canonical_solution")
-LITTLE_MEMORY = {"probe": (0.0,), "last blocks": (1e-4, 3e-4), "LoRA": (1e-3, 3e-3)}
+PROBE = {"probe": (0.0,)}
 CASES = {
-    "trec": Case(GPT2, TREC, 400, 500, {**LITTLE_MEMORY, "MeZO": (2e-5,)}),
-    "smol": Case(SMOL, TREC, 240, 300, LITTLE_MEMORY),
-    "sst2": Case(GPT2, SST2, 240, 300, LITTLE_MEMORY),
+    "trec": Case(
+        GPT2,
+        TREC,
+        400,
+        500,
+        {**PROBE, "last blocks": (1e-4, 3e-4), "LoRA": (1e-3, 3e-3), "MeZO": (2e-5,)},
+    ),
+    "smol": Case(SMOL, TREC, 240, 300, {**PROBE, "last blocks": (3e-4,), "LoRA": (1e-3,)}),
+    "sst2": Case(GPT2, SST2, 240, 300, PROBE),
     "alpaca": Case(GPT2, ALPACA, 40, None, {"backpropagation": (5e-5, 1.5e-4)}),
     "smol-alpaca": Case(SMOL, ALPACA, 40, None, {"backpropagation": (1e-4, 3e-4)}),
     "lora": Case(GPT2, TREC, 240, 300, lora=8),
-    "bert": Case(BERT, TREC, 240, 300, {"probe": (0.0,)}),
+    "bert": Case(BERT, TREC, 240, 300, PROBE),
     "code": Case(PYTHIA, CODE, 25, None, {"backpropagation": (1e-5, 5e-5)}),
 }
 

@@ -78,7 +78,8 @@ def test_differences_find_a_parabola_from_any_first_probe(newton):
     group = {"lr": 0.5, "chooses_rate": True, **rates.UNMEASURED}
     group |= rates.measured(group, 1.0, both_sides)
     assert (group["slope"], group["curvature"]) == pytest.approx((3, 3 / newton))
-    assert rates.rate(group, 400) == pytest.approx(0.5 * rates.SHARE * newton / 20)
+    expected = {0.004: 0.001, 0.2: math.sqrt(0.006 * 0.02), 2.0: math.sqrt(0.06 * 0.02)}[newton]
+    assert rates.rate(group, 400) == pytest.approx(0.5 * expected)
 
 
 def test_it_learns_with_about_one_pass_a_step(device):

@@ -41,7 +41,7 @@ Closure = Callable[[], Any]
 
 _BANDS = 3  # of neighbouring layers, each a parameter group with a rate of its own
 _POSITIONS = 512, 1024  # the least and the most that a step may use; between them, the width
-_SECOND_CHECK, _STEPS_BETWEEN_CHECKS = 10, 50
+_SECOND_CHECK, _STEPS_BETWEEN_CHECKS = 10, 100
 _SPREAD_FLOOR = 0.1  # of the mean variance, so that a column that hardly varies stays small
 
 

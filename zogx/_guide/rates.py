@@ -8,10 +8,11 @@ from typing import Any
 
 # Distances are shares of the size of a layer's output.
 UNMEASURED = {"slope": None, "curvature": None, "probe": 0.05}
-_LONGEST_NEWTON_STEP, _LARGEST_RATE = 4.0, 0.25
+_LONGEST_NEWTON_STEP = 4.0
+_USUAL_RATE = 0.02
 _PROBE = 0.25  # of the Newton step: far above the rounding of bf16, and still nearly quadratic
 _ATTEMPTS = 3
-SHARE = 0.5  # of the Newton step, over the square root of the number of positions
+_SHARE, _LARGEST_SHARE = 0.6, 0.25  # of the Newton step; the first is for a single position
 
 
 def _newton_step(slope: float, curvature: float) -> float:
@@ -49,9 +50,11 @@ def rate(group: Mapping[str, Any], positions: int) -> float:
     """Returns how far a group moves in a step whose direction comes from so many positions.
 
     The Newton step fits those very positions. The more there are, the less of that fit holds for
-    others. The square root is an empirical rule, which docs/guided.md describes.
+    others, so its share falls with their square root. One batch is a rough guide, so the rate is
+    the geometric mean of that and the usual one. docs/guided.md says how the rule was chosen.
     """
     newton = _newton_step(group["slope"], group["curvature"])
     if not group["chooses_rate"]:
         return group["lr"] if newton else 0.0
-    return group["lr"] * min(SHARE * newton / math.sqrt(max(positions, 16)), _LARGEST_RATE)
+    measured = _SHARE * newton / math.sqrt(max(positions, 16))
+    return group["lr"] * min(math.sqrt(measured * _USUAL_RATE), _LARGEST_SHARE * newton)
