@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+import zogx
 from bench.harness import Case, Config, Run, Setup, Shared
 from bench.language import BARE, LR, MEZO, SIGMA, Closure, step, two_passes
 from bench.peers.mezo import mezo
@@ -25,6 +26,7 @@ class Shape(NamedTuple):
     tied: bool = False
 
 
+ONE_PASS = "a forward pass"
 SHAPES = {"1B": Shape(22, 32, 4, 64, 5632), "7B": Shape(32, 32, 32, 128, 11008)}
 
 
@@ -65,6 +67,16 @@ def on_model(make: Callable[[nn.Module, Closure], Run], llama: Shared, length: i
     return setup
 
 
+def guided(model: nn.Module, closure: Closure) -> Run:
+    """At a small rate, so that the one batch is not learnt by heart while it is timed."""
+    optimizer = zogx.optim.Guided(model, 1e-4)
+    return lambda: optimizer.step(closure)
+
+
+def one_pass(_: nn.Module, closure: Closure) -> Run:
+    return torch.no_grad()(closure)
+
+
 def cases(gpu: bool) -> Iterator[Case]:
     if not gpu:
         return
@@ -82,6 +94,18 @@ def cases(gpu: bool) -> Iterator[Case]:
                     on_model(partial(step, memory=memory), llama, length),
                     {name: on_model(make, llama, length) for name, make in peers.items()},
                     {BARE: 1 / 1.5, MEZO: 1} if is_main else {},
+                    weigh=True,
+                    rounds=5,
+                    shared=llama,
+                    in_check=True,
+                )
+            if size == "7B":
+                peers_of_guided = {ONE_PASS: on_model(one_pass, llama, length)}
+                yield Case(
+                    f"Llama {size} guided step, {length:,} tokens",
+                    on_model(guided, llama, length),
+                    peers_of_guided,
+                    {ONE_PASS: 1 / 1.5},
                     weigh=True,
                     rounds=5,
                     shared=llama,

@@ -30,6 +30,19 @@ def data(tmp_path):
     return path
 
 
+@pytest.fixture
+def passes(monkeypatch):
+    """The dispatch modes that were on in each pass of training."""
+
+    def loss(self, *args, plain=scoring.Scorer.loss, **keywords):
+        modes.append(_get_current_dispatch_mode_stack())
+        return plain(self, *args, **keywords)
+
+    modes = []
+    monkeypatch.setattr(scoring.Scorer, "loss", loss)
+    return modes
+
+
 def finetune(model, out, *arguments):
     return main(
         ["finetune", *map(str, ["--device", "cpu", "--model", model, "--out", out, *arguments])]
@@ -44,16 +57,21 @@ def weights(folder):
     return list(load(folder).parameters())
 
 
+@pytest.mark.parametrize("method", ["auto", "noise"])
 @pytest.mark.parametrize("options", [[], ["--bf16"], ["--lora", 2]])
-def test_with_no_settings_it_learns_and_saves_what_it_reports(base, data, tmp_path, options):
+def test_with_no_settings_it_learns_and_saves_what_it_reports(
+    base, data, tmp_path, options, method, capsys, passes
+):
     import peft
 
     out = tmp_path / "out"
-    assert finetune(base, out, "--data", data, "--steps", 40, *options) == 0
+    assert finetune(base, out, "--data", data, "--steps", 40, "--method", method, *options) == 0
+    assert ("the guided method" in capsys.readouterr().out) == (method == "auto")
     found = metrics(out)
     assert found["after"]["loss"] < found["before"]["loss"] - 0.3 and (out / "curve.png").exists()
-    kinds = 14 if "--lora" in options else 12
-    assert found["evaluations"] == 2 * 40 + 3 * kinds + 29
+    by_noise = 2 * 40 + 3 * (14 if "--lora" in options else 12) + 29
+    assert found["evaluations"] == len(passes)
+    assert len(passes) == by_noise if method == "noise" else len(passes) < 1.6 * 40
     assert len(list(out.glob("checkpoint-*"))) == 1
     reader = peft.AutoPeftModelForCausalLM.from_pretrained if "--lora" in options else load
     model, tokenizer = (
@@ -74,17 +92,21 @@ def test_labels_are_learnt_on_causal_and_masked_models(tmp_path, kind):
     assert finetune(model, tmp_path / "out", *options, "--template", "{text}", "--steps", 150) == 0
     found = metrics(tmp_path / "out")
     assert found["after"]["accuracy"] >= 0.9 > found["before"]["accuracy"]
-    kinds = {"gpt2": 16, "bert": 26}[kind]
-    assert found["evaluations"] == 2 * 150 + 3 * kinds + 29 + 10 * 64 // 16  # with balancing
+    assert found["evaluations"] < 1.25 * 150
 
 
-def test_a_stopped_run_resumes_to_the_same_bits(base, data, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("more", [[], ["--lora", 2], ["--bf16"], ["--method", "noise"]])
+def test_a_stopped_run_resumes_to_the_same_bits(base, data, tmp_path, monkeypatch, capsys, more):
     def stopped(self, point, *savable, add=progress.Progress.add):
         add(self, point, *savable)
         if point["step"] == 10:
             raise KeyboardInterrupt
 
-    whole, parts, options = tmp_path / "whole", tmp_path / "parts", ("--data", data, "--steps", 15)
+    whole, parts, options = (
+        tmp_path / "whole",
+        tmp_path / "parts",
+        ("--data", data, "--steps", 15, *more),
+    )
     assert finetune(base, whole, *options) == 0
     with monkeypatch.context() as patch:
         patch.setattr(progress.Progress, "add", stopped)
@@ -94,7 +116,8 @@ def test_a_stopped_run_resumes_to_the_same_bits(base, data, tmp_path, monkeypatc
     (parts / "checkpoint-10/trainer_state.json").write_text("{")
     assert finetune(base, parts, "--resume") == 0
     assert metrics(parts) == metrics(whole)
-    assert_bits(weights(parts / "checkpoint-15"), weights(whole / "checkpoint-15"))
+    found, expected = (next(run.glob("checkpoint-15/*.safetensors")) for run in (parts, whole))
+    assert found.read_bytes() == expected.read_bytes()
 
 
 def test_a_resume_may_go_on_for_longer_and_refuses_other_changes(base, data, tmp_path, capsys):
@@ -139,18 +162,42 @@ def test_a_rise_of_the_loss_is_divergence_only_if_the_training_rows_show_it_too(
         check({"loss": 2.0}, {"loss": 9.0})
 
 
-@pytest.mark.parametrize("options", [GIVEN, []])
-def test_no_member_runs_under_the_slow_mode_for_kept_views(
-    base, data, tmp_path, monkeypatch, options
-):
-    def loss(self, batch, plain=scoring.Scorer.loss):
-        modes.append(_get_current_dispatch_mode_stack())
-        return plain(self, batch)
-
-    modes = []
-    monkeypatch.setattr(scoring.Scorer, "loss", loss)
+@pytest.mark.parametrize("options", [GIVEN, ["--method", "noise"]])
+def test_no_member_runs_under_the_slow_mode_for_kept_views(base, data, tmp_path, passes, options):
     assert finetune(base, tmp_path / "out", "--data", data, "--steps", 6, *options) == 0
-    assert len(modes) >= 12 and not any(modes)
+    assert len(passes) >= 12 and not any(passes)
+
+
+def test_a_rate_is_the_noises_unless_the_method_is_guided(base, data, tmp_path, capsys):
+    for name, more in (("noise in the weights", []), ("guided", ["--method", "guided"])):
+        options = "--data", data, "--steps", 1, "--lr", 1e-3, *more
+        assert finetune(base, tmp_path / name, *options) == 0 and name in capsys.readouterr().out
+        saved = torch.load(tmp_path / name / "checkpoint-1/optimizer.pt")
+        assert saved["zogx"]["optimizer"] == ("Guided" if more else "SGD")
+        assert saved["param_groups"][0]["lr"] == 1e-3
+
+
+def test_a_hundred_classes_with_words_of_several_tokens_are_learnt(base, tmp_path):
+    rows = (f"{n}{'.' * k}{n},n{n}" for n in (f"{i:02}" for i in range(100)) for k in range(6))
+    (tmp_path / "data.csv").write_text("\n".join(["text,label", *rows]))
+    options = "--data", tmp_path / "data.csv", "--template", "{text}", "--steps", 100, "--batch", 32
+    assert finetune(base, tmp_path / "out", *options) == 0
+    found = metrics(tmp_path / "out")
+    assert found["after"]["accuracy"] > 0.3 and found["before"]["accuracy"] < 0.05
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "qwen3_moe"])
+@pytest.mark.parametrize("shape", ["text", "messages"])
+def test_text_and_chats_are_learnt_on_other_architectures(tmp_path, kind, shape):
+    def row(i):
+        chat = [{"role": "user", "content": str(i)}, {"role": "assistant", "content": "yes yes"}]
+        return {shape: chat if shape == "messages" else f"{i} yes yes"}
+
+    (tmp_path / "data.json").write_text(json.dumps(list(map(row, range(40)))))
+    model, options = tiny.folder(tmp_path / kind, kind, True), ("--method", "guided", "--steps", 15)
+    assert finetune(model, tmp_path / "out", "--data", tmp_path / "data.json", *options) == 0
+    found = metrics(tmp_path / "out")
+    assert found["after"]["loss"] < found["before"]["loss"] - 0.3
 
 
 def test_a_reward_of_ones_own_rises(base, data, tmp_path):
@@ -178,6 +225,7 @@ def test_the_built_in_task_needs_no_data(base, tmp_path):
     ("options", "message"),
     [
         (["--sigma", 0.1], "--sigma needs --lr"),
+        (["--method", "guided", "--lr", 0.1, "--sigma", 0.1], "--sigma needs noise"),
         (["--reward"], "needs a FILE.py:FUNCTION"),
         (["--reward", "none.py:f"], "give a file that exists"),
         (["--max-length", 999], "the model takes 8 to 256"),
@@ -213,16 +261,16 @@ def test_fsdp_gives_the_model_of_a_run_without_shards(base, data, tmp_path, more
 
     options = "-m", "zogx", "finetune", "--device", "cpu", "--model", base, "--data", data, *more
     options += ("--batch", 3, *GIVEN) if more else ("--batch", 8, "--template", "{text}")
-    if not more:  # labels, which are calibrated and balanced
+    if not more:  # labels, with calibration
         rows = (
             {"text": f"{i}{'xxx' if i % 2 else 'ooo'}", "label": "ny"[i % 2]} for i in range(99)
         )
         data.write_text("\n".join(map(json.dumps, rows)))
-    for out, first in (("whole", []), ("shards", ["--fsdp"])):
+    for out, first in (("whole", ["--method", "noise"]), ("shards", ["--fsdp"])):
         torchrun(2, *options, "--steps", 5, "--out", tmp_path / out, *first)
         torchrun(2, *options, "--steps", 10, "--out", tmp_path / out, "--resume")
     assert metrics(tmp_path / "shards") == metrics(tmp_path / "whole")
-    assert metrics(tmp_path / "whole")["best_step"] == 10
+    assert metrics(tmp_path / "whole")["best_step"] > 0
     read = (
         (lambda f: list(load_file(f / "adapter_model.safetensors").values())) if more else weights
     )

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from tests import tiny
 from zogx._cli.finetune import scoring, task
-from zogx._cli.finetune.encoding import UNSCORED, Choices, Encoder, collate
+from zogx._cli.finetune.encoding import UNSCORED, Choices, Encoder, collate, with_fewer_targets
 from zogx._cli.finetune.examples import Example, from_table, label_words, split, without
 from zogx._cli.finetune.settings import Settings
 from zogx._cli.finetune.tables import read
@@ -199,6 +199,8 @@ def test_the_loss_is_the_models_own_from_few_logits_at_a_time(kind, monkeypatch)
     model.lm_head.register_forward_hook(lambda _, __, out: sizes.append(out.numel() // 259))
     assert scorer.loss(collate(rows)).item() == pytest.approx(expected.item(), rel=1e-5)
     assert sum(sizes) == 20 and max(sizes) == (20 if kind == "gemma2" else 3)
+    for_guided = scorer.loss(collate(rows, 150), for_guided=True)  # padded further, as on a GPU
+    assert for_guided.item() == pytest.approx(expected.item(), rel=1e-5)
     assert scorer.evaluate(rows, 1) == pytest.approx({"loss": expected.item()}, rel=1e-5)
 
 
@@ -212,3 +214,27 @@ def test_the_labels_probabilities_sum_to_one_and_one_of_them_is_chosen(kind):
     chances = [scorer.tokens(collate([row]))[0].sum().neg().exp().item() for row in rows]
     assert sum(chances) == pytest.approx(1, rel=1e-5)
     assert scorer.evaluate(rows, 3)["accuracy"] == 1 / 4
+
+
+def test_the_loss_for_a_guided_step_has_the_plain_ones_gradient(monkeypatch):
+    monkeypatch.setitem(scoring._LOGITS_AT_ONCE, "cpu", 3 * 259)
+    model, pairs = tiny.model().eval(), [Example("a", "yes"), Example("b", "a longer answer")]
+    batch = collate([row for _, row in Encoder(tiny.tokenizer(), 200, None).all(pairs, "data")])
+    losses = [scoring.Scorer(model).loss(batch, for_guided) for for_guided in (True, False)]
+    torch.testing.assert_close(*(torch.autograd.grad(x, model.model.norm.weight) for x in losses))
+
+
+def test_a_sample_of_a_batchs_targets_keeps_them_in_their_places():
+    pairs = [Example("a", "yes"), Example("b", "a longer answer")]
+    batch = collate([row for _, row in Encoder(tiny.tokenizer(), 200, None).all(pairs, "data")])
+    fewer = with_fewer_targets(batch, 7, seed=0)
+    kept = fewer["targets"] != UNSCORED
+    assert kept.flatten().nonzero()[:, 0].tolist() == fewer["places"].tolist() and kept.sum() == 7
+    assert torch.equal(fewer["targets"][kept], batch["targets"][kept])
+
+
+def test_on_a_gpu_lengths_are_rounded_up_to_a_multiple_within_the_models_limit(monkeypatch):
+    monkeypatch.setitem(scoring._LENGTH_STEP, "cpu", scoring._LENGTH_STEP["cuda"])
+    scorer = scoring.Scorer(tiny.model(), longest=200)
+    batches = (scorer.collate([torch.ones(2, length)]) for length in (3, 64, 65, 195))
+    assert [batch["input_ids"].shape[1] for batch in batches] == [64, 64, 128, 200]

@@ -46,7 +46,7 @@ def test_completions_are_learnt_in_bf16(finetune):
     assert loss < metrics["before"]["loss"] - 0.2
 
 
-def test_the_loss_of_balanced_labels_falls(finetune):
+def test_the_loss_of_labels_falls(finetune):
     rows = [{"text": f"{i}{'xxxx' if i % 2 else 'oooo'}", "label": "ny"[i % 2]} for i in range(200)]
     metrics, _ = finetune(rows, "--steps", 50, "--template", "{text}")
     assert metrics["after"]["loss"] < metrics["before"]["loss"] - 0.2

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import sys
 
 import pytest
@@ -19,6 +20,7 @@ from zogx.integrations.transformers import RewardTrainer, Trainer
 TOKENS = torch.randint(3, 259, (32, 10), generator=torch.Generator().manual_seed(0))
 LABELS = TOKENS.masked_fill(torch.arange(10) <= torch.arange(32)[:, None] % 7, -100)
 ROWS = [{"input_ids": tokens, "labels": labels} for tokens, labels in zip(TOKENS, LABELS)]
+CALIBRATED = {"num_samples": 1}  # any setting of the noise chooses it
 
 
 class InOrder(Trainer):
@@ -41,11 +43,13 @@ def trained(model, args, zogx_args=None, kind=InOrder, resume=None, **more):
     return [param.detach() for param in model.parameters() if param.requires_grad]
 
 
-def with_lora(model):
+def with_lora(model, targets=None):
     import peft
 
     torch.manual_seed(1)
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, lora_dropout=0.5, task_type="CAUSAL_LM"))
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=2, target_modules=targets, lora_dropout=0.5, task_type="CAUSAL_LM")
+    )
 
 
 def assert_same_move(found, expected, start, tolerance=1e-2):
@@ -70,7 +74,9 @@ def test_the_weights_are_a_plain_loops(device, tmp_path, memory):
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
-@pytest.mark.parametrize("keywords", [{"sigma": 1e-2}, {}], ids=["given", "calibrated"])
+@pytest.mark.parametrize(
+    "keywords", [{"sigma": 1e-2}, CALIBRATED, {}], ids=["given", "calibrated", "guided"]
+)
 def test_four_micro_batches_are_one_batch(tmp_path, keywords, smoothing):
     whole, parts = (
         trained(
@@ -101,16 +107,57 @@ def test_a_model_that_gives_plain_means_accumulates_and_its_statistics_stay(tmp_
 
 
 @pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("keywords", [{"sigma": 1e-2, "momentum": 0.5}, {}])
+@pytest.mark.parametrize("keywords", [{"sigma": 1e-2, "momentum": 0.5}, CALIBRATED, {}])
 def test_a_resume_is_exact_and_does_not_calibrate_again(device, tmp_path, capsys, keywords, lora):
     options = {"max_steps": 7, "save_strategy": "steps", "save_steps": 3, "weight_decay": 0.1}
     results = []
     for resume in (None, str(tmp_path / "checkpoint-3")):
-        model = with_lora(tiny.model()) if lora else tiny.model()
+        model = with_lora(tiny.model(), "all-linear") if lora else tiny.model()
         args = arguments(tmp_path, device=device, **options)
         results.append(trained(model, args, keywords, Trainer, resume))
-        assert ("zogx chose these rates" in capsys.readouterr().out) == (not (keywords or resume))
+        said = capsys.readouterr().out
+        assert ("zogx chose these rates" in said) == (keywords == CALIBRATED and not resume)
+        assert ("the guided method" in said) == (not keywords)
     assert_bits(*results)
+
+
+def test_guided_steps_are_a_plain_loops(device, tmp_path):
+    args, keywords = arguments(tmp_path, device=device), {"lr": 0.03}
+    found = trained(tiny.model("gpt2"), args, keywords, method="guided")
+    model = tiny.model("gpt2").to(device).eval()
+    optimizer = zogx.optim.Guided(model, 0.03)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (4 - step) / 4)
+    for x, y in zip(TOKENS.to(device).split(8), LABELS.to(device).split(8)):
+        optimizer.step(lambda x=x, y=y: model(x, labels=y).loss)
+        schedule.step()
+    assert_same_move(
+        found, list(model.parameters()), list(tiny.model("gpt2").to(device).parameters())
+    )
+
+
+def albert():
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    return transformers.AlbertForMaskedLM(transformers.AlbertConfig(259, 16, **sizes))
+
+
+@pytest.mark.parametrize(
+    ("make", "why"),
+    [(lambda: with_lora(tiny.model()), "are all frozen"), (albert, "does not run once")],
+)
+def test_a_model_that_does_not_suit_falls_back_and_says_why(tmp_path, capsys, make, why):
+    trainer = Trainer(make(), arguments(tmp_path, max_steps=1), train_dataset=ROWS)
+    trainer.train()
+    assert re.search(f"noise in the weights, since .*{why}", capsys.readouterr().out)
+    assert trainer.optimizer.state_dict()["zogx"]["optimizer"] == "SGD"
+    with pytest.raises(ValueError, match=why):
+        trained(make(), arguments(tmp_path), method="guided")
+
+
+def test_a_run_that_began_with_noise_keeps_it(tmp_path, capsys):
+    args = arguments(tmp_path, save_strategy="steps", save_steps=2)
+    whole = trained(tiny.model(), args, method="noise")
+    assert_bits(trained(tiny.model(), args, resume=str(tmp_path / "checkpoint-2")), whole)
+    assert "since this run began with noise" in capsys.readouterr().out
 
 
 def test_with_no_settings_it_learns_evaluates_and_calls_back(device, tmp_path):
@@ -129,9 +176,10 @@ def test_with_no_settings_it_learns_evaluates_and_calls_back(device, tmp_path):
     assert rates[29] == pytest.approx(rates[0] * 30 / 59) and rates[-1] == 0
 
 
-def test_a_batch_with_no_label_changes_nothing(tmp_path):
+@pytest.mark.parametrize("keywords", [{"sigma": 0.1}, {}])
+def test_a_batch_with_no_label_changes_nothing(tmp_path, keywords):
     rows, model = [{"input_ids": [5, 6], "labels": [-100, -100]}], tiny.model()
-    Trainer(model, arguments(tmp_path), train_dataset=rows, zogx_args={"sigma": 0.1}).train()
+    Trainer(model, arguments(tmp_path), train_dataset=rows, zogx_args=keywords).train()
     assert_bits(list(model.parameters()), list(tiny.model().parameters()))
 
 
@@ -163,14 +211,16 @@ def by_offloading(folder):
     return {"device_map": places, "offload_folder": folder / "offloaded"}
 
 
+@pytest.mark.parametrize("method", ["guided", "noise"])
 @pytest.mark.parametrize("how", [by_torchao, by_bitsandbytes, by_offloading])
-def test_lora_trains_on_a_base_that_is_not_plain(tmp_path, how):
+def test_lora_trains_on_a_base_that_is_not_plain(tmp_path, how, method):
     base, rows = tiny.folder(tmp_path / "base"), [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 8
     losses = []
     for resume in (None, str(tmp_path / "checkpoint-30")):
         model = transformers.AutoModelForCausalLM.from_pretrained(base, **how(tmp_path))
         args = arguments(tmp_path, max_steps=40, save_strategy="steps", save_steps=30)
-        trainer = Trainer(model := with_lora(model), args, train_dataset=rows)
+        model = with_lora(model, "all-linear" if method == "guided" else None)
+        trainer = Trainer(model, args, train_dataset=rows, method=method)
         before = trainer.evaluate(rows)["eval_loss"]
         trainer.train(resume)
         losses.append(trainer.evaluate(rows)["eval_loss"])
@@ -187,6 +237,7 @@ def test_lora_trains_on_a_base_that_is_not_plain(tmp_path, how):
         ({"optim": "adafactor"}, {}, "optim='adafactor' would have no effect"),
         ({}, {"zogx_args": {"lr": 1e-3}}, "lr comes from the TrainingArguments"),
         ({}, {"zogx_args": {"shaping": "rank"}}, "shaping='rank'; give a sigma"),
+        ({}, {"method": "fast"}, "method is 'fast'"),
         ({}, {"zogx_args": {"sigmma": 1}}, "sigmma"),
         ({}, {"zogx_args": {"method": "central"}}, "method is 'central'"),
         ({}, {"optimizers": (torch.optim.SGD([torch.ones(1)]), None)}, "one of zogx.optim"),
@@ -294,10 +345,11 @@ def test_completions_end_alike_before_and_after_training(tmp_path):
 
 def test_two_ranks_agree_with_each_other_and_with_one_process(tmp_path):
     torchrun(2, "-m", __name__, tmp_path)
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    assert_bits(first, second)
-    alone = trained(tiny.model(), arguments(tmp_path))
-    assert_same_move(first, alone, list(tiny.model().parameters()))
+    for method in ("guided", "noise"):
+        first, second = (torch.load(tmp_path / f"{method}-{rank}.pt") for rank in range(2))
+        assert_bits(first, second)
+        alone = trained(tiny.model(), arguments(tmp_path), method=method)
+        assert_same_move(first, alone, list(tiny.model().parameters()))
 
 
 def sharded_run(folder, lora, ranks=1, resume=None):
@@ -307,7 +359,8 @@ def sharded_run(folder, lora, ranks=1, resume=None):
     model, name = tiny.model("llama" if lora else "gpt2"), f"lora-{lora}"
     keywords = {"sigma": 0.01, "momentum": 0.5} if lora else {}
     args = arguments(f"{folder}/{name}", 6 // ranks, **options)
-    trainer = InOrder(with_lora(model) if lora else model, args, None, ROWS, zogx_args=keywords)
+    keywords = {"zogx_args": keywords, "method": "auto" if ranks > 1 else "noise"}
+    trainer = InOrder(with_lora(model) if lora else model, args, None, ROWS, **keywords)
     trainer.train(resume)
     trainer.save_model(f"{folder}/{name}-{ranks}")
     assert trainer.evaluate(ROWS[:7])["eval_loss"] > 0
@@ -345,7 +398,9 @@ if __name__ == "__main__" and sys.argv[2:]:
         sharded_run(sys.argv[1], lora, size, resume=size == 3)
     torch.distributed.destroy_process_group()
 elif __name__ == "__main__":
-    args, model = arguments(sys.argv[1], 4, ddp_backend="gloo"), tiny.model()
-    model.lm_head.weight.detach().add_(args.process_index)  # rank 0's weights count
-    torch.save(trained(model, args), f"{sys.argv[1]}/{args.process_index}.pt")
+    for method in ("guided", "noise"):
+        args, model = arguments(sys.argv[1], 4, ddp_backend="gloo"), tiny.model()
+        model.lm_head.weight.detach().add_(args.process_index)  # rank 0's weights count
+        found = trained(model, args, method=method)
+        torch.save(found, f"{sys.argv[1]}/{method}-{args.process_index}.pt")
     torch.distributed.destroy_process_group()
