@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from tests import tiny
 from tests.helpers import assert_bits, torchrun
 from tests.tiny import transformers
-from zogx._cli.finetune import progress, scoring
+from zogx._cli.finetune import examples, progress, scoring
 from zogx._cli.finetune.divergence import DivergedError, DivergenceCheck
 from zogx._cli.main import main
 
@@ -78,9 +78,13 @@ def test_with_no_settings_it_learns_and_saves_what_it_reports(
         reader(out / "model"),
         transformers.AutoTokenizer.from_pretrained(out / "model"),
     )
-    ids = torch.tensor([tokenizer.encode(f"{i}:aaa</s>") for i in range(10, 40)])
-    loss = model(ids, labels=ids.masked_fill(torch.arange(7) < 3, -100)).loss
-    assert loss.item() == pytest.approx(found["after"]["loss"], abs=0.25)  # on other prompts
+    _, held_out = examples.split([f"{i}:" for i in range(40)], str)
+    rows = [torch.tensor([tokenizer.encode(f"{prompt}aaa</s>")]) for prompt in held_out]
+    losses = [
+        model(x, labels=x.where(torch.arange(x.shape[1]) >= x.shape[1] - 4, -100)).loss
+        for x in rows
+    ]
+    assert torch.stack(losses).mean().item() == pytest.approx(found["after"]["loss"], abs=0.02)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "bert"])

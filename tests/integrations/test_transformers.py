@@ -137,7 +137,7 @@ def test_guided_steps_are_a_plain_loops(device, tmp_path):
 
 def albert():
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
-    return transformers.AlbertForMaskedLM(transformers.AlbertConfig(259, 16, **sizes))
+    return transformers.AlbertForMaskedLM(transformers.AlbertConfig(vocab_size=259, **sizes))
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,7 @@ class Guided(Optimizer):
 
     Example:
         >>> import transformers
-        >>> config = transformers.GPT2Config(vocab_size=16, n_embd=32, n_layer=2, n_head=2)
+        >>> config = transformers.GPT2Config(n_embd=32, n_layer=2, n_head=2, initializer_range=0.2)
         >>> model, tokens = transformers.GPT2LMHeadModel(config).eval(), torch.arange(16)[None]
         >>> optimizer = zogx.optim.Guided(model)
         >>> losses = [optimizer.step(lambda: model(tokens, labels=tokens).loss) for _ in range(20)]
