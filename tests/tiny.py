@@ -11,7 +11,7 @@ CHAT = (
 
 
 def tokenizer(chat=False, masked=False):
-    """A token for each byte."""
+    """A token for each byte. `chat` is True for a plain chat template, or another one."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
     symbols = ["<s>", "</s>", "<mask>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
@@ -26,7 +26,7 @@ def tokenizer(chat=False, masked=False):
         bos_token="<s>",
         eos_token="</s>",
         mask_token="<mask>",
-        chat_template=CHAT if chat else None,
+        chat_template=CHAT if chat is True else chat or None,
     )
 
 

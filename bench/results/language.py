@@ -20,11 +20,11 @@ import torch
 from bench.harness import resident
 from bench.peers import finetuning
 from zogx._cli.finetune import tables, task
+from zogx._cli.finetune.pretrained import Pretrained
 from zogx._cli.finetune.scoring import Scorer
 from zogx._cli.finetune.settings import Settings
 from zogx._cli.main import main as command
 
-CPU = torch.device("cpu")
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
 PYTHIA, BERT = "EleutherAI/pythia-70m", "distilbert/distilbert-base-uncased"
 UNRELATED = " ".join(topics["objects"].split())  # from Python's manual
@@ -112,10 +112,10 @@ def ours(settings: Settings, out: str) -> tuple[Any, Row]:
         raise RuntimeError("zogx finetune failed")
     metrics = json.loads(Path(out, "metrics.json").read_text())
 
-    def load(is_masked: bool) -> Any:
+    def load() -> Any:
         if settings.lora:
             return peft.AutoPeftModelForCausalLM.from_pretrained(f"{out}/model").merge_and_unload()
-        return task.models(replace(settings, model=f"{out}/model"), is_masked, CPU)[1]
+        return Pretrained(replace(settings, model=f"{out}/model")).weights()
 
     return load, {"passes": metrics["evaluations"], "held-out loss": metrics["after"]["loss"]}
 
@@ -138,7 +138,7 @@ def attempt(who: str, rate: float, settings: Settings, test: str, out: str) -> R
         if who == "zogx":
             load, found = ours(settings, out)
         else:
-            model = task.models(replace(settings, lora=None), job.is_masked, CPU)[1]
+            model = job.model.weights()
         if who == "probe":
             found = finetuning.probe(model, job, rows, settings.batch)
         elif rate:
@@ -148,9 +148,9 @@ def attempt(who: str, rate: float, settings: Settings, test: str, out: str) -> R
             found = {"rate": rate, "passes": passes, "held-out loss": held_out["loss"]}
     found |= {"seconds": time.process_time() - start, "MB": resident("VmHWM") / 1e6}
     if who != "probe":
-        model = load(job.is_masked) if who == "zogx" else model.eval()
+        model = load() if who == "zogx" else model.eval()
         found |= Scorer(model, job.choices).evaluate(rows, settings.batch)
-        found |= {} if job.is_masked else on_other_text(model, job.tokenizer)
+        found |= {} if job.model.is_masked else on_other_text(model, job.model.encoder.tokenizer)
     return {"who": who, "seed": settings.seed, **found}
 
 

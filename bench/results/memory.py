@@ -17,9 +17,10 @@ import torch
 
 import zogx
 from bench.harness import resident
-from bench.results.language import CPU, GPT2, SMOL
+from bench.results.language import GPT2, SMOL
 from zogx._cli.finetune import task
-from zogx._cli.finetune.encoding import UNSCORED, with_fewer_targets
+from zogx._cli.finetune.batches import with_fewer_targets
+from zogx._cli.finetune.labels import UNSCORED
 from zogx._cli.finetune.scoring import Scorer
 from zogx._cli.finetune.settings import Settings
 from zogx._cli.main import main as command
@@ -46,14 +47,14 @@ def train(settings: Settings) -> dict[str, float]:
 def evaluate(settings: Settings) -> dict[str, float]:
     """The same rows, in batches of the same size, by the same loss."""
     job = task.load(settings)
-    scorer = Scorer(task.models(settings, False, CPU)[1], job.choices)
+    scorer = Scorer(job.model.weights(), job.choices)
     scorer.evaluate(job.training, settings.batch)
     return {"MB to evaluate": resident("VmHWM") / 1e6}
 
 
 def timed(settings: Settings) -> dict[str, float]:
     """In turns: a forward pass, and a step as the command takes it. Step 0 checks the direction."""
-    job, model = task.load(settings), task.models(settings, False, CPU)[1]
+    model = (job := task.load(settings)).model.weights()
     scorer, optimizer = Scorer(model, job.choices), zogx.optim.Guided(model)
     batch = scorer.collate(job.training[: settings.batch])
     fewer = with_fewer_targets(batch, optimizer.max_positions, 0)

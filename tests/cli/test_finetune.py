@@ -7,13 +7,12 @@ import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from tests import tiny
+from tests.cli.common import finetune, metrics, write
 from tests.helpers import assert_bits, torchrun
 from tests.tiny import transformers
 from zogx._cli.finetune import examples, progress, scoring
 from zogx._cli.finetune.divergence import DivergedError, DivergenceCheck
-from zogx._cli.main import main
 
-pytest.importorskip("datasets")
 load = transformers.AutoModelForCausalLM.from_pretrained
 GIVEN = "--lr", 1e-3, "--sigma", 1e-2
 
@@ -43,16 +42,6 @@ def passes(monkeypatch):
     return modes
 
 
-def finetune(model, out, *arguments):
-    return main(
-        ["finetune", *map(str, ["--device", "cpu", "--model", model, "--out", out, *arguments])]
-    )
-
-
-def metrics(folder):
-    return json.loads((folder / "metrics.json").read_text())
-
-
 def weights(folder):
     return list(load(folder).parameters())
 
@@ -78,7 +67,7 @@ def test_with_no_settings_it_learns_and_saves_what_it_reports(
         reader(out / "model"),
         transformers.AutoTokenizer.from_pretrained(out / "model"),
     )
-    _, held_out = examples.split([f"{i}:" for i in range(40)], str)
+    _, held_out = examples.split(prompts := [f"{i}:" for i in range(40)], prompts)
     rows = [torch.tensor([tokenizer.encode(f"{prompt}aaa</s>")]) for prompt in held_out]
     losses = [
         model(x, labels=x.where(torch.arange(x.shape[1]) >= x.shape[1] - 4, -100)).loss
@@ -142,7 +131,7 @@ def test_a_resume_may_go_on_for_longer_and_refuses_other_changes(base, data, tmp
     record = json.loads((parts / "run.json").read_text())
     for text, message in (
         ("[", "is damaged"),
-        (json.dumps(record | {"format": 2}), "newer release"),
+        (json.dumps(record | {"format": 3}), "newer release"),
     ):
         (parts / "run.json").write_text(text)
         assert finetune(base, parts, "--resume") == 1 and message in capsys.readouterr().err
@@ -234,6 +223,8 @@ def test_the_built_in_task_needs_no_data(base, tmp_path):
         (["--reward", "none.py:f"], "give a file that exists"),
         (["--max-length", 999], "the model takes 8 to 256"),
         (["--labels", "a,b"], "needs a text and a label"),
+        (["--labels", "a,b", "--completion-column", "completion"], "does not go with"),
+        (["--report-to", "nowhere"], "--report-to nowhere"),
         (["--text-column", "body"], "none is 'body'"),
         (["--template", "{txet}"], "has to name some of them"),
         (["--template", "{mask}: {prompt}"], "end --template at {mask}"),
@@ -246,6 +237,37 @@ def test_the_built_in_task_needs_no_data(base, tmp_path):
 def test_mistakes_are_named_and_nothing_is_written(base, data, tmp_path, capsys, options, message):
     assert finetune(base, tmp_path / "out", "--data", data, *options) == 1
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("more", [[], GIVEN])
+def test_accumulated_batches_are_one_batch(base, tmp_path, more):
+    rows = [{"prompt": f"{i}:", "completion": "a" * (1 + i % 5)} for i in range(40)]
+    options = "--data", write(tmp_path / "data.jsonl", rows), "--steps", 3, *more
+    assert finetune(base, tmp_path / "one", *options, "--batch", 6) == 0
+    assert finetune(base, tmp_path / "three", *options, "--batch", 2, "--accumulate", 3) == 0
+    start, one, three = (
+        torch.nn.utils.parameters_to_vector(weights(folder))
+        for folder in (base, tmp_path / "one/checkpoint-3", tmp_path / "three/checkpoint-3")
+    )
+    assert (three - one).norm() < 0.01 * (one - start).norm()
+
+
+def test_a_logger_gets_the_training_and_the_held_out_losses(base, data, tmp_path, monkeypatch):
+    class Logger(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            logged.extend(
+                (state.global_step, name) for name in logs if name in ("loss", "eval_loss")
+            )
+
+    logged, known = [], transformers.integrations.integration_utils.INTEGRATION_TO_CALLBACK
+    monkeypatch.setitem(known, "own", Logger)
+    assert finetune(base, tmp_path / "out", "--data", data, "--steps", 2, "--report-to", "own") == 0
+    assert sorted(logged) == [(0, "eval_loss"), (1, "loss"), (2, "eval_loss"), (2, "loss")]
+
+
+def test_the_metrics_say_how_many_held_out_rows_were_trained_on(base, data, tmp_path):
+    assert finetune(base, tmp_path / "out", "--data", data, "--eval-data", data, "--steps", 1) == 0
+    assert metrics(tmp_path / "out")["held_out_rows_trained_on"] == 40
 
 
 def test_under_torchrun(base, data, tmp_path):

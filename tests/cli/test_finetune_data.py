@@ -1,50 +1,20 @@
 """From files to tokens and losses."""
 
-import json
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 from tests import tiny
-from zogx._cli.finetune import scoring, task
-from zogx._cli.finetune.encoding import UNSCORED, Choices, Encoder, collate, with_fewer_targets
-from zogx._cli.finetune.examples import Example, from_table, label_words, split, without
+from tests.cli.common import encoded, examples_of, table, turns, write
+from zogx._cli.finetune import layout, scoring, task
+from zogx._cli.finetune.batches import collate, with_fewer_targets
+from zogx._cli.finetune.encoding import Encoder
+from zogx._cli.finetune.examples import Example, keys_of, split, without
+from zogx._cli.finetune.labels import UNSCORED, Choices, label_words
 from zogx._cli.finetune.settings import Settings
-from zogx._cli.finetune.tables import read
 from zogx._cli.runs import UsageError
 
-datasets = pytest.importorskip("datasets")
-
-
-def table(folder, content, name="data.jsonl"):
-    if isinstance(content, list):
-        content = "\n".join(map(json.dumps, content))
-    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read(str(folder / name))
-
-
-def shown(row, tokenizer):
-    """The row as text, with each scored token in brackets."""
-    ids, targets = row.tolist()
-    assert all(t in (UNSCORED, following) for t, following in zip(targets, ids[1:]))
-    text = tokenizer.decode(ids[:1])
-    for token, target in zip([*ids[1:], targets[-1]], targets):
-        text += ("{}" if target == UNSCORED else "[{}]").format(tokenizer.decode([token]))
-    return text.replace("][", "")
-
-
-def encoded(found, chat=False, longest=200, template=None):
-    tokenizer = tiny.tokenizer(chat)
-    rows = Encoder(tokenizer, longest, None).all(from_table(found, None, None, template), "data")
-    return [shown(row, tokenizer) for _, row in rows]
-
-
-def turns(*texts):
-    return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
-
-
-AS_CHAT, AS_PLAIN = "<s>user\nq</s>\n<s>assistant\n[a</s>]", "User: q\nAssistant: [a</s>]"
+AS_CHAT, AS_PLAIN = "<s>user\nq</s>\n<s>assistant\n[a</s>]", "User: q\nAssistant:[ a</s>]"
 SHARE_GPT = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]
 
 
@@ -79,77 +49,93 @@ def test_only_answers_count_in_every_turn_and_what_is_skipped_is_said(tmp_path, 
     assert encoded(table(tmp_path, [{"messages": row} for row in rows]), True) == [
         "<s>user\na</s>\n<s>assistant\n[a</s>]\n<s>user\nassistant</s>\n<s>assistant\n[a</s>]"
     ]
-    assert "skipped 3 of 4 rows: 2 with no answer" in capsys.readouterr().out
+    assert (
+        "skipped 3 of 4 rows: 2 with no answer from the assistant (first: row 3)"
+        in capsys.readouterr().out
+    )
 
 
 def test_a_template_replaces_the_chat_format_and_an_input_joins_its_instruction(tmp_path):
     found = table(tmp_path, [{"instruction": "q", "input": "{x}", "output": 7}])
-    assert encoded(found) == ["User: q\n\n{x}\nAssistant: [7</s>]"]
+    assert encoded(found) == ["User: q\n\n{x}\nAssistant:[ 7</s>]"]
     assert encoded(found, True, template="{input}/{instruction}=") == ["{x}/q=[7</s>]"]
 
 
-def test_columns_that_are_left_out_are_named_and_chats_differ_by_all_their_questions(
-    tmp_path, capsys
-):
-    rows = [{"messages": turns("hi", "hi", text, "a"), "score": 1} for text in "xy"]
-    assert [e.key for e in from_table(table(tmp_path, rows), None, None, None)] == ["hi x", "hi y"]
-    assert "using the columns ['messages'], and not ['score']" in capsys.readouterr().out
+PROBLEM = {"problem": "q", "solution": "a"}
+DOLLY = {"instruction": "q", "context": "", "response": "a", "category": "c"}
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "expected"),
+    [
+        (PROBLEM, {"text_column": "problem", "completion_column": "Solution"}, AS_PLAIN),
+        (PROBLEM, {"template": "Q: {problem}", "completion_column": "solution"}, "Q: q[a</s>]"),
+        ({"question": "q", "solution": "a"}, {"completion_column": "solution"}, AS_PLAIN),
+        (DOLLY, {}, AS_PLAIN),
+        (DOLLY, {"text_column": "instruction"}, AS_PLAIN),
+        ({"text": "q", "label": "a", "target": "b"}, {"completion_column": "label"}, AS_PLAIN),
+        ({"prompt": "q ", "completion": "a"}, {}, "q[ a</s>]"),
+        ({"prompt": "q", "completion": " a"}, {}, "q[ a</s>]"),
+        ({"q": "q", "answer": "a"}, {"template": "{q}: "}, "q:[ a</s>]"),
+    ],
+)
+def test_any_column_can_be_the_completion(tmp_path, row, options, expected):
+    assert encoded(table(tmp_path, [row]), **options) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "message"),
+    [
+        (PROBLEM, {}, "--completion-column"),
+        ({"question": "q", "solution": "a"}, {}, "--completion-column"),
+        (
+            {"question": "q", "answer": "a"},
+            {"template": "{question} {answer}"},
+            "in the prompt too",
+        ),
+        ({"text": "q", "label": "a"}, {"template": "{text} {label}"}, "in the prompt too"),
+    ],
+)
+def test_a_task_that_is_unclear_is_refused(tmp_path, row, options, message):
+    with pytest.raises(UsageError, match=message):
+        examples_of(table(tmp_path, [row]), **options)
+
+
+def test_it_shows_the_task_the_unused_columns_and_a_row(tmp_path, capsys):
+    data = write(tmp_path / "a.jsonl", [{**PROBLEM, "problem": f"q{i}"} for i in range(3)])
+    settings = Settings(str(tiny.folder(tmp_path / "model")), str(data), text_column="problem")
+    assert task.load(settings).layout == layout.Layout("text", "problem")
+    said = capsys.readouterr().out
+    assert "task: to write all of the column 'problem'" in said and "  | q[[0</s>]]" in said
+    assert "not using the columns ['solution']; to learn one as the answer, give --compl" in said
+
+
+def test_what_is_no_label_is_no_class(tmp_path, capsys):
+    labels = "bad", "good", "NaN", "n/a", "NULL", "label", "NA", "None", "bad", "good"
+    content = "text,label\n" + "".join(f"text,{label}\n" for label in labels)
+    found = [example.answer for example in examples_of(table(tmp_path, content, "a.csv"))]
+    assert list(label_words(found, None, [])) == ["NA", "None", "bad", "good"]
+    said = capsys.readouterr().out
+    assert "skipped 3 of 9 rows" in said and "each of the labels ['NA', 'None']" in said
+    label_words("abcdefgg", None, [])
+    assert "give --completion-column" in capsys.readouterr().out
+
+
+def test_a_huge_cell_is_cut_before_it_is_tokenized(tmp_path):
+    found = table(tmp_path, "prompt,completion\n" + "a" * 3_000_000 + "z,b\n", "a.csv")
+    assert len(examples_of(found)[0].prompt) < 10_000
+    assert encoded(found, longest=8) == ["aaaaaaz[b</s>]"]
 
 
 def test_long_rows_are_cut_and_counted(tmp_path, capsys):
     pairs = ("0123456789", "a"), ("0123456789", "abcdefghij"), ("0", "abcdefghij"), ("0", "a")
     found = table(tmp_path, [{"prompt": p, "completion": c} for p, c in pairs])
     assert encoded(found, longest=8) == ["3456789[a</s>]", "56789[abcd]", "0[abcdefgh]", "0[a</s>]"]
-    assert "cut 3 of 4 rows to --max-length 8; the longest has 20" in capsys.readouterr().out
-
-
-ROWS = [{"text": text, "label": label} for text, label in (("007", "NA"), ('é, "b"', "null"))]
-CSV = 'text,label\n007,NA\n"é, ""b""",null\n'
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.csv", CSV),
-        (
-            "a [1].CSV",
-            "\ufeff" + CSV.replace("text,label", "Text,Label ").replace("\n", "\r\n\r\n") + ",\r\n",
-        ),
-        ("a.tsv", 'text\tlabel\n007\tNA\né, "b"\tnull'),
-        ("a.json", json.dumps(ROWS, indent=1, ensure_ascii=False)),
-        ("a.jsonl", "\ufeff" + "\r\n\r\n".join(map(json.dumps, ROWS))),
-        ("a.parquet", None),
-    ],
-)
-def test_files_as_people_save_them(tmp_path, name, content):
-    if content is None:
-        datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / name)
-        content = (tmp_path / name).read_bytes()
-    found = from_table(table(tmp_path, content, name), None, None, "{text}")
-    assert [{"text": example.prompt, "label": example.answer} for example in found] == ROWS
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.csv", CSV.encode("cp1252"), "is not UTF-8"),
-        ("a.jsonl", json.dumps(ROWS[0]).encode("utf-16"), "is not UTF-8"),
-        ("a.csv", "text;label\na;b\n", "needs commas as its separator"),
-        ("a.csv", "text,label\na,b,c\nd,e,f\n", "separated by commas"),
-        ("a.jsonl", '{"text": "a"}\n{"text": ', "one JSON object on each line"),
-        ("a.jsonl", '{"text": "1.50"}\n{"text": 2}', "one type for each key"),
-        ("a.jsonl", "", "cannot be read"),
-        ("a.xlsx", "PK", r"\.parquet"),
-        ("a.jsonl", '{"title": "a"}', r"has the columns \['title'\], but needs"),
-        ("a.jsonl", '{"text": " "}', "no row that can be used: 1 with nothing in 'text'"),
-    ],
-)
-def test_a_file_that_cannot_be_used_says_why(tmp_path, name, content, message):
-    with pytest.raises(UsageError, match=message):
-        from_table(table(tmp_path, content, name), None, None, None)
+    assert "cut 3 of 4 rows to --max-length 8" in capsys.readouterr().out
 
 
 def test_a_data_set_by_name_gives_its_own_words_for_the_labels(tmp_path):
+    datasets = pytest.importorskip("datasets")
     kinds = {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["sad", "glad"])}
     rows = {"text": list("abc"), "label": [1, 0, -1]}
     datasets.Dataset.from_dict(rows, datasets.Features(kinds)).to_parquet(
@@ -157,28 +143,38 @@ def test_a_data_set_by_name_gives_its_own_words_for_the_labels(tmp_path):
     )
     job = task.load(Settings(str(tiny.folder(tmp_path / "model")), str(tmp_path / "set")))
     assert len(job.training + job.held_out) == 2
-    assert {k: job.tokenizer.decode(v.ids) for k, v in job.choices.words.items()} == {
+    assert {k: tiny.tokenizer().decode(v.ids) for k, v in job.choices.words.items()} == {
         "0": " s",
         "1": " g",
     }
 
 
 def test_label_words_follow_the_sorted_values():
-    rows = [Example("", value) for value in ("10", "9.5", "-1")]
+    rows = ["10", "9.5", "-1"]
     assert label_words(rows, "a, b,c", []) == {"-1": "a", "9.5": "b", "10": "c"}
     with pytest.raises(UsageError, match="has 3 values"):
         label_words(rows, "a,b", [])
     with pytest.raises(UsageError, match="spell each label in one way"):
-        label_words([Example("", "Yes"), Example("", "yes")], None, [])
+        label_words(["Yes", "yes"], None, [])
 
 
 def test_no_held_out_prompt_is_trained_on(capsys):
     rows = [Example(f"{'Qq'[i % 2]} {i % 25}" + " " * (i % 3), str(i)) for i in range(100)]
-    training, held_out = split(rows, key := lambda row: row.key)
+    training, held_out = split(rows, keys := keys_of([rows])[0])
     assert (len(training), len(held_out)) == (92, 8)
     assert not {row.prompt.split()[1] for row in training} & {r.prompt.split()[1] for r in held_out}
-    assert without(rows, held_out[:], key) == training
+    assert without(rows, keys, keys_of([held_out])[0]) == (training, 0)
     assert "skipped 8 training rows" in capsys.readouterr().out
+    assert without(rows, keys, keys) == (rows, 100)
+
+
+def test_chats_with_one_first_prompt_stay_on_one_side_unless_all_have_it():
+    rows = [Example(messages=turns(str(i), "a", *more)) for i in range(10) for more in ("", "qb")]
+    _, held_out = split(rows, keys_of([rows])[0])
+    assert len(held_out) == 2 and held_out[0].messages == held_out[1].messages[:2]
+    assert keys_of([[Example(messages=turns("hi", "hi", q, "a")) for q in "xy"]]) == [
+        ["hi x", "hi y"]
+    ]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
@@ -186,7 +182,7 @@ def test_the_loss_is_the_models_own_from_few_logits_at_a_time(kind, monkeypatch)
     monkeypatch.setitem(scoring._LOGITS_AT_ONCE, "cpu", 3 * 259)
     model, sizes = tiny.model(kind).eval(), []
     pairs = [Example("a long prompt " * 9, "yes"), Example("b", "a longer answer")]
-    rows = [row for _, row in Encoder(tiny.tokenizer(), 200, None).all(pairs, "data")]
+    rows = Encoder(tiny.tokenizer(), 200).all(pairs, "data")[1]
     expected = torch.cat(
         [
             F.cross_entropy(model(ids[None]).logits[0], targets, ignore_index=-1, reduction="none")[
@@ -198,7 +194,7 @@ def test_the_loss_is_the_models_own_from_few_logits_at_a_time(kind, monkeypatch)
     scorer = scoring.Scorer(model)
     model.lm_head.register_forward_hook(lambda _, __, out: sizes.append(out.numel() // 259))
     assert scorer.loss(collate(rows)).item() == pytest.approx(expected.item(), rel=1e-5)
-    assert sum(sizes) == 20 and max(sizes) == (20 if kind == "gemma2" else 3)
+    assert sum(sizes) == 21 and max(sizes) == (21 if kind == "gemma2" else 3)
     for_guided = scorer.loss(collate(rows, 150), for_guided=True)  # padded further, as on a GPU
     assert for_guided.item() == pytest.approx(expected.item(), rel=1e-5)
     assert scorer.evaluate(rows, 1) == pytest.approx({"loss": expected.item()}, rel=1e-5)
@@ -208,8 +204,9 @@ def test_the_loss_is_the_models_own_from_few_logits_at_a_time(kind, monkeypatch)
 def test_the_labels_probabilities_sum_to_one_and_one_of_them_is_chosen(kind):
     tokenizer, words = tiny.tokenizer(masked=kind == "bert"), ["card", "card lost", "cat", "dog"]
     choices = Choices(tokenizer, dict(zip(words, words)), " ")
-    encoder = Encoder(tokenizer, 200, choices, kind == "bert")
-    rows = [row for _, row in encoder.all([Example("it is", word) for word in words], "data")]
+    encoder = Encoder(tokenizer, 200, kind == "bert")
+    encoder.choices = choices
+    rows = [encoder.row(Example("it is", word)) for word in words]
     scorer = scoring.Scorer(tiny.model(kind).eval(), choices)
     chances = [scorer.tokens(collate([row]))[0].sum().neg().exp().item() for row in rows]
     assert sum(chances) == pytest.approx(1, rel=1e-5)
@@ -219,14 +216,14 @@ def test_the_labels_probabilities_sum_to_one_and_one_of_them_is_chosen(kind):
 def test_the_loss_for_a_guided_step_has_the_plain_ones_gradient(monkeypatch):
     monkeypatch.setitem(scoring._LOGITS_AT_ONCE, "cpu", 3 * 259)
     model, pairs = tiny.model().eval(), [Example("a", "yes"), Example("b", "a longer answer")]
-    batch = collate([row for _, row in Encoder(tiny.tokenizer(), 200, None).all(pairs, "data")])
+    batch = collate(Encoder(tiny.tokenizer(), 200).all(pairs, "data")[1])
     losses = [scoring.Scorer(model).loss(batch, for_guided) for for_guided in (True, False)]
     torch.testing.assert_close(*(torch.autograd.grad(x, model.model.norm.weight) for x in losses))
 
 
 def test_a_sample_of_a_batchs_targets_keeps_them_in_their_places():
     pairs = [Example("a", "yes"), Example("b", "a longer answer")]
-    batch = collate([row for _, row in Encoder(tiny.tokenizer(), 200, None).all(pairs, "data")])
+    batch = collate(Encoder(tiny.tokenizer(), 200).all(pairs, "data")[1])
     fewer = with_fewer_targets(batch, 7, seed=0)
     kept = fewer["targets"] != UNSCORED
     assert kept.flatten().nonzero()[:, 0].tolist() == fewer["places"].tolist() and kept.sum() == 7

@@ -12,7 +12,6 @@ from tests.helpers import ROOT, assert_bits
 from tests.tiny import transformers
 from zogx._cli.main import main
 
-pytest.importorskip("datasets")
 load_file = pytest.importorskip("safetensors.torch").load_file
 FIRST, SECOND = (ROOT / f"tests/fixtures/{release}/finetune" for release in ("0.1.0", "0.2.0"))
 

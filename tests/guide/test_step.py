@@ -15,6 +15,7 @@ from torch import nn
 import zogx
 from tests.guide.common import guided, loss_of, problem
 from tests.helpers import SIGMAS, assert_bits, snapshot, torchrun
+from zogx._algorithms import guided as module
 from zogx._guide import rates, rounding
 from zogx._search.directions import Directions
 from zogx._search.methods import METHODS
@@ -123,18 +124,55 @@ def test_micro_batches_and_two_calls_in_a_closure_are_one_batch():
 
 def test_a_few_scored_positions_among_many_are_found_with_or_without_a_hint():
     found, passes = [], []
-    for how in ("alone", "hint", "none", "wrong hint"):
+    for how in ("alone", "hint", "none", "wrong hint", "half a hint"):
         model, x, y = problem(20_000)
         scored, calls = torch.arange(20_000) % 1000 == 0, []
         model.register_forward_hook(lambda *_, calls=calls: calls.append(1))
         batch = (x[scored], y[scored]) if how == "alone" else (x, y.where(scored, -100))
-        hint = {"hint": scored, "wrong hint": scored.roll(1)}.get(how)
+        most = scored & (torch.arange(20_000) > 0)
+        hint = {"hint": scored, "wrong hint": scored.roll(1), "half a hint": most}.get(how)
         guided(model, 0.03).step(loss_of(model, *batch), hint)
         found.append(weights(model))
         passes.append(len(calls))
     for other in found[1:]:
         torch.testing.assert_close(other, found[0])
-    assert [count - passes[0] for count in passes] == [0, 0, 1, 1]
+    assert [count - passes[0] for count in passes] == [0, 0, 1, 1, 1]
+
+
+def test_a_call_under_no_grad_is_a_constant():
+    def distilled(model, teacher):
+        with torch.no_grad():
+            wanted = teacher(2 * x).softmax(1)
+        loss = F.cross_entropy(model(x), wanted)
+        assert f"{loss:.1f}" and type(loss.detach()) is torch.Tensor
+        return loss
+
+    (model, x, _), (twin, _, _) = problem(), problem()
+    teacher = copy.deepcopy(twin)
+    guided(model).step(lambda: distilled(model, model))
+    guided(twin).step(lambda: distilled(twin, teacher))
+    assert_bits(weights(model), weights(twin))
+
+
+def test_a_micro_batch_keeps_its_weight_when_it_is_sampled(monkeypatch):
+    def direction(errors, *args, plain=module.direction):
+        seen.append(errors)
+        return plain(errors, *args)
+
+    model, x, y = problem()
+    seen, closures = [], [loss_of(model, x[:1].expand(n, 8), y[:1].expand(n)) for n in (2000, 100)]
+    monkeypatch.setattr(module, "direction", direction)
+    guided(model).step(closures)  # whose mean losses are equal
+    torch.testing.assert_close(seen[0][:-100].sum(0), seen[0][-100:].sum(0))
+
+
+def test_a_loss_of_bf16_logits_has_the_slopes_of_fp32():
+    slopes = []
+    for dtype in (torch.bfloat16, torch.float32):
+        model, x, y = problem(256, torch.bfloat16)
+        (optimizer := guided(model.to(dtype))).step(lambda: F.cross_entropy(model(x.to(dtype)), y))  # noqa: B023
+        slopes.append([group["slope"] for group in optimizer.param_groups])
+    assert slopes[0] == pytest.approx(slopes[1], rel=0.05)
 
 
 def test_only_the_head_is_saved_for_a_backward_pass():
@@ -264,8 +302,10 @@ def test_a_loss_that_is_not_finite_raises_or_is_skipped():
         (lambda m, f: guided(m, layers=m.into).step(f), r"into.0 has another shape"),
         (lambda m, f: guided(m, head=m.into[1]).step(f), "does not run before the head"),
         (lambda m, f: guided(m).step(lambda: f().item()), "has no gradient"),
-        (lambda m, f: guided(m).step(lambda: f().expand(2)), "reduce it to one number"),
+        (lambda m, f: guided(m).step(lambda: f().expand(2)), "return one number"),
         (lambda m, f: guided(m).step(lambda: torch.ones(())), "has to run the model"),
+        (lambda m, f: guided(m).step(torch.no_grad()(f)), "not under no_grad"),
+        (lambda m, f: guided(m).step(lambda: f().half()), r"from logits.float\(\)"),
         (lambda m, f: guided(m).step(f()), "needs a function"),
         (lambda m, f: guided(m).step(f, torch.arange(3)), "boolean mask"),
         (lambda m, f: guided(m).ask(), "has no population"),

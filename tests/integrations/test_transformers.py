@@ -274,7 +274,7 @@ def rewarded(folder, model, rewards=high_bytes, rows=PROMPTS, steps=2, device="c
 def test_rewards_give_the_weights_of_one_member_and_one_prompt_at_a_time(
     device, tmp_path, monkeypatch
 ):
-    monkeypatch.setitem(zogx.integrations._reward_trainer._SEQUENCES_AT_ONCE, device.type, 12)
+    monkeypatch.setitem(zogx.integrations._generation.SEQUENCES_AT_ONCE, device.type, 12)
     keywords, tokenizer = {"sigma": 0.02, "num_samples": 4}, tiny.tokenizer()
     found, model = (tiny.model(dtype=torch.float64).to(device).eval() for _ in range(2))
     rewarded(

@@ -28,6 +28,7 @@ from zogx._base import checks, interrupts, torch_private
 from zogx._guide import layers as found
 from zogx._guide import rates, rounding
 from zogx._guide.layers import Layer, Move
+from zogx._guide.output_layer import Traced
 from zogx._guide.recording import Recorder, Sample, Top
 from zogx._kernels.operators import compute_dtype
 from zogx._members.evaluator import Draw
@@ -75,8 +76,9 @@ class GuidedAlgorithm(Algorithm):
 class _Step:
     """One step's passes through the model. Only `apply` writes to the weights."""
 
-    def __init__(self, run: Run, draw: Draw, closures: Sequence[Closure]) -> None:
-        self._run, self._draw, self._closures = run, draw, closures
+    def __init__(self, run: Run, draw: Draw, closures: Sequence[Closure], top: Top) -> None:
+        self._run, self._draw, self._closures, self._top = run, draw, closures, top
+        self._are_recorded: list[bool] = []  # for each call of the model in a pass
         self._described = run.describe(draw)
 
     @contextlib.contextmanager
@@ -105,6 +107,7 @@ class _Step:
                 loss, sample = recorder.record(closure, hint)
                 total += float(loss)
                 parts.append(sample)
+                self._are_recorded += recorder.are_recorded
             sample = Sample.joined(parts)
         total = self._of_all_ranks([total, total])[0]
         errors, sizes, *inputs = self._run.ranks.concatenate([*sample[:2], *sample.inputs])  # type: ignore[list-item]
@@ -115,13 +118,17 @@ class _Step:
         return self._of_all_ranks([self._loss_at(moves, sign * probe) for sign in (1, -1)])
 
     def _loss_at(self, moves: dict[Layer, Move], rate: float) -> float:
-        def shift(move: Move, _: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
-            effect = move.effect_on((*args, *kwargs.values())[0])
-            return output.add(effect.to(output.dtype), alpha=rate)
+        def shift(
+            move: Move, calls: Iterator[bool], _: Any, args: Any, kwargs: Any, y: Tensor
+        ) -> Tensor:
+            if not next(calls, False):
+                return y
+            return y.add(move.effect_on((*args, *kwargs.values())[0]).to(y.dtype), alpha=rate)
 
         with self._pass(), contextlib.ExitStack() as hooks:
+            hooks.enter_context(self._top.hooked(lambda stream: stream.as_subclass(Traced)))
             for layer, move in moves.items():
-                hook = functools.partial(shift, move)
+                hook = functools.partial(shift, move, iter(self._are_recorded))
                 hooks.enter_context(layer.module.register_forward_hook(hook, with_kwargs=True))
             results = map(interrupts.allow_interrupts, self._closures)
             return sum(float(losses.one_loss(loss)) for loss in results)
@@ -262,7 +269,7 @@ class Guided(Optimizer):
         run = self._run
         with run.ranks.propagate_errors:
             draw = checked(run.evaluator.draw)
-            step = _Step(run, draw, closures)
+            step = _Step(run, draw, closures, self._top)
         layers = [layer for band in self._bands for layer in band if found.is_trained(layer)]
         limit = max(self.max_positions // (len(closures) * run.ranks.size), 1)
         picker = torch.Generator().manual_seed(draw.torch_seed)

@@ -1,20 +1,24 @@
-"""What training commands share: their options, processes, checkpoints and reports."""
+"""What the commands share: their options, processes, errors and lines of progress."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import importlib
-import json
 import os
-from collections.abc import Callable, Iterator
+import time
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import zogx
+
+_SECONDS_BETWEEN_LINES = 10
+_ticked = time.monotonic()
 
 
 class UsageError(Exception):
@@ -31,8 +35,12 @@ def require(extra: str, *modules: str) -> None:
             ) from None
 
 
-def add_shared_options(parser: argparse.ArgumentParser) -> None:
+def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default=str(zogx.get_device()), help="by default a GPU, if any")
+
+
+def add_shared_options(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
     parser.add_argument("--seed", type=int, help="0 by default")
     parser.add_argument("--out", type=Path, help="the folder for checkpoints and results")
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
@@ -75,35 +83,30 @@ def processes(device: torch.device) -> Iterator[Any]:
         dist.destroy_process_group()
 
 
-def write(path: Path, fill: Callable[[IO[bytes]], object]) -> None:
-    """Atomically: a run that is killed leaves the old file or the new one."""
-    partial = path.with_suffix(".partial")
+@contextlib.contextmanager
+def naming_lines_of(file: str) -> Iterator[None]:
+    """A block in which an error in the user's file becomes one line, with its place."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "wb") as file:
-            fill(file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-        raise UsageError(f"cannot write {path} ({error}); make room, or change --out") from None
+        yield
+    except Exception as error:
+        path, frames = Path(file).resolve(), traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if Path(frame.filename).resolve() == path]
+        if not (own or isinstance(error, SyntaxError)):
+            raise
+        where = f"{path.name}, line {own[-1].lineno}: " if own else ""
+        raise UsageError(f"{where}{type(error).__name__}: {error}") from None
 
 
-def save(path: Path, value: Any) -> None:
-    write(path, lambda file: torch.save(value, file))
+def tick(what: str, done: float, total: float | None = None) -> None:
+    """Prints how far some work has got, if the last such line was long ago."""
+    global _ticked
+    if time.monotonic() > _ticked + _SECONDS_BETWEEN_LINES:
+        print(f"{what}: {done:,}" + (f" of {total:,}" if total else ""))
+        _ticked = time.monotonic()
 
 
-def write_json(path: Path, value: Any) -> None:
-    write(path, lambda file: file.write(json.dumps(value, indent=2).encode()))
-
-
-def report(folder: Path, metrics: dict[str, Any], curve: list[Any], **labels: str) -> None:
-    from matplotlib.figure import Figure
-
-    write_json(folder / "metrics.json", metrics)
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.plot([x for x, _ in curve], [y for _, y in curve])
-    axes.set(**labels)
-    write(folder / "curve.png", lambda file: figure.savefig(file, format="png"))
-    print(f"learning curve: {folder / 'curve.png'}")
+def leads() -> bool:
+    """Returns whether this is the process that writes: the only one, or torchrun's first."""
+    return (
+        not dist.is_available() or not dist.is_torchelastic_launched() or os.environ["RANK"] == "0"
+    )

@@ -3,6 +3,7 @@
 torch's own backward pass holds three tensors as large as the logits, where the forward pass holds
 two, and multiplies all positions by the output layer though only a sample of them is needed. So the
 top of the residual stream is handed on as a `Traced` tensor, which has its own two derivatives.
+It also takes the usual losses in fp32.
 """
 
 from __future__ import annotations
@@ -60,6 +61,10 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        if ctx.logs is None:
+            raise ValueError(
+                "the closure called backward(), which Guided does itself; leave it out"
+            )
         out, ctx.logs = ctx.logs.exp_(), None
         scale = torch.where(ctx.counts, grad / ctx.counts.sum() if ctx.is_mean else grad, 0)
         places = (ctx.target * ctx.counts).unsqueeze(1)
@@ -78,7 +83,7 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
 def _cross_entropy(
     input: Any, target: Any, *, ignore_index: int, reduction: str, **options: Any
 ) -> Tensor | None:
-    is_usual = input.ndim == 2 and input.dtype.itemsize >= 4 and target.dtype == torch.long
+    is_usual = input.ndim == 2 and target.dtype == torch.long
     smooths = options.pop("label_smoothing")
     if is_usual and not smooths and all(value is None for value in options.values()):
         return _CrossEntropy.apply(input, target, ignore_index, reduction)
@@ -86,6 +91,13 @@ def _cross_entropy(
 
 
 _OWN_DERIVATIVES: dict[Any, Any] = {F.linear: _linear, F.cross_entropy: _cross_entropy}
+# A loss in a half type would round away the differences that the checks look for.
+_LOSSES = {F.cross_entropy, F.nll_loss, F.mse_loss, F.binary_cross_entropy_with_logits, F.kl_div}
+
+
+def _widened(value: Any) -> Any:
+    is_half = isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 4
+    return value.float() if is_half else value
 
 
 class Traced(Tensor):
@@ -93,7 +105,11 @@ class Traced(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _OWN_DERIVATIVES and current.get():
+        if func in _LOSSES:
+            args, kwargs = torch_private.pytree.tree_map(_widened, (args, kwargs))
+        if func in (Tensor.detach, Tensor.__format__):  # so that what the user keeps is plain
+            return func(untraced(args[0]), *args[1:])
+        if func in _OWN_DERIVATIVES and current.get() and torch.is_grad_enabled():
             with torch_private.without_subclass_functions():
                 if (result := _OWN_DERIVATIVES[func](*args, **(kwargs or {}))) is not None:
                     return result.as_subclass(Traced)

@@ -35,6 +35,8 @@ def measured(
             slope = (against - along) / (2 * probe)
             curvature = (along + against - 2 * loss) / probe**2
         wanted = _PROBE * _newton_step(slope, curvature) * math.isfinite(along + against)
+        if along == against == loss:  # rounding hides so short a move
+            wanted = 4 * probe
         is_near = probe / 4 < wanted < 4 * probe
         probe = min(max(wanted, probe / 4), 4 * probe)
         if is_near:

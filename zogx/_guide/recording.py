@@ -1,7 +1,8 @@
 """Runs a closure once, and records the layers' inputs and the error at the top of the stream.
 
 The pass runs without gradients up to the top of the residual stream, and with them from there on.
-A layer's input is kept only for a sample of the positions.
+A layer's input is kept only for a sample of the positions. A call of the model that the closure
+makes under no_grad, as for a reference's scores, is a constant, as it is in backpropagation.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from zogx._base import checks, interrupts, random_state
 from zogx._guide import output_layer
@@ -29,6 +31,18 @@ class Top(NamedTuple):
 
     module: nn.Module
     is_input: bool
+
+    def hooked(self, change: Callable[[Tensor], Tensor]) -> RemovableHandle:
+        """Passes the top of the stream through a function, until the hook is removed."""
+
+        def changed(values: Any) -> Any:
+            if isinstance(values, Tensor):
+                return change(values)
+            return type(values)((change(values[0]), *values[1:]))
+
+        if self.is_input:
+            return self.module.register_forward_pre_hook(lambda _, args: changed(args))
+        return self.module.register_forward_hook(lambda _, __, output: changed(output))
 
 
 class Sample(NamedTuple):
@@ -70,17 +84,22 @@ class Recorder:
         self._entries = [model, *(m for m in model.modules() if isinstance(m, nn.Embedding))]
         self._calls: list[_Call] = []
         self._hints: Sequence[Tensor | None] = ()
+        self._was_entered = False
+        self._wants_gradient: bool | None = None  # of the call under way, and None between calls
+        self.are_recorded: list[bool] = []  # for each of the last closure's calls of the model
 
     def record(self, closure: Callable[[], Any], hint: Tensor | None) -> tuple[Tensor, Sample]:
         """Returns the loss and a sample. The hint marks the positions that may have a loss.
 
-        If the sample has missed most of those that do, the closure runs a second time.
+        The closure runs again if the hint left out some that do, or the sample missed most.
         """
         generators = random_state.generators_for(self._layers[0].params)
         before = random_state.RandomState(generators)
         loss, sample, have_loss = self._record(closure, [hint])
         wanted = sum(min(int(mask.sum()), self._limit // len(have_loss)) for mask in have_loss)
-        if 2 * len(sample.errors) < wanted:
+        is_hinted = hint is not None and hint.numel() == len(have_loss[0])
+        is_wrong = is_hinted and (have_loss[0] & ~hint.flatten().to(have_loss[0].device)).any()  # type: ignore[union-attr]
+        if is_wrong or 2 * len(sample.errors) < wanted:
             del sample
             before.restore()
             loss, sample, _ = self._record(closure, have_loss)
@@ -90,10 +109,11 @@ class Recorder:
         self, closure: Callable[[], Any], hints: Sequence[Tensor | None]
     ) -> tuple[Tensor, Sample, list[Tensor]]:
         """It takes a hint for each call of the model, and also returns the true ones."""
-        self._calls, self._hints = [], hints
+        self._calls, self._hints, self.are_recorded = [], hints, []
+        self._was_entered, self._wants_gradient = False, None
         token = output_layer.current.set(None)
         try:
-            with contextlib.ExitStack() as hooks, torch.no_grad():
+            with contextlib.ExitStack() as hooks, torch.enable_grad():
                 self._attach(hooks)
                 loss = interrupts.allow_interrupts(closure)
             errors = self._errors(loss)
@@ -106,15 +126,17 @@ class Recorder:
 
     def _attach(self, hooks: contextlib.ExitStack) -> None:
         for module in self._entries:  # since a closure may call the model again
-            hooks.enter_context(module.register_forward_pre_hook(_disable_gradients))
+            hooks.enter_context(module.register_forward_pre_hook(self._enter))
         for layer in self._layers:
             hook = functools.partial(self._after_layer, layer)
             hooks.enter_context(layer.module.register_forward_hook(hook, with_kwargs=True))
-        module, is_input = self._top
-        if is_input:
-            hooks.enter_context(module.register_forward_pre_hook(lambda _, x: self._at_top(x)))
-        else:
-            hooks.enter_context(module.register_forward_hook(lambda _, __, y: self._at_top(y)))
+        hooks.enter_context(self._top.hooked(self._at_top))
+
+    def _enter(self, *_: Any) -> None:
+        """Notes whether the closure wants this call's gradient, and turns gradients off."""
+        self._was_entered = True
+        self._wants_gradient = self._wants_gradient or torch.is_grad_enabled()
+        torch.set_grad_enabled(False)
 
     def _some(self, indices: Tensor, count: int) -> Tensor:
         if len(indices) <= count:
@@ -132,6 +154,12 @@ class Recorder:
         self._calls.append(_Call(Positions(count, kept.to(device))))
 
     def _after_layer(self, layer: Layer, _: Any, args: Any, kwargs: Any, output: Tensor) -> None:
+        if self._wants_gradient is None:
+            if self._was_entered:
+                raise _unsuited(layer, "does not run once in a call of the model")
+            self._wants_gradient = torch.is_grad_enabled()
+        if not self._wants_gradient:
+            return
         x, y = (t.detach().reshape(-1, t.shape[-1]) for t in ((*args, *kwargs.values())[0], output))
         if not self._calls or self._calls[-1].top is not None:
             self._begin_call(len(x), x.device)
@@ -141,8 +169,11 @@ class Recorder:
         kept = call.positions.kept.to(x.device)
         call.seen[layer] = x[kept], y[kept].to(compute_dtype(y)).square().mean(1)
 
-    def _at_top(self, values: Any) -> Any:
-        stream = values if isinstance(values, Tensor) else values[0]
+    def _at_top(self, stream: Tensor) -> Tensor:
+        wants_gradient, self._wants_gradient = self._wants_gradient, None
+        self.are_recorded.append(bool(wants_gradient))
+        if wants_gradient is False:
+            return stream.as_subclass(Traced)
         if not self._calls or self._calls[-1].top is not None:
             raise _unsuited(self._layers[0], "does not run before the head")
         call, shape = self._calls[-1], list(stream.shape)
@@ -154,18 +185,25 @@ class Recorder:
         torch.set_grad_enabled(True)
         output_layer.current.set(call.positions)
         call.top = stream.detach().requires_grad_()
-        traced = call.top.clone().as_subclass(Traced)  # a copy, which the head may write to
-        return traced if isinstance(values, Tensor) else type(values)((traced, *values[1:]))
+        return call.top.clone().as_subclass(Traced)  # a copy, which the head may write to
 
     def _errors(self, loss: Any) -> Sequence[Tensor]:
         tops = [call.top for call in self._calls if call.top is not None]
         if not tops or len(tops) < len(self._calls):
-            raise ValueError("the closure has to run the model through its layers and its head")
-        if isinstance(loss, Tensor) and loss.numel() != 1:
             raise ValueError(
-                f"the closure's loss is {checks.describe(loss)}; reduce it to one number"
+                "the closure has to run the model through its layers and its head, and not under"
+                " no_grad or inference_mode"
+            )
+        if not isinstance(loss, (Tensor, float)) or getattr(loss, "numel", lambda: 1)() != 1:
+            raise ValueError(
+                f"the closure gave {checks.describe(loss)}; return one number, the loss"
             )
         if isinstance(loss, Tensor) and loss.requires_grad:
+            if loss.itemsize < 4:
+                raise ValueError(
+                    f"the loss is in {loss.dtype}, too coarse to show a step's effect; compute it"
+                    " from logits.float()"
+                )
             with torch.enable_grad():
                 loss = output_layer.untraced(loss)
             scale = torch.full_like(loss, _FP16_SCALE if tops[0].dtype == torch.float16 else 1)
@@ -185,12 +223,9 @@ class Recorder:
         positions.have_loss[positions.kept] = has_error[positions.kept]
         rows = self._some(has_error[positions.kept].cpu().nonzero()[:, 0], limit)
         errors = errors[positions.kept[rows]].to(compute_dtype(errors))
+        errors *= positions.have_loss.sum() / max(len(rows), 1)  # each stands for so many
         sizes = torch.stack([call.seen[layer][1][rows].to(errors) for layer in self._layers], 1)
         return Sample(errors, sizes, [call.seen.pop(layer)[0][rows] for layer in self._layers])
-
-
-def _disable_gradients(*_: Any) -> None:
-    torch.set_grad_enabled(False)
 
 
 def _unsuited(layer: Layer, what: str) -> ValueError:

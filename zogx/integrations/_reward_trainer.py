@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +16,12 @@ from torch import Tensor, nn
 import zogx
 from zogx.integrations import _sharding
 from zogx.integrations._evaluation import in_eval_mode
+from zogx.integrations._generation import Generator
+from zogx.integrations._rewards import Reward, Rewards
+from zogx.integrations._text import Text
 from zogx.integrations._trainer import Groups, Trainer
 
-Reward = Callable[..., Sequence[float | None]]
-
-_SEQUENCES_AT_ONCE = {"cpu": 256, "cuda": 1024}
-# On a GPU, attention builds a plan for each new length of a batch.
-_LENGTH_STEP = {"cpu": 1, "cuda": 32}
+_TIED_STEPS = 3  # if the members tie in so many first steps, it warns
 # In calibrate's sigmas. Greedy completions differ only under more noise than a loss needs.
 _SIGMA, _WALK = 2.0, 4.0
 
@@ -33,9 +34,12 @@ class RewardTrainer(Trainer):
 
     Args:
         reward_funcs: A function ``(prompts, completions, **columns) -> list[float]`` as in TRL, or
-            several, whose rewards are added. A reward of None counts as 0.
+            several, whose rewards are added. It may be ``async``, and may also take
+            ``completion_ids``, ``trainer_state`` and ``log_metric``. A completion for which all
+            give None is left out of the mean.
         train_dataset: Each row has a ``"prompt"``, as text or as chat messages. For the latter, a
-            completion is a list of one message. The other columns go to the reward functions.
+            completion is a list of one message. If a row has ``"prompt_ids"``, the model reads
+            those tokens. The other columns go to the reward functions.
         max_new_tokens: The longest completion.
         zogx_args: As for :class:`Trainer`, with the defaults ``num_samples=16``, ``low_rank=1`` and
             ``shaping="std"``. Without a ``sigma``, it calibrates on how likely the model finds its
@@ -68,11 +72,6 @@ class RewardTrainer(Trainer):
         processing_class: Any = None,
         **keywords: Any,
     ) -> None:
-        self._rewards = list(reward_funcs) if isinstance(reward_funcs, Sequence) else [reward_funcs]
-        if not self._rewards or any(
-            not callable(f) or isinstance(f, nn.Module) for f in self._rewards
-        ):
-            raise TypeError(f"reward_funcs is {reward_funcs!r}; pass a function, or a list of them")
         if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
             raise ValueError(f"max_new_tokens is {max_new_tokens!r}; it must be at least 1")
         if not isinstance(model, nn.Module):
@@ -86,78 +85,97 @@ class RewardTrainer(Trainer):
         tokenizer = processing_class or transformers.AutoTokenizer.from_pretrained(
             model.name_or_path
         )
+        self._rewards = Rewards(reward_funcs, tokenizer)
+        # Made now, since train() adds to the model's end tokens, which would change evaluations.
+        self._generator = Generator(model, tokenizer, max_new_tokens)
         args = copy.copy(args or transformers.TrainingArguments("tmp_trainer"))
         args.remove_unused_columns = False
-        keywords |= {
-            "processing_class": tokenizer,
-            "data_collator": _Prompts(tokenizer, args.device),
-        }
+        keywords |= {"processing_class": tokenizer, "data_collator": _Prompts(tokenizer)}
         super().__init__(model, args, method="noise", **keywords)
-        self._max_new_tokens, self._is_verified = max_new_tokens, False
-        # train() would add the tokenizer's, and so change what an earlier evaluation measured.
-        ends = self.model.generation_config.eos_token_id
-        ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
-        self._ends = sorted(ends - {None}) or None
+        self._side_by_side: bool | None = None
+        self._tied_steps: int | None = 0  # None once members have differed
+        self._evaluated: list[Tensor] = []
 
-    def _generate(self, model: Any, inputs: Mapping[str, Any], copies: int = 1) -> Tensor:
-        ids, mask = (inputs[name].repeat(copies, 1) for name in ("input_ids", "attention_mask"))
-        options = {"do_sample": False, "num_beams": 1, "use_cache": True, "max_length": None}
-        with self.accelerator.autocast():
-            tokens = model.generate(
-                input_ids=ids,
-                attention_mask=mask,
-                max_new_tokens=self._max_new_tokens,
-                eos_token_id=self._ends,
-                pad_token_id=self.data_collator.padding,
-                **options,
-            )
-        return tokens[:, ids.shape[1] :]
+    def _rewards_of(self, rows: list[dict[str, Any]], completions: list[list[int]]) -> Tensor:
+        """Returns [copy, row] for the completions of some copies of the rows."""
+        copies = len(completions) // len(rows)
+        return self._rewards(rows * copies, completions, self.state).view(copies, -1)
 
-    def _mean_rewards(self, rows: list[dict[str, Any]], tokens: Tensor) -> Tensor:
-        """Returns the mean reward of each copy of the rows."""
-        size, rows = len(rows), rows * (len(tokens) // len(rows))
-        columns = {name: [row.get(name) for row in rows] for name in rows[0]}
-        prompts = columns.pop("prompt")
-        texts = self.processing_class.batch_decode(tokens, skip_special_tokens=True)
-        completions = [
-            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-            for prompt, text in zip(prompts, texts)
-        ]
-        total = torch.zeros(len(rows), dtype=torch.float64)
-        for function in self._rewards:
-            rewards = function(**{**columns, "prompts": prompts, "completions": completions})
-            if not hasattr(rewards, "__len__") or len(rewards) != len(rows):
-                raise ValueError(
-                    f"{getattr(function, '__name__', function)} returned {rewards!r:.60} for"
-                    f" {len(rows)} completions; return a list with a number for each"
+    def _suits_members(
+        self, population: zogx.optim.Population, model: nn.Module, prompts: Any
+    ) -> bool:
+        if self._side_by_side is None:
+            few = self._generator.padded([own[-8:] for own in prompts[:2]], torch.device("cpu"))
+            try:
+                population.verify(model, (), self._prepare_inputs(few))
+                self._side_by_side = True
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:  # as for experts, which take rows in any order
+                self._say(
+                    f"zogx generates for one member at a time, since {str(error).split('. ')[0]}"
                 )
-            total += total.new_tensor([0.0 if r is None else float(r) for r in rewards])
-        return total.view(-1, size).mean(1)
+                self._side_by_side = False
+        return self._side_by_side
+
+    def _member_rewards(
+        self, population: zogx.optim.Population, model: nn.Module, prompts: Any, rows: Any
+    ) -> Tensor:
+        """Returns [member, row] for rows that fit in one batch."""
+        device, local, found = self.args.device, population.local, []
+        batch, together = self._generator.padded(prompts, device), self._side_by_side
+        count = self._generator.at_once(prompts, device) // len(rows) if together else 1
+        for start in local[::count]:
+            stop = min(start + count, local.stop)
+            with (
+                population.members(start, stop, rows=len(rows))
+                if together
+                else population.member(start),
+                self.accelerator.autocast(),
+            ):
+                completions = self._generator.complete(model, batch, stop - start)
+            found.append(self._rewards_of(rows, completions))
+        return torch.cat(found)
 
     def _member_losses(
         self, population: zogx.optim.Population, model: nn.Module, inputs: Any, items: Any
     ) -> Tensor:
-        inputs = self._prepare_inputs(inputs)
-        if not self._is_verified:
-            few = {name: inputs[name][:2, -8:] for name in ("input_ids", "attention_mask")}
-            population.verify(model, (), few)
-            self._is_verified = True
-        rows, found = inputs["rows"], []
-        at_once = max(_SEQUENCES_AT_ONCE[inputs["input_ids"].device.type] // len(rows), 1)
-        for start in population.local[::at_once]:
-            stop = min(start + at_once, population.local.stop)
-            with population.members(start, stop, rows=len(rows)):
-                tokens = self._generate(model, inputs, stop - start)
-            found.append(self._mean_rewards(rows, tokens))
-        return torch.cat(found) / -self.current_gradient_accumulation_steps
+        prompts, rows = inputs["batch"].prompts, inputs["batch"].rows
+        self._suits_members(population, model, prompts)
+        size = self._generator.at_once(prompts, self.args.device)
+        parts = (slice(at, at + size) for at in range(0, len(rows), size))
+        table = torch.cat(
+            [self._member_rewards(population, model, prompts[p], rows[p]) for p in parts], 1
+        )
+        means = table.nanmean(1)
+        # A member with no scored completion is neither better nor worse than the others.
+        means = means.where(~means.isnan(), means.nanmean().nan_to_num())
+        self._note_ties(means)
+        return means / -self.current_gradient_accumulation_steps
+
+    def _note_ties(self, means: Tensor) -> None:
+        if self._tied_steps is not None:
+            self._tied_steps = self._tied_steps + 1 if means.min() == means.max() else None
+        if self._tied_steps == min(_TIED_STEPS, self.state.max_steps):
+            warnings.warn(
+                f"all members got the same reward in each of the first {self._tied_steps} batches,"
+                " so there is nothing to learn from. Check that the function scores these"
+                " completions, and give partial credit where the model hardly ever succeeds.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _calibrate(self, batches: list[Any], items: Any) -> Groups:
-        inputs = self._prepare_inputs(batches[0])
-        answers = self._generate(self.model, inputs)[:, :4]
+        prompts, device = batches[0]["batch"].prompts, self.args.device
+        inputs = self._generator.padded(prompts[: self._generator.at_once(prompts, device)], device)
+        answers = self._generator.tokens(self.model, inputs)[:, :4]
         ids = torch.cat([inputs["input_ids"], answers[:, :-1]], 1)
         mask = torch.cat([inputs["attention_mask"], torch.ones_like(answers[:, :-1])], 1)
         batch = self.model.prepare_inputs_for_generation(ids, attention_mask=mask, use_cache=False)
         batch["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+        plain = getattr(self.model, "get_base_model", lambda: self.model)()
+        if "logits_to_keep" in inspect.signature(plain.forward).parameters:
+            batch["logits_to_keep"] = answers.shape[1]
 
         def surprise() -> Tensor:
             logits = self.model(**batch).logits[:, -answers.shape[1] :]
@@ -173,41 +191,51 @@ class RewardTrainer(Trainer):
         return groups
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs = self._prepare_inputs(inputs)
-        with in_eval_mode(model):
-            (reward,) = self._mean_rewards(inputs["rows"], self._generate(model, inputs))
-        return -reward.to(self.args.device, torch.float32), None, None
+        prompts, rows, device = inputs["batch"].prompts, inputs["batch"].rows, self.args.device
+        with in_eval_mode(model), self.accelerator.autocast():
+            (rewards,) = self._rewards_of(rows, self._generator.all(model, prompts, device))
+        self._evaluated.append(self.accelerator.gather_for_metrics(rewards.to(device)))
+        return -rewards.nanmean().to(device, torch.float32), None, None
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        """Takes the mean over the scored completions, where transformers' is over all."""
+        self._evaluated = []
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        output.metrics[f"{metric_key_prefix}_loss"] = -torch.cat(self._evaluated).nanmean().item()
+        return output
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         for name in [name for name in logs if name.split("_")[-1] == "loss"]:
-            logs[name.removesuffix("loss") + "reward"] = -logs[name]
+            prefix = name.removesuffix("loss")
+            logs[prefix + "reward"] = -logs[name]
+            logs |= {prefix + key: value for key, value in self._rewards.take_metrics().items()}
         super().log(logs, *args, **kwargs)
 
 
+class _Batch:
+    """A batch's rows and their prompts' tokens. It is no container, so it stays on the host."""
+
+    def __init__(self, rows: list[dict[str, Any]], prompts: list[list[int]]) -> None:
+        self.rows, self.prompts = rows, prompts
+
+
 class _Prompts:
-    """Makes a batch that is padded on the left, and carries its rows along."""
+    """Tokenizes a batch's prompts. A message's text never becomes a control token."""
 
-    def __init__(self, tokenizer: Any, device: torch.device) -> None:
-        self._tokenizer, self._length_step = tokenizer, _LENGTH_STEP[device.type]
-        has_padding = tokenizer.pad_token_id is not None
-        self.padding = tokenizer.pad_token_id if has_padding else tokenizer.eos_token_id
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._text = tokenizer, Text(tokenizer)
 
-    def _tokens(self, row: Mapping[str, Any]) -> Tensor:
+    def _tokens(self, row: Mapping[str, Any]) -> list[int]:
         if not (prompt := row.get("prompt")):
             raise ValueError(f"a row with the columns {list(row)} has no 'prompt'; each needs one")
+        if "prompt_ids" in row:
+            return list(row["prompt_ids"])
         if isinstance(prompt, str):
-            return torch.tensor(self._tokenizer.encode(prompt))
-        text = self._tokenizer.apply_chat_template(
-            prompt, tokenize=False, add_generation_prompt=True
-        )
-        return torch.tensor(self._tokenizer.encode(text, add_special_tokens=False))
+            return self._tokenizer.encode(prompt)
+        options = {"tokenize": False, "add_generation_prompt": True}
+        text = self._tokenizer.apply_chat_template(self._text.guard(list(prompt)), **options)
+        return self._text.encode(text, ends=False)
 
     def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
-        ids = nn.utils.rnn.pad_sequence(list(map(self._tokens, rows)), True, -1, "left")
-        ids = nn.functional.pad(ids, (-ids.shape[1] % self._length_step, 0), value=-1)
-        mask = ids >= 0
-        return {
-            "input_ids": ids.where(mask, self.padding),
-            "attention_mask": mask.long(),
-            "rows": rows,
-        }
+        # The tensor tells accelerate how many rows there are.
+        return {"rows": torch.arange(len(rows)), "batch": _Batch(rows, [*map(self._tokens, rows)])}

@@ -208,6 +208,9 @@ class Trainer(ShardedCheckpoints):
     def _guided_optimizer(self) -> zogx.optim.Guided | None:
         """Returns None if the run takes noise in the weights. For "auto" it says why."""
         began_with = self._saved_state().get("zogx", {}).get("optimizer")
+        wants_noise = self._method == "noise" or (self._method == "auto" and self._given)
+        if began_with == "Guided" and wants_noise:
+            raise ValueError(f"the run in {self._checkpoint} began as guided; pass method='guided'")
         if self._method == "noise":
             return None
         try:
@@ -228,9 +231,13 @@ class Trainer(ShardedCheckpoints):
                 raise
             self._say(f"zogx trains by noise in the weights, since {str(error).split('; ')[0]}")
             return None
-        unused = ", and takes no weight_decay" if self.args.weight_decay else ""
-        rate = "at the rate that is given" if self._given.get("lr") else "which chooses its rates"
-        self._say(f"zogx trains by the guided method, {rate}{unused}")
+        count = sum(len(group["params"]) for group in optimizer.param_groups)
+        rate = "the rate that is given" if self._given.get("lr") else "rates that it measures"
+        decay = ", with no weight decay" if self.args.weight_decay else ""
+        self._say(
+            f"zogx trains by the guided method, at {rate}: {count} matrices in the upper blocks,"
+            f" and neither the head nor the embeddings{decay}"
+        )
         return optimizer
 
     def _noise_optimizer(self) -> zogx.optim.SGD:

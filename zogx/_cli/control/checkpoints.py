@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from zogx._cli import folders
 from zogx._cli.runs import UsageError
 from zogx.control import Rollouts
 
@@ -27,9 +27,8 @@ def load(folder: Path) -> dict[str, Any]:
             " first, or give its --out"
         )
     try:
-        with zipfile.ZipFile(path) as archive:
-            is_whole = archive.testzip() is None  # torch.load does not look at the checksums
-        saved = dict(torch.load(path, map_location="cpu", weights_only=True)) if is_whole else {}
+        folders.check_archive(path)
+        saved = dict(torch.load(path, map_location="cpu", weights_only=True))
     except Exception:  # damaged bytes raise nearly anything
         saved = {}
     if (number := saved.setdefault("format", 1)) > FORMAT:

@@ -7,7 +7,6 @@ import contextlib
 import shutil
 import sys
 import tempfile
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from zogx._cli import runs
+from zogx._cli import folders, runs
 from zogx._cli.control import checkpoints, scores
 from zogx._cli.control import settings as flags
 from zogx._cli.control.environments import Source
@@ -42,7 +41,12 @@ def run(options: argparse.Namespace) -> int:
     if not (options.env or (reads and options.out)):
         raise UsageError("name an environment, such as CartPole-v1, swingup or FILE.py:NAME")
     out = options.out or Path("out", f"{flags.title(options.env)}-{options.seed or 0}")
-    saved = checkpoints.load(out) if reads else None
+    with contextlib.nullcontext() if options.play else folders.locked(out):
+        _run(options, out, checkpoints.load(out) if reads else None)
+    return 0
+
+
+def _run(options: argparse.Namespace, out: Path, saved: dict[str, Any] | None) -> None:
     given = flags.given(options, saved["settings"] if saved else {})
     device = runs.device_named(options.device)
     torch.set_num_threads(1)  # the policies are tiny
@@ -65,21 +69,15 @@ def run(options: argparse.Namespace) -> int:
         else:
             with runs.processes(device) as group:
                 Training(settings, policy, rollouts, saved, out, group).run()
-    return 0
 
 
 @contextlib.contextmanager
 def _as_usage_errors(env: str) -> Iterator[None]:
     """An error in the user's file is named with its line."""
     try:
-        yield
+        with runs.naming_lines_of((flags.file_and_name(env) or ("",))[0]):
+            yield
     except Exception as error:
-        file = Path((flags.file_and_name(env) or ("",))[0]).resolve()
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if Path(frame.filename).resolve() == file]
-        if own or isinstance(error, SyntaxError):
-            where = f"{file.name}, line {own[-1].lineno}: " if own else ""
-            raise UsageError(f"{where}{type(error).__name__}: {error}") from None
         gymnasium = sys.modules.get("gymnasium")
         theirs = gymnasium.error.Error if gymnasium else ()
         if isinstance(error, (ValueError, TypeError, ImportError, theirs)):
@@ -115,5 +113,5 @@ def _record(
                 " MUJOCO_GL=egl or osmesa."
             ) from None
         with open(video, "rb") as film:
-            runs.write(path, lambda file: shutil.copyfileobj(film, file))
+            folders.write(path, lambda file: shutil.copyfileobj(film, file))
     print(f"video: {path}")

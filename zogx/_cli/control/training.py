@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from zogx._cli import runs
+from zogx._cli import folders
 from zogx._cli.control import checkpoints, scores
 from zogx._cli.control.settings import Settings
 from zogx._cli.runs import UsageError
@@ -100,12 +100,12 @@ class Training:
             "before": list(self._before or ()),
             "curve": self._curve,
         }
-        runs.save(self._out / checkpoints.CHECKPOINT, state)
+        folders.save(self._out / checkpoints.CHECKPOINT, state)
 
     def _report(self) -> None:
         policy, rollouts, steps = self._policy, self._rollouts, self._rollouts.steps
         checkpoints.restore(scores.better(self._best, policy, rollouts), policy, rollouts)
-        runs.save(self._out / checkpoints.POLICY, rollouts.export().cpu())
+        folders.save(self._out / checkpoints.POLICY, rollouts.export().cpu())
         before, after = self._before, scores.reported(rollouts, self._settings.seed)
         assert before
         print(f"held-out return: {after}, {before.number(before.mean)} before")
@@ -115,4 +115,4 @@ class Training:
         metrics = {"before": before.metrics(), "after": after.metrics()}
         metrics |= {"evaluations": steps, "best_at": rollouts.steps}  # type: ignore[dict-item]
         labels = {"xlabel": "steps", "ylabel": "the members' mean return"}
-        runs.report(self._out, metrics, self._curve, title=self._settings.title, **labels)
+        folders.report(self._out, metrics, self._curve, title=self._settings.title, **labels)

@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from zogx._cli import runs
-from zogx._cli.finetune import progress, settings, task
+from zogx._cli import folders, runs
+from zogx._cli.finetune import progress, rewards, settings, stored, task
 from zogx._cli.finetune.divergence import DivergedError
 from zogx._cli.finetune.progress import Progress
+from zogx._cli.finetune.settings import Settings
 from zogx._cli.runs import UsageError
 
 
@@ -28,96 +30,124 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     out = options.out or Path("out", "finetune")
-    saved = progress.read(out) if options.resume else {}
-    chosen = settings.chosen(options, saved.get("settings"))
-    if not saved and any(
-        any(out.glob(n)) for n in (progress.RECORD, progress.MODEL, "checkpoint*")
-    ):
-        raise UsageError(f"{out} holds a run already; pass --resume, or another --out")
-    runs.require("finetune", "transformers", "accelerate", "datasets", "peft", "matplotlib")
-    device = runs.device_named(options.device)
-    if device.index and "LOCAL_RANK" not in os.environ:  # the Trainer always takes the first
-        raise UsageError(f"for --device {device}, set CUDA_VISIBLE_DEVICES={device.index} instead")
-    with runs.processes(device) as group:
-        if chosen.fsdp and group is None:
-            raise UsageError("--fsdp needs several processes; launch with torchrun -m zogx")
-        leads = group is None or group.rank() == 0
-        with contextlib.nullcontext() if leads else contextlib.redirect_stdout(io.StringIO()):
-            _run(chosen, saved, out, device, leads)
+    quiet = contextlib.nullcontext() if runs.leads() else contextlib.redirect_stdout(io.StringIO())
+    with folders.locked(out), quiet:
+        saved = stored.record(out) if options.resume else _unfinished(out, options)
+        chosen = settings.chosen(options, saved.get("settings"))
+        runs.require("finetune", "transformers", "accelerate", "peft", "matplotlib")
+        device = runs.device_named(options.device)
+        if device.index and "LOCAL_RANK" not in os.environ:  # the Trainer always takes the first
+            raise UsageError(
+                f"for --device {device}, set CUDA_VISIBLE_DEVICES={device.index} instead"
+            )
+        with runs.processes(device) as group:
+            if chosen.fsdp and group is None:
+                raise UsageError("--fsdp needs several processes; launch with torchrun -m zogx")
+            _run(chosen, saved, out, device)
     return 0
+
+
+def _unfinished(out: Path, options: argparse.Namespace) -> dict[str, Any]:
+    """Returns the record of a run that this very command began and did not finish, or else {}."""
+    if not any(any(out.glob(name)) for name in (stored.RECORD, stored.MODEL, "checkpoint*")):
+        return {}
+    if not (out / stored.RECORD).exists():
+        raise UsageError(
+            f"{out} holds a model or a checkpoint, but no run.json; give another --out"
+        )
+    saved, chosen = stored.record(out), settings.chosen(options, None)
+    if saved["settings"] != dataclasses.asdict(chosen) or stored.has_finished(out, chosen.steps):
+        raise UsageError(f"{out} holds a run already; pass --resume, or another --out")
+    print(f"resuming the unfinished run in {out}")
+    return saved
 
 
 def _checksum(rows: list[Any]) -> int:
     total = 0
     for row in rows:
-        data = row.numpy().tobytes() if torch.is_tensor(row) else repr(row).encode()
+        data = row.numpy().tobytes() if torch.is_tensor(row) else ascii(row).encode()
         total = zlib.crc32(data, total)
     return total
 
 
-def _run(
-    chosen: settings.Settings, saved: dict[str, Any], out: Path, device: torch.device, leads: bool
-) -> None:
-    import transformers
-
-    from zogx._cli.finetune import training
-    from zogx.integrations._checkpoints import last_whole
-
-    transformers.logging.disable_progress_bar()
-    job = task.load(chosen)
-    print(f"{len(job.training):,} rows to train on, and {len(job.held_out):,} held out")
-    rows = [_checksum(job.training), _checksum(job.held_out)]
-    if saved and saved["rows"] != rows:
+def _progress(
+    chosen: Settings, job: task.Task, saved: dict[str, Any], out: Path
+) -> tuple[Progress, int, Path | None]:
+    """Returns the run's progress, with the step and the folder of the checkpoint to go on from."""
+    rows = [_checksum(job.training), _checksum(job.held_out), _checksum([job.words])]
+    record = Progress(out, chosen, job, rows)
+    if not saved:
+        return record, 0, None
+    is_old, has_changed = (
+        saved["format"] < stored.FORMAT,
+        saved["rows"] != rows[: len(saved["rows"])],
+    )
+    if has_changed and not is_old:
         raise UsageError(f"the data has changed since the run in {out} began; use another --out")
-    done, checkpoint = last_whole(out)
+    done, checkpoint = stored.last_checkpoint(out, is_sealed=not is_old)
     if chosen.steps < done:
         raise UsageError(
             f"--steps is {chosen.steps}, but the run in {out} has taken {done} already"
         )
-    record = Progress(out, {**saved, "settings": dataclasses.asdict(chosen), "rows": rows}, leads)
-    record.go_back_to(done)
+    record.resume(saved, done, checkpoint)
+    if has_changed and done < chosen.steps:
+        print(
+            "the rows are not as an earlier release encoded them, so the baseline is measured"
+            f" again; the best model so far is kept in {record.start_anew()}"
+        )
+    return record, done, checkpoint
 
-    models = task.models(chosen, job.is_masked, device)
-    trainer = training.trainer_for(chosen, job, models, out, device)
+
+def _run(chosen: Settings, saved: dict[str, Any], out: Path, device: torch.device) -> None:
+    from zogx._cli.finetune import training
+
+    reward = rewards.function_named(chosen.reward) if chosen.reward else None
+    training.check_logger(chosen.report_to)
+    job = task.load(chosen, saved.get("task"))
+    print(f"{len(job.training):,} rows to train on, and {len(job.held_out):,} held out")
+    record, done, checkpoint = _progress(chosen, job, saved, out)
+    if dist.is_initialized():  # all have read the folder before any writes to it
+        dist.barrier()
+
+    trainer = training.trainer_for(chosen, job, reward, out, device)
     watcher = training.Watcher(record, trainer, job)
     try:
         if not record.curve:
             watcher.look(0)
         if done < chosen.steps:
+            record.write()
             trainer.train(checkpoint and str(checkpoint))
-    except ValueError as error:
-        if chosen.method != "guided" or trainer.state.global_step:
-            raise
-        raise UsageError(f"--method guided does not suit {chosen.model}: {error}") from None
     except DivergedError as error:
         if not record.best:
             raise UsageError(f"the model fails before any training: {error}") from None
         advice = (
-            "a lower --lr, or none"
-            if chosen.lr
-            else "a rate of your own: --method guided --lr 0.003, or --lr 1e-6 for noise"
+            "a lower --lr, or none" if chosen.lr else "a low --lr of your own, and its --method"
         )
         raise UsageError(
             f"the run diverged: {error}. The best model, of step {record.best['step']}, is in"
-            f" {out / progress.MODEL}. Start again with {advice}."
+            f" {out / stored.MODEL}. Start again with {advice}."
         ) from None
     finally:
-        if leads and record.best:
-            _report(chosen.model, record, out, trainer.evaluations)
+        if runs.leads() and record.best and record.curve:
+            _report(chosen.model, record, out, trainer.evaluations, job.trained_on)
     if not record.best["step"]:
-        print("training did not improve on the model; try more --steps, or more data")
+        advice = (
+            "give partial credit" if trainer.has_only_tied else "try more --steps, or more data"
+        )
+        print(f"training did not improve on the model; {advice}")
     print(f"best, of step {record.best['step']}: {progress.described(record.best)}")
-    print(f"model: {out / progress.MODEL}")
+    print(f"model: {out / stored.MODEL}")
+    print(f"to use it: zogx predict {out} --data FILE")
 
 
-def _report(title: str, record: Progress, out: Path, evaluations: float) -> None:
+def _report(title: str, record: Progress, out: Path, evaluations: float, trained_on: int) -> None:
     def figures(point: progress.Metrics) -> progress.Metrics:
         return {name: point[name] for name in ("loss", "accuracy", "reward") if name in point}
 
     metrics = {"before": figures(record.curve[0]), "after": figures(record.best)}
     more = {"evaluations": evaluations, "best_step": record.best["step"], "curve": record.curve}
+    more["held_out_rows_trained_on"] = trained_on
     shown = "reward" if "reward" in record.best else "loss"
     curve = [(point["step"], point[shown]) for point in record.curve]
-    runs.report(
-        out, {**metrics, **more}, curve, xlabel="step", ylabel=f"held-out {shown}", title=title
-    )
+    labels = {"xlabel": "step", "ylabel": f"held-out {shown}", "title": title}
+    folders.report(out, {**metrics, **more}, curve, **labels)

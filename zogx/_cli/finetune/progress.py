@@ -1,64 +1,20 @@
-"""What a run keeps beside the Trainer's checkpoints: its record, and its best model."""
+"""Writes what a run keeps: its record, its best model, and its last checkpoint."""
 
 from __future__ import annotations
 
-import json
+import dataclasses
 import shutil
 from pathlib import Path
 from typing import Any
 
-from zogx._cli import runs
-from zogx._cli.runs import UsageError
+from zogx._cli import folders, runs
+from zogx._cli.finetune import stored
+from zogx._cli.finetune.settings import BUILT_IN, Settings
+from zogx._cli.finetune.stored import CARD, FORMAT, MODEL, RECORD
+from zogx._cli.finetune.task import Task, with_columns
 
 Metrics = dict[str, float]
-RECORD, MODEL = "run.json", "model"
-_FORMAT = 1
-_FIELDS = {"format", "settings", "rows", "curve", "best"}
-
-
-def read(folder: Path) -> dict[str, Any]:
-    try:
-        record = json.loads((folder / RECORD).read_bytes())
-        is_newer, is_whole = record["format"] > _FORMAT, set(record) == _FIELDS
-    except FileNotFoundError:
-        if (folder / "checkpoint.pt").exists():
-            raise UsageError(
-                f"{folder / 'checkpoint.pt'} is not from `zogx finetune`. If examples/finetune.py"
-                " wrote it, convert it as the changelog shows, and give the result as --model."
-            ) from None
-        raise UsageError(
-            f"there is no run in {folder}; leave out --resume, or give --out"
-        ) from None
-    except (OSError, ValueError, KeyError, TypeError):
-        is_newer = is_whole = False
-    if is_newer:
-        raise UsageError(f"a newer release wrote the run in {folder}; upgrade zogx")
-    if not is_whole:
-        raise UsageError(f"{folder / RECORD} is damaged, or not from `zogx finetune`")
-    return record
-
-
-def _save_model(folder: Path, model: Any, tokenizer: Any, writes: bool) -> None:
-    """Replaces the best model once the new one is written. With FSDP, all ranks take part."""
-    from zogx.integrations import _sharding
-
-    new, old, best = (folder / f"{MODEL}{end}" for end in (".partial", ".old", ""))
-    try:
-        if writes:
-            shutil.rmtree(new, ignore_errors=True)
-            tokenizer.save_pretrained(new)
-        if _sharding.is_sharded(model):
-            _sharding.save_pretrained(model, new)
-        elif writes:
-            model.save_pretrained(new)
-        if writes:
-            if best.exists():
-                shutil.rmtree(old, ignore_errors=True)
-                best.rename(old)
-            new.rename(best)
-            shutil.rmtree(old, ignore_errors=True)
-    except Exception as error:  # safetensors has an error of its own for a full disk
-        raise UsageError(f"cannot write {new} ({error}); make room, or change --out") from None
+_EDITED = ".json", ".jinja", ".md"
 
 
 def described(metrics: Metrics) -> str:
@@ -68,34 +24,94 @@ def described(metrics: Metrics) -> str:
     return f"loss {metrics['loss']:.4g}{accuracy}"
 
 
-def _badness(metrics: Metrics) -> float:
-    return -metrics["reward"] if "reward" in metrics else metrics["loss"]
+def _card(settings: Settings, task: Task) -> dict[str, Any]:
+    """Returns all that is needed to use the model, from any working directory."""
+    own = dataclasses.asdict(with_columns(settings, task.layout))
+    own["template"] = task.layout.template
+    if Path(settings.model).is_dir():
+        own["model"] = str(Path(settings.model).resolve())
+    if settings.reward and settings.reward != BUILT_IN:
+        own["reward"] = str(Path(settings.reward).absolute())
+    return {"format": FORMAT, "task": task.layout.task, "settings": own, "labels": task.words}
 
 
 class Progress:
     """The held-out figures so far. Each has its `step`, and the `evaluations` that it took."""
 
-    def __init__(self, folder: Path, record: dict[str, Any], writes: bool) -> None:
-        self._folder, self._writes = folder, writes
-        self._record = {"format": _FORMAT, "curve": [], "best": None, **record}
+    def __init__(self, folder: Path, settings: Settings, task: Task, rows: list[int]) -> None:
+        self._folder, self._task, self._card = folder, task, _card(settings, task)
+        self._record = {"format": FORMAT, "task": task.layout.task, "rows": rows}
+        self._record["settings"] = dataclasses.asdict(settings)
+        self.curve: list[Metrics] = []
+        self.best: Metrics = {}
 
-    @property
-    def curve(self) -> list[Metrics]:
-        return self._record["curve"]
+    def resume(self, saved: dict[str, Any], step: int, checkpoint: Path | None) -> None:
+        """Goes back to a checkpoint that has been checked, and seals a folder of release 0.2."""
+        self.curve = [point for point in saved["curve"] if point["step"] <= step]
+        if not saved["best"]:
+            return
+        stored.check_model(model := stored.best_model(self._folder))
+        is_old = saved["format"] < FORMAT
+        # The card is written with the weights, so it is right even if the record was not reached.
+        self.best = stored.card(model)["figures"] if (model / CARD).exists() else saved["best"]
+        if runs.leads():
+            model = model.rename(self._folder / MODEL)
+            if is_old:
+                self._seal_model(model)
+            if is_old and checkpoint:
+                folders.seal(checkpoint)
 
-    @property
-    def best(self) -> Metrics:
-        return self._record["best"]
+    def start_anew(self) -> Path:
+        """Drops figures that are of other held-out rows, and keeps their best model aside."""
+        self.curve, self.best, aside = [], {}, self._folder / f"{MODEL}-earlier"
+        if runs.leads() and not aside.exists():
+            shutil.copytree(self._folder / MODEL, aside)
+        return aside
 
-    def go_back_to(self, step: int) -> None:
-        self.curve[:] = [point for point in self.curve if point["step"] <= step]
+    def write(self) -> None:
+        if runs.leads():
+            record = {**self._record, "curve": self.curve, "best": self.best or None}
+            folders.write_json(self._folder / RECORD, record)
 
-    def add(self, point: Metrics, model: Any, tokenizer: Any) -> None:
-        """Saves the model if it is the best so far."""
-        badness = _badness(point)
+    def add(self, point: Metrics, model: Any) -> None:
+        """Saves the model if it is the best so far. The record exists before any model does."""
+        if not self.curve:
+            self.write()
         self.curve.append(point)
-        if not self.best or badness < _badness(self.best):
-            self._record["best"] = point
-            _save_model(self._folder, model, tokenizer, self._writes)
-        if self._writes:
-            runs.write_json(self._folder / RECORD, self._record)
+        if not self.best or point["loss"] < self.best["loss"]:
+            self.best = point
+            with folders.writing(self._folder / MODEL):
+                self._save_model(model)
+        self.write()
+
+    def _seal_model(self, model: Path) -> None:
+        folders.write_json(model / CARD, {**self._card, "figures": self.best})
+        folders.seal(model, _EDITED)
+
+    def _save_model(self, model: Any) -> None:
+        """Replaces the best model once the new one is written. With FSDP, all ranks take part."""
+        from zogx.integrations import _sharding
+
+        new, old, best = (self._folder / f"{MODEL}{end}" for end in (".partial", ".old", ""))
+        if runs.leads():
+            shutil.rmtree(new, ignore_errors=True)
+            self._task.model.encoder.tokenizer.save_pretrained(new)
+        if _sharding.is_sharded(model):
+            _sharding.save_pretrained(model, new)
+        elif runs.leads():
+            model.save_pretrained(new)
+        if runs.leads():
+            self._seal_model(new)
+            if best.exists():
+                shutil.rmtree(old, ignore_errors=True)
+                best.rename(old)
+            new.rename(best)
+            shutil.rmtree(old, ignore_errors=True)
+
+    def keep_only(self, step: int) -> None:
+        """Seals the checkpoint that all ranks have just written, and then deletes the others."""
+        if runs.leads():
+            folders.seal(new := self._folder / f"checkpoint-{step}")
+            for path in self._folder.glob("checkpoint-*"):
+                if path != new and path.name.removeprefix("checkpoint-").isdigit():
+                    shutil.rmtree(path, ignore_errors=True)

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import random
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from zogx._cli.finetune import examples
-from zogx._cli.finetune.encoding import render
+from zogx._cli import runs
+from zogx._cli.finetune.encoding import Encoder
+from zogx._cli.finetune.examples import Converter, Example
+from zogx._cli.finetune.layout import Layout
+from zogx._cli.finetune.messages import messages_in
+from zogx._cli.finetune.rows import UnusableRowError, usable
+from zogx._cli.finetune.settings import BUILT_IN, Settings
 from zogx._cli.finetune.tables import Row, Table
 from zogx._cli.runs import UsageError
 
-BUILT_IN = "built-in"
+
+def new_tokens(settings: Settings) -> int:
+    return settings.max_new_tokens or (4 if settings.reward == BUILT_IN else 64)
 
 
 def comparisons(count: int = 2200, seed: int = 0) -> Table:
@@ -43,31 +51,41 @@ def function_named(name: str) -> Callable[..., Any]:
         raise UsageError(f"--reward is {name!r}; give a file that exists, as in FILE.py:FUNCTION")
     sys.path.append(str(Path(file).resolve().parent))  # for what it imports from beside it
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    with runs.naming_lines_of(file):
+        spec.loader.exec_module(module)
     if not callable(found := getattr(module, function, None)):
         raise UsageError(f"{file} has no function {function!r}")
     return found
 
 
-def prompts_of(
-    table: Table, tokenizer: Any, text_column: str | None, template: str | None, longest: int
-) -> list[Row]:
-    """Each row gets a `prompt`, and keeps its other columns for the reward function."""
-    column = examples.column_named(table, text_column, examples.PROMPT_COLUMNS)
-    if not (column or template):
-        raise table.lacks("--reward needs `prompt`; name another with --text-column")
-    fill = examples.filler(table, template or "{text}", column)
+@contextlib.contextmanager
+def as_usage_errors(name: str) -> Iterator[None]:
+    """A block that calls the reward function. Its errors become one line, with their place."""
+    try:
+        with runs.naming_lines_of(name.rpartition(":")[0]):
+            yield
+    except (TypeError, ValueError) as error:  # in the call itself, or in what it returned
+        raise UsageError(f"--reward {name}: {error}") from None
 
-    def convert(row: Row) -> Row:
-        prompt: Any
-        if template or not column:
-            text = prompt = fill(row)
-        elif isinstance(row[column], list):
-            text = render(tokenizer, prompt := examples.messages_in(row, column))
-        else:
-            text = prompt = examples.prompt_in(table, row, column)
-        if len(tokenizer.encode(text, verbose=False)) > longest:
-            raise examples.UnusableRowError(f"with a prompt of more than {longest} tokens")
-        return {**row, "prompt": prompt}
 
-    return examples.usable(table.rows, convert, table.name)
+def rows_of(
+    examples: list[Example], table: Table, layout: Layout, encoder: Encoder, longest: int
+) -> tuple[list[Example], list[Row]]:
+    """Each row gets a `prompt` and its tokens, and keeps its other columns for the function."""
+    as_written = Converter(table, layout, lambda value: value)
+
+    def convert(example: Example) -> tuple[Example, Row]:
+        if len(tokens := encoder.prompt(example)) > longest:
+            raise UnusableRowError(f"with a prompt of more than {longest} tokens")
+        row = table.rows[example.number - 1]
+        is_chat = not layout.template and isinstance(row.get(str(layout.prompt)), list)
+        prompt = messages_in(row, str(layout.prompt)) if is_chat else as_written.prompt_in(row)
+        return example, {
+            **dict.fromkeys(table.columns),
+            **row,
+            "prompt": prompt,
+            "prompt_ids": tokens,
+        }
+
+    kept, rows = zip(*usable(examples, convert, table.name))
+    return list(kept), list(rows)

@@ -11,7 +11,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from zogx._cli.finetune.encoding import Choices, collate
+from zogx._cli import runs
+from zogx._cli.finetune.batches import collate
+from zogx._cli.finetune.labels import Choices
 
 _LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 27}
 # On a GPU, attention builds a plan for each new length of a batch.
@@ -41,9 +43,8 @@ class Scorer:
         return collate(rows, min(rounded, self._longest))
 
     def _on_device(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {
-            name: value.to(self.model.device, non_blocking=True) for name, value in batch.items()
-        }
+        names = "input_ids", "attention_mask", "targets", "places"
+        return {name: batch[name].to(self.model.device, non_blocking=True) for name in names}
 
     def forward(self, batch: Mapping[str, Tensor], count: int | None) -> tuple[Tensor, Tensor]:
         """The logits of the first `count` scored positions, and the head's input for all."""
@@ -59,7 +60,7 @@ class Scorer:
         return logits[0], found[0]
 
     def tokens(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """For each scored position, its loss, and whether the target is the likeliest token."""
+        """For each scored position, its loss, and for labels the likeliest of its choices."""
         batch = self._on_device(batch)
         targets = batch["targets"].flatten()[batch["places"]]
         size = self._chunk if self.is_plain else len(targets)
@@ -68,15 +69,15 @@ class Scorer:
         for start in range(0, len(targets), size):
             part = slice(start, start + size)
             parts.append(self._judge(self.head(hidden[part]) if start else logits, targets[part]))
-        losses, right = map(torch.cat, zip(*parts))
-        return losses, right
+        losses, chosen = map(torch.cat, zip(*parts))
+        return losses, chosen
 
     def _judge(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         if not self._choices:  # as the likeliest token would take another pass over the logits
             losses = F.cross_entropy(logits.float(), targets, reduction="none")
-            return losses, torch.zeros_like(targets, dtype=torch.bool)
+            return losses, targets
         logits = self._choices.among_rivals(logits, targets).float()
-        return F.cross_entropy(logits, targets, reduction="none"), logits.argmax(1) == targets
+        return F.cross_entropy(logits, targets, reduction="none"), logits.argmax(1)
 
     def loss(self, batch: Mapping[str, Tensor], for_guided: bool = False) -> Tensor:
         """The mean loss of a token. `for_guided`, its graph holds no logits."""
@@ -102,9 +103,11 @@ class Scorer:
         for start in range(rank * size, len(rows) + rank * size, ranks * size):
             own = rows[start : start + size]  # with none, it still has to gather its shards
             batch = self._on_device(self.collate(own or rows[:1]))
-            losses, right = self.tokens(batch)
+            losses, chosen = self.tokens(batch)
+            runs.tick("evaluating rows", min(start + size, len(rows)), len(rows))
+            is_wrong = chosen != batch["targets"].flatten()[batch["places"]]
             owners = batch["places"] // batch["targets"].shape[1]
-            mistakes = owners.new_zeros(size).index_add_(0, owners, (~right).long())
+            mistakes = owners.new_zeros(size).index_add_(0, owners, is_wrong.long())
             if own:
                 sums[0] += losses.double().sum()
                 sums[1] += len(losses)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from zogx._cli.finetune.rewards import BUILT_IN
 from zogx._cli.runs import UsageError
 
-_MAY_CHANGE = "steps", "data", "eval_data"  # the files may move, as their rows are compared
+BUILT_IN = "built-in"
+# The files may move, since their rows are compared.
+MAY_CHANGE = "steps", "data", "eval_data", "no_quoting", "report_to"
 
 
 @dataclasses.dataclass
@@ -19,13 +19,16 @@ class Settings:
     model: str = "distilbert/distilgpt2"
     data: str | None = None
     eval_data: str | None = None
+    no_quoting: bool = False
     steps: int = 500
     batch: int = 16
+    accumulate: int = 1
     lora: int | None = None
     bf16: bool = False
     fsdp: bool = False
     text_column: str | None = None
     label_column: str | None = None
+    completion_column: str | None = None
     template: str | None = None
     labels: str | None = None
     max_length: int | None = None
@@ -34,30 +37,35 @@ class Settings:
     method: str = "auto"
     lr: float | None = None
     sigma: float | None = None
+    pairs: int | None = None
+    report_to: str | None = None
     seed: int = 0
 
 
-def _above_zero(kind: type) -> Callable[[str], Any]:
+def above_zero(kind: type, most: float = 2**24 - 1) -> Callable[[str], Any]:
     def number(text: str) -> Any:
-        if not 0 < (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"is {text}; it must be finite and above 0")
+        if not 1e-37 <= (value := kind(text)) <= most:
+            raise argparse.ArgumentTypeError(f"is {text}; it must be above 0, and at most {most:g}")
         return value
 
     return number
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
-    add, count, real = parser.add_argument, _above_zero(int), _above_zero(float)
+    add, count, real = parser.add_argument, above_zero(int), above_zero(float, 1e38)
     add("--model", help=f"a name on the hub or a folder; {Settings.model} by default")
     add("--data", help="a JSON, JSON Lines, CSV, TSV or Parquet file, or NAME[:CONFIG] on the hub")
     add("--eval-data", help="by default a tenth of --data, and at most 200 rows, is held out")
+    add_no_quoting(parser)
     add("--steps", type=count, help="500 by default, and 100 with --reward")
     add("--batch", type=count, help="rows in a step on each process; 16, and 8 with --reward")
+    add("--accumulate", type=count, metavar="N", help="so many batches make one step")
     add("--lora", type=count, metavar="RANK", help="train adapters only")
     add("--bf16", action="store_true", default=None, help="half the memory, and a noisier loss")
     add("--fsdp", action="store_true", default=None, help="shard the model, under torchrun")
-    add("--text-column")
-    add("--label-column")
+    add("--text-column", help="the prompt, or the text to classify or to learn")
+    add("--label-column", help="the class to choose")
+    add("--completion-column", help="the answer to write")
     add("--template", help="makes the prompt from the columns, as in '{text} It was'")
     add("--labels", help="the words for the label column's sorted values, as in terrible,great")
     add("--max-length", type=count, help="in tokens; 1,024 by default, or the model's limit")
@@ -76,6 +84,15 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     )
     add("--lr", type=real, help="a constant rate: of the noise, unless --method is guided")
     add("--sigma", type=real, help="the size of the noise, with --lr; 0.001 by default")
+    add("--pairs", type=count, help="of members in a step with noise; 1, and 16 with --reward")
+    add(
+        "--report-to", metavar="NAME", help="tensorboard, wandb or another of transformers' loggers"
+    )
+
+
+def add_no_quoting(parser: argparse.ArgumentParser) -> None:
+    text = "quotes in the table are plain characters, as in GLUE's files"
+    parser.add_argument("--no-quoting", action="store_true", default=None, help=text)
 
 
 def _flag(name: str) -> str:
@@ -83,13 +100,12 @@ def _flag(name: str) -> str:
 
 
 def chosen(options: argparse.Namespace, saved: Mapping[str, Any] | None) -> Settings:
-    saved = saved and {"method": "noise", **saved}  # a run of release 0.2 names none
     names = [field.name for field in dataclasses.fields(Settings)]
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
     if "template" in given:  # a shell passes \n as two characters
         given["template"] = given["template"].replace("\\n", "\n")
     for name, value in given.items():
-        if saved and name not in _MAY_CHANGE and value != saved[name]:
+        if saved and name not in MAY_CHANGE and value != saved[name]:
             raise UsageError(
                 f"{_flag(name)} is {value}, but this run began with {saved[name]}; leave it out,"
                 " or start a new run with another --out"
@@ -110,11 +126,14 @@ def _check(settings: Settings) -> None:
     for name, needed in (("sigma", "lr"), ("max_new_tokens", "reward")):
         if getattr(settings, name) and not getattr(settings, needed):
             raise UsageError(f"{_flag(name)} needs {_flag(needed)} too")
-    for name in ("sigma", "reward", "fsdp"):
+    for name in ("sigma", "pairs", "reward", "fsdp"):
         if getattr(settings, name) and settings.method == "guided":
             raise UsageError(f"{_flag(name)} needs noise in the weights; leave out --method guided")
     if "{mask}" in (settings.template or "") and settings.reward:
         raise UsageError("{mask} is for labels; take it out of --template")
-    for name in ("labels", "label_column", "fsdp"):
+    wants_labels = settings.label_column or settings.labels or "{mask}" in (settings.template or "")
+    if settings.completion_column and wants_labels:
+        raise UsageError("--completion-column does not go with --label-column, --labels or {mask}")
+    for name in ("labels", "label_column", "completion_column", "fsdp"):
         if getattr(settings, name) and settings.reward:
             raise UsageError(f"{_flag(name)} does not go with --reward; leave it out")

@@ -1,27 +1,26 @@
-"""Rows from a file or from the Hugging Face hub, through the `datasets` library."""
+"""Rows from a file or from the Hugging Face hub, with their values as they were written."""
 
 from __future__ import annotations
 
+import csv
+import itertools
+import json
+import re
 import tempfile
-import warnings
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from zogx._cli import runs
 from zogx._cli.runs import UsageError
 
 Row = dict[str, Any]
-MAX_ROWS = 1_000_000
+MAX_ROWS, MAX_BYTES = 1_000_000, 1 << 30
 
-# Cells stay text, so that "007" and "NA" are kept as they are.
-_CELLS = {"converters": dict.fromkeys(range(1024), str), "na_filter": False, "index_col": False}
-_JSON = {"on_mixed_types": None}  # or the texts of such a column would be decoded a second time
-_FORMATS: dict[str, tuple[str, dict[str, Any], str]] = {
-    ".json": ("from_json", _JSON, "a list of JSON objects, with one type for each key"),
-    ".jsonl": ("from_json", _JSON, "one JSON object on each line, with one type for each key"),
-    ".csv": ("from_csv", _CELLS, "a header, and cells that are separated by commas"),
-    ".tsv": ("from_csv", {**_CELLS, "sep": "\t", "quoting": 3}, "a header, and tabs between cells"),
-    ".parquet": ("from_parquet", {}, "Parquet"),
-}
+_SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # the first is that of a table of one column
+_ENDINGS = *_SEPARATORS, ".json", ".jsonl", ".parquet"
+_WRAPPERS = "data", "rows", "records", "examples", "train"  # as in {"data": [...]}
+_SPACE = re.compile(r"[\s\ufeff]*")  # joined files have a byte order mark at each one's start
 
 
 class Table(NamedTuple):
@@ -30,70 +29,170 @@ class Table(NamedTuple):
     rows: list[Row]
     classes: dict[str, list[str]]  # the names of a column's numbers, where the data has them
 
-    def find(self, *names: str) -> str | None:
+    def find(self, *names: str | None) -> str | None:
         """The first of these columns that there is, in any letter case."""
         plain = {column.strip().lower(): column for column in self.columns}
-        found = (name if name in self.columns else plain.get(name.lower()) for name in names)
+        found = (n if n in self.columns else plain.get(n.strip().lower()) for n in names if n)
         return next(filter(None, found), None)
 
     def lacks(self, what: str) -> UsageError:
-        hint = ""
-        if len(self.columns) == 1 and set(self.columns[0]) & set(",;\t|"):
-            hint = " A .csv file needs commas as its separator, and a .tsv file tabs."
-        return UsageError(f"{self.name} has the columns {self.columns}, but {what}.{hint}")
+        is_table = Path(self.name).suffix.lower() in _SEPARATORS
+        hint = " Line 1 has to be the header: delete any title or comment above it." * is_table
+        shown = [column[:40] for column in self.columns[:30]]
+        return UsageError(f"{self.name} has the columns {shown}, but {what}.{hint}")
 
 
-def read(name: str, splits: tuple[str, ...] = ("train",)) -> Table:
+class Decimal(float):
+    """A JSON number that keeps its spelling, so that a label or an answer of 1.50 stays so."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def read(
+    name: str,
+    splits: tuple[str, ...] = ("train",),
+    quoting: bool = True,
+    floats: Callable[[str], float] = Decimal,
+) -> Table:
     """`name` is a file, or NAME or NAME:CONFIG on the hub, of which it takes one of `splits`."""
+    path = Path(name)
+    ending = path.suffix.lower()
+    if not path.is_file():
+        if ending in _ENDINGS:
+            raise UsageError(f"there is no file {name}")
+        return _from_datasets(name, splits)
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise UsageError(f"{name} has {size / 2**30:.1f} GB, and the limit is 1; give it a sample")
+    if ending == ".parquet":
+        return _from_datasets(name, splits)
+    try:
+        with open(path, encoding="utf-8-sig", newline="") as file:
+            if ending in _SEPARATORS:
+                return _table(name, _delimited(name, file, _SEPARATORS[ending], quoting))
+            return _table(name, _objects(name, file.read(), floats))
+    except UnicodeDecodeError:
+        raise UsageError(f"{name} is not UTF-8 text; save it as UTF-8 {_formats(name)}") from None
+    except OSError as error:
+        raise UsageError(f"{name} cannot be read: {error}") from None
+
+
+def _formats(name: str) -> str:
+    is_known = Path(name).suffix.lower() in _ENDINGS
+    return "" if is_known else f"(the ending gives the format: {', '.join(_ENDINGS)})"
+
+
+def _too_many(name: str) -> UsageError:
+    return UsageError(f"{name} has more than {MAX_ROWS:,} rows, the limit; give it a sample")
+
+
+def _table(name: str, found: Iterable[Row]) -> Table:
+    rows = list(itertools.islice(found, MAX_ROWS + 1))
+    if len(rows) > MAX_ROWS:
+        raise _too_many(name)
+    if not rows:
+        raise UsageError(f"{name} cannot be read: it has no rows")
+    return Table(name, list(dict.fromkeys(itertools.chain.from_iterable(rows))), rows, {})
+
+
+def _delimited(name: str, file: Iterable[str], separators: str, quoting: bool) -> Iterator[Row]:
+    """Reads a table whose separator is the one that splits its header into the most cells."""
+    lines = itertools.dropwhile(lambda pair: not pair[1].strip("\r\n ,;\t"), enumerate(file, 1))
+    number, first = next(lines, (1, ""))
+    if declared := re.fullmatch(r'"?sep=(.)"?\r?\n', first):  # Excel's own way to say it
+        separators, (number, first) = declared[1], next(lines, (2, ""))
+    csv.field_size_limit(MAX_BYTES)
+    separator = max(separators, key=re.sub('"[^"]*"', "", first).count)
+    rest = itertools.chain([first], (line for _, line in lines))
+    records = _records(name, rest, number, separator, quoting)
+
+    header = [cell.strip() for cell in next(records, (1, []))[1]]
+    if repeated := [cell for cell in header if cell and header.count(cell) > 1]:
+        raise UsageError(
+            f"{name}, line {number}: two columns are named {repeated[0]!r}; rename one"
+        )
+    for line, cells in records:
+        if any(map(str.strip, cells[len(header) :])):
+            raise UsageError(
+                f"{name}, line {line} has {len(cells)} cells, but the header in line {number} has"
+                f" {len(header)}. Put a cell that holds {separator!r} in quotes, and delete any"
+                " title or comment above the header."
+            )
+        plain = [cell[:200].strip("\ufeff \t").lower() for cell in cells[: len(header)]]
+        if any(map(str.strip, cells)) and plain != [cell.lower() for cell in header]:
+            yield {column: cell for column, cell in itertools.zip_longest(header, cells) if column}
+
+
+def _records(
+    name: str, lines: Iterable[str], first: int, separator: str, quoting: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """Yields each record's cells, with the line in which it begins."""
+    options: dict[str, Any] = {"quoting": csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE}
+    reader, line = csv.reader(lines, delimiter=separator, strict=True, **options), first
+    try:
+        for cells in reader:
+            # Two stray quotes would make one cell of all the rows between them.
+            if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                raise csv.Error("a quoted cell holds both tabs and line breaks")
+            yield line, cells
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise UsageError(
+            f"{name}, line {line}: its quotes do not pair up ({error}). Double each quote inside a"
+            " quoted cell; or, if this file quotes nothing, pass --no-quoting."
+        ) from None
+
+
+def _objects(name: str, text: str, floats: Callable[[str], float]) -> Iterator[Row]:
+    """Reads JSON Lines, a list of objects, or such a list under one key."""
+    decoder, at = json.JSONDecoder(parse_float=floats), _SPACE.match(text).end()  # type: ignore[union-attr]
+    while at < len(text):
+        try:
+            value, end = decoder.raw_decode(text, at)
+            if isinstance(value, dict):
+                inner = (value.get(key) for key in _WRAPPERS)
+                value = (
+                    next(filter(_is_rows, inner), [value]) if end - at > len(text) / 2 else [value]
+                )
+            if value != [] and not _is_rows(value):
+                raise ValueError("it is no object, and no list of objects")
+        except (ValueError, RecursionError) as error:
+            line = text.count("\n", 0, at) + 1
+            raise UsageError(
+                f"{name} cannot be read from line {line} on: {error}. Mend that line. The file"
+                f" needs one JSON object on each line, or one list of them {_formats(name)}"
+            ) from None
+        yield from value
+        at = _SPACE.match(text, end).end()  # type: ignore[union-attr]
+
+
+def _is_rows(value: Any) -> bool:
+    return bool(value) and isinstance(value, list) and all(isinstance(row, dict) for row in value)
+
+
+def _from_datasets(name: str, splits: tuple[str, ...]) -> Table:
+    runs.require("finetune", "datasets")
     import datasets
 
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-    if (path := Path(name)).is_file():
-        with tempfile.TemporaryDirectory() as cache:
-            return _table(name, _from_file(path, cache))
-    if path.suffix.lower() in _FORMATS:
-        raise UsageError(f"there is no file {name}")
-    try:
-        found = datasets.load_dataset(*name.split(":", 1))
-    except Exception as error:
-        raise UsageError(f"{name} is no file, and the hub did not give it: {error}") from None
-    if not (split := next((split for split in splits if split in found), None)):
-        raise UsageError(f"{name} has the splits {list(found)}, and none of {list(splits)}")
-    return _table(name, found[split])
-
-
-def _from_file(path: Path, cache: str) -> Any:
-    import datasets
-
-    reader, options, expected = _FORMATS.get(path.suffix.lower(), _FORMATS[".jsonl"])
-    link = Path(cache, "data")  # the library would take brackets in a name for a pattern
-    link.symlink_to(path.resolve())
-    try:
-        if reader != "from_parquet":
-            with open(path, encoding="utf-8") as file:
-                while file.read(1 << 20):
-                    pass
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "Length of header")  # pandas would drop the cells
-            return getattr(datasets.Dataset, reader)(str(link), cache_dir=cache, **options)
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except Exception as error:  # each format has errors of its own
-        cause = str(error.__cause__ or error).replace(str(link), str(path)) or "it has no rows"
-        raise UsageError(
-            f"{path} cannot be read: {cause[:300]}. It should be {expected}. The ending of its name"
-            f" gives the format: {', '.join(_FORMATS)}."
-        ) from None
-
-
-def _table(name: str, data: Any) -> Table:
-    if len(data) > MAX_ROWS:
-        raise UsageError(
-            f"{name} has {len(data):,} rows, and this command takes {MAX_ROWS:,}; give it a sample"
-        )
-    for column, kind in data.features.items():
-        if str(getattr(kind, "dtype", "")).startswith("timestamp"):
-            print(f"{name}: {column!r} was read as dates; to keep it as text, use CSV or Parquet")
-    classes = {key: kind.names for key, kind in data.features.items() if hasattr(kind, "names")}
-    return Table(name, data.column_names, data.to_list(), classes)
+    with tempfile.TemporaryDirectory() as cache:
+        try:
+            if is_file := Path(name).is_file():
+                link = Path(cache, "data")  # the library would take brackets for a pattern
+                link.symlink_to(Path(name).resolve())
+                found = {splits[0]: datasets.Dataset.from_parquet(str(link), cache_dir=cache)}
+            else:
+                found = datasets.load_dataset(*name.split(":", 1))
+        except Exception as error:  # each source has errors of its own
+            what = "cannot be read as Parquet" if is_file else "is no file, nor on the hub"
+            raise UsageError(f"{name} {what}: {str(error.__cause__ or error)[:300]}") from None
+        if not (split := next((split for split in splits if split in found), None)):
+            raise UsageError(f"{name} has the splits {list(found)}, and none of {list(splits)}")
+        if len(data := found[split]) > MAX_ROWS:
+            raise _too_many(name)
+        classes = {key: kind.names for key, kind in data.features.items() if hasattr(kind, "names")}
+        return Table(name, data.column_names, data.to_list(), classes)

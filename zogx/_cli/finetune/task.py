@@ -1,136 +1,121 @@
-"""Brings a model and the data together."""
+"""Brings a model and the data together, and shows the user what will be learnt."""
 
 from __future__ import annotations
 
-import operator
-from pathlib import Path
+import dataclasses
+import textwrap
 from typing import Any, NamedTuple
 
-import torch
-
-from zogx._cli.finetune import examples, rewards, tables
-from zogx._cli.finetune.encoding import Choices, Encoder
+from zogx._cli.finetune import examples, layout, rewards, tables
+from zogx._cli.finetune.encoding import Encoder
+from zogx._cli.finetune.examples import Converter, Example
+from zogx._cli.finetune.labels import Choices, label_words
+from zogx._cli.finetune.layout import Layout
+from zogx._cli.finetune.pretrained import Pretrained
 from zogx._cli.finetune.settings import Settings
+from zogx._cli.finetune.tables import Table
 from zogx._cli.runs import UsageError
 
-_EVALUATION_SPLITS = "validation", "test", "train"
+EVALUATION_SPLITS = "validation", "test", "train"
 
 
 class Task(NamedTuple):
-    tokenizer: Any
+    model: Pretrained
+    layout: Layout
+    words: dict[str, str]  # for each label's value
     training: list[Any]
     held_out: list[Any]
-    choices: Choices | None = None
-    is_masked: bool = False
-    longest: int | None = None
+    trained_on: int  # how many of the held-out rows are in the training rows too
+
+    @property
+    def choices(self) -> Choices | None:
+        return self.model.encoder.choices
 
 
-def _pretrained(kind: Any, name: str, **keywords: Any) -> Any:
-    try:
-        return kind.from_pretrained(name, **keywords)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"--model {name} cannot be loaded: {str(error)[:300]}") from None
+def read(name: str, settings: Settings, splits: tuple[str, ...] = ("train",)) -> Table:
+    floats = float if settings.reward else tables.Decimal
+    return tables.read(name, splits, not settings.no_quoting, floats)
 
 
-def _longest(settings: Settings, config: Any, tokenizer: Any) -> int:
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
-    limit = min(positions or 2**31, tokenizer.model_max_length)
-    if settings.max_length and not 8 <= settings.max_length <= limit:
-        raise UsageError(f"--max-length is {settings.max_length}; the model takes 8 to {limit}")
-    return settings.max_length or min(limit, 1024)
+def converter_for(table: Table, found: Layout, encoder: Encoder) -> Converter:
+    """Only plain text keeps its control tokens, since it may hold chats that are written out."""
+    return Converter(table, found, encoder.shortened if found.task == "text" else encoder.guard)
 
 
-def new_tokens(settings: Settings) -> int:
-    return settings.max_new_tokens or (4 if settings.reward == rewards.BUILT_IN else 64)
+def choices_for(words: dict[str, str], settings: Settings, encoder: Encoder) -> Choices:
+    starts_line = (settings.template or "").split("{mask}")[0].endswith("\n")
+    return Choices(encoder.tokenizer, words, "" if starts_line else " ")
 
 
-def load(settings: Settings) -> Task:
-    """All but the weights, so that a mistake shows before those are fetched."""
-    import transformers
-
-    found = [tables.read(settings.data) if settings.data else rewards.comparisons()]
+def load(settings: Settings, task: str | None = None) -> Task:
+    """Reads and encodes the rows. `task` is that of a run that is resumed."""
+    found = [read(settings.data, settings) if settings.data else rewards.comparisons()]
     if settings.eval_data:
-        found.append(tables.read(settings.eval_data, _EVALUATION_SPLITS))
-    if Path(settings.model, "adapter_config.json").exists():
-        raise UsageError(
-            f"{settings.model} holds adapters; merge them first, by merge_and_unload()"
+        found.append(read(settings.eval_data, settings, EVALUATION_SPLITS))
+    task = task or layout.task_of(found[0], settings)
+    layouts = [layout.layout_of(table, settings, task) for table in found]
+    model = Pretrained(settings)
+    encoder = model.encoder
+    if model.is_masked and task != "labels":
+        raise found[0].lacks(
+            f"{settings.model} is a masked model, which needs a text and a label; see"
+            " --text-column and --label-column"
         )
-    config = _pretrained(transformers.AutoConfig, settings.model)
-    tokenizer = _pretrained(transformers.AutoTokenizer, settings.model)
-    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    is_masked &= not getattr(config, "is_decoder", False)
-    if getattr(config, "is_encoder_decoder", False):
-        raise UsageError(f"{settings.model} is an encoder-decoder; use zogx's Trainer from Python")
-    longest = _longest(settings, config, tokenizer)
-    if not is_masked and (settings.template or "").partition("{mask}")[2].count("{"):
+    if not model.is_masked and (settings.template or "").partition("{mask}")[2].count("{"):
         raise UsageError(f"{settings.model} reads from left to right; end --template at {{mask}}")
-    columns = settings.text_column, settings.label_column, settings.template
 
-    if settings.reward and not is_masked:
-        options = tokenizer, settings.text_column, settings.template, longest - new_tokens(settings)
-        rows = [rewards.prompts_of(table, *options) for table in found]
-        return Task(tokenizer, *_parts(rows, lambda row: str(row["prompt"])))
+    print(f"task: {layouts[0].described()}")
+    converters = [converter_for(*pair, encoder) for pair in zip(found, layouts)]
+    if converters[0].unused and task != "rewards":
+        advice = "; to learn one as the answer, give --completion-column" * (task == "text")
+        print(f"not using the columns {converters[0].unused}{advice}")
+    parts, words = [converter.all() for converter in converters], {}
+    if task == "labels":
+        words = _words(parts, settings, found[0].classes.get(str(layouts[0].answer), []))
+        encoder.choices = choices_for(words, settings, encoder)
+    if task == "rewards":
+        room = encoder.longest - rewards.new_tokens(settings)
+        encoded = [rewards.rows_of(*three, encoder, room) for three in zip(parts, found, layouts)]
+    else:
+        encoded = [encoder.all(part, table.name) for part, table in zip(parts, found)]
+    parts, rows = map(list, zip(*encoded))  # type: ignore[assignment]
+    _check_tokens(model, [row for part in rows for row in part])
+    _show(parts[0][0], rows[0][0], encoder)
 
-    parts = [] if settings.reward else [examples.from_table(table, *columns) for table in found]
-    wants_labels = settings.labels or "{mask}" in (settings.template or "")
-    has_labels = {part[0].is_label for part in parts}
-    if has_labels != {True} and (is_masked or wants_labels or True in has_labels):
-        cause = f"{settings.model} is a masked model" if is_masked else "this trains on labels"
-        raise found[-1 if len(parts) < 2 or parts[0][0].is_label else 0].lacks(
-            f"{cause}, which needs a text and a label; see --text-column and --label-column"
-        )
-    choices = None
-    if True in has_labels:
-        choices = _choices(settings, found[0], parts, tokenizer)
-    encoder = Encoder(tokenizer, longest, choices, is_masked)
-    encoded = [encoder.all(part, table.name) for part, table in zip(parts, found)]
-    training, held_out = _parts(encoded, operator.itemgetter(0))
-    rows = [[row for _, row in part] for part in (training, held_out)]
-    return Task(tokenizer, rows[0], rows[1], choices, is_masked, longest)
-
-
-def _parts(parts: list[list[Any]], key: Any) -> tuple[list[Any], list[Any]]:
-    if len(parts) == 1:
-        return examples.split(parts[0], key)
-    return examples.without(parts[0], parts[1], key), parts[1]
+    keys = examples.keys_of(parts)
+    if len(rows) == 1:
+        return Task(model, layouts[0], words, *examples.split(rows[0], keys[0]), 0)
+    training, trained_on = examples.without(rows[0], keys[0], keys[1])
+    return Task(model, layouts[0], words, training, rows[1], trained_on)
 
 
-def _choices(
-    settings: Settings, table: tables.Table, parts: list[list[examples.Example]], tokenizer: Any
-) -> Choices:
-    column = examples.column_named(table, settings.label_column, examples.LABEL_COLUMNS)
-    every = (example for part in parts for example in part)
-    words = examples.label_words(every, settings.labels, table.classes.get(str(column), []))
+def _words(parts: list[list[Example]], settings: Settings, names: list[str]) -> dict[str, str]:
+    words = label_words((e.answer for part in parts for e in part), settings.labels, names)
     shown = ", ".join(w if v == w else f"{v} = {w}" for v, w in list(words.items())[:12])
     print(f"labels: {shown}{', ...' * (len(words) > 12)}")
-    starts_line = (settings.template or "").split("{mask}")[0].endswith("\n")
-    return Choices(tokenizer, words, "" if starts_line else " ")
+    return words
 
 
-def models(settings: Settings, is_masked: bool, device: torch.device) -> tuple[Any, Any]:
-    """The model to train and save, and transformers' own, which differ only with LoRA."""
-    import transformers
+def _check_tokens(model: Pretrained, rows: list[Any]) -> None:
+    if isinstance(rows[0], dict):
+        return model.check_tokens(max(row["prompt_ids"]) for row in rows)
+    if choices := model.encoder.choices:  # whose targets are no tokens
+        return model.check_tokens([*choices.tokens.tolist(), *(int(r[0].max()) for r in rows)])
+    return model.check_tokens(int(row.max()) for row in rows)
 
-    kind = transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
-    dtype = torch.bfloat16 if settings.bf16 else torch.float32
-    trained = plain = _pretrained(kind, settings.model, dtype=dtype)
-    if settings.lora:
-        import peft
 
-        torch.manual_seed(settings.seed)
-        config = peft.LoraConfig(
-            r=settings.lora,
-            lora_alpha=2 * settings.lora,
-            target_modules="all-linear",
-            fan_in_fan_out=any(isinstance(m, transformers.Conv1D) for m in plain.modules()),
-            task_type=None if is_masked else "CAUSAL_LM",
-        )
-        trained = peft.get_peft_model(plain, config)
-    if settings.fsdp:
-        from zogx.integrations import _sharding
+def _show(example: Example, row: Any, encoder: Encoder) -> None:
+    if isinstance(row, dict):
+        text = encoder.tokenizer.decode(row["prompt_ids"])[-600:] + "[[its own completion]]"
+    else:
+        text = encoder.shown(example, row)
+    print(f"row {example.number} as the model reads it, with what it learns in [[ ]]:")
+    print(textwrap.indent(text, "  | ", lambda _: True))
 
-        try:
-            _sharding.shard(trained, device)
-        except ValueError as error:
-            raise UsageError(f"--fsdp: {error}") from None
-    return trained.to(device).eval(), plain
+
+def with_columns(settings: Settings, found: Layout) -> Settings:
+    """Returns the settings with the columns named, so that another file is read as this one was."""
+    answer = {"labels": "label_column", "completions": "completion_column"}.get(found.task)
+    uses_text = not settings.template or "{text}" in settings.template
+    named: dict[str, Any] = {answer: found.answer} if answer else {}
+    return dataclasses.replace(settings, text_column=found.prompt if uses_text else None, **named)

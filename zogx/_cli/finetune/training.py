@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,16 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from tqdm import tqdm
 
+from zogx._cli import folders, runs
 from zogx._cli.finetune import rewards
+from zogx._cli.finetune.batches import with_fewer_targets
 from zogx._cli.finetune.divergence import DivergenceCheck
-from zogx._cli.finetune.encoding import UNSCORED, with_fewer_targets
+from zogx._cli.finetune.labels import UNSCORED
 from zogx._cli.finetune.progress import Metrics, Progress, described
 from zogx._cli.finetune.scoring import Scorer
 from zogx._cli.finetune.settings import Settings
-from zogx._cli.finetune.task import Task, new_tokens
+from zogx._cli.finetune.task import Task
 from zogx._cli.runs import UsageError
 from zogx.integrations.transformers import RewardTrainer, Trainer
 
@@ -36,15 +38,32 @@ class _Counting(Trainer):
     """An evaluation is one batch under one set of weights, whether scored or completed."""
 
     evaluations: float = 0
+    has_only_tied = False
     # A loss that is not finite skips its step, and the next evaluation says if the run is lost.
     _GUIDED_DEFAULTS: Mapping[str, Any] = {"nonfinite": "skip"}
 
+    def _count(self) -> None:
+        self.evaluations += 1
+        if not self.state.global_step:
+            runs.tick("forward passes before the first step", self.evaluations)
+
     def _calibrate_on(self, loss: Callable[[], Any], **keywords: Any) -> Any:
         def counted() -> Any:
-            self.evaluations += 1
+            self._count()
             return loss()
 
+        print("calibrating the noise, which takes some dozens of forward passes")
         return super()._calibrate_on(counted, **keywords)
+
+    def _guided_optimizer(self) -> Any:
+        try:
+            return super()._guided_optimizer()
+        except ValueError as error:
+            raise UsageError(f"--method guided does not suit this model: {error}") from None
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with folders.writing(Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")):
+            super()._save_checkpoint(*args, **kwargs)
 
     def _member_losses(self, population: Any, *args: Any) -> Tensor:
         self.evaluations += len(population)
@@ -56,7 +75,13 @@ class _Supervised(_Counting):
     _DEFAULTS: Mapping[str, Any] = {**Trainer._DEFAULTS, **_NOISE}
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-        return self.scorer.loss(inputs)
+        return self.scorer.loss(inputs) * inputs["weight"]
+
+    def get_batch_samples(self, *args: Any) -> tuple[list[Any], None]:
+        """Weighs the micro-batches, so that each token of a step counts alike."""
+        batches, _ = super().get_batch_samples(*args)
+        total = sum(len(batch["places"]) for batch in batches)
+        return [{**b, "weight": len(batches) * len(b["places"]) / total} for b in batches], None
 
     def _guided_part(self, model: Any, inputs: Any, items: Any, parts: int) -> tuple[Any, Tensor]:
         """Scores only as many tokens as the step can use, since each costs a row of logits."""
@@ -64,8 +89,8 @@ class _Supervised(_Counting):
         batch = with_fewer_targets(inputs, most, self.args.seed + self.state.global_step)
 
         def loss() -> Tensor:
-            self.evaluations += 1
-            return self.scorer.loss(batch, for_guided=True) / parts
+            self._count()
+            return self.scorer.loss(batch, for_guided=True) * (inputs["weight"] / parts)
 
         return loss, batch["targets"] != UNSCORED
 
@@ -76,17 +101,29 @@ class _Supervised(_Counting):
 class _Rewarded(_Counting, RewardTrainer):
     _DEFAULTS: Mapping[str, Any] = {**RewardTrainer._DEFAULTS, **_NOISE}
 
-    def _mean_rewards(self, *args: Any) -> Tensor:
-        try:
-            return super()._mean_rewards(*args)
-        except (TypeError, ValueError) as error:
-            raise UsageError(
-                f"the reward failed: {error!r}. It is called as f(prompts, completions, **columns)."
-            ) from None
+    reward_name: str
+
+    @property
+    def has_only_tied(self) -> bool:  # type: ignore[override]
+        return bool(self._tied_steps)
+
+    def _rewards_of(self, rows: list[Any], completions: list[list[int]]) -> Tensor:
+        runs.tick("generating for step", self.state.global_step + 1)
+        with rewards.as_usage_errors(self.reward_name):
+            return super()._rewards_of(rows, completions)
 
     def measure(self, rows: list[Any]) -> Metrics:
         reward = self.evaluate(rows)["eval_reward"]
+        reward = 0.0 if math.isnan(reward) else reward  # no completion was scored
         return {"reward": reward + 0.0, "loss": 0.0 - reward}  # never -0.0
+
+
+def check_logger(name: str | None) -> None:
+    try:
+        for kind in transformers.integrations.get_reporting_integration_callbacks(name and [name]):
+            kind()
+    except (ValueError, RuntimeError, ImportError) as error:
+        raise UsageError(f"--report-to {name}: {error}") from None
 
 
 def _arguments(settings: Settings, out: Path, device: torch.device) -> OnOneDevice:
@@ -100,39 +137,40 @@ def _arguments(settings: Settings, out: Path, device: torch.device) -> OnOneDevi
         max_steps=settings.steps,
         per_device_train_batch_size=settings.batch,
         per_device_eval_batch_size=settings.batch,
+        gradient_accumulation_steps=settings.accumulate,
         seed=settings.seed,
         use_cpu=device.type == "cpu",
         remove_unused_columns=False,
         max_grad_norm=0,
-        logging_strategy="no",
+        logging_strategy="steps" if settings.report_to else "no",
+        logging_steps=1,
         save_strategy="no",
-        save_total_limit=1,
-        report_to="none",
+        report_to=settings.report_to or "none",
         disable_tqdm=True,
         **schedule,
     )
 
 
 def trainer_for(
-    settings: Settings, task: Task, models: tuple[Any, Any], out: Path, device: torch.device
+    settings: Settings, task: Task, reward: Any, out: Path, device: torch.device
 ) -> Any:
-    keywords: dict[str, Any] = {}
+    keywords: dict[str, Any] = {"num_samples": settings.pairs} if settings.pairs else {}
     if settings.lr:
         is_guided = settings.method == "guided"
-        keywords = {"lr": settings.lr} if is_guided else {"sigma": settings.sigma or 1e-3}
+        keywords |= {"lr": settings.lr} if is_guided else {"sigma": settings.sigma or 1e-3}
+    trained, plain = task.model.for_training(device)
     shared: dict[str, Any] = {"args": _arguments(settings, out, device), "zogx_args": keywords}
-    shared |= {"model": models[0], "train_dataset": task.training}
+    shared |= {"model": trained, "train_dataset": task.training}
+    shared["args"].use_cache = getattr(plain.config, "use_cache", False)  # it goes to the model
     trainer: Any
-    shared["args"].use_cache = getattr(models[1].config, "use_cache", False)  # it goes to the model
-    if settings.reward:
+    if reward:
+        shared["processing_class"] = task.model.encoder.tokenizer
         trainer = _Rewarded(
-            reward_funcs=rewards.function_named(settings.reward),
-            max_new_tokens=new_tokens(settings),
-            processing_class=task.tokenizer,
-            **shared,
+            reward_funcs=reward, max_new_tokens=rewards.new_tokens(settings), **shared
         )
+        trainer.reward_name = settings.reward
     else:
-        scorer = Scorer(models[1], task.choices, task.longest)
+        scorer = Scorer(plain, task.choices, task.model.encoder.longest)
         trainer = _Supervised(data_collator=scorer.collate, method=settings.method, **shared)
         trainer.scorer = scorer
     trainer.remove_callback(transformers.PrinterCallback)
@@ -151,22 +189,27 @@ class Watcher(transformers.TrainerCallback):
         self._check = DivergenceCheck(trainer.model, loss)
 
     def look(self, step: int) -> None:
-        metrics = self._trainer.measure(self._task.held_out)
-        tqdm.write(f"held out, step {step}: {described(metrics)}")
+        trainer = self._trainer
+        metrics = trainer.measure(self._task.held_out)
+        print(f"held out, step {step}: {described(metrics)}")
+        if trainer.args.report_to and not isinstance(trainer, _Rewarded):  # which logs its own
+            trainer.log({f"eval_{name}": value for name, value in metrics.items()})
         self._check(next(iter(self._progress.curve), metrics), metrics)
-        point = {"step": step, "evaluations": self._trainer.evaluations, **metrics}
-        self._progress.add(point, self._trainer.model, self._task.tokenizer)
+        self._progress.add(
+            {"step": step, "evaluations": trainer.evaluations, **metrics}, trainer.model
+        )
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        quiet = None if state.is_world_process_zero else True
-        self._bar = tqdm(total=state.max_steps, initial=state.global_step, disable=quiet)
+        if state.global_step > self._progress.curve[-1]["step"]:  # its figures have been dropped
+            self.look(state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._bar.update()
         step, steps = state.global_step, state.max_steps
+        runs.tick("step", step, steps)
         if step % max(-(-steps // 10), 5) == 0 or step == steps:
             self.look(step)
             control.should_save = True
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._bar.close()
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._trainer.accelerator.wait_for_everyone()
+        self._progress.keep_only(state.global_step)

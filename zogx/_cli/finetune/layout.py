@@ -1,0 +1,121 @@
+"""Which task a table's columns give, with the user's options."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from zogx._cli.finetune.settings import Settings
+from zogx._cli.finetune.tables import Table
+from zogx._cli.runs import UsageError
+
+FIELD = r"\{([\w .-]+)\}"
+_PROMPTS = "prompt", "instruction", "question", "text", "input"
+_TEXTS = "text", "sentence", "question", "review", "content"
+_LABELS = "label", "labels", "category", "class", "intent", "sentiment", "target"
+_COMPLETIONS = "completion", "output", "response", "answer"
+_CHATS = "messages", "conversations"
+
+
+class Layout(NamedTuple):
+    """Where a table has what the model reads, and what it learns."""
+
+    task: str  # "labels", "completions", "chats", "text" or "rewards"
+    prompt: str | None  # a column, which is also the template's {text}
+    answer: str | None = None  # the column of the label or the completion
+    template: str | None = None
+
+    def fields(self, table: Table) -> dict[str, str]:
+        """Returns the column for each name in the template."""
+        names = set(re.findall(FIELD, self.template or "")) - {"mask"}
+        found = {n: self.prompt if n == "text" and self.prompt else table.find(n) for n in names}
+        if self.template and not (names and all(found.values())):
+            raise table.lacks(
+                f"--template {self.template!r} has to name some of them, as in '{{text}} It was'"
+            )
+        return {name: str(column) for name, column in found.items()}
+
+    def described(self) -> str:
+        asked = (
+            f"the template {self.template!r}" if self.template else f"the column {self.prompt!r}"
+        )
+        return {
+            "labels": f"to choose the label in {self.answer!r}, given {asked}",
+            "completions": f"to write the completion in {self.answer!r}, given {asked}",
+            "chats": f"to write the assistant's turns in {self.prompt!r}",
+            "text": f"to write all of {asked}, with no prompt",
+            "rewards": f"to raise the reward of its completions of {asked}",
+        }[self.task]
+
+
+def _named(
+    table: Table, given: str | None, usual: tuple[str, ...], but: str | None = None
+) -> str | None:
+    if given and not table.find(given):
+        raise table.lacks(f"none is {given!r}")
+    others = (name for name in usual if not but or table.find(name) != but)
+    return table.find(given) if given else table.find(*others)
+
+
+def task_of(table: Table, settings: Settings, needs_answer: bool = True) -> str:
+    """The options decide, and then the columns' names. Naming the prompt changes nothing."""
+    text = _named(table, settings.text_column, _TEXTS)
+    if settings.reward:
+        return "rewards"
+    if settings.completion_column:
+        return "completions"
+    if settings.label_column or settings.labels or "{mask}" in (settings.template or ""):
+        return "labels"
+    if (
+        table.find(*_CHATS)
+        and not settings.template
+        and (not settings.text_column or text == table.find(*_CHATS))
+    ):
+        return "chats"
+    prompt = _named(table, settings.text_column, _PROMPTS)
+    if (prompt or settings.template) and _named(table, None, _COMPLETIONS, but=prompt):
+        return "completions"
+    if not needs_answer and (settings.template or (prompt and prompt != table.find("text"))):
+        return "completions"
+    if (text or settings.template) and table.find(*_LABELS):
+        return "labels"
+    is_named = settings.text_column or settings.template
+    if is_named or (text and (text != table.find("question") or len(table.columns) == 1)):
+        return "text"
+    raise table.lacks(
+        "needs `prompt` and `completion`, `messages`, `text` and `label`, or `text`. Name the"
+        " prompt with --text-column, and the answer with --completion-column, or with"
+        " --label-column if it is one of a few classes"
+    )
+
+
+def layout_of(table: Table, settings: Settings, task: str, needs_answer: bool = True) -> Layout:
+    """Finds the columns for a task. To predict, the answer's is not needed."""
+    answer = None
+    if task in ("labels", "completions"):
+        given = settings.label_column if task == "labels" else settings.completion_column
+        usual = _LABELS if task == "labels" else _COMPLETIONS
+        own = table.find(settings.text_column)
+        answer = _named(table, given, usual, own) if needs_answer or table.find(given) else None
+    usual = {"labels": _TEXTS, "text": _TEXTS, "chats": _CHATS}.get(task, _PROMPTS)
+    prompt = _named(table, settings.text_column, usual, but=answer)
+    default = {"labels": "{text}\nLabel:"}.get(task)
+    layout = Layout(task, prompt, answer, settings.template or default)
+    lacks_answer = needs_answer and task in ("labels", "completions") and not answer
+    if lacks_answer or not (prompt or settings.template):
+        raise table.lacks(_NEEDS[task])
+    if answer and answer in (layout.fields(table).values() if layout.template else [prompt]):
+        raise UsageError(
+            f"the column {answer!r} is what the model learns, so it cannot be in the prompt too;"
+            " take it out of --template or --text-column"
+        )
+    return layout
+
+
+_NEEDS = {
+    "labels": "this needs a text and a label; see --text-column and --label-column",
+    "completions": "this needs a prompt and an answer; see --text-column and --completion-column",
+    "chats": "this needs `messages` or `conversations`",
+    "text": "this needs `text`; name another with --text-column",
+    "rewards": "--reward needs `prompt`; name another with --text-column",
+}

@@ -1,0 +1,49 @@
+"""A row's values as text, and the count of the rows that cannot be used."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from zogx._cli import runs
+from zogx._cli.finetune.tables import Decimal, Row
+from zogx._cli.runs import UsageError
+
+T = TypeVar("T")
+
+
+class UnusableRowError(Exception):
+    """Its text is the reason."""
+
+
+def usable(rows: Sequence[Any], convert: Callable[[Any], T], name: str) -> list[T]:
+    """Converts what it can, and says how many rows it left out, and why."""
+    kept, reasons = [], collections.defaultdict[str, list[int]](list)
+    for number, row in enumerate(rows, 1):
+        runs.tick(f"{name}: preparing rows", number, len(rows))
+        try:
+            kept.append(convert(row))
+        except UnusableRowError as error:
+            reasons[str(error)].append(getattr(row, "number", number))
+    commonest = sorted(reasons.items(), key=lambda pair: -len(pair[1]))[:5]
+    why = "; ".join(f"{len(own)} {reason} (first: row {own[0]})" for reason, own in commonest)
+    if not kept:
+        raise UsageError(f"{name} has no row that can be used: {why or 'it is empty'}")
+    if reasons:
+        print(f"{name}: skipped {len(rows) - len(kept)} of {len(rows)} rows: {why}")
+    return kept
+
+
+def text_in(row: Row, column: str, required: bool = True) -> str:
+    value = row.get(column)
+    if value is not None and not isinstance(value, (str, int, float)):
+        raise UnusableRowError(f"with a {type(value).__name__} in {column!r}, which is no text")
+    text = "" if value is None or value != value else str(value)
+    if isinstance(value, bool):
+        text = text.lower()  # as JSON spells it
+    elif isinstance(value, float) and not isinstance(value, Decimal) and value.is_integer():
+        text = str(int(value))  # Parquet's 42, in a column that also has 1.5
+    if required and (not text or text.isspace()):
+        raise UnusableRowError(f"with nothing in {column!r}")
+    return text

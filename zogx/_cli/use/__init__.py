@@ -1,0 +1,1 @@
+"""The commands that use a fine-tuned model: evaluate and predict."""
