@@ -227,7 +227,10 @@ def test_the_built_in_task_needs_no_data(base, tmp_path):
         (["--report-to", "nowhere"], "--report-to nowhere"),
         (["--text-column", "body"], "none is 'body'"),
         (["--template", "{txet}"], "has to name some of them"),
-        (["--template", "{mask}: {prompt}"], "end --template at {mask}"),
+        (
+            ["--template", "{mask}: {prompt}", "--label-column", "completion"],
+            "end --template at {mask}",
+        ),
         (["--eval-data", "none.csv"], "there is no file none.csv"),
         (["--fsdp"], "launch with torchrun"),
         (["--resume"], "there is no run in"),

@@ -110,7 +110,7 @@ class _Step:
                 self._are_recorded += recorder.are_recorded
             sample = Sample.joined(parts)
         total = self._of_all_ranks([total, total])[0]
-        errors, sizes, *inputs = self._run.ranks.concatenate([*sample[:2], *sample.inputs])  # type: ignore[list-item]
+        errors, sizes, *inputs = self._run.ranks.concatenate([*sample[:2], *sample.inputs])
         return total, Sample(errors, sizes, inputs)
 
     def both_sides(self, moves: dict[Layer, Move], probe: float) -> list[float]:
@@ -248,13 +248,13 @@ class Guided(Optimizer):
                 for each closure. It only saves time: a large batch with few such tokens would
                 otherwise take a second pass.
         """
-        closures = list(closure) if isinstance(closure, (list, tuple)) else [closure]
+        closures: list[Any] = list(closure) if isinstance(closure, (list, tuple)) else [closure]
         if not closures or not all(map(callable, closures)):
             raise TypeError(
                 f"step() needs a function that returns the loss, or a list of them, not"
                 f" {checks.describe(closure)}"
             )
-        hints = list(positions) if isinstance(positions, (list, tuple)) else [positions]
+        hints: list[Any] = list(positions) if isinstance(positions, (list, tuple)) else [positions]
         hints = hints * len(closures) if positions is None else hints
         is_mask = (h is None or (isinstance(h, Tensor) and h.dtype == torch.bool) for h in hints)
         if len(hints) != len(closures) or not all(is_mask):

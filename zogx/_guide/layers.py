@@ -88,7 +88,8 @@ class _Adapted(Layer):
         Subspace iteration finds that from the present A, and never builds the matrix.
         """
         a, b = (param.to(compute_dtype(param)) for param in self.params)
-        rank, rate = len(a), rate / self.module.scaling[self._adapter]  # type: ignore[index, operator]
+        module: Any = self.module
+        rank, rate = len(a), rate / module.scaling[self._adapter]
         left = torch.cat([b.T, rate * move.outputs.to(b)])
         right = torch.cat([a, move.inputs.to(a)])
         for _ in range(2):

@@ -38,7 +38,7 @@ class _Linear(torch.autograd.Function):
         return F.linear(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         weight, positions = ctx.weight, ctx.positions
         grad, kept = grad.reshape(positions.count, -1), positions.kept.to(grad.device)
         low, high = grad.amin(1), grad.amax(1)
@@ -60,7 +60,7 @@ class _CrossEntropy(torch.autograd.Function):
         return F.nll_loss(ctx.logs, target, ignore_index=ignored, reduction=reduction)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         if ctx.logs is None:
             raise ValueError(
                 "the closure called backward(), which Guided does itself; leave it out"

@@ -51,7 +51,7 @@ class Converter:
         more = is_chat and layout.task != "chats" and table.find("input", "context")
         self._more = more not in (layout.prompt, layout.answer) and more
         used = *(self._fields.values() or [layout.prompt]), layout.answer
-        used += self._system, self._tools, self._more  # type: ignore[assignment]
+        used += self._system, self._tools, self._more
         self.unused = [column for column in table.columns if column not in used]
 
     def all(self) -> list[Example]:

@@ -92,6 +92,7 @@ def task_of(table: Table, settings: Settings, needs_answer: bool = True) -> str:
 def layout_of(table: Table, settings: Settings, task: str, needs_answer: bool = True) -> Layout:
     """Finds the columns for a task. To predict, the answer's is not needed."""
     answer = None
+    usual: tuple[str, ...]
     if task in ("labels", "completions"):
         given = settings.label_column if task == "labels" else settings.completion_column
         usual = _LABELS if task == "labels" else _COMPLETIONS

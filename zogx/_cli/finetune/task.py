@@ -73,12 +73,13 @@ def load(settings: Settings, task: str | None = None) -> Task:
     if task == "labels":
         words = _words(parts, settings, found[0].classes.get(str(layouts[0].answer), []))
         encoder.choices = choices_for(words, settings, encoder)
+    encoded: list[tuple[list[Example], list[Any]]]
     if task == "rewards":
         room = encoder.longest - rewards.new_tokens(settings)
         encoded = [rewards.rows_of(*three, encoder, room) for three in zip(parts, found, layouts)]
     else:
         encoded = [encoder.all(part, table.name) for part, table in zip(parts, found)]
-    parts, rows = map(list, zip(*encoded))  # type: ignore[assignment]
+    parts, rows = map(list, zip(*encoded))
     _check_tokens(model, [row for part in rows for row in part])
     _show(parts[0][0], rows[0][0], encoder)
 

@@ -207,8 +207,9 @@ class Watcher(transformers.TrainerCallback):
         step, steps = state.global_step, state.max_steps
         runs.tick("step", step, steps)
         if step % max(-(-steps // 10), 5) == 0 or step == steps:
+            should_log = control.should_log  # which the held-out figures' own log clears
             self.look(step)
-            control.should_save = True
+            control.should_log, control.should_save = should_log, True
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._trainer.accelerator.wait_for_everyone()
