@@ -52,7 +52,7 @@ def try_out(folder, torch, sources):
                 f"out/{number}",
             )
             run(zogx, "finetune", *given, "--steps", "2", cwd=home)
-            run(zogx, "evaluate", "out/finetune", "--data", TINY / "data.jsonl", cwd=home)
+            run(zogx, "evaluate", f"out/{number}", "--data", TINY / "data.jsonl", cwd=home)
             run(*pip, "uninstall", "--yes", "zogx", cwd=home)
 
 
