@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests import tiny
 from tests.cli.common import encoded, examples_of, table, turns, write
-from zogx._cli.finetune import layout, scoring, task
+from zogx._cli.finetune import chats, layout, scoring, task
 from zogx._cli.finetune.batches import collate, with_fewer_targets
 from zogx._cli.finetune.encoding import Encoder
 from zogx._cli.finetune.examples import Example, keys_of, split, without
@@ -76,6 +76,11 @@ DOLLY = {"instruction": "q", "context": "", "response": "a", "category": "c"}
         ({"text": "q", "label": "a", "target": "b"}, {"completion_column": "label"}, AS_PLAIN),
         ({"prompt": "q ", "completion": "a"}, {}, "q[ a</s>]"),
         ({"prompt": "q", "completion": " a"}, {}, "q[ a</s>]"),
+        (
+            {"text": "t", "question": "q", "answer": "a"},
+            {"template": "{text}{question}"},
+            "tq[a</s>]",
+        ),
         ({"q": "q", "answer": "a"}, {"template": "{q}: "}, "q:[ a</s>]"),
     ],
 )
@@ -119,6 +124,11 @@ def test_what_is_no_label_is_no_class(tmp_path, capsys):
     assert "skipped 3 of 9 rows" in said and "each of the labels ['NA', 'None']" in said
     label_words("abcdefgg", None, [])
     assert "give --completion-column" in capsys.readouterr().out
+
+
+def test_a_tokenizer_that_was_lent_the_plain_template_reads_prompts_as_before(tmp_path):
+    found = table(tmp_path, [{"prompt": "q", "completion": "a"}])
+    assert encoded(found, chats.PLAIN_CHAT) == encoded(found) == ["q[a</s>]"]
 
 
 def test_a_huge_cell_is_cut_before_it_is_tokenized(tmp_path):

@@ -198,4 +198,4 @@ def test_a_run_of_release_0_2_whose_rows_differ_measures_its_baseline_again(
     assert zogx("finetune", "--out", run, "--resume") == 0
     assert "the baseline is measured again" in capsys.readouterr().out
     assert [point["step"] for point in metrics(run)["curve"]] == [0, 5, 10]
-    assert (run / "model-earlier/model.safetensors").read_bytes() == best
+    assert (run / "model-earlier-1/model.safetensors").read_bytes() == best

@@ -60,6 +60,7 @@ def test_each_function_gets_the_keywords_that_it_takes_and_async_ones_are_awaite
 def test_a_completion_ends_with_its_end_token_and_has_no_padding():
     model, cpu = tiny.model(), torch.device("cpu")
     alone = [model.generate(torch.tensor([[t]]), max_new_tokens=3)[0, 1:].tolist() for t in (5, 6)]
+    model.generation_config.repetition_penalty = 0.01  # which greedy completions ignore
     generator = _generation.Generator(model, tiny.tokenizer(), 3, ends=alone[0][:1])
     assert generator.all(model, [[5], [6]], cpu) == [alone[0][:1], alone[1]]
 
@@ -109,6 +110,17 @@ def test_an_error_in_the_function_is_one_line_with_its_place(
 ):
     assert_one_line(rewarded(code), capsys, words)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_edited_function_gets_a_baseline_of_its_own(rewarded, tmp_path):
+    code = "def f(completions, trainer_state): return [{}] * len(completions)"
+    assert rewarded(code.format("100 / (trainer_state.global_step - 1)")) == 1
+    assert rewarded(code.format("None if not trainer_state.global_step else -1")) == 0
+    assert metrics(tmp_path / "out")["after"]["reward"] == -1
+    assert rewarded(code.format("-5"), "--resume", "--steps", 4) == 0
+    assert metrics(tmp_path / "out")["after"]["reward"] == -5
+    assert (tmp_path / "out/model-earlier-1/model.safetensors").exists()
 
 
 VARIED = "def f(completion_ids): return [sum(ids) % 7 for ids in completion_ids]"

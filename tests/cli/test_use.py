@@ -80,6 +80,14 @@ def test_a_row_that_cannot_be_read_keeps_its_line(sorter, use):
     ]
 
 
+def test_an_empty_cell_and_one_like_the_header_keep_their_lines(sorter, tmp_path, capsys):
+    assert (
+        zogx("predict", sorter, "--data", write(tmp_path / "a.csv", 'Body\na\n""\nbody\nb\n')) == 0
+    )
+    lines = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [line["prediction"] is None for line in lines] == [False, True, False, False]
+
+
 @pytest.mark.parametrize(
     ("command", "rows", "words"),
     [

@@ -46,8 +46,14 @@ class Generator:
     def tokens(self, model: Any, batch: dict[str, Tensor], copies: int = 1) -> Tensor:
         """Returns the new tokens for so many copies of a batch, with padding after their ends."""
         inputs = {name: value.repeat(copies, 1) for name, value in batch.items()}
-        options = {"do_sample": False, "num_beams": 1, "use_cache": True, "max_length": None}
-        options |= {"eos_token_id": self._ends or None, "pad_token_id": self._padding}  # type: ignore[dict-item]
+        options: dict[str, Any] = {
+            "do_sample": False,
+            "num_beams": 1,
+            "use_cache": True,
+            "max_length": None,
+        }
+        options |= {"eos_token_id": self._ends or None, "pad_token_id": self._padding}
+        options |= {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
         tokens = model.generate(**inputs, max_new_tokens=self.new_tokens, **options)
         return tokens[:, batch["input_ids"].shape[1] :]
 

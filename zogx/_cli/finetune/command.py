@@ -75,25 +75,31 @@ def _progress(
 ) -> tuple[Progress, int, Path | None]:
     """Returns the run's progress, with the step and the folder of the checkpoint to go on from."""
     rows = [_checksum(job.training), _checksum(job.held_out), _checksum([job.words])]
-    record = Progress(out, chosen, job, rows)
+    reward = zlib.crc32(Path(file).read_bytes()) if (file := rewards.file_of(chosen.reward)) else 0
+    record = Progress(out, chosen, job, [*rows, reward])
     if not saved:
         return record, 0, None
-    is_old, has_changed = (
-        saved["format"] < stored.FORMAT,
-        saved["rows"] != rows[: len(saved["rows"])],
-    )
-    if has_changed and not is_old:
-        raise UsageError(f"the data has changed since the run in {out} began; use another --out")
+    is_old = saved["format"] < stored.FORMAT
     done, checkpoint = stored.last_checkpoint(out, is_sealed=not is_old)
+    if not (done or (saved["best"] or {}).get("step")):  # it has learnt nothing yet
+        return record, 0, None
+    has_changed = saved["rows"][:3] != rows[: 2 if is_old else 3]
+    has_moved = any(
+        saved["settings"][name] != getattr(chosen, name) for name in ("data", "eval_data")
+    )
+    if has_changed and (has_moved or not is_old):
+        raise UsageError(f"the data has changed since the run in {out} began; use another --out")
     if chosen.steps < done:
         raise UsageError(
             f"--steps is {chosen.steps}, but the run in {out} has taken {done} already"
         )
-    record.resume(saved, done, checkpoint)
-    if has_changed and done < chosen.steps:
+    is_stale = has_changed or saved["rows"][3:] not in ([], [reward])
+    record.resume(saved, done, checkpoint, is_stale)
+    if is_stale and done < chosen.steps:
+        what = "the data, or how it is encoded," if has_changed else "the reward's file"
         print(
-            "the rows are not as an earlier release encoded them, so the baseline is measured"
-            f" again; the best model so far is kept in {record.start_anew()}"
+            f"{what} has changed, so the baseline is measured again; the best model so far is kept"
+            f" in {record.start_anew()}"
         )
     return record, done, checkpoint
 

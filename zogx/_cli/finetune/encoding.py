@@ -27,7 +27,8 @@ class Encoder:
 
     def __init__(self, tokenizer: Any, longest: int, is_masked: bool = False) -> None:
         self.tokenizer, self.longest, self._is_masked = tokenizer, longest, is_masked
-        self.text, self._has_chats = Text(tokenizer), bool(tokenizer.chat_template)
+        self.text = Text(tokenizer)
+        self.has_chats = tokenizer.chat_template not in (None, "", chats.PLAIN_CHAT)
         self._end = [tokenizer.eos_token_id] if tokenizer.eos_token_id is not None else []
 
     def shortened(self, value: Any) -> Any:
@@ -68,7 +69,7 @@ class Encoder:
         return torch.tensor(self._cut(self._whole(example)), dtype=torch.int32)
 
     def _is_chat(self, example: Example) -> bool:
-        return example.messages is not None and (self._has_chats or not example.prompt)
+        return example.messages is not None and (self.has_chats or not example.prompt)
 
     def prompt(self, example: Example) -> list[int]:
         """Returns the tokens after which the model writes. A chat's last answer is left out."""

@@ -33,7 +33,8 @@ def label_words(labels: Iterable[str], given: str | None, names: list[str]) -> d
     if given:
         words = [word.strip() for word in given.split(",")]
     else:
-        words = [(names[int(value)] if names else value).replace("_", " ") for value in values]
+        named = {str(number): name for number, name in enumerate(names)}
+        words = [named.get(value, value).replace("_", " ") for value in values]
     shown = f"{len(values)} values, {[v[:40] for v in values[:12]]}{'...' * (len(values) > 12)}"
     if not 2 <= len(values) <= _MAX_CLASSES or max(map(len, words)) > _LONGEST_WORD:
         raise UsageError(

@@ -99,6 +99,7 @@ def layout_of(table: Table, settings: Settings, task: str, needs_answer: bool = 
         own = table.find(settings.text_column)
         answer = _named(table, given, usual, own) if needs_answer or table.find(given) else None
     usual = {"labels": _TEXTS, "text": _TEXTS, "chats": _CHATS}.get(task, _PROMPTS)
+    usual = ("text", *usual) if "{text}" in (settings.template or "") else usual
     prompt = _named(table, settings.text_column, usual, but=answer)
     default = {"labels": "{text}\nLabel:"}.get(task)
     layout = Layout(task, prompt, answer, settings.template or default)

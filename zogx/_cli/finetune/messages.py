@@ -18,7 +18,9 @@ _MEDIA = "image", "images", "image_url", "audio", "audios", "video", "videos"
 
 def refuse_media(fields: Row) -> None:
     if found := [key for key in fields if key.lower() in _MEDIA and fields[key]]:
-        raise UnusableRowError(f"with content other than text, in {found[0]!r}")
+        raise UnusableRowError(
+            f"with content other than text, in {found[0]!r} (drop it to train on the text)"
+        )
 
 
 def _decoded(value: Any, what: str) -> Any:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import math
 import shutil
 from pathlib import Path
 from typing import Any
@@ -18,10 +20,17 @@ _EDITED = ".json", ".jinja", ".md"
 
 
 def described(metrics: Metrics) -> str:
+    if metrics.get("unscored"):
+        return "no completion was scored"
     if "reward" in metrics:
         return f"reward {metrics['reward']:.4g}"
     accuracy = f", accuracy {metrics['accuracy']:.1%}" if "accuracy" in metrics else ""
     return f"loss {metrics['loss']:.4g}{accuracy}"
+
+
+def _badness(point: Metrics) -> float:
+    """A point at which the reward function scored no completion is worse than any other."""
+    return math.inf if point.get("unscored") else point["loss"]
 
 
 def _card(settings: Settings, task: Task) -> dict[str, Any]:
@@ -45,8 +54,13 @@ class Progress:
         self.curve: list[Metrics] = []
         self.best: Metrics = {}
 
-    def resume(self, saved: dict[str, Any], step: int, checkpoint: Path | None) -> None:
-        """Goes back to a checkpoint that has been checked, and seals a folder of release 0.2."""
+    def resume(
+        self, saved: dict[str, Any], step: int, checkpoint: Path | None, is_stale: bool
+    ) -> None:
+        """Goes back to a checkpoint that has been checked, and seals a folder of release 0.2.
+
+        If its figures are stale, that model gets no card, which would describe other rows.
+        """
         self.curve = [point for point in saved["curve"] if point["step"] <= step]
         if not saved["best"]:
             return
@@ -56,16 +70,20 @@ class Progress:
         self.best = stored.card(model)["figures"] if (model / CARD).exists() else saved["best"]
         if runs.leads():
             model = model.rename(self._folder / MODEL)
-            if is_old:
+            if is_old and not is_stale:
                 self._seal_model(model)
             if is_old and checkpoint:
                 folders.seal(checkpoint)
 
     def start_anew(self) -> Path:
         """Drops figures that are of other held-out rows, and keeps their best model aside."""
-        self.curve, self.best, aside = [], {}, self._folder / f"{MODEL}-earlier"
-        if runs.leads() and not aside.exists():
-            shutil.copytree(self._folder / MODEL, aside)
+        self.curve, self.best, partial = [], {}, self._folder / f"{MODEL}.partial"
+        names = (f"{MODEL}-earlier-{number}" for number in itertools.count(1))
+        aside = next(path for name in names if not (path := self._folder / name).exists())
+        if runs.leads():
+            with folders.writing(aside):
+                shutil.rmtree(partial, ignore_errors=True)
+                shutil.copytree(self._folder / MODEL, partial).rename(aside)
         return aside
 
     def write(self) -> None:
@@ -78,7 +96,7 @@ class Progress:
         if not self.curve:
             self.write()
         self.curve.append(point)
-        if not self.best or point["loss"] < self.best["loss"]:
+        if not self.best or _badness(point) < _badness(self.best):
             self.best = point
             with folders.writing(self._folder / MODEL):
                 self._save_model(model)
@@ -92,7 +110,7 @@ class Progress:
         """Replaces the best model once the new one is written. With FSDP, all ranks take part."""
         from zogx.integrations import _sharding
 
-        new, old, best = (self._folder / f"{MODEL}{end}" for end in (".partial", ".old", ""))
+        new, old, best = (self._folder / f"{MODEL}{end}" for end in (".partial", ".replaced", ""))
         if runs.leads():
             shutil.rmtree(new, ignore_errors=True)
             self._task.model.encoder.tokenizer.save_pretrained(new)

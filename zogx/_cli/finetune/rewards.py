@@ -42,6 +42,10 @@ def first_number_is_right(completions: list[str], answer: list[Any], **_: Any) -
     return [float(found == [str(right)]) for found, right in zip(numbers, answer)]
 
 
+def file_of(name: str | None) -> str:
+    return "" if name in (None, BUILT_IN) else str(name).rpartition(":")[0]
+
+
 def function_named(name: str) -> Callable[..., Any]:
     if name == BUILT_IN:
         return first_number_is_right
@@ -62,7 +66,7 @@ def function_named(name: str) -> Callable[..., Any]:
 def as_usage_errors(name: str) -> Iterator[None]:
     """A block that calls the reward function. Its errors become one line, with their place."""
     try:
-        with runs.naming_lines_of(name.rpartition(":")[0]):
+        with runs.naming_lines_of(file_of(name)):
             yield
     except (TypeError, ValueError) as error:  # in the call itself, or in what it returned
         raise UsageError(f"--reward {name}: {error}") from None
@@ -76,7 +80,10 @@ def rows_of(
 
     def convert(example: Example) -> tuple[Example, Row]:
         if len(tokens := encoder.prompt(example)) > longest:
-            raise UnusableRowError(f"with a prompt of more than {longest} tokens")
+            raise UnusableRowError(
+                f"with a prompt of more than the {max(longest, 0)} tokens that --max-length leaves"
+                " beside --max-new-tokens"
+            )
         row = table.rows[example.number - 1]
         is_chat = not layout.template and isinstance(row.get(str(layout.prompt)), list)
         prompt = messages_in(row, str(layout.prompt)) if is_chat else as_written.prompt_in(row)

@@ -57,8 +57,8 @@ def card(model: Path) -> dict[str, Any]:
 
 def best_model(folder: Path) -> Path:
     """Returns the best model's folder. A kill may have come while it was being replaced."""
-    model, old = folder / MODEL, folder / f"{MODEL}.old"
-    return old if old.exists() and not model.exists() else model
+    places = (folder / f"{MODEL}{end}" for end in ("", ".replaced", ".old"))  # the last is 0.2's
+    return next(filter(Path.exists, places), folder / MODEL)
 
 
 def check_model(model: Path) -> None:

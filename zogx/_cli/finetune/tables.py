@@ -122,7 +122,9 @@ def _delimited(name: str, file: Iterable[str], separators: str, quoting: bool) -
                 " title or comment above the header."
             )
         plain = [cell[:200].strip("\ufeff \t").lower() for cell in cells[: len(header)]]
-        if any(map(str.strip, cells)) and plain != [cell.lower() for cell in header]:
+        is_header = len(header) > 1 and plain == [cell.lower() for cell in header]
+        is_blank = len(cells) != 1 and not any(map(str.strip, cells))  # a lone "" is a value
+        if not (is_blank or is_header):
             yield {column: cell for column, cell in itertools.zip_longest(header, cells) if column}
 
 
@@ -132,11 +134,14 @@ def _records(
     """Yields each record's cells, with the line in which it begins."""
     options: dict[str, Any] = {"quoting": csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE}
     reader, line = csv.reader(lines, delimiter=separator, strict=True, **options), first
+    spanning = 0
     try:
         for cells in reader:
             # Two stray quotes would make one cell of all the rows between them.
             if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
                 raise csv.Error("a quoted cell holds both tabs and line breaks")
+            if first + reader.line_num > line + 1 and not spanning:
+                spanning = line
             yield line, cells
             line = first + reader.line_num
     except csv.Error as error:
@@ -144,6 +149,8 @@ def _records(
             f"{name}, line {line}: its quotes do not pair up ({error}). Double each quote inside a"
             " quoted cell; or, if this file quotes nothing, pass --no-quoting."
         ) from None
+    if spanning:
+        print(f"{name}: a quoted cell spans lines from line {spanning}; if not, pass --no-quoting")
 
 
 def _objects(name: str, text: str, floats: Callable[[str], float]) -> Iterator[Row]:

@@ -114,13 +114,16 @@ class _Rewarded(_Counting, RewardTrainer):
 
     def measure(self, rows: list[Any]) -> Metrics:
         reward = self.evaluate(rows)["eval_reward"]
-        reward = 0.0 if math.isnan(reward) else reward  # no completion was scored
+        if math.isnan(reward):
+            return {"reward": 0.0, "loss": 0.0, "unscored": True}
         return {"reward": reward + 0.0, "loss": 0.0 - reward}  # never -0.0
 
 
 def check_logger(name: str | None) -> None:
     try:
-        for kind in transformers.integrations.get_reporting_integration_callbacks(name and [name]):
+        for kind in transformers.integrations.get_reporting_integration_callbacks(
+            [] if name in (None, "none") else [name]
+        ):
             kind()
     except (ValueError, RuntimeError, ImportError) as error:
         raise UsageError(f"--report-to {name}: {error}") from None

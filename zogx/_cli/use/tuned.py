@@ -56,6 +56,10 @@ class Tuned:
         source = own if own.lora else dataclasses.replace(own, model=str(self._folder))
         self.pretrained = Pretrained(source, tokenizer_from=self._folder)
         self.encoder = self.pretrained.encoder
+        if (
+            own.reward and card["format"] == 1
+        ):  # that release gave the model a plain prompt as it was
+            self.encoder.has_chats = False
         self.converter = task.converter_for(self.table, self.layout, self.encoder)
         self.words: dict[str, str] = card["labels"] or {}
         if kind == "labels":
@@ -89,7 +93,12 @@ class Tuned:
         layouts = [layout.layout_of(table, self.settings, "labels") for table in tables]
         parts = (task.converter_for(*pair, self.encoder).all() for pair in zip(tables, layouts))
         names = tables[0].classes.get(str(layouts[0].answer), [])
-        return label_words((e.answer for part in parts for e in part), self.settings.labels, names)
+        words = label_words((e.answer for part in parts for e in part), self.settings.labels, names)
+        is_boolean = isinstance(tables[0].rows[0].get(str(layouts[0].answer)), bool)
+        is_capitalised = is_boolean and not self.settings.labels  # as Python spells it
+        return {
+            value: word.capitalize() if is_capitalised else word for value, word in words.items()
+        }
 
     def model(self) -> Any:
         """Loads transformers' model, with any adapters inside of it."""
