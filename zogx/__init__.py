@@ -4,9 +4,10 @@ from zogx import control, diff, hook, nn, optim
 from zogx._autograd.function import zero_order
 from zogx._autograd.settings import Samplable
 from zogx._drivers.calibrate import calibrate
-from zogx._drivers.minimize import minimize
 from zogx._drivers.replay import replay
 from zogx._kernels.noise import accumulate, noise, perturb
+from zogx._minimize.loop import minimize
+from zogx._minimize.search import Search
 from zogx._utilities.backward_graph import make_backward_graph
 from zogx._utilities.flat import (
     apply_update,
@@ -23,6 +24,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Samplable",
+    "Search",
     "accumulate",
     "apply_update",
     "calibrate",

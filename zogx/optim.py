@@ -1,6 +1,7 @@
 """Optimizers that need only losses."""
 
 from zogx._algorithms.adam import Adam
+from zogx._algorithms.cma import CMA
 from zogx._algorithms.guided import Guided
 from zogx._algorithms.lmma import LMMA
 from zogx._algorithms.pgpe import PGPE
@@ -13,6 +14,7 @@ from zogx._optim.optimizer import Optimizer
 from zogx._optim.scheduler import SigmaScheduler
 
 __all__ = [
+    "CMA",
     "LMMA",
     "PGPE",
     "SGD",

@@ -66,3 +66,34 @@ def evotorch(
         if min(seen[checked:]) <= target:
             break
         checked = len(seen)
+
+
+def lbfgsb(
+    fn: Function, x0: np.ndarray, sigma: float, budget: int, target: float, seed: int
+) -> None:
+    """SciPy's, with tolerances of 0, and restarts from random points within sigma of the first."""
+    import scipy.optimize
+
+    noise, start, left, least = np.random.default_rng(seed), x0, budget, np.inf
+    while left > 0 and least > target:
+        options = {"maxfun": left, "ftol": 0, "gtol": 0}
+        result = scipy.optimize.minimize(fn, start, method="L-BFGS-B", options=options)
+        left, least = left - result.nfev, min(least, result.fun)
+        start = x0 + sigma * noise.normal(size=len(x0))
+
+
+def nevergrad(
+    fn: Function, x0: np.ndarray, sigma: float, budget: int, target: float, seed: int
+) -> None:
+    import nevergrad as ng
+
+    space = ng.p.Array(init=x0).set_mutation(sigma=sigma)
+    space.random_state.seed(seed)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        optimizer = ng.optimizers.NGOpt(space, budget)
+        for _ in range(budget):
+            candidate = optimizer.ask()
+            optimizer.tell(candidate, value := fn(candidate.value))
+            if value <= target:
+                break

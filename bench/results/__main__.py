@@ -12,11 +12,22 @@ os.environ["OMP_NUM_THREADS"] = "1"  # for NumPy too, so that CPU time is not sp
 
 import torch
 
-from bench.results import bbob, convergence, curves, hopper, language, memory, reward, rotated, rows
+from bench.results import (
+    bbob,
+    convergence,
+    curves,
+    hopper,
+    language,
+    memory,
+    reward,
+    rotated,
+    rows,
+    search,
+)
 
 SUBJECTS = {
     subject.__name__.rpartition(".")[2]: subject
-    for subject in (rows, convergence, rotated, bbob, hopper, language, reward, memory)
+    for subject in (rows, convergence, rotated, bbob, search, hopper, language, reward, memory)
 }
 
 

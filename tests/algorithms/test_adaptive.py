@@ -8,6 +8,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from scipy.linalg import sqrtm
 from scipy.stats import rankdata
 from torch import nn
 
@@ -16,13 +17,14 @@ from tests import reference
 from tests.helpers import assert_bits, each_dtype, randn, snapshot
 from tests.members.common import one_by_one
 from zogx._members import tiles
-from zogx.optim import LMMA, PGPE, SNES, SepCMA
+from zogx.optim import CMA, LMMA, PGPE, SNES, SepCMA
 
 KINDS = {
     "PGPE": lambda params, **more: PGPE(params, 0.05, **{"num_samples": 4, **more}),
     "SNES": SNES,
     "SepCMA": SepCMA,
     "LMMA": LMMA,
+    "CMA": CMA,
 }
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -125,7 +127,55 @@ class Lmma:
         self.sigma = self.sigma * np.exp(c_s / 2 * (self.p @ self.p / len(self.x) - 1))
 
 
-FORMULAS = {"PGPE": Pgpe, "SNES": Snes, "SepCMA": SepCma, "LMMA": Lmma}
+class Cma:
+    """As Akimoto and Hansen have it, with s, D and C apart. C is decomposed at every step."""
+
+    def __init__(self, x, sigma):
+        self.x, self.s, self.d, self.c = x, 2.0, sigma / 2, np.eye(len(x))
+        self.p_s, self.g_s, self.p, self.g, self.stalls = 0, 0, [0, 0], [0, 0], 0
+
+    @property
+    def sigma(self):
+        return self.s * self.d
+
+    def members(self, z):
+        return self.x + self.sigma * (z @ sqrtm(self.c).real)
+
+    def tell(self, z, losses):
+        (count, n), root = z.shape, sqrtm(self.c).real
+        raw = np.log((count + 1) / 2) - np.log(np.arange(1, count + 1))
+        good, bad = raw.clip(min=0) / raw[raw > 0].sum(), raw.clip(max=0) / -raw[raw < 0].sum()
+        mu, mu_bad = 1 / (good @ good), 1 / (bad @ bad)
+        c_1 = [1 / (2 * (f / n + 1) * (n + 1) ** 0.75 + mu / 2) for f in (n * (n + 1) / 2, n)]
+        c_mu = [min((mu + 1 / mu - 2 + count / (2 * count + 10)) * c, 1 - c) for c in c_1]
+        w = good + bad * min(1 + c_1[0] / c_mu[0], 1 + 2 * mu_bad / (mu + 2))
+        good, w = shared(losses, good), shared(losses, w)
+        c_s, actual = (mu + 2) / (n + mu + 5), 1 / (good @ good)
+        d_s = 1 + c_s + 2 * max(0, np.sqrt((mu - 1) / (n + 1)) - 1)
+        chi, y = np.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n * n)), self.d * (root @ (good @ z))
+        self.x = self.x + self.s * y
+        self.p_s = (1 - c_s) * self.p_s + np.sqrt(c_s * (2 - c_s) * actual) * (good @ z)
+        self.g_s = (1 - c_s) ** 2 * self.g_s + c_s * (2 - c_s)
+        self.s *= np.exp(c_s / d_s * (np.linalg.norm(self.p_s) / chi - np.sqrt(self.g_s)))
+        h = int(self.p_s @ self.p_s / self.g_s < (2 + 4 / (n + 1)) * n)
+        self.stalls += 1 - h
+        z = z * np.where(w < 0, np.sqrt(n) / np.linalg.norm(z, axis=1), 1)[:, None]
+        changes = []
+        for i in range(2):
+            c_c = np.sqrt(mu * c_1[i]) / 2
+            self.p[i] = (1 - c_c) * self.p[i] + h * np.sqrt(c_c * (2 - c_c) * actual) * y
+            self.g[i] = (1 - c_c) ** 2 * self.g[i] + h * c_c * (2 - c_c)
+            v = np.linalg.solve(root, self.p[i] / self.d)
+            many = sum(weight * (np.outer(own, own) - np.eye(n)) for weight, own in zip(w, z))
+            changes.append(c_1[i] * (np.outer(v, v) - self.g[i] * np.eye(n)) + c_mu[i] * many)
+        self.d = self.d * np.exp(changes[1].diagonal() / 2 / max(1, np.linalg.cond(root) - 1))
+        alpha = min(1, 0.75 / abs(np.linalg.eigvalsh(changes[0])[0]))
+        self.c = root @ (np.eye(n) + alpha * changes[0]) @ root
+        deviations = np.sqrt(self.c.diagonal())
+        self.d, self.c = self.d * deviations, self.c / np.outer(deviations, deviations)
+
+
+FORMULAS = {"PGPE": Pgpe, "SNES": Snes, "SepCMA": SepCma, "LMMA": Lmma, "CMA": Cma}
 
 
 def flat(tensors, start=0):
@@ -208,7 +258,25 @@ def test_every_way_to_evaluate_gives_the_same_members(device, kind, bounds, monk
     assert_bits(values, population.stack())
 
 
-@each_kind
+def test_cma_refuses_a_matrix_that_would_not_fit():
+    with pytest.raises(ValueError, match=r"n is 5,000.*LMMA"):
+        CMA([nn.Parameter(torch.zeros(5000))], sigma=1.0)
+
+
+@pytest.mark.parametrize("bounds", [None, (-1.0, 1.0)])
+def test_cma_solves_a_rotated_ellipsoid_and_keeps_to_its_bounds(device, bounds):
+    rotation = torch.linalg.qr(randn((6, 6), "float64", device)).Q
+    scales, x = torch.logspace(0, 6, 6).to(rotation), nn.Parameter(torch.zeros(7).to(rotation))
+    optimizer = CMA([x], sigma=0.5, seed=0, bounds=bounds)
+    for _ in range(400):
+        (members,) = optimizer.ask().stack()
+        optimizer.tell(
+            ((members[:, :6] - 0.5) @ rotation).square() @ scales + (members[:, 6] - 2) ** 2
+        )
+    assert x.tolist() == pytest.approx([0.5] * 6 + [1 if bounds else 2], abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "CMA"])
 def test_the_threads_change_no_bit(kind):
     results = []
     for threads in (1, 3):

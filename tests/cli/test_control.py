@@ -43,7 +43,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("algorithm", ["ars", "openes", "pgpe", "snes"])
+@pytest.mark.parametrize("algorithm", ["ars", "openes", "pgpe", "snes", "cma"])
 def test_a_resumed_run_ends_as_a_whole_one(tmp_path, algorithm):
     options = *SMALL, "--algorithm", algorithm, "--halve-at", 1000
     assert control(*options, "--steps", 2400, "--out", tmp_path / "whole") == 0

@@ -73,7 +73,8 @@ class SepCMA(StrategyOptimizer):
         C = (1 - c_1 - c_mu) C + c_1 p_c**2 + c_mu C sum(w_i z_i**2)
         s = s exp(c_s / d_s (|p_s| / E|z_i| - 1))
 
-    The rates are those that pycma uses for a diagonal. The arguments are those of :class:`SNES`.
+    c_1, c_mu and c_c are those that pycma uses for a diagonal. c_s is (mu + 2) / (n + mu + 5) for n
+    elements, and d_s about 1 + c_s, at any size. The arguments are those of :class:`SNES`.
 
     Example:
         >>> x = torch.nn.Parameter(torch.ones(3))

@@ -1,1 +1,1 @@
-"""Functions that drive optimizers from outside: minimize, calibrate and replay."""
+"""Functions that drive optimizers from outside: calibrate and replay."""

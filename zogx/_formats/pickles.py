@@ -24,7 +24,7 @@ _MOVED = {
     "zogx._optim.adaptive": "zogx.optim",
     "zogx._optim.algorithms": "zogx.optim",
     "zogx._optim.calibrate": "zogx",
-    "zogx._optim.minimize": "zogx._drivers.minimize",
+    "zogx._optim.minimize": "zogx._minimize.loop",
     "zogx._optim.replay": "zogx",
     "zogx._optim.stats": "zogx._optim.diagnostics",
     "zogx._optim.sgd": "zogx.optim",

@@ -44,6 +44,7 @@ class Part:
 
     first: Tensor  # the sum of a[k] * z[k]
     second: Tensor  # the sum of b[k] * z[k]**2
+    coefficients: Coefficients  # a and b, with 0 for a direction that is left out
 
     def __init__(self, settings: Settings, state: State, directions: Directions) -> None:
         self.settings, self._state, self.directions = settings, state, directions
@@ -71,6 +72,7 @@ class Part:
         """Computes `first`, the sum of a[k] z[k], and `second`, the sum of b[k] z[k]**2."""
         size, like = sum(map(Tensor.numel, self.params)), self._state[self.params[0]]["sigma"]
         self.first, self.second = like.new_empty(size), like.new_empty(size)
+        self.coefficients = coefficients
         out = self.views(self.first), self.views(self.second)
         self.directions.write_both_sums(out, self.leaves, coefficients)
 
@@ -227,7 +229,7 @@ class Strategy(Algorithm):
         return Directions(*source, sigmas=sigmas, bounds=bounds)
 
     def update(self, step: Step) -> Update:
-        return _StrategyUpdate(self, step)
+        return StrategyUpdate(self, step)
 
 
 def _fill(own: dict[str, Any], param: Tensor, names: Sequence[str], first_sigma: Any) -> None:
@@ -250,7 +252,7 @@ def _fill(own: dict[str, Any], param: Tensor, names: Sequence[str], first_sigma:
     own.setdefault("step", 0)
 
 
-class _StrategyUpdate(Update):
+class StrategyUpdate(Update):
     def __init__(self, strategy: Strategy, step: Step) -> None:
         self._strategy, self._step = strategy, step
         parts: dict[tuple[int, torch.device, torch.dtype], Part] = {}

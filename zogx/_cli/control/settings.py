@@ -58,7 +58,8 @@ class Settings:
             return zogx.optim.Adam(params, self.lr, shaping="rank", **shared)
         if self.algorithm == "pgpe":
             return zogx.optim.PGPE(params, self.lr, **shared)
-        return zogx.optim.SNES(params, **shared | {"num_samples": 2 * self.pairs})
+        kind = zogx.optim.CMA if self.algorithm == "cma" else zogx.optim.SNES
+        return kind(params, **shared | {"num_samples": 2 * self.pairs})
 
 
 ALGORITHMS: dict[str, dict[str, Any]] = {
@@ -66,6 +67,7 @@ ALGORITHMS: dict[str, dict[str, Any]] = {
     "openes": {"lr": 0.01},
     "pgpe": {"lr": 0.05},
     "snes": {},
+    "cma": {},
 }
 # By an environment's name: what holds for every algorithm, and what was tuned for "ars".
 _ENVIRONMENTS: dict[str, dict[str, Any]] = {
@@ -148,8 +150,8 @@ def given(options: argparse.Namespace, saved: dict[str, Any]) -> dict[str, Any]:
     found_all = saved | flags
     if "env" not in found_all:
         raise UsageError("this checkpoint does not name its environment; give its id")
-    if found_all.get("algorithm") == "snes" and "lr" in flags:
-        raise UsageError("snes sets its own rates; leave out --lr")
+    if found_all.get("algorithm") in ("snes", "cma") and "lr" in flags:
+        raise UsageError(f"{found_all['algorithm']} sets its own rates; leave out --lr")
     return found_all
 
 

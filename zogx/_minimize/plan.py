@@ -1,0 +1,109 @@
+"""Which run comes next: its method, its population, and what it takes over from the last one."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zogx._algorithms import cma
+from zogx._minimize.evolution import Evolution, FullCovariance, LinearMemory
+from zogx._minimize.quasi_newton import QuasiNewton
+from zogx._minimize.space import Space
+from zogx._optim.strategy import default_members
+
+METHODS = "auto", "cma", "lm-ma", "sep-cma", "snes", "pgpe"
+Run = QuasiNewton | Evolution
+_LARGEST_FULL = 200  # the size up to which "auto" learns a full covariance
+_HANDED_SIGMA = 0.1  # of the first one, for a run that goes on from a long descent
+
+
+class Plan:
+    """Makes a search's runs. Each has a `recipe` of plain values, to make it again on loading."""
+
+    def __init__(self, space: Space, method: str, population: int | None, budget: int) -> None:
+        self._space, self._method, self._population, self._budget = (
+            space,
+            method,
+            population,
+            budget,
+        )
+        self._size = len(space.start)
+        if method == "cma":
+            cma.check_size(self._size, "method='lm-ma'")
+
+    def made(self, recipe: dict[str, Any], seed: int, start: Tensor, sigma: Tensor) -> Run:
+        method, seed = recipe["method"], (seed + (recipe["restarts"] << 40)) % (1 << 64)
+        if method == "quasi-newton":
+            budget = max(150 * self._size, self._budget / 4)
+            return QuasiNewton(self._space, start, recipe["value"], budget)
+        if method == "cma":
+            return FullCovariance(self._space, start, sigma, recipe["members"], seed)
+        return LinearMemory(self._space, start, sigma, recipe["members"], seed, method)
+
+    def first(self, value: float, is_noisy: bool, seed: int) -> tuple[dict[str, Any], Run]:
+        """Begins with quasi-Newton steps if differences can work, and there is room for some."""
+        space = self._space
+        has_differences = not (is_noisy or space.has_integers or space.dtype.itemsize < 4)
+        has_room = self._budget >= 3 * self._size
+        if self._method == "auto" and has_differences and has_room and math.isfinite(value):
+            recipe = {"method": "quasi-newton", "restarts": -1, "value": value}
+        else:
+            recipe = self._recipe(None, 0, is_noisy)
+        return recipe, self.made(recipe, seed, space.start, space.sigma)
+
+    def _strategy(self, last: Run | None, restarts: int, is_noisy: bool) -> str:
+        if self._method != "auto":
+            return self._method
+        if self._size <= _LARGEST_FULL:
+            return "cma"
+        # LM-MA adapts its step size sooner. A scale for each element pays off in a longer run.
+        is_rotated = isinstance(last, QuasiNewton) and last.is_rotated()
+        takes_turn = restarts % 2 and not is_noisy
+        return "lm-ma" if is_rotated or takes_turn or self._budget < 300 * self._size else "sep-cma"
+
+    def _recipe(self, last: Run | None, restarts: int, is_noisy: bool) -> dict[str, Any]:
+        method = self._strategy(last, restarts, is_noisy)
+        # Twice the published population finds more in the end, and its generations cost less.
+        first = self._population or default_members(self._size) << (
+            self._budget >= 500 * self._size
+        )
+        # Without a full covariance, doubling leaves room for too few restarts.
+        growth = 2 if method == "cma" or is_noisy else 1.25
+        members = min(
+            math.ceil(first * growth ** min(restarts, 40)), max(first, self._budget // 20)
+        )
+        return {"method": method, "restarts": restarts, "members": members}
+
+    def after(
+        self, last: Run, restarts: int, is_noisy: bool, seed: int
+    ) -> tuple[dict[str, Any], Run]:
+        space, recipe = self._space, self._recipe(last, restarts + 1, is_noisy)
+        if isinstance(last, QuasiNewton):
+            # A brief descent has found a local minimum, or a rough function. A long one has
+            # followed a valley, whose shape is worth keeping.
+            if last.state["ended"] == "slow" or last.state["iterations"] >= 4 * self._size:
+                run = self.made(recipe, seed, last.centre, _HANDED_SIGMA * space.sigma)
+                if isinstance(run, FullCovariance):
+                    run.take_shape(_shape_of(last) * torch.outer(run.sigma, run.sigma))
+                return recipe, run
+        elif is_noisy:  # it goes on, and averages over more members
+            sigma = (last.sigma * space.sigma).sqrt().maximum(last.sigma)
+            run = self.made(recipe, seed, last.centre, sigma)
+            if isinstance(last, FullCovariance) and isinstance(run, FullCovariance):
+                run.take_shape(last.correlation() * torch.outer(sigma, sigma))
+            return recipe, run
+        return recipe, self.made(recipe, seed, space.start, space.sigma)
+
+
+def _shape_of(descent: QuasiNewton) -> Tensor:
+    """Returns the descent's inverse Hessian, scaled to a mean eigenvalue of 1."""
+    eye = torch.ones_like(descent.centre).diag()
+    inverse = descent.times_inverse_hessian(eye)
+    if not inverse.isfinite().all():
+        return eye
+    values, vectors = torch.linalg.eigh(inverse)
+    values = (values / values[-1]).clamp(min=1e-10)
+    return (vectors * (values / values.mean())) @ vectors.T

@@ -1,0 +1,303 @@
+"""A search that asks for points and is told their values, in as many runs as it has room for."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zogx._base import checks, interrupts
+from zogx._base.torch_private import pytree
+from zogx._formats import schema
+from zogx._kernels.noise import draw_seed
+from zogx._minimize.evolution import Evolution
+from zogx._minimize.plan import METHODS, Plan, Run
+from zogx._minimize.space import Space
+from zogx._optim import losses
+
+_FORMAT = 1
+_MOST_REPEATS = 200  # of a noisy function's final point
+
+
+@dataclasses.dataclass
+class Result:
+    """What a search has found, under SciPy's names. `stderr` is the standard error of `fun`."""
+
+    x: Any
+    fun: float
+    nfev: int
+    nit: int
+    message: str
+    stderr: float = 0.0
+
+
+def _numbers(told: Any, count: int) -> list[float]:
+    """Checks the values of so many points. Those that are not finite become infinity."""
+    values = told[:, 0] if getattr(told, "shape", None) == (count, 1) else told
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, (list, tuple)) or len(values) != count:
+        raise ValueError(f"got {checks.describe(told)} for {count} points; give one value for each")
+    numbers = (x if isinstance(x, float) else losses.told_loss(x, "fn's value") for x in values)
+    return [float(x) if math.isfinite(x) else math.inf for x in numbers]
+
+
+def _differ(first: float, second: float) -> bool:
+    return math.isfinite(first + second) and not math.isclose(first, second, rel_tol=1e-12)
+
+
+class Search:
+    """Searches for the point at which a function is least, by ``ask`` and ``tell``.
+
+    When a run has converged or stalled, the search starts another with a larger population, until
+    it is ``done``. A value that is NaN, infinite or None counts as the worst.
+
+    Args:
+        x0: Where to start: a tensor, an array or a list. Points come as tensors for a tensor, and
+            else as NumPy arrays.
+        sigma: The first steps' size, as a number or for each element: about a quarter of the range
+            in which you expect the minimum. By default it is a quarter of the bounds' range, or
+            else half of the start's size, or 1. For a logarithmic variable it is that of its ln.
+        method: ``"auto"`` begins with quasi-Newton steps, and goes on with a strategy that suits
+            the size. The strategies are ``"cma"``, ``"lm-ma"``, ``"sep-cma"``, ``"snes"`` and
+            ``"pgpe"``.
+        bounds: ``(low, high)``, each a number or for each element; a pair for each element; or
+            ``scipy.optimize.Bounds``. None is an open side. No point outside them is evaluated.
+        integer, log_scale: The indices of the variables that are whole numbers, and of the positive
+            ones that are searched by their logarithm.
+        noisy: Whether the function gives other values at the same point. By default the search
+            finds out, by evaluating some points twice.
+        population: The members of the first strategy's generations.
+        xtol, ftol: End once a strategy's steps are shorter than ``xtol`` in each element, or its
+            recent values lie within ``ftol``, and do not restart.
+        max_evaluations: By default, 1,000 * (n + 10) for n elements.
+        target: End at a value that is no greater.
+        seed: By default, drawn from torch's generator.
+
+    Example:
+        >>> search = zogx.Search(torch.zeros(3), bounds=(-5, 5), integer=[0], target=0.02, seed=0)
+        >>> while not search.done:
+        ...     search.tell([(x - 2.1).square().sum() for x in search.ask()])
+        >>> search.result.x[0].item(), search.result.message
+        (2.0, 'the target was reached')
+    """
+
+    def __init__(
+        self,
+        x0: Any,
+        sigma: Any = None,
+        *,
+        method: str = "auto",
+        bounds: Any = None,
+        integer: Any = None,
+        log_scale: Any = None,
+        noisy: bool | None = None,
+        population: int | None = None,
+        xtol: float | None = None,
+        ftol: float | None = None,
+        max_evaluations: int | None = None,
+        target: float | None = None,
+        seed: int | None = None,
+    ) -> None:
+        checks.choice("method", method, METHODS)
+        with torch.inference_mode(False):
+            space = self._space = Space(x0, sigma, bounds, integer, log_scale)
+        budget = checks.optional_count("max_evaluations", max_evaluations, 63)
+        self.max_evaluations = budget or 1000 * (space.first.numel() + 10)
+        population = None if population is None else checks.integer("population", population, 2, 24)
+        self._plan = Plan(space, method, population, self.max_evaluations)
+        self._tolerances = [
+            None if value is None else checks.positive(name, value)
+            for name, value in (("xtol", xtol), ("ftol", ftol))
+        ]
+        self._target = -math.inf if target is None else checks.real("target", target)
+        self._checks_noise = noisy is None
+        self._settings = {**space.described(), "method": method, "population": population}
+        self._state: dict[str, Any] = {
+            "seed": draw_seed() if seed is None else checks.integer("seed", seed, 0, 64),
+            "noisy": noisy is not None and checks.flag("noisy", noisy),
+            **{"x": space.first[0], "fun": math.inf, "stderr": 0.0, "nfev": 0, "nit": 0},
+            "stage": "start",  # then "run", "between" two runs, or "measure" for a noisy centre
+            "recipe": None,  # of the run
+            "record": math.inf,  # the least value of the runs before it
+            "ending": None,  # the message, once the search is to end for another reason
+        }
+        self._run: Run | None = None
+        self._asked: tuple[str, Tensor] | None = None
+
+    @property
+    def done(self) -> bool:
+        """Whether the search has ended. The result's ``message`` says why."""
+        return bool(self._reason())
+
+    def _reason(self) -> str:
+        state = self._state
+        is_known = not state["noisy"] or math.isfinite(state["stderr"])
+        if state["fun"] <= self._target and is_known:
+            return "the target was reached"
+        if state["nfev"] >= self.max_evaluations:
+            failed = "" if state["fun"] < math.inf else ", and none of them was finite"
+            return state["ending"] or f"max_evaluations was reached{failed}"
+        return state["ending"] if state["ending"] and state["stage"] != "measure" else ""
+
+    @property
+    def result(self) -> Result:
+        """The best point evaluated as ``x``, with ``fun``, ``nfev``, ``nit`` and a ``message``.
+
+        For a noisy function, ``x`` is the strategy's centre. ``fun`` is the mean of fresh values
+        there, with the standard error ``stderr``; until the end it is a single value.
+        """
+        state, message = self._state, self._reason() or "in progress"
+        x = self._space.for_user(state["x"])
+        return Result(x, state["fun"], state["nfev"], state["nit"], message, state["stderr"])
+
+    def ask(self) -> Any:
+        """Returns the next points along axis 0. Their number varies. Until ``tell``, they stay."""
+        if self._asked is None:
+            if reason := self._reason():
+                raise RuntimeError(f"the search is done, since {reason}; read its result")
+            self._asked = _outside_inference_mode(self._next_points)
+        return self._space.for_user(self._asked[1])
+
+    def _next_points(self) -> tuple[str, Tensor]:
+        """Returns what the next points are for, and the points."""
+        state, space, run = self._state, self._space, self._run
+        room = self.max_evaluations - state["nfev"]
+        if run is None:
+            return "start", space.first.repeat_interleave(min(1 + self._checks_noise, room), 0)
+        repeats = min(max(self.max_evaluations // 10, 2), _MOST_REPEATS)
+        if state["noisy"] and (state["stage"] == "measure" or room - repeats <= run.size):
+            count = min(repeats, room) if state["stage"] == "measure" else room
+            return "measure", space.points(run.centre.repeat(count, 1))
+        if state["stage"] == "between":
+            points = space.points(run.centre[None])
+            again = [state["x"][None]] * (self._checks_noise and room > 1)
+            return "between", torch.cat([points, *again])
+        if state["noisy"]:  # with the centre, so that the result is never a lucky draw
+            return "run", space.points(torch.cat([run.ask(), run.centre[None]]))
+        if room <= run.size:
+            return "last", space.points(torch.cat([run.ask()[: room - 1], run.centre[None]]))
+        return "run", space.points(run.ask())
+
+    def tell(self, values: Any) -> None:
+        """Takes a value for each point of ``ask``. If it raises, nothing has changed."""
+        if self._asked is None:
+            raise RuntimeError("tell() needs an ask() first, and each ask() takes one tell()")
+        numbers = _numbers(values, len(self._asked[1]))
+        interrupts.defer_interrupts(_outside_inference_mode, self._tell, *self._asked, numbers)
+
+    def _tell(self, purpose: str, points: Tensor, values: list[float]) -> None:
+        state, self._asked = self._state, None
+        state["nfev"] += len(values)
+        if purpose in ("start", "between") and len(values) == 2 and not state["noisy"]:
+            state["noisy"] = _differ(values[0] if purpose == "start" else state["fun"], values[1])
+        if state["noisy"]:
+            self._estimate(points[-1], values if purpose in ("start", "measure") else values[-1:])
+        elif (least := min(values)) < state["fun"]:
+            state["x"], state["fun"] = points[values.index(least)].clone(), least
+
+        if purpose == "start":
+            self._begin(*self._plan.first(values[0], state["noisy"], state["seed"]))
+        elif purpose == "between":
+            self._restart()
+        elif purpose == "measure":
+            state["stage"] = "run"
+        elif purpose == "run":
+            self._advance(values[:-1] if state["noisy"] else values)
+
+    def _estimate(self, point: Tensor, values: list[float]) -> None:
+        """Makes a noisy function's result the mean of those values that did not fail."""
+        finite = list(filter(math.isfinite, values))
+        error = statistics.stdev(finite) / math.sqrt(len(finite)) if len(finite) > 2 else math.nan
+        if finite:
+            self._state |= {"x": point.clone(), "fun": statistics.fmean(finite), "stderr": error}
+
+    def _advance(self, values: list[float]) -> None:
+        state, run = self._state, self._run
+        assert run
+        run.tell(values)
+        state["nit"] += 1
+        if not isinstance(run, Evolution):
+            state["stage"] = "between" if run.state["ended"] else "run"
+        elif name := run.is_within(*self._tolerances):
+            self._end(f"{name} was reached")
+        elif not state["noisy"]:
+            state["stage"] = "between" if run.has_ended(state["record"]) else "run"
+        elif statistics.fmean(run.state["medians"][-5:]) <= self._target:
+            state["stage"] = "measure"
+        elif run.is_lost_in_noise():
+            self._restart()
+
+    def _restart(self) -> None:
+        state = self._state
+        assert self._run
+        # A descent's local minimum is no reason to give up on the first run of a strategy.
+        state["record"] = state["fun"] if isinstance(self._run, Evolution) else math.inf
+        restarts = state["recipe"]["restarts"]
+        self._begin(*self._plan.after(self._run, restarts, state["noisy"], state["seed"]))
+
+    def _begin(self, recipe: dict[str, Any], run: Run) -> None:
+        self._state["recipe"], self._state["stage"], self._run = recipe, "run", run
+
+    def _end(self, message: str) -> None:
+        """Ends the search, once a noisy function's centre has been measured."""
+        self._state["ending"] = message
+        if self._state["noisy"] and self._run:
+            self._state["stage"] = "measure"
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns a copy of all progress, as tensors and plain values, for ``torch.save``."""
+        run = (
+            self._run.state_dict()
+            if isinstance(self._run, Evolution)
+            else self._run and self._run.state
+        )
+        saved = {"format": _FORMAT, "settings": self._settings, "state": self._state, "run": run}
+        return pytree.tree_map_only(Tensor, Tensor.clone, saved)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resumes a search that was made with the same start, bounds, variables and method.
+
+        ``max_evaluations``, ``target`` and the tolerances stay as this one has them.
+        """
+        if not isinstance(state_dict, Mapping) or "format" not in state_dict:
+            raise ValueError(f"state_dict is {checks.describe(state_dict)}; pass a Search's own")
+        schema.check_format("this state dict", state_dict["format"], _FORMAT)
+        try:
+            self._state, self._run = _outside_inference_mode(self._read, dict(state_dict))
+        except (LookupError, TypeError, AttributeError) as error:
+            raise ValueError(f"this state dict is damaged ({error!r}); load another one") from error
+        self._asked = None
+
+    def _read(self, saved: dict[str, Any]) -> tuple[dict[str, Any], Run | None]:
+        space = self._space
+        saved = pytree.tree_map_only(Tensor, lambda x: x.to(space.start.device, copy=True), saved)
+        for name, own in self._settings.items():
+            theirs = saved["settings"][name]
+            if not (torch.equal(own, theirs) if isinstance(own, Tensor) else own == theirs):
+                raise ValueError(f"the saved search had another {name}; make this one as that was")
+        state, run = {name: saved["state"][name] for name in self._state}, None
+        if state["recipe"]:
+            run = self._plan.made(state["recipe"], state["seed"], space.start, space.sigma)
+            if isinstance(run, Evolution):
+                run.load_state_dict(saved["run"])
+            else:
+                run.state = {name: saved["run"][name] for name in run.state}
+        return state, run
+
+
+def _outside_inference_mode(function: Any, *args: Any) -> Any:
+    """Tensors that are made in inference mode could not be written to after it."""
+    if not torch.is_inference_mode_enabled():
+        return function(*args)
+    with torch.inference_mode(False):
+        return function(*args)
+
+
+def stop(search: Search, message: str) -> None:
+    """Ends a search early, for `minimize`'s callback."""
+    search._end(message)

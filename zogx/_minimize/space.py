@@ -1,0 +1,231 @@
+"""The user's variables, with their bounds and scales, and the plain vector that a search moves."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zogx._base import checks
+
+_FORMS = "(low, high) as two arrays or tensors, or scipy.optimize.Bounds(low, high)"
+
+
+def as_tensor(name: str, values: Any) -> Tensor:
+    """Returns a floating copy, which is fp64 unless the values have another floating type."""
+    try:
+        if isinstance(values, Tensor):
+            tensor = values.detach().clone(memory_format=torch.contiguous_format)
+        elif hasattr(values, "dtype"):
+            tensor = torch.tensor(values.copy(), device="cpu")
+        else:
+            tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+    except (TypeError, ValueError, RuntimeError, AttributeError):
+        tensor = None
+    if tensor is None or tensor.is_complex():
+        raise TypeError(
+            f"{name} is {checks.describe(values)}; give real numbers, in a tensor, array or list"
+        )
+    return tensor if tensor.is_floating_point() else tensor.double()
+
+
+def _for_each(name: str, values: Any, start: Tensor) -> Tensor:
+    """Returns a number, or one for each element, as a flat fp64 vector."""
+    tensor = as_tensor(name, values)
+    tensor = tensor.view_as(start) if tensor.shape == (start.numel(),) else tensor
+    checks.broadcasts(name, tensor, start)
+    return tensor.to(start.device, torch.float64).expand_as(start).flatten().clone()
+
+
+def _side(values: Any, missing: float, start: Tensor) -> Tensor:
+    def filled(value: Any) -> Any:
+        if isinstance(value, (list, tuple)) or getattr(value, "dtype", None) == object:  # noqa: E721
+            return list(map(filled, value))
+        return missing if value is None else value
+
+    return _for_each("bounds", filled(values), start)
+
+
+def _is_plain_pair(value: Any) -> bool:
+    is_pair = isinstance(value, (list, tuple)) and len(value) == 2
+    return is_pair and all(side is None or isinstance(side, numbers.Real) for side in value)
+
+
+def _sides(bounds: Any, start: Tensor) -> tuple[Tensor, Tensor]:
+    """Reads (low, high), or a pair for each element. For two elements, both readings may fit."""
+
+    def read(low: Any, high: Any) -> tuple[Tensor, Tensor]:
+        return _side(low, -math.inf, start), _side(high, math.inf, start)
+
+    if bounds is None or hasattr(bounds, "lb"):
+        return read(getattr(bounds, "lb", None), getattr(bounds, "ub", None))
+    is_table = getattr(bounds, "shape", None) == (start.numel(), 2)
+    bounds = bounds.tolist() if is_table else bounds
+    try:
+        length = len(bounds)
+    except TypeError:
+        length = 0
+    has_pairs = length == start.numel() and all(map(_is_plain_pair, bounds))
+    readings = [read(*zip(*bounds))] if has_pairs else []
+    readings += [read(*bounds)] if length == 2 else []
+    if not readings:
+        raise TypeError(
+            f"bounds is {checks.describe(bounds)}; give a pair for each of the {start.numel()}"
+            f" elements, or {_FORMS}"
+        )
+    fitting = [(low, high) for low, high in readings if (low <= high).all() and (low < high).any()]
+    if len(fitting) == 2 and not all(map(torch.equal, *fitting)):
+        raise ValueError(
+            f"bounds is {checks.describe(bounds)}, which may be a pair for each element or (low,"
+            f" high); give {_FORMS}"
+        )
+    return (fitting or readings)[0]
+
+
+def _marked(name: str, indices: Any, start: Tensor) -> Tensor:
+    mask = torch.zeros(start.numel(), dtype=torch.bool, device=start.device)
+    listed = indices.tolist() if hasattr(indices, "tolist") else indices
+    if listed is not None and not isinstance(listed, (list, tuple, range, set)):
+        raise TypeError(f"{name} is {checks.describe(indices)}; give a list of indices")
+    for index in listed or ():
+        if not -len(mask) <= checks.integer(f"each of {name}", index, -(1 << 62)) < len(mask):
+            raise ValueError(f"{name} has the index {index}, but x0 has {len(mask)} elements")
+        mask[index] = True
+    return mask
+
+
+def _refuse(wrong: Tensor, message: str, *shown: Tensor) -> None:
+    if wrong.any():
+        at = int(wrong.nonzero()[0])
+        raise ValueError(f"element {at} " + message.format(*(f"{x[at]:g}" for x in shown)))
+
+
+class Space:
+    """Maps a search's vectors to the user's points.
+
+    A vector is flat and fp64. It has the logarithm of a logarithmic variable, leaves an integer
+    unrounded, and lacks the elements that their bounds fix. `start`, `sigma`, `low` and `high` are
+    such vectors.
+    """
+
+    def __init__(self, x0: Any, sigma: Any, bounds: Any, integer: Any, log_scale: Any) -> None:
+        given = as_tensor("x0", x0)
+        if not (given.numel() and given.isfinite().all()):
+            raise ValueError(
+                f"x0 is {checks.describe(x0)}; it must hold finite numbers, at least one"
+            )
+        self._shape, self.dtype, self._is_tensor = given.shape, given.dtype, isinstance(x0, Tensor)
+        whole, logs = _marked("integer", integer, given), _marked("log_scale", log_scale, given)
+        low, high = _sides(bounds, given)
+        is_empty = ~(low <= high) | (low == math.inf) | (high == -math.inf)
+        _refuse(is_empty, "has the bounds {} and {}, with no point between them", low, high)
+        is_empty = whole & (low.ceil() > high.floor())
+        _refuse(
+            is_empty, "is an integer, and there is none between its bounds {} and {}", low, high
+        )
+        start = given.flatten().double()
+        for what, values in (("starts at", start), ("ends at", high), ("begins at", low)):
+            # An open lower side, or one of 0, only says again that the variable is positive.
+            is_wrong = (values < 0) & values.isfinite() if values is low else values <= 0
+            _refuse(
+                logs & is_wrong, f"is logarithmic, so must be positive, but {what} {{}}", values
+            )
+
+        least = torch.where(whole, 1.0, torch.full_like(low, torch.finfo(self.dtype).tiny))
+        low, high = (
+            low.where(~logs, low.maximum(least)),
+            high.clamp(max=torch.finfo(self.dtype).max),
+        )
+        low, high = low.where(~whole, low.ceil()), high.where(~whole, high.floor())
+        start = start.where(~whole, start.round()).clamp(low, high)
+        if not (free := low < high).any():
+            raise ValueError(f"bounds is {checks.describe(bounds)}; leave room in some element")
+        self.first = start.to(self.dtype).view(1, *self._shape)
+        self._full, self._limits, self._free = start, (low, high), free
+        self._whole, self._logs = whole[free], logs[free]
+        self.has_integers, self._has_logs = bool(self._whole.any()), bool(self._logs.any())
+        self._is_plain = bool(free.all()) and not (self.has_integers or self._has_logs)
+
+        # An integer at a bound is as likely as any other. An open side stays open as a logarithm.
+        high = high.where(high < torch.finfo(self.dtype).max, math.inf)
+        low = low.where(~logs | whole | (low > least), 0)
+        self.start, self.low, self.high = (
+            values.where(~logs, values.log())[free]
+            for values in (start, low - whole / 2, high + whole / 2)
+        )
+        self.has_bounds = bool(self.low.isfinite().any() or self.high.isfinite().any())
+        self.sigma = self._sigma(sigma, given)
+
+    def _sigma(self, sigma: Any, given: Tensor) -> Tensor:
+        width = self.high - self.low
+        if sigma is None:
+            by_start = (self.start.abs() / 2).where((self.start != 0) & ~self._logs, 1)
+            found = (width / 4).where(width.isfinite(), by_start)
+        else:
+            found = _for_each("sigma", sigma, given)
+            if not ((found > 0) & found.isfinite()).all():
+                raise ValueError(f"sigma is {sigma!r:.60}; it must be finite and above 0")
+            found = found[self._free]
+        return found.maximum(self.unit(self.start) / 2).minimum(width / 2)
+
+    def unit(self, centre: Tensor) -> Tensor:
+        """Returns the distance between neighbouring integers there, and 0 for real variables."""
+        return self._whole * (-centre.clamp(min=0)).exp().where(self._logs, 1)
+
+    def points(self, vectors: Tensor) -> Tensor:
+        """Takes vectors within the bounds along axis 0, and returns points of x0's shape."""
+        if not self._is_plain:
+            values = vectors.where(~self._logs, vectors.exp())
+            vectors = self._full.repeat(len(vectors), 1)
+            vectors[:, self._free] = values.where(~self._whole, values.round())
+            vectors = vectors.clamp_(*self._limits)
+        return vectors.to(self.dtype).view(-1, *self._shape)
+
+    def for_user(self, points: Tensor) -> Any:
+        """Returns a copy of x0's kind, since the user's function may write to it."""
+        return points.clone() if self._is_tensor else points.numpy().copy()
+
+    def described(self) -> dict[str, Any]:
+        """Returns all that a resumed search has to share with the saved one."""
+        vectors = {"x0": self._full, "sigma": self.sigma, "bounds": torch.stack(self._limits)}
+        return {**vectors, "integer": self._whole, "log_scale": self._logs}
+
+
+class Fold:
+    """Maps all vectors smoothly into the bounds, for a strategy that knows nothing of them.
+
+    It mirrors at each bound, and rounds the corner with a parabola. A minimum on a bound is then a
+    smooth one, where clipping would leave a kink beside a plateau.
+    """
+
+    def __init__(self, space: Space) -> None:
+        self._low, self._high = space.low, space.high
+        self._margin = (space.sigma / 2).minimum((space.high - space.low) / 4)
+        self._from, self._to = space.low - self._margin, space.high + self._margin
+        self._is_closed = (self._to - self._from).isfinite()
+        self.widest = (self._to - self._from) / 3  # beyond which the members say nothing
+
+    def __call__(self, vectors: Tensor) -> Tensor:
+        start, stop, margin = self._from, self._to, self._margin
+        x = ((vectors - start) % (2 * (stop - start)) + start).where(
+            self._is_closed & ((vectors < start) | (vectors > stop)), vectors
+        )
+        x = x.minimum(2 * stop - x)
+        x = x.maximum(2 * start - x)
+        near_low, near_high = (
+            (self._low + margin - x).clamp_(min=0),
+            (x - self._high + margin).clamp_(min=0),
+        )
+        x = x + (near_low.square_() - near_high.square_()) / (4 * margin)
+        return x.clamp_(self._low, self._high)
+
+    def inverse(self, vector: Tensor) -> Tensor:
+        for bound, edge, sign in ((self._low, self._from, 1), (self._high, self._to, -1)):
+            gap = (sign * (vector - bound)).clamp(min=0)
+            vector = vector.where(
+                gap >= self._margin, edge + sign * (4 * self._margin * gap).sqrt()
+            )
+        return vector
