@@ -83,7 +83,8 @@ def hyperparameters(seed: int, scale: float) -> Iterator[Row]:
     options: Row = {"integer": [0], "log_scale": [1, 2], "max_evaluations": budget, "seed": seed}
     found = zogx.minimize(error, start := np.array([10, 1, 0.1]), bounds=bounds, **options).x
     chooser = np.random.default_rng(seed)
-    points = np.exp(chooser.uniform(*np.log(bounds).T, (budget, 3)))
+    low, high = np.log(bounds).T
+    points = np.exp(chooser.uniform(low, high, (budget, 3)))
     points[:, 0] = chooser.integers(2, 61, budget)
     best = {"start": start, "zogx": found, "random": min(points, key=error)}
     errors = {name: 1 - model(p).fit(x, y).score(x_test, y_test) for name, p in best.items()}

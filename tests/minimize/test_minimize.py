@@ -118,7 +118,7 @@ def test_a_callback_sees_each_generation_and_may_stop(capsys):
         ({"x0": [math.nan]}, "finite numbers"),
         ({"x0": "start"}, "give real numbers"),
         ({"sigma": 0}, "sigma is 0"),
-        ({"sigma": [1, 2, 3]}, "does not broadcast"),
+        ({"sigma": [1, 2, 3]}, "give a number, or one for each"),
         ({"max_evaluations": 0}, "max_evaluations is 0"),
         ({"fn": lambda x: x}, "fn's value"),
         ({"method": "cma", "x0": np.zeros(5000)}, "use method='lm-ma'"),

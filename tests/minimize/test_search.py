@@ -70,7 +70,7 @@ def test_a_failure_between_ask_and_tell_changes_nothing():
     for _ in range(3):
         points, before = search.ask(), repr(search.state_dict())
         search.ask().zero_()
-        for told in ([1.0], ["high"] * len(points)):
+        for told in ([1.0] * (len(points) + 1), ["high"] * len(points)):
             with pytest.raises((TypeError, ValueError)):
                 search.tell(told)
         assert repr(search.state_dict()) == before and torch.equal(search.ask(), points)
@@ -85,7 +85,7 @@ def test_a_failure_between_ask_and_tell_changes_nothing():
         (lambda saved: {"format": 1}, "is damaged"),
         (lambda saved: [], "pass a Search's own"),
         (lambda _: zogx.Search([0, 1], bounds=(0, 1)).state_dict(), "had another"),
-        (lambda _: zogx.Search([0, 0, 0]).state_dict(), "had another x0"),
+        (lambda _: zogx.Search([0, 0]).state_dict(), "had another x0"),
     ],
 )
 def test_a_state_dict_that_does_not_fit_is_refused(change, message):

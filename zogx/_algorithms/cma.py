@@ -166,6 +166,7 @@ class _Correlated(Directions):
     columns: dict[int, slice]  # of each leaf, in `z` and `offsets`
     z: Tensor
     offsets: Tensor
+    is_clipped: list[bool]  # for each member
     next_correlation: dict[str, Any] | None = None
 
     def write_part(
@@ -210,7 +211,7 @@ class _Cma(Strategy):
             columns[leaf] = slice(self._size, self._size + param.numel())
             self._size += param.numel()
         check_size(self._size, "zogx.optim.LMMA")
-        correlation = _correlation_of(param_groups[0], self._size, device)
+        correlation = _correlation_of(param_groups[0], list(params), self._size, device)
 
         z = torch.empty(options.members, self._size, dtype=torch.float64, device=device)
         for leaf, own in columns.items():
@@ -218,12 +219,17 @@ class _Cma(Strategy):
             z[:, own] = part
         sigma = torch.cat([plain.sigmas[leaf].flatten().to(z) for leaf in params])
         offsets = z @ correlation["root"] * sigma
+        is_clipped = z.new_zeros(len(z), dtype=torch.bool)
         if bounds:  # it learns from the steps that the members really take
             for leaf, param in ((leaf, params[leaf]) for leaf in bounds):
-                free = offsets[:, columns[leaf]].reshape(-1, *param.shape).to(param.device) + param
-                offsets[:, columns[leaf]] = (bounds[leaf].clip(free) - param).view(len(z), -1)
+                own, shape = columns[leaf], (len(z), param.numel())
+                free = offsets[:, own].reshape(len(z), *param.shape).to(param.device) + param
+                clipped = bounds[leaf].clip(free.clone())
+                offsets[:, own] = (clipped - param).view(shape)
+                is_clipped |= (clipped != free).view(shape).any(1).to(device)
             z = (offsets / sigma @ correlation["inverse"]).renorm(2, 0, math.sqrt(self._size) + 3)
         fields: dict[str, Any] = {"group": param_groups[0], "columns": columns}
+        fields["is_clipped"] = is_clipped.tolist()
         return _Correlated(**vars(plain), **fields, z=z, offsets=offsets)
 
     def coefficients(self, losses: list[float]) -> Coefficients:
@@ -239,7 +245,10 @@ class _Cma(Strategy):
             state[name] = torch.empty_like(drawn.z[0])
             for part, own in zip(parts, places):
                 state[name][own] = part[name].to(drawn.z)
-        move, new = adapted(state, drawn.z, parts[0].coefficients, len(coefficients[0]))
+        # A negative weight counts a step at full length, so clipped ones would ruin C.
+        positive, signed = parts[0].coefficients
+        signed = [max(w, 0.0) if cut else w for w, cut in zip(signed, drawn.is_clipped)]
+        move, new = adapted(state, drawn.z, (positive, signed), len(coefficients[0]))
         for part, own in zip(parts, places):
             part.move(move[own].to(part.first))
             part.scale_sigma((new["sigma"] / state["sigma"])[own].to(part.first))
@@ -250,10 +259,13 @@ class _Cma(Strategy):
         return _CmaUpdate(self, step)
 
 
-def _correlation_of(group: MutableMapping[str, Any], n: int, device: torch.device) -> Settings:
-    """Returns the stored correlation on this device. It starts anew if the size has changed."""
+def _correlation_of(
+    group: MutableMapping[str, Any], leaves: list[int], n: int, device: torch.device
+) -> Settings:
+    """Returns the stored correlation on this device. It starts anew for other parameters."""
     own = group.get("correlation")
-    own = own if own and len(own["root"]) == n else identity(n, device)
+    if not own or own["leaves"] != leaves or len(own["root"]) != n:
+        own = {**identity(n, device), "leaves": leaves}
     group["correlation"] = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in own.items()}
     return group["correlation"]
 

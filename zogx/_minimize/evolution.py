@@ -21,6 +21,7 @@ from zogx._search.directions import Directions
 from zogx._search.methods import METHODS
 
 _SIGMA_PER_SPEED = 15  # the length of PGPE's sigma, in its longest steps
+_LEAST_SIGMA = 1e-290  # so that it never becomes 0
 _OPTIMIZERS: dict[str, Any] = {"sep-cma": SepCMA, "snes": SNES, "lm-ma": LMMA}
 
 
@@ -81,33 +82,39 @@ class Evolution:
             return "ftol"
         if not xtol:
             return None
-        real = self.sigma[self._space.unit(self.centre) == 0]  # an integer's never gets small
-        is_settled = (
-            (real < xtol).all() if len(real) else len(recent) == 10 == recent.count(recent[0])
-        )
+        # A sigma that began below xtol has to shrink too. An integer's never gets small.
+        is_small = self.sigma < (self._space.sigma / 10).clamp(max=xtol)
+        real = is_small[self._space.unit(self.centre) == 0]
+        is_settled = real.all() if len(real) else len(recent) == 10 == recent.count(recent[0])
         return "xtol" if is_settled else None
 
-    def has_ended(self, record: float) -> bool:
+    def has_run_away(self) -> bool:
+        """Returns whether it is so far out that the function can have no floor."""
+        return len(self.state["bests"]) % 10 == 0 and not (
+            (self.mean.abs() + self.sigma).max() < math.sqrt(torch.finfo(torch.float64).max)
+        )
+
+    def reason_to_end(self, record: float) -> str | None:
         """`record` is the least value of the runs before."""
         window, bests = self._window, self.state["bests"]
         if len(bests) % 10:
-            return False
+            return None
         centre, dtype = self.mean, self._space.dtype
         if torch.equal((centre + self.sigma / 4).to(dtype), centre.to(dtype)):
-            return True  # the steps round away
-        if not (centre.abs() + self.sigma < math.sqrt(torch.finfo(torch.float64).max)).all():
-            return True  # the function has no floor
+            return "flat"  # since the steps round away
+        if self.has_run_away():
+            return "no floor"
         if len(bests) < window:
-            return False
+            return None
         recent = bests[-window:]
         if not max(max(recent) - min(recent), self.state["spread"]) > 1e-12 * abs(min(recent)):
-            return True  # the values are flat
+            return "flat" if min(recent) < math.inf else "failing"
         if max(recent) - min(recent) < 0.1 * (min(recent) - record):
-            return True  # it is settling above the record
+            return "settling above the record"
         if len(bests) < 4 * window:
-            return False
+            return None
         before = statistics.median_high(bests[-3 * window : -2 * window])
-        return not statistics.median_high(recent) < before
+        return None if statistics.median_high(recent) < before else "stalled"
 
     def is_lost_in_noise(self) -> bool:
         """Returns whether the typical member has stopped getting better."""
@@ -143,9 +150,9 @@ class FullCovariance(Evolution):
         return self.state["cma"]["sigma"]
 
     def take_shape(self, covariance: Tensor) -> None:
-        """Begins with this covariance, in place of sigma's."""
+        """Begins with this covariance, which is in units of sigma."""
         deviations, correlation = cma.decomposed(covariance)
-        self.state["cma"] |= {"sigma": deviations, **correlation}
+        self.state["cma"] |= {"sigma": deviations * self.sigma, **correlation}
 
     def correlation(self) -> Tensor:
         return self.state["cma"]["root"] @ self.state["cma"]["root"]
@@ -160,6 +167,7 @@ class FullCovariance(Evolution):
         weights = cma.weights_for(values, len(self.mean))
         move, self.state["cma"] = cma.adapted(self.state["cma"], self._z, weights, self.size)
         self.state["mean"] = self.mean + move
+        self.sigma.clamp_(min=_LEAST_SIGMA)
 
 
 class LinearMemory(Evolution):
@@ -194,6 +202,7 @@ class LinearMemory(Evolution):
         if isinstance(self._optimizer, PGPE):
             speed = math.hypot(*self.sigma.tolist()) / _SIGMA_PER_SPEED
             self._optimizer.param_groups[0].update(lr=0.75 * speed, max_speed=max(speed, 1e-37))
+        self._optimizer.ask()  # which a copy of the optimizer has forgotten
         self._optimizer.tell(values)
 
     def state_dict(self) -> dict[str, Any]:

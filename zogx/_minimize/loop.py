@@ -37,8 +37,8 @@ def minimize(
     Args:
         fn: Takes a point like ``x0``, and returns a number, or None where it fails.
         vectorized: ``fn`` takes many points along a new axis 0, and returns a value for each.
-        callback: Gets the result so far after each batch of points, and stops the search by
-            returning True.
+        callback: Gets the result so far after each generation, or each batch of a descent, and
+            stops the search by returning True.
         progress: Show a progress bar, which needs tqdm.
 
     Example:

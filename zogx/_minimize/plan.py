@@ -24,12 +24,8 @@ class Plan:
     """Makes a search's runs. Each has a `recipe` of plain values, to make it again on loading."""
 
     def __init__(self, space: Space, method: str, population: int | None, budget: int) -> None:
-        self._space, self._method, self._population, self._budget = (
-            space,
-            method,
-            population,
-            budget,
-        )
+        self._space, self._method = space, method
+        self._population, self._budget = population, budget
         self._size = len(space.start)
         if method == "cma":
             cma.check_size(self._size, "method='lm-ma'")
@@ -67,9 +63,8 @@ class Plan:
     def _recipe(self, last: Run | None, restarts: int, is_noisy: bool) -> dict[str, Any]:
         method = self._strategy(last, restarts, is_noisy)
         # Twice the published population finds more in the end, and its generations cost less.
-        first = self._population or default_members(self._size) << (
-            self._budget >= 500 * self._size
-        )
+        is_long = self._budget >= 500 * self._size
+        first = self._population or default_members(self._size) * (2 if is_long else 1)
         # Without a full covariance, doubling leaves room for too few restarts.
         growth = 2 if method == "cma" or is_noisy else 1.25
         members = min(
@@ -87,13 +82,13 @@ class Plan:
             if last.state["ended"] == "slow" or last.state["iterations"] >= 4 * self._size:
                 run = self.made(recipe, seed, last.centre, _HANDED_SIGMA * space.sigma)
                 if isinstance(run, FullCovariance):
-                    run.take_shape(_shape_of(last) * torch.outer(run.sigma, run.sigma))
+                    run.take_shape(_shape_of(last))
                 return recipe, run
         elif is_noisy:  # it goes on, and averages over more members
             sigma = (last.sigma * space.sigma).sqrt().maximum(last.sigma)
             run = self.made(recipe, seed, last.centre, sigma)
             if isinstance(last, FullCovariance) and isinstance(run, FullCovariance):
-                run.take_shape(last.correlation() * torch.outer(sigma, sigma))
+                run.take_shape(last.correlation())
             return recipe, run
         return recipe, self.made(recipe, seed, space.start, space.sigma)
 

@@ -179,7 +179,7 @@ def _next_trial(trials: list[list[float]], at: int, slope: float) -> float:
             return b + ((c - b) * right - (b - a) * left) / (2 * (left + right))
     distance, value = trials[at or 1]
     excess = value - trials[0][1] - slope * distance
-    wanted = -slope * distance**2 / (2 * excess) if excess > 0 else math.inf
+    wanted = -slope * distance * distance / (2 * excess) if excess > 0 else math.inf
     if not at:
         return min(max(wanted, distance / 30), distance / 2)
     return min(wanted, 10 * distance) if at == len(trials) - 1 else distance

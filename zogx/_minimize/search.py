@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import statistics
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,8 +45,8 @@ def _numbers(told: Any, count: int) -> list[float]:
     return [float(x) if math.isfinite(x) else math.inf for x in numbers]
 
 
-def _differ(first: float, second: float) -> bool:
-    return math.isfinite(first + second) and not math.isclose(first, second, rel_tol=1e-12)
+def _mean(values: list[float]) -> float:
+    return sum(value / len(values) for value in values)  # whose plain sum may overflow
 
 
 class Search:
@@ -73,7 +72,8 @@ class Search:
             finds out, by evaluating some points twice.
         population: The members of the first strategy's generations.
         xtol, ftol: End once a strategy's steps are shorter than ``xtol`` in each element, or its
-            recent values lie within ``ftol``, and do not restart.
+            recent values lie within ``ftol``, and do not restart. For a logarithmic variable,
+            ``xtol`` is that of its ln.
         max_evaluations: By default, 1,000 * (n + 10) for n elements.
         target: End at a value that is no greater.
         seed: By default, drawn from torch's generator.
@@ -124,6 +124,9 @@ class Search:
             "stage": "start",  # then "run", "between" two runs, or "measure" for a noisy centre
             "recipe": None,  # of the run
             "record": math.inf,  # the least value of the runs before it
+            "at_start": [],  # the values there
+            "checked": 0,  # the evaluations until the best point was last evaluated again
+            "check_is_due": False,
             "ending": None,  # the message, once the search is to end for another reason
         }
         self._run: Run | None = None
@@ -136,7 +139,7 @@ class Search:
 
     def _reason(self) -> str:
         state = self._state
-        is_known = not state["noisy"] or math.isfinite(state["stderr"])
+        is_known = math.isfinite(state["stderr"]) if state["noisy"] else not state["check_is_due"]
         if state["fun"] <= self._target and is_known:
             return "the target was reached"
         if state["nfev"] >= self.max_evaluations:
@@ -169,14 +172,14 @@ class Search:
         room = self.max_evaluations - state["nfev"]
         if run is None:
             return "start", space.first.repeat_interleave(min(1 + self._checks_noise, room), 0)
+        if state["check_is_due"]:
+            return "check", state["x"][None]
         repeats = min(max(self.max_evaluations // 10, 2), _MOST_REPEATS)
         if state["noisy"] and (state["stage"] == "measure" or room - repeats <= run.size):
             count = min(repeats, room) if state["stage"] == "measure" else room
             return "measure", space.points(run.centre.repeat(count, 1))
         if state["stage"] == "between":
-            points = space.points(run.centre[None])
-            again = [state["x"][None]] * (self._checks_noise and room > 1)
-            return "between", torch.cat([points, *again])
+            return "between", space.points(run.centre[None])
         if state["noisy"]:  # with the centre, so that the result is never a lucky draw
             return "run", space.points(torch.cat([run.ask(), run.centre[None]]))
         if room <= run.size:
@@ -193,28 +196,50 @@ class Search:
     def _tell(self, purpose: str, points: Tensor, values: list[float]) -> None:
         state, self._asked = self._state, None
         state["nfev"] += len(values)
-        if purpose in ("start", "between") and len(values) == 2 and not state["noisy"]:
-            state["noisy"] = _differ(values[0] if purpose == "start" else state["fun"], values[1])
+        if purpose == "check" or (purpose == "start" and self._checks_noise):
+            before = state["fun"] if purpose == "check" else values[0]
+            state["noisy"] = state["noisy"] or self._differ(before, values[-1])
+            state["checked"] = state["nfev"]
+        best_before = state["fun"]
         if state["noisy"]:
             self._estimate(points[-1], values if purpose in ("start", "measure") else values[-1:])
         elif (least := min(values)) < state["fun"]:
             state["x"], state["fun"] = points[values.index(least)].clone(), least
 
         if purpose == "start":
+            state["at_start"] = values
             self._begin(*self._plan.first(values[0], state["noisy"], state["seed"]))
-        elif purpose == "between":
+        elif purpose == "between" or (state["noisy"] and not isinstance(self._run, Evolution)):
             self._restart()
         elif purpose == "measure":
             state["stage"] = "run"
+            if state["fun"] - 3 * state["stderr"] * math.sqrt(len(values)) > max(state["at_start"]):
+                self._estimate(self._space.first[0], state["at_start"])  # it was plainly better
         elif purpose == "run":
             self._advance(values[:-1] if state["noisy"] else values)
+        state["check_is_due"] = self._needs_a_check(purpose, best_before)
+
+    def _differ(self, first: float, second: float) -> bool:
+        """Allows for the rounding of a sum whose order varies."""
+        tolerance = 1e-9 if self._space.dtype == torch.float64 else 1e-6
+        return math.isfinite(first + second) and not math.isclose(first, second, rel_tol=tolerance)
+
+    def _needs_a_check(self, purpose: str, best_before: float) -> bool:
+        """Returns whether to evaluate the best point again, since its value may be a lucky draw."""
+        state = self._state
+        if not self._checks_noise or state["noisy"] or purpose in ("start", "check"):
+            return False
+        has_doubled = isinstance(self._run, Evolution) and state["nfev"] >= 2 * state["checked"]
+        is_due = has_doubled or purpose == "between" or state["fun"] <= self._target < best_before
+        return is_due and state["fun"] < math.inf and state["nfev"] < self.max_evaluations
 
     def _estimate(self, point: Tensor, values: list[float]) -> None:
         """Makes a noisy function's result the mean of those values that did not fail."""
-        finite = list(filter(math.isfinite, values))
-        error = statistics.stdev(finite) / math.sqrt(len(finite)) if len(finite) > 2 else math.nan
-        if finite:
-            self._state |= {"x": point.clone(), "fun": statistics.fmean(finite), "stderr": error}
+        if finite := list(filter(math.isfinite, values)):
+            mean, count = _mean(finite), len(finite)
+            divisor = math.sqrt(count * (count - 1)) if count > 2 else math.nan
+            error = math.hypot(*((value - mean) / divisor for value in finite))
+            self._state |= {"x": point.clone(), "fun": mean, "stderr": error}
 
     def _advance(self, values: list[float]) -> None:
         state, run = self._state, self._run
@@ -226,8 +251,14 @@ class Search:
         elif name := run.is_within(*self._tolerances):
             self._end(f"{name} was reached")
         elif not state["noisy"]:
-            state["stage"] = "between" if run.has_ended(state["record"]) else "run"
-        elif statistics.fmean(run.state["medians"][-5:]) <= self._target:
+            reason = run.reason_to_end(state["record"])
+            if reason == "flat" and any(self._tolerances):
+                self._end("the values stopped changing")
+            elif reason:
+                state["stage"] = "between"
+        elif run.has_run_away():
+            self._end("the function seems to have no minimum")
+        elif _mean(run.state["medians"][-5:]) <= self._target:
             state["stage"] = "measure"
         elif run.is_lost_in_noise():
             self._restart()
@@ -257,6 +288,7 @@ class Search:
             else self._run and self._run.state
         )
         saved = {"format": _FORMAT, "settings": self._settings, "state": self._state, "run": run}
+        saved["tolerances"] = self._tolerances
         return pytree.tree_map_only(Tensor, Tensor.clone, saved)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -281,6 +313,8 @@ class Search:
             if not (torch.equal(own, theirs) if isinstance(own, Tensor) else own == theirs):
                 raise ValueError(f"the saved search had another {name}; make this one as that was")
         state, run = {name: saved["state"][name] for name in self._state}, None
+        if saved["tolerances"] != self._tolerances:
+            state["ending"] = None
         if state["recipe"]:
             run = self._plan.made(state["recipe"], state["seed"], space.start, space.sigma)
             if isinstance(run, Evolution):

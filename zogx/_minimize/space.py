@@ -36,8 +36,14 @@ def _for_each(name: str, values: Any, start: Tensor) -> Tensor:
     """Returns a number, or one for each element, as a flat fp64 vector."""
     tensor = as_tensor(name, values)
     tensor = tensor.view_as(start) if tensor.shape == (start.numel(),) else tensor
-    checks.broadcasts(name, tensor, start)
-    return tensor.to(start.device, torch.float64).expand_as(start).flatten().clone()
+    try:
+        tensor = tensor.expand_as(start)
+    except RuntimeError:
+        raise ValueError(
+            f"{name} has values of shape {list(tensor.shape)}, and x0 the shape"
+            f" {list(start.shape)}; give a number, or one for each element"
+        ) from None
+    return tensor.to(start.device, torch.float64).flatten().clone()
 
 
 def _side(values: Any, missing: float, start: Tensor) -> Tensor:
@@ -70,7 +76,10 @@ def _sides(bounds: Any, start: Tensor) -> tuple[Tensor, Tensor]:
         length = 0
     has_pairs = length == start.numel() and all(map(_is_plain_pair, bounds))
     readings = [read(*zip(*bounds))] if has_pairs else []
-    readings += [read(*bounds)] if length == 2 else []
+    # A list of tuples is SciPy's way to write pairs, and two equal sides would leave no room.
+    is_list_of_tuples = has_pairs and isinstance(bounds, list) and isinstance(bounds[0], tuple)
+    if length == 2 and not (is_list_of_tuples or (has_pairs and bounds[0] == bounds[1])):
+        readings.append(read(*bounds))
     if not readings:
         raise TypeError(
             f"bounds is {checks.describe(bounds)}; give a pair for each of the {start.numel()}"
@@ -95,6 +104,15 @@ def _marked(name: str, indices: Any, start: Tensor) -> Tensor:
             raise ValueError(f"{name} has the index {index}, but x0 has {len(mask)} elements")
         mask[index] = True
     return mask
+
+
+def _rounded_inwards(low: Tensor, high: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Returns finite bounds that the dtype can hold: within the given ones, if it has any there."""
+    largest = torch.finfo(dtype).max
+    first, last = (side.clamp(-largest, largest).to(dtype) for side in (low, high))
+    up = first.where(first >= low, first.nextafter(last))
+    down = last.where(last <= high, last.nextafter(first))
+    return up.double(), down.maximum(up).double()
 
 
 def _refuse(wrong: Tensor, message: str, *shown: Tensor) -> None:
@@ -135,11 +153,9 @@ class Space:
             )
 
         least = torch.where(whole, 1.0, torch.full_like(low, torch.finfo(self.dtype).tiny))
-        low, high = (
-            low.where(~logs, low.maximum(least)),
-            high.clamp(max=torch.finfo(self.dtype).max),
-        )
+        low = low.where(~logs, low.maximum(least))
         low, high = low.where(~whole, low.ceil()), high.where(~whole, high.floor())
+        low, high = _rounded_inwards(low, high, self.dtype)
         start = start.where(~whole, start.round()).clamp(low, high)
         if not (free := low < high).any():
             raise ValueError(f"bounds is {checks.describe(bounds)}; leave room in some element")
@@ -151,6 +167,7 @@ class Space:
 
         # An integer at a bound is as likely as any other. An open side stays open as a logarithm.
         high = high.where(high < torch.finfo(self.dtype).max, math.inf)
+        low = low.where(low > torch.finfo(self.dtype).min, -math.inf)
         low = low.where(~logs | whole | (low > least), 0)
         self.start, self.low, self.high = (
             values.where(~logs, values.log())[free]
@@ -162,8 +179,11 @@ class Space:
     def _sigma(self, sigma: Any, given: Tensor) -> Tensor:
         width = self.high - self.low
         if sigma is None:
-            by_start = (self.start.abs() / 2).where((self.start != 0) & ~self._logs, 1)
-            found = (width / 4).where(width.isfinite(), by_start)
+            size = self.start.abs()
+            # What rounding left of a 0 is no scale, nor are bounds that stand for infinity.
+            zero = 10 * min(torch.finfo(self.dtype).eps, 1e-7) * min(float(size.max()), 1)
+            by_start = (size / 2).where((size > zero) & ~self._logs, 1)
+            found = (width / 4).where(width < 1e12 * size.clamp(min=1), by_start)
         else:
             found = _for_each("sigma", sigma, given)
             if not ((found > 0) & found.isfinite()).all():
@@ -182,6 +202,8 @@ class Space:
             vectors = self._full.repeat(len(vectors), 1)
             vectors[:, self._free] = values.where(~self._whole, values.round())
             vectors = vectors.clamp_(*self._limits)
+        elif self.dtype != torch.float64:  # which may overflow
+            vectors = vectors.clamp(*self._limits)
         return vectors.to(self.dtype).view(-1, *self._shape)
 
     def for_user(self, points: Tensor) -> Any:
@@ -191,7 +213,8 @@ class Space:
     def described(self) -> dict[str, Any]:
         """Returns all that a resumed search has to share with the saved one."""
         vectors = {"x0": self._full, "sigma": self.sigma, "bounds": torch.stack(self._limits)}
-        return {**vectors, "integer": self._whole, "log_scale": self._logs}
+        kind = {"shape of x0": list(self._shape), "dtype of x0": str(self.dtype)}
+        return {**kind, **vectors, "integer": self._whole, "log_scale": self._logs}
 
 
 class Fold:
@@ -210,9 +233,8 @@ class Fold:
 
     def __call__(self, vectors: Tensor) -> Tensor:
         start, stop, margin = self._from, self._to, self._margin
-        x = ((vectors - start) % (2 * (stop - start)) + start).where(
-            self._is_closed & ((vectors < start) | (vectors > stop)), vectors
-        )
+        is_far = self._is_closed & ((vectors < 2 * start - stop) | (vectors > 2 * stop - start))
+        x = ((vectors - start) % (2 * (stop - start)) + start).where(is_far, vectors)
         x = x.minimum(2 * stop - x)
         x = x.maximum(2 * start - x)
         near_low, near_high = (
