@@ -118,6 +118,13 @@ def noise(count, seed, sample=0, distribution="normal", leaf=0, offset=0, purpos
     return z[offset % per_word :][:count]
 
 
+def gumbel(count, seed, sample=0, leaf=0):
+    """Returns the draws and their scores."""
+    h = words(seed, NOISE, 2, sample, leaf, 0, count // 2 + 1).view("<u2")[:count]
+    logs = np.log((h + 0.5) / 2**16)
+    return (-np.log(-logs)).astype(F32), (1 + logs).astype(F32)
+
+
 def factors(shape, rank, seed, sample=0, distribution="normal", leaf=0):
     return [
         noise(rank * length, seed, sample, distribution, leaf, 0, purpose).reshape(rank, length)

@@ -19,6 +19,7 @@ from bench.results import (
     hopper,
     language,
     memory,
+    paths,
     reward,
     rotated,
     rows,
@@ -27,7 +28,18 @@ from bench.results import (
 
 SUBJECTS = {
     subject.__name__.rpartition(".")[2]: subject
-    for subject in (rows, convergence, rotated, bbob, search, hopper, language, reward, memory)
+    for subject in (
+        rows,
+        paths,
+        convergence,
+        rotated,
+        bbob,
+        search,
+        hopper,
+        language,
+        reward,
+        memory,
+    )
 }
 
 

@@ -19,7 +19,9 @@ PACKAGE = str(Path(zogx.__file__).parent)
 
 
 @pytest.fixture(autouse=True)
-def _handler():
+def _handler(monkeypatch):
+    # The check of a sampler runs in the first calls only, and each call has to take the same lines.
+    monkeypatch.setattr("zogx._autograd.symmetry._ENOUGH_DRAWS", 0)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)

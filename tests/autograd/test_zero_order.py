@@ -66,7 +66,7 @@ def test_a_custom_sampler_is_the_formula_on_its_draws(device, method, chunk_size
     def f(x):
         return x.cos().sum()
 
-    x, laplace = randn(6, "float64", device), torch.distributions.Laplace(0.5, 2.0)
+    x, laplace = randn(6, "float64", device), torch.distributions.Laplace(0.0, 2.0)
     torch.manual_seed(1)
     zs = [laplace.sample((6,)).to(x) for _ in range(5)]
     torch.manual_seed(1)

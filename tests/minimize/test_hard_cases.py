@@ -24,7 +24,7 @@ def test_noise_is_found_although_the_start_fails(seed):
         return None if x[0] <= 0 else sphere(x) + noise.gauss(0, 1)
 
     result = zogx.minimize(fn, [0.0] * 5, max_evaluations=600, seed=seed)
-    assert 0 < result.stderr and abs(result.fun - sphere(result.x)) < 4 * result.stderr
+    assert result.stderr > 0 and abs(result.fun - sphere(result.x)) < 4 * result.stderr
 
 
 @pytest.mark.parametrize("target", [None, -0.5])
@@ -37,7 +37,7 @@ def test_noise_is_found_although_the_start_repeats_its_value(target):
     options = {"max_evaluations": 400, "target": target, "method": "cma", "seed": 0}
     result = zogx.minimize(fn, [3.0] * 3, **options)
     assert result.message == "max_evaluations was reached"
-    assert 0 < result.stderr and abs(result.fun - sphere(result.x)) < 4 * result.stderr
+    assert result.stderr > 0 and abs(result.fun - sphere(result.x)) < 4 * result.stderr
 
 
 def test_rounding_is_not_noise():

@@ -1,6 +1,7 @@
 """Finds the tensors in a call's arguments and modules, and puts others in their place.
 
-A *variable* is a tensor in `argnums` that needs a gradient. Only variables are perturbed.
+A *variable* is a tensor that is perturbed. Usually those are the ones in `argnums` that need a
+gradient.
 A *record* is a dataclass or a SimpleNamespace.
 """
 
@@ -39,8 +40,10 @@ class Arguments:
         kwargs: dict[str, Any],
         argnums: Sequence[int],
         modules: Sequence[nn.Module],
-        parameters_first: bool = False,
+        of_module: bool = False,
+        in_any_mode: bool = False,
     ) -> None:
+        """`in_any_mode`, the variables are the same whether or not a gradient is wanted."""
         self.args, self.kwargs, self.modules = args, kwargs, modules
         self.values: list[Any] = []  # the leaves of all arguments
         self._trees: list[tuple[trees.Rebuild, slice]] = []
@@ -60,11 +63,12 @@ class Arguments:
 
         self.parameters = {id(x): x for _, _, x in in_modules}
         inputs, parameters = [x for _, _, x in in_argnums], list(self.parameters.values())
-        numbered = parameters + inputs if parameters_first else inputs + parameters
+        numbered = parameters + inputs if of_module else inputs + parameters
+        always = set(map(id, _always_perturbed(inputs, parameters, of_module) * in_any_mode))
         self.leaves: list[int] = []  # each variable's number in the noise stream
         variables: dict[int, Tensor] = {}
         for number, tensor in enumerate(numbered):
-            if id(tensor) not in variables and _is_variable(tensor):
+            if id(tensor) not in variables and (needs_gradient(tensor) or id(tensor) in always):
                 variables[id(tensor)] = tensor
                 self.leaves.append(number)
         checks.kernel_operands("those that need a gradient", variables.values())
@@ -109,7 +113,18 @@ def refuse_forward_mode(*_: Any) -> NoReturn:
     )
 
 
-def _is_variable(tensor: Tensor) -> bool:
+def _always_perturbed(inputs: list[Tensor], params: list[Tensor], of_module: bool) -> list[Tensor]:
+    """Returns the trained parameters, and the floating-point tensors that `argnums` names.
+
+    A module has no `argnums`. Its first input counts, unless it has parameters to train.
+    """
+    trained = [param for param in params if param.requires_grad]
+    floats = [x for x in inputs if x.is_floating_point()]
+    floats = [x for x in floats if x.requires_grad or not isinstance(x, nn.Parameter)]
+    return trained or floats[:1] if of_module else trained + floats
+
+
+def needs_gradient(tensor: Tensor) -> bool:
     if forward_ad.unpack_dual(tensor).tangent is not None:
         refuse_forward_mode()
     return torch.is_grad_enabled() and _requires_grad(tensor)

@@ -4,6 +4,8 @@
     forward     w = (f(x + sigma z) - f(x)) / sigma
     antithetic  w = (f(x + sigma z) - f(x - sigma z)) / (2 sigma)
 
+Gumbel noise is not symmetric, so there the score 1 - exp(-z) takes the place of z in `w * z`.
+
 The forward pass evaluates f at all of these points and keeps the outputs. The backward pass turns
 them into the weights w, and sums `w * z`. It never calls f, so nothing that changes between the two
 passes can affect the gradient. If f's output is not a scalar, its dot product with the incoming
@@ -19,27 +21,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._autograd.noise import PointBuffer, SamplerNoise, StreamNoise
-from zogx._autograd.objective import Objective
+from zogx._autograd.noise import GumbelNoise, Noise, PointBuffer, SamplerNoise, StreamNoise
+from zogx._autograd.objective import Objective, refuse_nan
 from zogx._autograd.settings import Settings
+from zogx._autograd.symmetry import SymmetryCheck
 from zogx._base import checks, interrupts, random_state, vmap
 
 
 class Estimator:
     """Evaluates one call's points, and later turns their outputs into its gradient."""
 
-    def __init__(self, settings: Settings, seed: int) -> None:
-        self._settings = settings
-        self._seed = seed
+    def __init__(self, settings: Settings, seed: int, symmetry: SymmetryCheck) -> None:
+        self._settings, self._seed, self._symmetry = settings, seed, symmetry
 
-    def forward(self, objective: Objective) -> tuple[Tensor, ...]:
+    def forward(self, objective: Objective, wants_gradient: bool) -> tuple[Tensor, ...]:
         """Returns f(x), and then the tensors that `backward` takes after the incoming gradient."""
-        output = objective.evaluate_unperturbed()
-        value = as_value(output, self._settings)
+        settings = self._settings
+        output = objective.evaluate_unperturbed(settings.vectorized)
+        if settings.vectorized:
+            output = _first_of_one(output, objective.name)
+        value = as_value(output, settings)
+        if settings.vectorized or settings.smooth:
+            refuse_nan(value, objective.name)
+            if not (wants_gradient or settings.smooth):
+                return (value,)
         # The objective may reuse its output's memory, so each output is copied out at once.
         keeps_dtype = output.ndim and output.is_floating_point()  # fp64 would take more memory
         output = output.detach().to(output.dtype if keeps_dtype else torch.float64, copy=True)
         saved = objective.with_side_effects_undone(lambda: self._evaluate_points(objective, output))
+        if settings.vectorized or settings.smooth:
+            refuse_nan(saved[0], objective.name)
+        if settings.smooth:
+            value = saved[0][settings.method.baseline :].mean(0).to(value.dtype)
         return value, *saved
 
     def backward(self, incoming: Tensor, outputs: Tensor, *saved_noise: Tensor) -> list[Tensor]:
@@ -57,16 +70,16 @@ class Estimator:
         """Returns the outputs of all points along axis 0, and what the noise needs saved."""
         settings, variables = self._settings, objective.variables
         _check_rows(objective, unperturbed, settings.batch_dims)
-        kind = StreamNoise if isinstance(settings.source, str) else SamplerNoise
-        noise = self._noise = kind(settings, self._seed, objective)
+        noise = self._noise = self._noise_for(objective)
 
         count, done = settings.method.members(settings.num_samples), 0
         outputs = unperturbed.new_empty((count, *unperturbed.shape))
-        if settings.method.baseline and settings.chunk_size is None:
+        if settings.method.baseline and (settings.vectorized or settings.chunk_size is None):
             # Under vmap, f(x) is evaluated again instead, so that it rounds as the others do.
             outputs[0], done = unperturbed, 1
-        evaluate = functools.partial(_checked_output, objective.evaluate, unperturbed.shape)
-        buffer = PointBuffer(variables, min(settings.chunk_size or noise.block_size, count))
+        evaluate = functools.partial(_checked_output, objective, unperturbed.shape)
+        size = settings.chunk_size or (count if settings.vectorized else noise.block_size)
+        buffer = PointBuffer(variables, min(size, count), is_plain=settings.vectorized)
 
         with noise.generator_state():
             for start in range(done, count, buffer.size):
@@ -74,7 +87,15 @@ class Estimator:
                 write = functools.partial(noise.write_points, variables, start)
                 interrupts.allow_interrupts(buffer.fill, len(block), write)
                 with random_state.forked(objective.generators):
-                    if settings.chunk_size is None:
+                    if settings.vectorized:
+                        at_once = (
+                            _checked_output,
+                            objective,
+                            block.shape,
+                            *buffer.stacked(len(block)),
+                        )
+                        block.copy_(interrupts.allow_interrupts(*at_once))
+                    elif settings.chunk_size is None:
                         interrupts.allow_interrupts(_one_by_one, evaluate, buffer, block)
                     else:
                         block.copy_(_vmapped(evaluate, buffer.stacked(len(block))))
@@ -82,16 +103,23 @@ class Estimator:
                 noise.observe(outputs, start + len(block))
         return [outputs, *noise.release_saved()]
 
+    def _noise_for(self, objective: Objective) -> Noise:
+        given = self._settings, self._seed, objective
+        if not isinstance(source := self._settings.source, str):
+            return SamplerNoise(*given, self._symmetry)
+        return GumbelNoise(*given) if source == "gumbel" else StreamNoise(*given)
+
 
 def _dot_products(outputs: Tensor, incoming: Tensor, settings: Settings) -> Tensor:
     """Multiplies each output by the incoming gradient, and sums all axes but the batch's."""
     dims = settings.batch_dims
     shape = *incoming.shape[:dims], incoming.shape[dims:].numel()
     unused = incoming == 0  # so that an infinite output there, such as a mask, does no harm
+    size = settings.chunk_size or (len(outputs) if settings.vectorized else 1)
     return torch.cat(
         [
             (block * incoming).masked_fill(unused, 0).reshape(len(block), *shape).sum(-1)
-            for block in outputs.split(settings.chunk_size or 1)  # which limits the fp64 memory
+            for block in outputs.split(size)  # which limits the fp64 memory
         ]
     )
 
@@ -142,12 +170,21 @@ def as_value(output: Any, settings: Settings) -> Tensor:
     return output.detach().to(dtype, copy=True)
 
 
-def _checked_output(evaluate: Callable[..., Any], shape: torch.Size, *point: Tensor) -> Tensor:
-    output = evaluate(point)
+def _first_of_one(output: Any, name: str) -> Any:
+    if isinstance(output, Tensor) and output.shape[:1] != (1,):
+        raise RuntimeError(
+            f"{name} returned shape {list(output.shape)} for one point; with vectorized=True, it"
+            " gets its points along a new axis 0, and has to keep that axis in its output"
+        )
+    return output[0] if isinstance(output, Tensor) else output
+
+
+def _checked_output(objective: Objective, shape: torch.Size, *point: Tensor) -> Tensor:
+    output = objective.evaluate(point)
     if not isinstance(output, Tensor) or output.shape != shape:
         raise RuntimeError(
-            f"the objective returned shape {list(shape)} for its arguments as given, and"
-            f" {checks.describe(output)} at a perturbed point; keep the shape fixed"
+            f"{objective.name} returned {checks.describe(output)} at a perturbed point, where its"
+            f" first output calls for shape {list(shape)}; keep the shape fixed"
         )
     return output
 

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from zogx._autograd import locks, snapshot
-from zogx._autograd.arguments import Arguments, modules_in, put, refuse_forward_mode
+from zogx._autograd.arguments import Arguments, modules_in, needs_gradient, put, refuse_forward_mode
 from zogx._autograd.estimator import Estimator, as_value
 from zogx._autograd.noise import refuse_sigma_that_rounds_away
 from zogx._autograd.objective import Objective
 from zogx._autograd.settings import Samplable, Sampler, Settings
+from zogx._autograd.symmetry import SymmetryCheck
 from zogx._base import checks, interrupts, random_state, torch_private
 from zogx._kernels.noise import draw_seed
 from zogx._search.resolution import ResolutionCheck
@@ -34,6 +35,8 @@ def zero_order(
     chunk_size: int | None = None,
     scalar_output: bool = True,
     batch_dims: int = 0,
+    smooth: bool = False,
+    vectorized: bool = False,
 ) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]]:
     """Returns a decorator that gives any function an estimated gradient.
 
@@ -45,20 +48,25 @@ def zero_order(
         antithetic  w = (f(x + sigma z) - f(x - sigma z)) / (2 sigma)
 
     Args:
-        distribution: ``"normal"``, ``"rademacher"``, ``"uniform"`` or a scalar
-            ``torch.distributions.Normal`` of mean 0, all of which are fused. Or else a
-            :class:`Samplable` or a function of a shape, whose draws are used as they come.
+        distribution: ``"normal"``, ``"rademacher"``, ``"uniform"``, ``"gumbel"`` or a scalar
+            ``torch.distributions.Normal`` of mean 0, none of which is stored. Or else a
+            :class:`Samplable` or a function of a shape, whose draws are used as they come, and
+            must be symmetric about 0.
         method: ``"naive"``, ``"forward"`` or ``"antithetic"``.
         argnums: The positional arguments to differentiate. Each may be a tensor, a module,
             or a pytree or dataclass of those.
         num_samples: The number of directions, below 2**32.
         sigma: The size of a perturbation.
         generator: Where each call's seed is drawn from; by default, torch's own generator.
-        chunk_size: Evaluate so many points at a time, under ``torch.vmap``.
+        chunk_size: Evaluate so many points at a time: under ``torch.vmap``, unless ``vectorized``.
         scalar_output: If false, allow any tensor, and estimate its vector-Jacobian product.
         batch_dims: So many leading axes are rows, and each row of the output depends only on that
             row of the perturbed arguments. The output is then one loss for each row, and the
             estimate's error does not grow with their number.
+        smooth: Return the mean of the perturbed outputs, in any grad mode. That is the function
+            whose gradient is estimated, which suits a solver.
+        vectorized: The function takes many points at once along a new axis 0, as plain tensors,
+            and returns an output for each. Arguments that are not perturbed come as they are.
 
     Example:
         >>> @zogx.zero_order("rademacher", "antithetic", sigma=0.5)
@@ -70,7 +78,7 @@ def zero_order(
         tensor([1.])
     """
     options = distribution, method, num_samples, sigma, generator, chunk_size, scalar_output
-    make_settings = functools.partial(Settings, *options, batch_dims)
+    make_settings = functools.partial(Settings, *options, batch_dims, smooth, vectorized)
     make_settings()  # now, for its errors, and in each call, since a Normal's scale may change
     given = argnums if isinstance(argnums, (tuple, list, range)) else [argnums]
     numbers = [checks.integer("argnums", number, -(1 << 31), 31) for number in given]
@@ -83,7 +91,7 @@ def zero_order(
                 f"zero_order(...) decorates a function, but got {checks.describe(function)}; write"
                 " @zogx.zero_order() with its parentheses"
             )
-        resolution = ResolutionCheck()
+        resolution, symmetry = ResolutionCheck(), SymmetryCheck()
 
         @torch_private.uncompiled
         def estimated(*args: Any, **kwargs: Any) -> Tensor:
@@ -93,8 +101,8 @@ def zero_order(
             modules = list({id(m): m for root in roots for m in root.modules()}.values())
 
             def work() -> Tensor:
-                arguments = Arguments(args, kwargs, positions, modules)
-                return call(settings, resolution, function, arguments)
+                arguments = Arguments(args, kwargs, positions, modules, False, smooth or vectorized)
+                return call(settings, resolution, symmetry, function, arguments)
 
             if modules:
                 return interrupts.defer_interrupts(locks.run_locked, modules, True, work)
@@ -122,6 +130,7 @@ def _positions(argnums: Sequence[int], count: int) -> list[int]:
 def call(
     settings: Settings,
     resolution: ResolutionCheck,
+    symmetry: SymmetryCheck,
     function: Callable[..., Any],
     arguments: Arguments,
     module_state: list[snapshot.Saved] | None = None,
@@ -135,18 +144,29 @@ def call(
 
     def work() -> Tensor:
         seed = draw_seed(settings.generator)  # in any grad mode, or checkpointing would go wrong
+        if not arguments.variables and (settings.smooth or settings.vectorized):
+            raise TypeError(
+                "smooth and vectorized need a floating-point tensor to perturb, and the call has"
+                " none; pass one, in a place that argnums names"
+            )
         if not arguments.variables:
             plain_call = functools.partial(function, *arguments.args, **arguments.kwargs)
             with torch.no_grad():
                 return as_value(interrupts.allow_interrupts(plain_call), settings)
-        estimator = Estimator(settings, seed)
+        estimator = Estimator(settings, seed, symmetry)
+        wants_gradient = any(map(needs_gradient, arguments.variables))
         state = module_state or snapshot.save_modules(arguments.modules)
 
         def forward(*plain: Tensor) -> tuple[Tensor, ...]:
             _check_sigma(plain[: len(arguments.variables)], settings, resolution)
-            return estimator.forward(Objective(function, arguments, plain, state, pre_hooks))
+            return estimator.forward(
+                Objective(function, arguments, plain, state, pre_hooks), wants_gradient
+            )
 
         try:
+            if not wants_gradient:  # outside of inference mode, where tensors count their writes
+                with torch.inference_mode(False), torch.no_grad():
+                    return forward(*(x.detach() for x in tensors))[0]
             return _ZeroOrder.apply(estimator, forward, *tensors)[0]
         finally:
             put(arguments.variable_slots, arguments.variables)
@@ -190,7 +210,7 @@ def _refuse_vmap(*_: Any) -> NoReturn:
     )
 
 
-def _with_signature(forward: Any) -> Any:
+def with_signature(forward: Any) -> Any:
     """Caches the signature, which `apply` would otherwise work out, slowly, in every call."""
     forward.__signature__ = inspect.signature(forward)
     return forward
@@ -203,7 +223,7 @@ class _ZeroOrder(torch.autograd.Function):
     jvp: Any = staticmethod(refuse_forward_mode)
 
     @staticmethod
-    @_with_signature
+    @with_signature
     def forward(_: Estimator, forward: Callable[..., Any], *tensors: Tensor) -> tuple[Tensor, ...]:
         return forward(*tensors)
 
@@ -226,7 +246,7 @@ class _Backward(torch.autograd.Function):
     vmap = staticmethod(_refuse_vmap)
 
     @staticmethod
-    @_with_signature
+    @with_signature
     def forward(estimator: Estimator, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(estimator.backward(*tensors))
 

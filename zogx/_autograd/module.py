@@ -16,6 +16,7 @@ from zogx._autograd import locks, snapshot
 from zogx._autograd.arguments import Arguments
 from zogx._autograd.function import call, rewound_if_interrupted
 from zogx._autograd.settings import Settings
+from zogx._autograd.symmetry import SymmetryCheck
 from zogx._base import interrupts, random_state, torch_private, trees
 from zogx._kernels.noise import draw_seed, noise
 from zogx._search.resolution import ResolutionCheck
@@ -37,7 +38,8 @@ class ZeroOrderGradientModule(nn.Module):
     ``argnums`` aside, are class keywords. Subclasses inherit them, and each is an attribute that
     may change between calls. Buffers and other attributes change once in a call, however many
     evaluations it makes. With ``batch_dims``, the inputs get their estimate by rows, and the
-    parameters its sum.
+    parameters its sum. ``smooth`` and ``vectorized`` always perturb the trained parameters, or if
+    there are none, the first floating-point input.
 
     Example:
         >>> class Hinge(zogx.nn.ZeroOrderGradientModule, method="antithetic", num_samples=32):
@@ -61,6 +63,8 @@ class ZeroOrderGradientModule(nn.Module):
     chunk_size: int | None = None
     scalar_output: bool = True
     batch_dims: int = 0
+    smooth: bool = False
+    vectorized: bool = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         for name in ("distribution", *_SETTINGS):
@@ -127,7 +131,8 @@ def _call(
     def run(args: Any, kwargs: Any) -> Tensor:
         return forward(module, *args, **kwargs)
 
-    arguments = Arguments(inputs, {}, (0, 1), modules, parameters_first=True)
+    run.__qualname__, settings = forward.__qualname__, _settings(module)
+    arguments = Arguments(inputs, {}, (0, 1), modules, True, settings.smooth or settings.vectorized)
     if torch.is_grad_enabled() and not (arguments.variables or arguments.parameters):
         raise RuntimeError(
             f"{type(module).__name__} has no parameters, and no input needs a gradient, so there"
@@ -140,9 +145,10 @@ def _call(
             hooks = _pre_hook_repeater(before, inputs)
 
     resolution = vars(module).setdefault("_zogx_resolution", ResolutionCheck())
+    symmetry = vars(module).setdefault("_zogx_symmetry", SymmetryCheck())
     token = _running.set((*_running.get(), id(module)))
     try:
-        return call(_settings(module), resolution, run, arguments, state, hooks)
+        return call(settings, resolution, symmetry, run, arguments, state, hooks)
     finally:
         _running.reset(token)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import sys
@@ -12,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zogx._autograd import gumbel
 from zogx._autograd.objective import Objective
 from zogx._autograd.settings import Settings
+from zogx._autograd.symmetry import SymmetryCheck
 from zogx._base import checks, random_state, torch_private
 from zogx._kernels.operators import compute_dtype, mark_written, signed
 from zogx._search.directions import Directions, Group
@@ -84,7 +87,7 @@ class StreamNoise(Noise):
         directions = self._directions(int(saved[0]) % (1 << 64))
         directions.write_sum([out[i] for i in shared], [self._leaves[i] for i in shared], summed)
         for gradient, leaf in itertools.compress(zip(out, self._leaves), self._has_rows):
-            _write_sum_by_rows(gradient, directions, leaf, weights)
+            _write_sum_by_rows(gradient, directions.write_noise, leaf, weights)
         return out
 
     def release_saved(self) -> list[Tensor]:
@@ -98,14 +101,36 @@ class StreamNoise(Noise):
         return Directions(self._settings.method, seed, str(self._settings.source))
 
 
-def _write_sum_by_rows(out: Tensor, directions: Directions, leaf: int, weights: Tensor) -> None:
+class GumbelNoise(StreamNoise):
+    """Gumbel noise from the stream. The gradient sums each draw's score, and not the draw."""
+
+    def write_points(self, variables: list[Tensor], start: int, out: list[Tensor]) -> None:
+        first = start - self._settings.method.baseline
+        for x, leaf, rows in zip(variables, self._leaves, out):
+            noise = rows.new_zeros(rows.shape, dtype=compute_dtype(x))
+            if len(drawn := noise[max(-first, 0) :]):  # the baseline's stays 0
+                gumbel.write(self._seed, drawn, leaf, max(first, 0))
+            rows.data.copy_(noise.mul_(self._settings.sigma).add_(x))  # the buffer marks the write
+
+    def weighted_sum(self, weights: Tensor, scale: Tensor, saved: Sequence[Tensor]) -> list[Tensor]:
+        weights, out = weights * scale, self._empty_gradients()
+        write = functools.partial(gumbel.write, int(saved[0]) % (1 << 64), scores=True)
+        summed = weights.reshape(len(weights), -1).sum(1)
+        for gradient, leaf, has_rows in zip(out, self._leaves, self._has_rows):
+            _write_sum_by_rows(gradient, write, leaf, weights if has_rows else summed)
+        return out
+
+
+def _write_sum_by_rows(
+    out: Tensor, write_noise: Callable[..., None], leaf: int, weights: Tensor
+) -> None:
     """Sums a few directions at a time in torch, since the kernel takes no weights by row."""
     total = torch.zeros_like(out, dtype=compute_dtype(out))
     count = max(_SUM_BYTES // max(total.nbytes, 1), 1)
     noise = total.new_empty((min(count, len(weights)), *out.shape))
     for start in range(0, len(weights), count):
         own = _align_rows(weights[start : start + count].to(total), noise)
-        directions.write_noise(noise[: len(own)], leaf, start)
+        write_noise(noise[: len(own)], leaf, start)
         total += noise[: len(own)].mul_(own).sum(0)
     out.copy_(total)
 
@@ -117,8 +142,12 @@ class SamplerNoise(Noise):
     outputs need the incoming gradient, so all draws are saved for the backward pass.
     """
 
-    def __init__(self, settings: Settings, seed: int, objective: Objective) -> None:
+    def __init__(
+        self, settings: Settings, seed: int, objective: Objective, symmetry: SymmetryCheck
+    ) -> None:
         super().__init__(settings, seed, objective)
+        self._symmetry = symmetry
+        self._noted: list[Tensor] = []
         self._sampler: Any = settings.source
         self._generators = objective.generators
         self._draws: dict[int, list[Tensor]] = {}
@@ -133,6 +162,7 @@ class SamplerNoise(Noise):
                 k, sign = method.locate(member)
                 if k not in self._draws:
                     self._draws[k] = [self._draw(variable) for variable in variables]
+                    self._symmetry.note(self._draws[k], self._noted)
                 scale = sign * self._settings.sigma
                 point = [x.to(z.dtype).add(z, alpha=scale) for x, z in zip(point, self._draws[k])]
             for rows, value in zip(out, point):
@@ -164,8 +194,9 @@ class SamplerNoise(Noise):
                 self._add(self._sums, weight, self._draws.pop(k))
 
     def release_saved(self) -> list[Tensor]:
+        self._symmetry.judge(self._noted)
         saved = self._sums or [z for draws in self._draws.values() for z in draws]
-        self._sums, self._draws = [], {}
+        self._sums, self._draws, self._noted = [], {}, []
         return saved
 
     def _draw(self, variable: Tensor) -> Tensor:
@@ -195,18 +226,19 @@ class PointBuffer:
     New memory for every block would take longer than a cheap objective does.
     """
 
-    def __init__(self, variables: list[Tensor], size: int) -> None:
-        self.size = size
+    def __init__(self, variables: list[Tensor], size: int, is_plain: bool) -> None:
+        """If it `is_plain`, each block is new and contiguous, for a vectorized objective."""
+        self.size, self._is_plain = size, is_plain
         self._variables = variables
         self._tensors: list[Tensor] = []
         self._points: list[tuple[Tensor, ...]] = []  # views of those
         self._own_writes = 0
         self._own_usage = 0, 0, 0
-        self._allocate()
 
     def fill(self, count: int, write: Callable[[list[Tensor]], None]) -> None:
         """Lets `write` put so many new points into the buffer."""
-        if self._points and self._usage() != self._own_usage:
+        is_used = self._is_plain or (self._points and self._usage() != self._own_usage)
+        if is_used or not self._tensors:
             self._allocate()
         write(self.stacked(count))
         mark_written(self._tensors)
@@ -227,7 +259,10 @@ class PointBuffer:
         self._points, self._tensors = [], []  # frees the old memory first
         for x in self._variables:
             strides = _padded(x), *_dense_strides(x)
-            self._tensors.append(x.new_empty_strided((self.size, *x.shape), strides))
+            shape = self.size, *x.shape
+            self._tensors.append(
+                x.new_empty(shape) if self._is_plain else x.new_empty_strided(shape, strides)
+            )
 
     def _usage(self) -> tuple[int, int, int]:
         """Counts references to the views, tensors that share their memory, and others' writes."""

@@ -20,6 +20,18 @@ from zogx._base import checks, interrupts, random_state, torch_private
 Result = TypeVar("Result")
 
 
+def name_of(function: Any) -> str:
+    return getattr(function, "__qualname__", None) or type(function).__name__
+
+
+def refuse_nan(outputs: Tensor, name: str) -> None:
+    if outputs.is_floating_point() and outputs.isnan().any():
+        raise ValueError(
+            f"{name} returned NaN, which would spread to the whole result. Check its inputs for"
+            " NaN, and let it return a number at every point."
+        )
+
+
 class Objective:
     """A function with its arguments, for the time of one call. Ctrl-C must be deferred."""
 
@@ -35,7 +47,7 @@ class Objective:
 
         `pre_hooks` repeats what has happened to the modules since `module_state` was saved.
         """
-        self.leaves = arguments.leaves
+        self.name, self.leaves = name_of(function), arguments.leaves
         self.is_parameter = [id(x) in arguments.parameters for x in arguments.variables]
         self.variables = list(tensors[: len(self.leaves)])  # around which the points are made
         self.generators = random_state.generators_for(tensors)
@@ -53,7 +65,7 @@ class Objective:
         self._before: list[Saved] = []  # what the objective changes, as the call found it
         self._after: list[Saved] = []  # the same, as the unperturbed evaluation left it
 
-    def evaluate_unperturbed(self) -> Any:
+    def evaluate_unperturbed(self, as_a_stack: bool) -> Any:
         """Evaluates at the variables' own values, and notes what that changes.
 
         The function gets copies of the variables, except for parameters, so a write to one is kept.
@@ -62,7 +74,7 @@ class Objective:
         point = [x.detach() if is_parameter else _copy_with_strides(x) for x, is_parameter in pairs]
         parameters = {i: SavedTensor(x) for i, x in enumerate(point) if self.is_parameter[i]}
         self._random = random_state.RandomState(self.generators)
-        put(self._arguments.variable_slots, point)
+        put(self._arguments.variable_slots, [x[None] for x in point] if as_a_stack else point)
         output = interrupts.allow_interrupts(self._call)
         self.reset()
 

@@ -9,10 +9,12 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from zogx._autograd import symmetry
 from zogx._base import checks
 from zogx._kernels.operators import DISTRIBUTIONS
 from zogx._search.methods import method_named
 
+NAMED = *DISTRIBUTIONS, "gumbel"
 Sampler = Callable[[torch.Size], "Tensor | float"]
 
 
@@ -40,9 +42,17 @@ class Settings:
         chunk_size: int | None,
         scalar_output: bool,
         batch_dims: int,
+        smooth: bool,
+        vectorized: bool,
     ) -> None:
         self.source, self.noise_scale = _source(distribution)
         self.method = method_named(method)
+        if self.source == "gumbel" and self.method.sides == 2:
+            raise ValueError(
+                "Gumbel noise is not symmetric, so it has no antithetic form; pass method='forward'"
+            )
+        self.smooth = checks.flag("smooth", smooth)
+        self.vectorized = checks.flag("vectorized", vectorized)
         self.num_samples = checks.integer("num_samples", num_samples, 1, 32)
         self.sigma = checks.positive("sigma", sigma)
         if generator is not None and not isinstance(generator, torch.Generator):
@@ -53,7 +63,7 @@ class Settings:
         self.chunk_size = checks.optional_count("chunk_size", chunk_size)
         self.scalar_output = checks.flag("scalar_output", scalar_output)
         self.batch_dims = checks.integer("batch_dims", batch_dims, 0, 6)
-        if self.num_samples // (self.chunk_size or 1) >= 1 << 24:
+        if not vectorized and self.num_samples // (self.chunk_size or 1) >= 1 << 24:
             warnings.warn(
                 f"num_samples is {num_samples}, so each call evaluates the objective at least"
                 " 2**24 times; lower it, or evaluate more points at once with chunk_size",
@@ -65,10 +75,11 @@ class Settings:
 def _source(distribution: Any) -> tuple[str | Sampler, float]:
     """Returns the name of a fused distribution and its scale, or else a sampler and 1."""
     if isinstance(distribution, str):
-        return checks.choice("distribution", distribution, DISTRIBUTIONS), 1.0
+        return checks.choice("distribution", distribution, NAMED), 1.0
     is_normal = type(distribution) is torch.distributions.Normal
     if is_normal and not distribution.batch_shape and float(distribution.loc.detach()) == 0:
         return "normal", checks.positive("the distribution's scale", distribution.scale)
+    symmetry.check_mean(distribution)
     if not isinstance(distribution, type):
         if callable(getattr(distribution, "sample", None)):
             return lambda shape: distribution.sample(sample_shape=shape), 1.0

@@ -1,0 +1,136 @@
+"""The Fenchel-Young loss of a solver whose scores are perturbed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zogx._autograd import gumbel
+from zogx._autograd.function import with_signature
+from zogx._autograd.noise import refuse_sigma_that_rounds_away
+from zogx._autograd.objective import name_of, refuse_nan
+from zogx._autograd.settings import NAMED
+from zogx._base import checks, torch_private
+from zogx._kernels.noise import draw_seed
+from zogx._kernels.operators import compute_dtype
+from zogx._search.directions import Directions
+from zogx._search.methods import METHODS
+
+
+class FenchelYoungLoss(nn.Module):
+    """Trains scores so that a solver's solutions for them are the given ones.
+
+    The solver returns the solution y with the greatest ``(scores * y).sum()``, such as a ranking,
+    an assignment or a path. It is run on ``num_samples`` perturbed copies of the scores. The loss
+    is the mean of how much its solutions outscore the given one on those copies, so its gradient
+    is simply their mean minus the given one. With Gumbel noise and an argmax, it is on average
+    ``sigma`` times the cross-entropy of ``scores / sigma``.
+
+    Args:
+        solver: Takes a batch of scores, and returns a tensor or an array of the same shape.
+        sigma: The size of a perturbation. The learnt scores grow in proportion to it.
+        num_samples: The number of perturbed copies.
+        distribution: ``"normal"``, ``"gumbel"``, ``"rademacher"`` or ``"uniform"``.
+        maximize: False if the solver finds the least sum, as for costs.
+        vectorized: The solver takes all copies at once, along a new axis 0.
+        reduction: Of the rows' losses: ``"mean"``, ``"sum"`` or ``"none"``.
+
+    Example:
+        >>> def best_one(scores):
+        ...     return torch.nn.functional.one_hot(scores.argmax(-1), 3)
+        >>> loss = zogx.nn.FenchelYoungLoss(best_one, sigma=0.1, num_samples=8, vectorized=True)
+        >>> scores = torch.tensor([[0.0, 5.0, 1.0]], requires_grad=True)
+        >>> loss(scores, torch.tensor([[0, 0, 1]])).backward()
+        >>> scores.grad
+        tensor([[ 0.,  1., -1.]])
+    """
+
+    def __init__(
+        self,
+        solver: Callable[[Tensor], Any],
+        *,
+        sigma: float,
+        num_samples: int,
+        distribution: str = "normal",
+        maximize: bool = True,
+        vectorized: bool = False,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__()
+        if not callable(solver):
+            raise TypeError(f"solver must be a function, but is {checks.describe(solver)}")
+        self.solver, self.sigma = solver, checks.positive("sigma", sigma)
+        self.num_samples = checks.integer("num_samples", num_samples, 1, 24)
+        self.distribution = checks.choice("distribution", distribution, NAMED)
+        self.maximize = checks.flag("maximize", maximize)
+        self.vectorized = checks.flag("vectorized", vectorized)
+        self.reduction = checks.choice("reduction", reduction, ("mean", "sum", "none"))
+
+    @torch_private.uncompiled
+    def forward(self, scores: Tensor, best_solutions: Tensor) -> Tensor:
+        """Takes both with the rows along axis 0. A single vector is one row."""
+        if not (isinstance(scores, Tensor) and scores.is_floating_point() and scores.ndim):
+            raise TypeError(f"scores is {checks.describe(scores)}; give a floating-point tensor")
+        if getattr(best_solutions, "shape", None) != scores.shape:
+            raise ValueError(
+                f"best_solutions is {checks.describe(best_solutions)}; give the solver's form of"
+                f" them, of the scores' shape {list(scores.shape)}"
+            )
+        with torch.no_grad():
+            points = self._points(scores.to(compute_dtype(scores)))
+            best = torch.as_tensor(best_solutions).to(points)
+            gaps = (self._solved(points) - best).mul_(1 if self.maximize else -1)
+            # A score may be infinite, as a mask is, where no solution goes.
+            values = points.masked_fill_(gaps == 0, 0).mul_(gaps).mean(0)
+        losses = _WithGradient.apply(scores, values, gaps.mean(0))
+        if self.reduction == "none":
+            return losses.flatten(1).sum(1) if scores.ndim > 1 else losses.sum()
+        is_mean = self.reduction == "mean" and scores.ndim > 1
+        return losses.sum() / len(scores) if is_mean else losses.sum()
+
+    def _points(self, scores: Tensor) -> Tensor:
+        if scores.is_cpu:
+            refuse_sigma_that_rounds_away(scores, self.sigma)
+        noise, seed = scores.new_empty((self.num_samples, *scores.shape)), draw_seed()
+        if self.distribution == "gumbel":  # whose sign decides what it smooths a solver into
+            gumbel.write(seed, noise, 0, 0)
+        else:
+            Directions(METHODS["naive"], seed, self.distribution).write_noise(noise, 0, 0)
+        return torch.add(
+            scores, noise, alpha=self.sigma if self.maximize else -self.sigma, out=noise
+        )
+
+    def _solved(self, points: Tensor) -> Tensor:
+        def solve(given: Tensor) -> Tensor:
+            found = self.solver(given.clone())  # which may write to it
+            if getattr(found, "shape", None) != given.shape:
+                raise RuntimeError(
+                    f"{name_of(self.solver)} returned {checks.describe(found)} for scores of shape"
+                    f" {list(given.shape)}; return a solution of that shape, such as a 0 or 1 for"
+                    " each score"
+                )
+            return torch.as_tensor(found).to(given, copy=not self.vectorized)
+
+        solutions = solve(points) if self.vectorized else torch.stack(list(map(solve, points)))
+        refuse_nan(solutions, name_of(self.solver))
+        return solutions
+
+
+class _WithGradient(torch.autograd.Function):
+    """Gives elementwise values a known derivative."""
+
+    @staticmethod
+    @with_signature
+    def forward(scores: Tensor, values: Tensor, gradient: Tensor) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[2])
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None]:
+        return incoming * ctx.saved_tensors[0], None, None
