@@ -72,7 +72,7 @@ CASES = {
     "smol-alpaca": Case(SMOL, ALPACA, 40, None, {"backpropagation": (1e-4, 3e-4)}),
     "lora": Case(GPT2, TREC, 240, 300, lora=8),
     "bert": Case(BERT, TREC, 240, 300, PROBE),
-    "code": Case(PYTHIA, CODE, 25, None, {"backpropagation": (1e-5, 5e-5)}),
+    "code": Case(PYTHIA, CODE, 25, None, {"backpropagation": (1e-6, 3e-6, 1e-5, 5e-5)}),
 }
 
 

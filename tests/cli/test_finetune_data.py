@@ -164,8 +164,9 @@ def test_label_words_follow_the_sorted_values():
     assert label_words(rows, "a, b,c", []) == {"-1": "a", "9.5": "b", "10": "c"}
     with pytest.raises(UsageError, match="has 3 values"):
         label_words(rows, "a,b", [])
-    with pytest.raises(UsageError, match="spell each label in one way"):
-        label_words(["Yes", "yes"], None, [])
+    for twin in ("yes", "Yes.", "\uff39es"):
+        with pytest.raises(UsageError, match="spell each label in one way"):
+            label_words(["Yes", twin], None, [])
 
 
 def test_no_held_out_prompt_is_trained_on(capsys):

@@ -26,7 +26,7 @@ CSV = written()
     ("name", "content"),
     [
         ("a.csv", CSV),
-        ("a [1].CSV", "\ufeff\r\n" + CSV.replace("text,label", "Text,Label ") + ",\r\n\r\n"),
+        ("a [1].CSV", "\ufeff\r\n" + CSV.replace("text,label", "Text,Label ") + ",\r\n  \r\n\r\n"),
         *(("a.csv", written(delimiter=separator)) for separator in ";\t|"),
         ("a.csv", "sep=;\r\n" + written(delimiter=";")),
         ("a.csv", written(lineterminator=",,\n")),

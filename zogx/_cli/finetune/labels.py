@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -43,7 +44,8 @@ def label_words(labels: Iterable[str], given: str | None, names: list[str]) -> d
         )
     if len(words) != len(values) or not all(words):
         raise UsageError(f"--labels has the words {words}, but the label column has {shown}")
-    if not given and len({word.lower() for word in words}) < len(words):
+    spellings = {unicodedata.normalize("NFKC", word).lower().removesuffix(".") for word in words}
+    if not given and len(spellings) < len(words):
         raise UsageError(f"the label column has {shown}; spell each label in one way")
     rare = [value for value in values if counts[value] == 1]
     if 2 * len(rare) > counts.total():

@@ -123,7 +123,8 @@ def _delimited(name: str, file: Iterable[str], separators: str, quoting: bool) -
             )
         plain = [cell[:200].strip("\ufeff \t").lower() for cell in cells[: len(header)]]
         is_header = len(header) > 1 and plain == [cell.lower() for cell in header]
-        is_blank = len(cells) != 1 and not any(map(str.strip, cells))  # a lone "" is a value
+        is_lone_value = len(cells) == len(header) == 1  # which may be ""
+        is_blank = not (is_lone_value or any(map(str.strip, cells)))
         if not (is_blank or is_header):
             yield {column: cell for column, cell in itertools.zip_longest(header, cells) if column}
 
