@@ -2,11 +2,15 @@
 
 import hashlib
 import math
+import time
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import zogx
@@ -291,3 +295,92 @@ def test_a_sampler_that_is_plainly_not_symmetric_is_refused(sampler, samples):
 def test_symmetric_noise_passes_however_its_elements_and_calls_depend_on_each_other(sampler):
     layer, x = zogx.zero_order(sampler)(torch.sum), torch.ones(500).requires_grad_()
     assert all(layer(x) == 500 for _ in range(200))
+
+
+class Shifted(zogx.nn.ZeroOrderGradientModule, smooth=True, scalar_output=False, num_samples=8):
+    def __init__(self):
+        super().__init__()
+        self.shift = torch.nn.Parameter(torch.tensor([0.1, 0.2, 0.3]))
+
+    def forward(self, x):
+        return (x + self.shift).square()
+
+
+@pytest.mark.parametrize("kind", ["module", "pruned", "module in argnums", "record"])
+def test_a_smoothed_value_is_the_same_in_any_grad_mode(kind):
+    module, linear = Shifted(), torch.nn.Linear(3, 3)
+    if kind == "pruned":
+        prune.l1_unstructured(module, "shift", 1)
+    smoothed = zogx.zero_order(argnums=(0, 1), num_samples=8, scalar_output=False, smooth=True)
+    layer = {
+        "module in argnums": lambda x: smoothed(lambda m, x: m(x).square())(linear, x),
+        "record": lambda x: smoothed(lambda r, _: r.x.square())(types.SimpleNamespace(x=x), x + 1),
+    }.get(kind, lambda x: module(x.detach()))
+    x, values = torch.ones(3, requires_grad=True), []
+    for mode in (torch.enable_grad, torch.no_grad):
+        torch.manual_seed(0)
+        with mode():
+            values.append(layer(2 * x))
+    assert torch.equal(*values)
+
+
+def test_a_module_refuses_what_it_cannot_smooth():
+    module, x = Shifted(), torch.ones(3, requires_grad=True)
+    with pytest.raises(ValueError, match="an input without its gradient"):
+        module(x)
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"do not run under torch\.vmap"):
+        torch.vmap(module, randomness="same")(torch.ones(2, 3))
+    prune.l1_unstructured(module, "shift", 1)
+    module.vectorized = True
+    with pytest.raises(RuntimeError, match="set vectorized=False"):
+        module(x.detach())
+
+
+def test_threads_without_gradients_take_turns_at_a_smoothed_module():
+    inside, most = [], []
+
+    class Slow(Shifted, num_samples=2):
+        def forward(self, x):
+            inside.append(1)
+            time.sleep(0.01)
+            most.append(len(inside))
+            return x * inside.pop()
+
+    shift = (module := Slow()).shift
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(torch.no_grad()(module.__call__), torch.ones(2, 3)))
+    assert max(most) == 1 and module.shift is shift
+
+
+def test_a_smoothed_sampler_in_a_reentrant_checkpoint():
+    layer = zogx.zero_order(torch.randn, "forward", scalar_output=False, smooth=True)(torch.round)
+    x, w = torch.ones(2, 16, requires_grad=True)
+    output = checkpoint(
+        lambda x, w: torch.dropout(layer(x) + 5, 0.5, True) * w, x, w, use_reentrant=True
+    )
+    w.retain_grad()
+    output.sum().backward()
+    assert torch.equal(w.grad, output)
+
+
+def test_a_sampler_may_go_through_the_coordinates():
+    x, directions = torch.ones(100, requires_grad=True), iter(10 * torch.eye(100))
+    decorate = zogx.zero_order(lambda _: next(directions), "antithetic", 0, 100, 0.1)
+    decorate(lambda x: x.square().sum())(x).backward()
+    torch.testing.assert_close(x.grad, 2 * x.detach())
+
+
+def test_the_loss_with_a_numpy_solver_under_torch_func():
+    def ranks(scores):
+        return scores.numpy()[..., ::-1].argsort().argsort()[..., ::-1]
+
+    loss = zogx.nn.FenchelYoungLoss(ranks, sigma=0.01, num_samples=2)
+    scores, best = torch.tensor([[0.0, 1.0, 2.0]]), torch.tensor([[2, 1, 0]])
+    assert torch.func.grad(loss)(scores, best).tolist() == [[-2, 0, 2]]
+    assert loss(torch.full((1, 3), torch.nan), best).isnan()
+    value = loss(scores.requires_grad_(), best)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(value, scores, create_graph=True)[0].sum().backward()
+    loss.reduction = "avg"
+    with pytest.raises(ValueError, match="reduction"):
+        loss(scores, best)

@@ -29,7 +29,7 @@ def advanced(a, state):
     return (state + a).square().sum()
 
 
-@pytest.mark.parametrize("distribution", ["rademacher", lambda _: torch.randn(()).sign()])
+@pytest.mark.parametrize("distribution", ["rademacher", lambda _: 1.0])
 @pytest.mark.parametrize("chunk_size", [None, 3])
 def test_a_state_is_advanced_once_and_the_gradient_is_right(device, distribution, chunk_size):
     a, state = torch.ones(1, device=device, requires_grad=True), torch.zeros(1, device=device)

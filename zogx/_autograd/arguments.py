@@ -49,7 +49,10 @@ class Arguments:
         self._trees: list[tuple[trees.Rebuild, slice]] = []
         positions: list[list[tuple[Any, Any, Tensor]]] = []  # of each argument's tensors
         for at, argument in enumerate((*args, *kwargs.values())):
-            leaves, rebuild = flatten(argument) if at in argnums else trees.flatten(argument)
+            is_chosen = at in argnums
+            leaves, rebuild = (
+                flatten(argument, in_any_mode) if is_chosen else trees.flatten(argument)
+            )
             start = len(self.values)
             self.values += leaves
             self._trees.append((rebuild, slice(start, len(self.values))))
@@ -64,7 +67,7 @@ class Arguments:
         self.parameters = {id(x): x for _, _, x in in_modules}
         inputs, parameters = [x for _, _, x in in_argnums], list(self.parameters.values())
         numbered = parameters + inputs if of_module else inputs + parameters
-        always = set(map(id, _always_perturbed(inputs, parameters, of_module) * in_any_mode))
+        always = _always_perturbed(inputs, parameters, of_module) if in_any_mode else set()
         self.leaves: list[int] = []  # each variable's number in the noise stream
         variables: dict[int, Tensor] = {}
         for number, tensor in enumerate(numbered):
@@ -113,15 +116,22 @@ def refuse_forward_mode(*_: Any) -> NoReturn:
     )
 
 
-def _always_perturbed(inputs: list[Tensor], params: list[Tensor], of_module: bool) -> list[Tensor]:
-    """Returns the trained parameters, and the floating-point tensors that `argnums` names.
+def _always_perturbed(inputs: list[Tensor], params: list[Tensor], of_module: bool) -> set[int]:
+    """Returns the ids of the trained parameters, and of the floating-point tensors in `argnums`.
 
-    A module has no `argnums`. Its first input counts, unless it has parameters to train.
+    A module has no `argnums`. Its first such input counts, unless it has parameters.
     """
-    trained = [param for param in params if param.requires_grad]
     floats = [x for x in inputs if x.is_floating_point()]
     floats = [x for x in floats if x.requires_grad or not isinstance(x, nn.Parameter)]
-    return trained or floats[:1] if of_module else trained + floats
+    chosen = floats[: 0 if params else 1] if of_module else floats
+    found = {id(x) for x in params if x.requires_grad} | set(map(id, chosen))
+    if (of_module and not found) or any(id(x) not in found and needs_gradient(x) for x in floats):
+        raise ValueError(
+            "with smooth or vectorized, a module perturbs its trained parameters, or if it has no"
+            " parameters, its first floating-point input. Here that leaves nothing to perturb, or"
+            " an input without its gradient; use zogx.zero_order, and name the tensors in argnums"
+        )
+    return found
 
 
 def needs_gradient(tensor: Tensor) -> bool:
@@ -147,12 +157,15 @@ def fields_of(record: Any) -> dict[str, Any]:
     return {name: getattr(record, name) for name in names if hasattr(record, name)}
 
 
-def flatten(tree: Any, parents: tuple[int, ...] = ()) -> tuple[list[Any], trees.Rebuild]:
-    """Flattens a pytree, and also each record in it that holds a tensor in need of a gradient."""
+def flatten(
+    tree: Any, in_any_mode: bool, parents: tuple[int, ...] = ()
+) -> tuple[list[Any], trees.Rebuild]:
+    """Flattens a pytree, and also each record in it that holds a variable."""
     leaves, rebuild = trees.flatten(tree)
-    if not (torch.is_grad_enabled() and any(map(is_record, set(map(type, leaves))))):
+    may_perturb = in_any_mode or torch.is_grad_enabled()
+    if not (may_perturb and any(map(is_record, set(map(type, leaves))))):
         return leaves, rebuild
-    parts = [_flatten_record(leaf, parents) for leaf in leaves]
+    parts = [_flatten_record(leaf, in_any_mode, parents) for leaf in leaves]
 
     def rebuild_all(values: list[Any]) -> Any:
         rest = iter(values)
@@ -161,12 +174,15 @@ def flatten(tree: Any, parents: tuple[int, ...] = ()) -> tuple[list[Any], trees.
     return [leaf for own, _ in parts for leaf in own], rebuild_all
 
 
-def _flatten_record(record: Any, parents: tuple[int, ...]) -> tuple[list[Any], trees.Rebuild]:
+def _flatten_record(
+    record: Any, in_any_mode: bool, parents: tuple[int, ...]
+) -> tuple[list[Any], trees.Rebuild]:
     as_leaf = [record], lambda values: values[0]
     if not is_record(type(record)) or id(record) in parents:
         return as_leaf
-    leaves, rebuild = flatten(fields_of(record), (*parents, id(record)))
-    if not any(isinstance(leaf, Tensor) and _requires_grad(leaf) for leaf in leaves):
+    leaves, rebuild = flatten(fields_of(record), in_any_mode, (*parents, id(record)))
+    is_variable = Tensor.is_floating_point if in_any_mode else _requires_grad
+    if not any(isinstance(leaf, Tensor) and is_variable(leaf) for leaf in leaves):
         return as_leaf
 
     def rebuild_record(values: list[Any]) -> Any:
@@ -179,11 +195,11 @@ def _flatten_record(record: Any, parents: tuple[int, ...]) -> tuple[list[Any], t
     return leaves, rebuild_record
 
 
-def modules_in(argument: Any, position: int) -> list[nn.Module]:
+def modules_in(argument: Any, position: int, in_any_mode: bool) -> list[nn.Module]:
     """Returns the modules in an argument, and refuses a leaf that may hide a variable."""
-    if isinstance(argument, Tensor) or not torch.is_grad_enabled():
+    if isinstance(argument, Tensor) or not (in_any_mode or torch.is_grad_enabled()):
         return []
-    leaves = [leaf for leaf in flatten(argument)[0] if not isinstance(leaf, Tensor)]
+    leaves = [leaf for leaf in flatten(argument, in_any_mode)[0] if not isinstance(leaf, Tensor)]
     for leaf in leaves:
         if isinstance(leaf, Iterator):
             raise TypeError(

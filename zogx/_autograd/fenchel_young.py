@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from zogx._autograd import gumbel
-from zogx._autograd.function import with_signature
+from zogx._autograd.function import refuse_vmap_of_a_solver, with_signature
 from zogx._autograd.noise import refuse_sigma_that_rounds_away
 from zogx._autograd.objective import name_of, refuse_nan
 from zogx._autograd.settings import NAMED
@@ -62,34 +62,44 @@ class FenchelYoungLoss(nn.Module):
         super().__init__()
         if not callable(solver):
             raise TypeError(f"solver must be a function, but is {checks.describe(solver)}")
-        self.solver, self.sigma = solver, checks.positive("sigma", sigma)
-        self.num_samples = checks.integer("num_samples", num_samples, 1, 24)
-        self.distribution = checks.choice("distribution", distribution, NAMED)
-        self.maximize = checks.flag("maximize", maximize)
-        self.vectorized = checks.flag("vectorized", vectorized)
-        self.reduction = checks.choice("reduction", reduction, ("mean", "sum", "none"))
+        self.solver, self.sigma, self.num_samples = solver, sigma, num_samples
+        self.distribution, self.maximize = distribution, maximize
+        self.vectorized, self.reduction = vectorized, reduction
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        """They are attributes, which may change between calls."""
+        checks.positive("sigma", self.sigma)
+        checks.integer("num_samples", self.num_samples, 1, 24)
+        checks.choice("distribution", self.distribution, NAMED)
+        checks.flag("maximize", self.maximize)
+        checks.flag("vectorized", self.vectorized)
+        checks.choice("reduction", self.reduction, ("mean", "sum", "none"))
 
     @torch_private.uncompiled
     def forward(self, scores: Tensor, best_solutions: Tensor) -> Tensor:
         """Takes both with the rows along axis 0. A single vector is one row."""
+        self._check_settings()
         if not (isinstance(scores, Tensor) and scores.is_floating_point() and scores.ndim):
-            raise TypeError(f"scores is {checks.describe(scores)}; give a floating-point tensor")
+            raise TypeError(f"scores is {checks.describe(scores)}; give a floating-point batch")
         if getattr(best_solutions, "shape", None) != scores.shape:
             raise ValueError(
                 f"best_solutions is {checks.describe(best_solutions)}; give the solver's form of"
                 f" them, of the scores' shape {list(scores.shape)}"
             )
-        with torch.no_grad():
-            points = self._points(scores.to(compute_dtype(scores)))
-            best = torch.as_tensor(best_solutions).to(points)
-            gaps = (self._solved(points) - best).mul_(1 if self.maximize else -1)
-            # A score may be infinite, as a mask is, where no solution goes.
-            values = points.masked_fill_(gaps == 0, 0).mul_(gaps).mean(0)
-        losses = _WithGradient.apply(scores, values, gaps.mean(0))
+        losses, _ = _WithGradient.apply(self._terms, scores, _as_tensor(best_solutions))
         if self.reduction == "none":
             return losses.flatten(1).sum(1) if scores.ndim > 1 else losses.sum()
         is_mean = self.reduction == "mean" and scores.ndim > 1
         return losses.sum() / len(scores) if is_mean else losses.sum()
+
+    def _terms(self, scores: Tensor, best: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each score's part of the loss, and its gradient."""
+        points = self._points(scores.detach().to(compute_dtype(scores)))
+        gaps = (self._solved(points) - best.to(points)).mul_(1 if self.maximize else -1)
+        # A score may be infinite, as a mask is, where no solution goes.
+        points.masked_fill_(points.isinf() & (gaps == 0), 0)
+        return points.mul_(gaps).mean(0), gaps.mean(0)
 
     def _points(self, scores: Tensor) -> Tensor:
         if scores.is_cpu:
@@ -99,9 +109,8 @@ class FenchelYoungLoss(nn.Module):
             gumbel.write(seed, noise, 0, 0)
         else:
             Directions(METHODS["naive"], seed, self.distribution).write_noise(noise, 0, 0)
-        return torch.add(
-            scores, noise, alpha=self.sigma if self.maximize else -self.sigma, out=noise
-        )
+        sigma = float(self.sigma) if self.maximize else -float(self.sigma)
+        return torch.add(scores, noise, alpha=sigma, out=noise)
 
     def _solved(self, points: Tensor) -> Tensor:
         def solve(given: Tensor) -> Tensor:
@@ -112,25 +121,35 @@ class FenchelYoungLoss(nn.Module):
                     f" {list(given.shape)}; return a solution of that shape, such as a 0 or 1 for"
                     " each score"
                 )
-            return torch.as_tensor(found).to(given, copy=not self.vectorized)
+            return _as_tensor(found).to(given, copy=not self.vectorized)
 
         solutions = solve(points) if self.vectorized else torch.stack(list(map(solve, points)))
         refuse_nan(solutions, name_of(self.solver))
         return solutions
 
 
+def _as_tensor(values: Any) -> Tensor:
+    """Copies an array, since torch takes none with negative strides."""
+    return values if isinstance(values, Tensor) else torch.as_tensor(values.copy())
+
+
 class _WithGradient(torch.autograd.Function):
-    """Gives elementwise values a known derivative."""
+    """Takes a function that returns elementwise values and their derivatives."""
+
+    vmap = staticmethod(refuse_vmap_of_a_solver)
 
     @staticmethod
     @with_signature
-    def forward(scores: Tensor, values: Tensor, gradient: Tensor) -> Tensor:
-        return values.clone()
+    def forward(terms: Callable[..., Any], scores: Tensor, best: Tensor) -> tuple[Tensor, Tensor]:
+        return terms(scores, best)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[2])
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(output[1])
+        ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None]:
-        return incoming * ctx.saved_tensors[0], None, None
+    def backward(ctx: Any, incoming: Tensor | None, second: Tensor | None) -> tuple[Any, ...]:
+        if second is not None:
+            raise RuntimeError("FenchelYoungLoss has no second derivative; detach its gradient")
+        return None, None if incoming is None else incoming * ctx.saved_tensors[0], None

@@ -66,7 +66,8 @@ def zero_order(
         smooth: Return the mean of the perturbed outputs, in any grad mode. That is the function
             whose gradient is estimated, which suits a solver.
         vectorized: The function takes many points at once along a new axis 0, as plain tensors,
-            and returns an output for each. Arguments that are not perturbed come as they are.
+            and returns an output for each. A module's trained parameters get that axis too.
+            Arguments that are not perturbed come as they are.
 
     Example:
         >>> @zogx.zero_order("rademacher", "antithetic", sigma=0.5)
@@ -97,11 +98,12 @@ def zero_order(
         def estimated(*args: Any, **kwargs: Any) -> Tensor:
             positions = _positions(numbers, len(args))
             settings = make_settings()
-            roots = [module for at in positions for module in modules_in(args[at], at)]
+            always = settings.smooth or settings.vectorized
+            roots = [module for at in positions for module in modules_in(args[at], at, always)]
             modules = list({id(m): m for root in roots for m in root.modules()}.values())
 
             def work() -> Tensor:
-                arguments = Arguments(args, kwargs, positions, modules, False, smooth or vectorized)
+                arguments = Arguments(args, kwargs, positions, modules, in_any_mode=always)
                 return call(settings, resolution, symmetry, function, arguments)
 
             if modules:
@@ -165,6 +167,8 @@ def call(
 
         try:
             if not wants_gradient:  # outside of inference mode, where tensors count their writes
+                if any(map(torch_private.functorch.is_batchedtensor, tensors)):
+                    refuse_vmap_of_a_solver()
                 with torch.inference_mode(False), torch.no_grad():
                     return forward(*(x.detach() for x in tensors))[0]
             return _ZeroOrder.apply(estimator, forward, *tensors)[0]
@@ -207,6 +211,13 @@ def _refuse_vmap(*_: Any) -> NoReturn:
     raise RuntimeError(
         "a zero_order gradient cannot be taken under torch.vmap or jacrev; loop over the batch, or"
         " let the objective take all of it, with scalar_output=False"
+    )
+
+
+def refuse_vmap_of_a_solver(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "smooth, vectorized and FenchelYoungLoss do not run under torch.vmap; let the solver take"
+        " the whole batch"
     )
 
 

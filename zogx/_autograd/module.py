@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from zogx._autograd import locks, snapshot
 from zogx._autograd.arguments import Arguments
 from zogx._autograd.function import call, rewound_if_interrupted
+from zogx._autograd.objective import name_of
 from zogx._autograd.settings import Settings
 from zogx._autograd.symmetry import SymmetryCheck
 from zogx._base import interrupts, random_state, torch_private, trees
@@ -38,8 +39,8 @@ class ZeroOrderGradientModule(nn.Module):
     ``argnums`` aside, are class keywords. Subclasses inherit them, and each is an attribute that
     may change between calls. Buffers and other attributes change once in a call, however many
     evaluations it makes. With ``batch_dims``, the inputs get their estimate by rows, and the
-    parameters its sum. ``smooth`` and ``vectorized`` always perturb the trained parameters, or if
-    there are none, the first floating-point input.
+    parameters its sum. ``smooth`` and ``vectorized`` always perturb the trained parameters, or in
+    a module without parameters, the first floating-point input. No other input may need a gradient.
 
     Example:
         >>> class Hinge(zogx.nn.ZeroOrderGradientModule, method="antithetic", num_samples=32):
@@ -108,6 +109,10 @@ def _settings(module: ZeroOrderGradientModule) -> Settings:
     return Settings(distribution, *(getattr(module, name) for name in _SETTINGS))
 
 
+def _may_perturb(module: ZeroOrderGradientModule) -> bool:
+    return bool(torch.is_grad_enabled() or module.smooth or module.vectorized)
+
+
 def _estimated(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @torch_private.uncompiled
     @functools.wraps(forward)
@@ -116,7 +121,7 @@ def _estimated(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return forward(self, *args, **kwargs)
         modules = list(self.modules())
         work = functools.partial(_call, self, modules, forward, (args, kwargs))
-        return interrupts.defer_interrupts(locks.run_locked, modules, torch.is_grad_enabled(), work)
+        return interrupts.defer_interrupts(locks.run_locked, modules, _may_perturb(self), work)
 
     _wrappers.add(estimated)
     return estimated
@@ -143,9 +148,15 @@ def _call(
         state = before.state
         if any(saved.has_changed() for saved in state):
             hooks = _pre_hook_repeater(before, inputs)
+    if hooks and settings.vectorized:
+        raise RuntimeError(
+            f"a hook changes {type(module).__name__} before each call, as pruning does, which"
+            " cannot be done for many points at once; set vectorized=False"
+        )
 
     resolution = vars(module).setdefault("_zogx_resolution", ResolutionCheck())
-    symmetry = vars(module).setdefault("_zogx_symmetry", SymmetryCheck())
+    checks = vars(module).setdefault("_zogx_symmetry", {})
+    symmetry = checks.setdefault(name_of(module.distribution), SymmetryCheck())
     token = _running.set((*_running.get(), id(module)))
     try:
         return call(settings, resolution, symmetry, run, arguments, state, hooks)
@@ -167,7 +178,9 @@ _before_hooks = contextvars.ContextVar("zogx", default=None)
 
 
 @torch_private.uncompiled
-def _call_with_hooks(module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _call_with_hooks(
+    module: ZeroOrderGradientModule, run: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
     """Locks the module and saves its state before its hooks run, since they read the parameters."""
     modules, generators = list(module.modules()), random_state.generators_for(module.parameters())
     call_it = functools.partial(
@@ -176,7 +189,7 @@ def _call_with_hooks(module: nn.Module, run: Callable[..., Any], args: Any, kwar
 
     def work() -> Any:
         before = None
-        if torch.is_grad_enabled():
+        if _may_perturb(module):
             random = random_state.RandomState(generators)
             before = _BeforeHooks(module, snapshot.save_modules(modules), random, (args, kwargs))
         token = _before_hooks.set(before)
@@ -185,7 +198,7 @@ def _call_with_hooks(module: nn.Module, run: Callable[..., Any], args: Any, kwar
         finally:
             _before_hooks.reset(token)
 
-    return interrupts.defer_interrupts(locks.run_locked, modules, torch.is_grad_enabled(), work)
+    return interrupts.defer_interrupts(locks.run_locked, modules, _may_perturb(module), work)
 
 
 def _pre_hook_repeater(before: _BeforeHooks, inputs: _Inputs) -> Callable[..., None]:

@@ -180,9 +180,9 @@ class SamplerNoise(Noise):
         """Keeps the sampler off torch's generators while a reentrant checkpoint is recomputed.
 
         Its first pass ran without gradients and drew nothing, so draws in the second would shift
-        the dropout masks of later layers.
+        the dropout masks of later layers. With `smooth`, both passes draw.
         """
-        if _is_reentrant_recomputation():
+        if not self._settings.smooth and _is_reentrant_recomputation():
             return random_state.forked(self._generators, self._seed)
         return contextlib.nullcontext()
 

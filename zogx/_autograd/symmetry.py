@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,8 +23,8 @@ def _refusal(what: str) -> ValueError:
 
 
 def check_mean(distribution: Any) -> None:
-    """Checks one of torch's distributions, which may know its mean without a draw."""
-    if isinstance(distribution, torch.distributions.Distribution):
+    """Checks one of torch's scalar distributions, which may know its mean without a draw."""
+    if isinstance(distribution, torch.distributions.Distribution) and not distribution.event_shape:
         with contextlib.suppress(NotImplementedError):
             if ((mean := distribution.mean).abs() > 0.01 * distribution.stddev).any():
                 raise _refusal(f"{type(distribution).__name__} has the mean {mean.mean():.3g}")
@@ -33,13 +34,12 @@ class SymmetryCheck:
     """Judges a sampler by its first draws, over as many calls as that takes. It draws none itself.
 
     The sum of a symmetric draw's elements is as likely to have either sign, however they depend on
-    each other, and so is the sum of their cubes.
+    each other, and so is the sum of their cubes. Draws with the same two sums count once, since a
+    sampler may go through the coordinates or through a fixed set of directions.
     """
 
     def __init__(self) -> None:
-        self._calls: set[int] = set()  # hashes, since a sampler that is seeded anew repeats itself
-        # For each of the two statistics: its sum, and the sum of its squares.
-        self._sums = [[0.0, 0.0], [0.0, 0.0]]
+        self._seen: set[tuple[float, ...]] = set()
         self._draws = 0
 
     def note(self, draws: Sequence[Tensor], noted: list[Tensor]) -> None:
@@ -49,15 +49,10 @@ class SymmetryCheck:
             noted.append(torch.stack([own.sum(), own.pow(3).sum()]))
 
     def judge(self, noted: list[Tensor]) -> None:
-        rows = [tuple(row) for row in torch.stack(noted).tolist()] if noted else []
-        sums = self._sums
-        if rows and (key := hash(tuple(rows))) not in self._calls:
-            columns = zip(sums, zip(*rows))
-            sums = [[a + sum(own), b + sum(x * x for x in own)] for (a, b), own in columns]
-            for name, (total, squares) in zip(("mean", "third moment"), sums):
-                if total**2 > _STANDARD_ERRORS**2 * squares:
-                    raise _refusal(
-                        f"its draws' {name} is far {'above' if total > 0 else 'below'} 0"
-                    )
-            self._calls.add(key)
-        self._sums, self._draws = sums, self._draws + len(rows)
+        if not noted:
+            return
+        seen = self._seen.union(map(tuple, torch.stack(noted).tolist()))
+        for name, values in zip(("mean", "third moment"), zip(*seen)):
+            if abs(total := sum(values)) > _STANDARD_ERRORS * math.hypot(*values):
+                raise _refusal(f"its draws' {name} is far {'above' if total > 0 else 'below'} 0")
+        self._seen, self._draws = seen, self._draws + len(noted)
