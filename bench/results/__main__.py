@@ -63,7 +63,7 @@ def main() -> None:
             print(" ", ", ".join(cells), flush=True)
             found.append(row)
             (args.out / f"results-{name}.json").write_text(json.dumps(found, indent=1))
-    if {"hopper", "language"} <= set(args.only) and "ZOGX_DATA" in os.environ:
+    if "bbob" in args.only:
         curves.plot(args.out)
 
 

@@ -88,13 +88,8 @@ class Estimator:
                 interrupts.allow_interrupts(buffer.fill, len(block), write)
                 with random_state.forked(objective.generators):
                     if settings.vectorized:
-                        at_once = (
-                            _checked_output,
-                            objective,
-                            block.shape,
-                            *buffer.stacked(len(block)),
-                        )
-                        block.copy_(interrupts.allow_interrupts(*at_once))
+                        whole = functools.partial(_checked_output, objective, block.shape)
+                        block.copy_(interrupts.allow_interrupts(whole, *buffer.stacked(len(block))))
                     elif settings.chunk_size is None:
                         interrupts.allow_interrupts(_one_by_one, evaluate, buffer, block)
                     else:
