@@ -41,7 +41,7 @@ class Estimator:
         if settings.vectorized:
             output = _first_of_one(output, objective.name)
         value = as_value(output, settings)
-        if settings.vectorized or settings.smooth:
+        if settings.in_any_mode:
             refuse_nan(value, objective.name)
             if not (wants_gradient or settings.smooth):
                 return (value,)
@@ -49,7 +49,7 @@ class Estimator:
         keeps_dtype = output.ndim and output.is_floating_point()  # fp64 would take more memory
         output = output.detach().to(output.dtype if keeps_dtype else torch.float64, copy=True)
         saved = objective.with_side_effects_undone(lambda: self._evaluate_points(objective, output))
-        if settings.vectorized or settings.smooth:
+        if settings.in_any_mode:
             refuse_nan(saved[0], objective.name)
         if settings.smooth:
             value = saved[0][settings.method.baseline :].mean(0).to(value.dtype)

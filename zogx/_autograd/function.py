@@ -98,7 +98,7 @@ def zero_order(
         def estimated(*args: Any, **kwargs: Any) -> Tensor:
             positions = _positions(numbers, len(args))
             settings = make_settings()
-            always = settings.smooth or settings.vectorized
+            always = settings.in_any_mode
             roots = [module for at in positions for module in modules_in(args[at], at, always)]
             modules = list({id(m): m for root in roots for m in root.modules()}.values())
 
@@ -146,7 +146,7 @@ def call(
 
     def work() -> Tensor:
         seed = draw_seed(settings.generator)  # in any grad mode, or checkpointing would go wrong
-        if not arguments.variables and (settings.smooth or settings.vectorized):
+        if not arguments.variables and settings.in_any_mode:
             raise TypeError(
                 "smooth and vectorized need a floating-point tensor to perturb, and the call has"
                 " none; pass one, in a place that argnums names"

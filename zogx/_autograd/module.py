@@ -137,7 +137,7 @@ def _call(
         return forward(module, *args, **kwargs)
 
     run.__qualname__, settings = forward.__qualname__, _settings(module)
-    arguments = Arguments(inputs, {}, (0, 1), modules, True, settings.smooth or settings.vectorized)
+    arguments = Arguments(inputs, {}, (0, 1), modules, True, settings.in_any_mode)
     if torch.is_grad_enabled() and not (arguments.variables or arguments.parameters):
         raise RuntimeError(
             f"{type(module).__name__} has no parameters, and no input needs a gradient, so there"

@@ -84,7 +84,7 @@ class StreamNoise(Noise):
         weights, out = weights * (scale * self._settings.noise_scale), self._empty_gradients()
         shared = [i for i, has_rows in enumerate(self._has_rows) if not has_rows]
         summed = weights.flatten(1).sum(1) if weights.ndim > 1 else weights
-        directions = self._directions(int(saved[0]) % (1 << 64))
+        directions = self._directions(_saved_seed(saved))
         directions.write_sum([out[i] for i in shared], [self._leaves[i] for i in shared], summed)
         for gradient, leaf in itertools.compress(zip(out, self._leaves), self._has_rows):
             _write_sum_by_rows(gradient, directions.write_noise, leaf, weights)
@@ -114,11 +114,15 @@ class GumbelNoise(StreamNoise):
 
     def weighted_sum(self, weights: Tensor, scale: Tensor, saved: Sequence[Tensor]) -> list[Tensor]:
         weights, out = weights * scale, self._empty_gradients()
-        write = functools.partial(gumbel.write, int(saved[0]) % (1 << 64), scores=True)
+        write = functools.partial(gumbel.write, _saved_seed(saved), scores=True)
         summed = weights.reshape(len(weights), -1).sum(1)
         for gradient, leaf, has_rows in zip(out, self._leaves, self._has_rows):
             _write_sum_by_rows(gradient, write, leaf, weights if has_rows else summed)
         return out
+
+
+def _saved_seed(saved: Sequence[Tensor]) -> int:
+    return int(saved[0]) % (1 << 64)
 
 
 def _write_sum_by_rows(

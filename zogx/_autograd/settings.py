@@ -53,6 +53,7 @@ class Settings:
             )
         self.smooth = checks.flag("smooth", smooth)
         self.vectorized = checks.flag("vectorized", vectorized)
+        self.in_any_mode = smooth or vectorized  # it perturbs whether or not a gradient is wanted
         self.num_samples = checks.integer("num_samples", num_samples, 1, 32)
         self.sigma = checks.positive("sigma", sigma)
         if generator is not None and not isinstance(generator, torch.Generator):
