@@ -18,10 +18,7 @@ NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 .PRECIOUS: $(VENV)/.extra-%
 
 demo: $(VENV)/.extra-examples
-	@echo "checking the kernels against their known answers"
-	@$(PY) -m zogx
-	@echo "training a network whose true gradient is zero, by zogx and then by backpropagation"
-	@$(PY) examples/digits.py
+	@$(PY) examples/swingup.py --plot out/swingup.png
 
 # Two workers with threads of their own would wait on each other. Tests of threading set a count.
 test: $(VENV)/.extra-test
@@ -53,8 +50,8 @@ format: $(VENV)/.extra-lint
 docs: $(VENV)/.extra-docs
 	$(PY) -m sphinx --quiet --fail-on-warning --fresh-env docs out/docs
 
-# A wheel and a git URL, beside the oldest and the newest torch.
-RELEASE ?= torch==2.10.0 torch
+# A wheel and a git URL, beside the lowest and the newest versions of torch and the extras.
+RELEASE ?= lowest torch
 release-check: $(TOOLS)
 	$(PIP) build
 	$(PY) tests/release.py $(RELEASE)

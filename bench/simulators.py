@@ -1,7 +1,7 @@
 """Simulators written once for torch and for `jax.numpy`, so that both sides do the same arithmetic.
 
-Each returns (start, step). `start` turns normal draws of [number, row] into a state. No episode
-ends early, since zogx would then stop where a `lax.scan` goes on.
+Each returns (start, step). `start` turns normal draws of [number, row] into a state. By default no
+episode ends early, since zogx would then stop where a `lax.scan` goes on.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ import math
 from typing import Any
 
 
-def swingup(xp: Any) -> tuple[Any, Any]:
-    """As zogx.control.swingup, but on an endless track."""
+def swingup(xp: Any, end: float = math.inf) -> tuple[Any, Any]:
+    """As zogx.control.swingup, whose track has its `end` at 2.4."""
     cart, pole, half_length, gravity, force, track, tick = 1.0, 0.1, 0.5, 9.81, 15.0, 2.4, 0.025
 
     def observed(x: Any, speed: Any, angle: Any, spin: Any) -> Any:
@@ -33,7 +33,7 @@ def swingup(xp: Any) -> tuple[Any, Any]:
         x, angle = x + tick * speed, angle + tick * spin
         state, observation = observed(x, speed, angle, spin)
         centred, calm = 1 - 0.5 * (x / track) ** 2, 0.5 + 0.5 / (1 + spin**2 / 8)
-        return state, observation, (1 + state[5]) / 2 * centred * calm, xp.abs(x) < 0
+        return state, observation, (1 + state[5]) / 2 * centred * calm, xp.abs(x) >= end
 
     return start, step
 

@@ -11,6 +11,7 @@ import torch
 from tests import reference
 
 ROOT = Path(__file__).resolve().parent.parent
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 METHODS = tuple(reference.METHODS)
 each_dtype = pytest.mark.parametrize("dtype", reference.DTYPES)
 each_distribution = pytest.mark.parametrize("distribution", reference.DISTRIBUTIONS)

@@ -25,10 +25,10 @@ RUNS = {
 }
 
 
-def start(name, **keywords):
-    drawn = zogx.noise([torch.empty(shape, dtype=RUNS[name][0]) for shape in ((3, 4), 4, 4)], 1)
+def start(name, runs=RUNS, **keywords):
+    drawn = zogx.noise([torch.empty(shape, dtype=runs[name][0]) for shape in ((3, 4), 4, 4)], 1)
     params = [torch.nn.Parameter(z / 4, leaf != 1) for leaf, z in enumerate(drawn)]
-    return params, RUNS[name][1]([{"params": params[:2]}, {"params": params[2:]}], **keywords)
+    return params, runs[name][1]([{"params": params[:2]}, {"params": params[2:]}], **keywords)
 
 
 def train(optimizer, first, stop):

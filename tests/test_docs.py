@@ -1,24 +1,20 @@
-"""Every example in the docstrings and the manual runs, and the public names are the listed ones."""
+"""The docstrings' examples run, links lead somewhere, and the public names are the listed ones."""
 
 import doctest
 import inspect
 import pkgutil
 import re
-import shlex
 
 import pytest
 import torch
 
 import zogx
-from tests.helpers import ROOT
-from zogx._cli.main import main
+from tests.helpers import PAGES, ROOT
 from zogx.integrations.gymnasium import Rollouts
 from zogx.integrations.lightning import ForwardOnly
 from zogx.integrations.transformers import RewardTrainer, Trainer
 from zogx.optim import Optimizer, Population
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-MARKS = {"tutorial-language.md": pytest.mark.download}
 MODULES = [zogx, zogx.control, zogx.diff, zogx.hook, zogx.nn, zogx.optim]
 
 
@@ -30,12 +26,6 @@ def public():
     return sorted((v for v in found if not inspect.ismodule(v)), key=lambda v: v.__qualname__)
 
 
-def snippets(page):
-    """In a tutorial, the commands count too. tests/release.py runs the installs."""
-    kinds = "python|sh" if page.name.startswith("tutorial") else "python"
-    return re.findall(rf"```({kinds})\n(.*?)```", page.read_text(), re.DOTALL)
-
-
 @pytest.mark.parametrize("thing", public(), ids=lambda thing: thing.__qualname__)
 def test_each_public_docstring_has_an_example_that_runs(thing, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -45,20 +35,6 @@ def test_each_public_docstring_has_an_example_that_runs(thing, tmp_path, monkeyp
     assert attempted and not failed
     listed = rf"(auto\w+:: \S+\.|:members:.* ){thing.__name__}\b"
     assert re.search(listed, (ROOT / "docs/api.md").read_text())
-
-
-@pytest.mark.parametrize(
-    "page", [pytest.param(p, id=p.name, marks=MARKS.get(p.name, ())) for p in PAGES if snippets(p)]
-)
-def test_the_manuals_snippets_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for kind, code in snippets(page):
-        if kind == "python":
-            exec(compile(code, str(page), "exec"), names)
-            continue
-        for program, *arguments in map(shlex.split, code.splitlines()):
-            assert program == "pip" or (program == "zogx" and main(arguments) == 0)
 
 
 def test_links_lead_somewhere():

@@ -16,12 +16,14 @@ def number(pattern, result):
     return float(re.search(pattern.replace("#", r"(-?[\d.]+)"), result.stdout)[1])
 
 
+@pytest.mark.slow
 def test_digits(device, tmp_path):
     result = example("digits.py", "--device", device, "--plot", tmp_path / "curve.png")
     assert number("zero_order: #%", result) >= 93 > number("backpropagation: #%", result)
     assert (tmp_path / "curve.png").exists()
 
 
+@pytest.mark.slow
 def test_black_box_layer(device, tmp_path):
     result = example("black_box_layer.py", "--device", device, "--plot", tmp_path / "plot.png")
     assert number("# m after", result) < number("# m before", result) / 20
@@ -29,12 +31,14 @@ def test_black_box_layer(device, tmp_path):
 
 
 @pytest.mark.slow
-def test_swingup_learns(device):
-    result = example("swingup.py", "--device", device)
+def test_swingup_learns(device, tmp_path):
+    result = example("swingup.py", "--device", device, "--plot", tmp_path / "out/swingup.png")
+    assert (tmp_path / "out/swingup.png").exists()
     assert "eagerly" not in result.stderr
     assert number("#% of episodes", result) > 90
 
 
+@pytest.mark.slow
 def test_the_benchmark_reports_and_names_a_missing_peer(tmp_path):
     (tmp_path / "torchopt.py").write_text("raise ImportError('No module named torchopt')")
     arguments = "--quick", "--out", tmp_path, "zero_order, 10M|tensor of 100$"

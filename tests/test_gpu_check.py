@@ -155,6 +155,7 @@ def environment_with(folder, *packages):
     return folder / "bin/python"
 
 
+@pytest.mark.slow
 def test_the_check_passes_without_the_extras_and_names_what_it_leaves_out(tmp_path):
     packages = "torch", "scipy", "transformers", "pytest"
     command = [environment_with(tmp_path / "bare", *packages), gpu_check.__file__]

@@ -20,7 +20,7 @@ from zogx._utilities.flat import (
 )
 from zogx._utilities.hooks import register_hook
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Samplable",

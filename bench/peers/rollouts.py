@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from bench.harness import Run
+if TYPE_CHECKING:  # so that a process that only runs JAX does not import torch
+    from bench.harness import Run
 
 SIGMA, RATE = 0.1, 0.01
 
@@ -18,14 +19,14 @@ class Job(NamedTuple):
     ticks: int
 
 
-def _returns_of(job: Job) -> tuple[Any, Callable[..., Any]]:
+def _returns_of(job: Job, seed: int = 0) -> tuple[Any, Callable[..., Any]]:
     """The first weights, and what gives a population's returns. All members share their starts."""
     import jax
     import jax.numpy as jnp
 
     start, step = job.simulator(jnp)
     sizes = list(zip(job.widths, job.widths[1:]))
-    keys = jax.random.split(jax.random.key(1), len(sizes))
+    keys = jax.random.split(jax.random.key(seed + 1), len(sizes))
     first = [
         (jax.random.normal(k, s) / (3 * s[0]) ** 0.5, jnp.zeros(s[1])) for k, s in zip(keys, sizes)
     ]
@@ -60,14 +61,15 @@ def _repeated(generation: Callable[..., Any], state: Any) -> Run:
     return run
 
 
-def evosax(job: Job, members: int) -> Run:
+def _open_es(job: Job, members: int, sigma: float, rate: float, seed: int) -> tuple[Any, Any, Any]:
+    """Returns a generation, its first state, and what reads the weights from a state."""
     import jax
     import optax
     from evosax.algorithms import Open_ES
 
-    first, returns = _returns_of(job)
-    sigma = optax.constant_schedule(SIGMA)
-    strategy = Open_ES(members, first, optimizer=optax.adam(RATE), std_schedule=sigma)
+    first, returns = _returns_of(job, seed)
+    schedule = optax.constant_schedule(sigma)
+    strategy = Open_ES(members, first, optimizer=optax.adam(rate), std_schedule=schedule)
     settings = strategy.default_params
 
     def generation(state: Any, key: Any) -> Any:
@@ -76,7 +78,25 @@ def evosax(job: Job, members: int) -> Run:
         losses = -returns(population, playing)
         return strategy.tell(telling, population, losses, state, settings)[0], key
 
-    return _repeated(generation, strategy.init(jax.random.key(0), first, settings))
+    return generation, strategy.init(jax.random.key(seed), first, settings), strategy.get_mean
+
+
+def evosax(job: Job, members: int) -> Run:
+    return _repeated(*_open_es(job, members, SIGMA, RATE, 0)[:2])
+
+
+def evosax_trained(
+    job: Job, members: int, generations: int, sigma: float, rate: float, seed: int, episodes: int
+) -> float:
+    """Trains a policy, and returns its mean return in so many new episodes."""
+    import jax
+
+    generation, state, weights_of = _open_es(job, members, sigma, rate, seed)
+    generation, key = jax.jit(generation), jax.random.key(seed)
+    for _ in range(generations):
+        state, key = generation(state, key)
+    alone = jax.tree.map(lambda weight: weight[None], weights_of(state))
+    return float(_returns_of(job._replace(starts=episodes))[1](alone, key)[0])
 
 
 def plain_jax(job: Job, members: int) -> Run:

@@ -24,6 +24,7 @@ from bench.results import (
     rotated,
     rows,
     search,
+    swingup,
 )
 
 SUBJECTS = {
@@ -35,6 +36,7 @@ SUBJECTS = {
         rotated,
         bbob,
         search,
+        swingup,
         hopper,
         language,
         reward,

@@ -101,5 +101,5 @@ def attempt(train: Callable[..., tuple[float, int]], seed: int, steps: int) -> d
 
 def run(seeds: list[int], scale: float) -> Iterator[dict[str, Any]]:
     for name, train in (("zogx", ours), ("EvoTorch's PGPE", evotorch_pgpe)):
-        for seed in seeds if train is ours else seeds[:1]:
+        for seed in seeds:
             yield {"who": name, "seed": seed, **attempt(train, seed, math.ceil(scale * STEPS))}

@@ -1,4 +1,4 @@
-// From the members' losses to the directions' slopes. See docs/optimizers.md for the steps.
+// From the members' losses to the directions' slopes. See docs/stream.md for the steps.
 //
 // Every operation is a single IEEE one in fp64, in a fixed order, so all devices give the same
 // bits. It is written once for a Team, which is one thread on the host and one block on a GPU:

@@ -56,6 +56,7 @@ def test_a_resumed_run_ends_as_a_whole_one(tmp_path, algorithm):
     assert metrics(whole)["before"]["return"] != metrics(whole)["after"]["return"]
 
 
+@pytest.mark.slow
 def test_a_saved_policy_plays_and_is_filmed(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")

@@ -273,6 +273,7 @@ def test_the_metrics_say_how_many_held_out_rows_were_trained_on(base, data, tmp_
     assert metrics(tmp_path / "out")["held_out_rows_trained_on"] == 40
 
 
+@pytest.mark.slow
 def test_under_torchrun(base, data, tmp_path):
     options = "finetune", "--device", "cpu", "--model", base, "--data", data, "--steps", 30
     result = torchrun(2, "-m", "zogx", *options, "--batch", 2, "--out", tmp_path / "two")

@@ -54,6 +54,7 @@ def test_a_second_run_is_refused_until_the_first_is_killed(finished, tmp_path, c
         assert not list((tmp_path / "out").iterdir())
 
 
+@pytest.mark.slow
 def test_after_a_kill_at_any_write_the_same_command_ends_as_a_whole_run(
     finished, tmp_path, monkeypatch
 ):
@@ -170,6 +171,7 @@ def test_long_work_shows_its_progress(finished, tmp_path, capsys, monkeypatch):
         assert words in said
 
 
+@pytest.mark.slow
 def test_lines_reach_a_pipe_before_the_error_that_follows_them(tmp_path):
     data, environment = write(tmp_path / "data.jsonl", ROWS[:1] * 2), dict(os.environ)
     environment.pop("PYTHONUNBUFFERED", None)

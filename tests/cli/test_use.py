@@ -80,6 +80,15 @@ def test_a_row_that_cannot_be_read_keeps_its_line(sorter, use):
     ]
 
 
+def test_prompts_that_are_cut_are_counted(base, sorter, tmp_path, capsys):
+    data = write(tmp_path / "a.jsonl", [{"prompt": str(i), "completion": "a"} for i in range(20)])
+    assert finetune(base, tmp_path / "writer", "--data", data, "--steps", 1) == 0
+    for folder, column in ((sorter, "Body"), (tmp_path / "writer", "prompt")):
+        data = write(tmp_path / "new.jsonl", [{column: "a" * count} for count in (9, 300, 200)])
+        assert zogx("predict", folder, "--data", data, "--max-new-tokens", 2) == 0
+        assert "1 of 3 prompts are too long" in capsys.readouterr().err
+
+
 def test_an_empty_cell_and_one_like_the_header_keep_their_lines(sorter, tmp_path, capsys):
     assert (
         zogx("predict", sorter, "--data", write(tmp_path / "a.csv", 'Body\na\n""\nbody\nb\n')) == 0
@@ -144,6 +153,9 @@ def test_completions_are_written_and_matched(tmp_path, use, kind):
     assert use("predict", tmp_path / "run", new, "--max-new-tokens", 5) == expected
     bare = {"messages": turns("7")} if kind == "chats" else {"problem": "7:"}
     assert use("predict", tmp_path / "run", [bare], "--max-new-tokens", 1) == ["a"]
+    if kind == "chats":
+        prompts = [{"prompt": str(i)} for i in (7, 777, 78, 79)]
+        assert use("predict", tmp_path / "run", prompts, "--max-new-tokens", 5) == expected
     assert use("evaluate", tmp_path / "run", new, "--max-new-tokens", 5)["exact_match"] == 0.75
 
 

@@ -322,6 +322,7 @@ def test_mistakes_are_named_and_change_nothing(use, message):
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
 
 
+@pytest.mark.slow
 def test_two_ranks_with_uneven_batches_take_one_processs_steps(tmp_path):
     torchrun(2, "-m", __name__, tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))

@@ -151,6 +151,7 @@ def test_mistakes_are_named():
         fit(task)
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_with_each_other_and_with_one_process(tmp_path):
     torchrun(2, "-m", __name__, tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))

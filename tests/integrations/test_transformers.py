@@ -343,6 +343,7 @@ def test_completions_end_alike_before_and_after_training(tmp_path):
     assert trainer.evaluate(PROMPTS[:1])["eval_reward"] == before
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_with_each_other_and_with_one_process(tmp_path):
     torchrun(2, "-m", __name__, tmp_path)
     for method in ("guided", "noise"):

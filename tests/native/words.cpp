@@ -1,5 +1,7 @@
 // Writes the stream's raw words without end, for an outside battery of tests. Each call is followed
 // by the same one of the neighbouring seeds, samples and leaves, four of each.
+//
+//   g++ -O2 -std=c++17 -Icsrc tests/native/words.cpp -o words && ./words | dieharder -g 200 -d 0
 #include <cstdio>
 
 #include "core/stream.h"

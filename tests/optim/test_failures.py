@@ -74,6 +74,7 @@ grown({})
 
 
 @pytest.mark.parametrize(("work", "members"), [("update", 4000), ("built", 2000), ("wide", 2000)])
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_members(work, members):
     """Megabytes. Unbounded, these would take 320, 4,000 and 2,000."""
     grown = int(python("-c", GROWTH.format(members, work)).stdout)

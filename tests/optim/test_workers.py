@@ -142,7 +142,7 @@ def work(rank, size, device, folder):
 _RUNS = {}
 
 
-@pytest.fixture(params=[2, 3])
+@pytest.fixture(params=[2, pytest.param(3, marks=pytest.mark.slow)])
 def ranks(request, device, tmp_path):
     size = request.param
     if (size, device) not in _RUNS:

@@ -287,7 +287,8 @@ class CMA(StrategyOptimizer):
     elements are independent, and learns any rotation where they are not.
 
     The state's ``sigma`` is s D. The first group holds C in fp64, on the first parameter's device.
-    The arguments are those of :class:`SNES`.
+    A step also stores the population, and two more matrices of that size. The method is from
+    Akimoto and Hansen 2020. The arguments are those of :class:`SNES`.
 
     Example:
         >>> x = torch.nn.Parameter(torch.ones(2))

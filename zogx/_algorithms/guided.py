@@ -170,6 +170,10 @@ class Guided(Optimizer):
     that it leads downhill, and choose the rate for each of three bands of layers. It keeps no state
     of the weights' size, and rounds half types stochastically.
 
+    The checks come at steps 0 and 10, and then every 100 steps. A band whose guess leads uphill
+    stays as it is until the next one. A LoRA adapter becomes nearly the closest matrix of its rank
+    to the moved one.
+
     Args:
         model: The model itself, with or without PEFT's LoRA.
         lr: The share of its own size by which a layer's output moves in a step, such as 0.02. By
@@ -246,7 +250,8 @@ class Guided(Optimizer):
                 accumulate, pass a list with a closure for each micro-batch. Their losses are added.
             positions: A boolean mask of the tokens whose outputs the loss reads, or a list with one
                 for each closure. It only saves time: a large batch with few such tokens would
-                otherwise take a second pass.
+                otherwise take a second pass. For a causal model it is
+                ``(labels != -100).roll(-1, 1)``.
         """
         closures: list[Any] = list(closure) if isinstance(closure, (list, tuple)) else [closure]
         if not closures or not all(map(callable, closures)):

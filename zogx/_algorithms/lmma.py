@@ -181,7 +181,8 @@ class LMMA(StrategyOptimizer):
         p = (1 - c) p + sqrt(mu c (2 - c)) z,  with c = 2 L / n
         sigma = sigma exp(c / 2 * (|p|**2 / n - 1))
 
-    In the rates, n is at least 2 L. The arguments are those of :class:`SNES`.
+    In the rates, n is at least 2 L. The method is from Loshchilov, Glasmachers and Beyer 2019. The
+    arguments are those of :class:`SNES`.
 
     Example:
         >>> x = torch.nn.Parameter(torch.ones(30))

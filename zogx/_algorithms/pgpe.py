@@ -58,6 +58,8 @@ class _Pgpe(Strategy):
 class PGPE(StrategyOptimizer):
     """Parameter-exploring policy gradients, with the ClipUp rule. It suits noisy returns.
 
+    It is from Sehnke et al. 2010, and ClipUp from Toklu et al. 2020.
+
     The members are x + sigma z_k and x - sigma z_k. With their centred ranks u+ and u-, which run
     from 1/2 for the best to -1/2, a step is::
 

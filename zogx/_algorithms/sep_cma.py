@@ -62,7 +62,7 @@ class _SepCma(Strategy):
 
 
 class SepCMA(StrategyOptimizer):
-    """CMA-ES with a diagonal covariance. It has no learning rate to choose.
+    """CMA-ES with a diagonal covariance (Ros and Hansen 2008), with no rate to choose.
 
     The members are x + sigma z_i, with sigma = s sqrt(C). The better half has weights w_i that fall
     with the logarithm of their place, and mu is 1 / sum(w**2). A step is::

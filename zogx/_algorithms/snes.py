@@ -34,7 +34,7 @@ class _Snes(Strategy):
 
 
 class SNES(StrategyOptimizer):
-    """The separable natural evolution strategy. It has no learning rate to choose.
+    """The separable natural evolution strategy (Wierstra et al. 2014), with no rate to choose.
 
     The M members are x + sigma z_i, numbered from the best. With n elements in all, a step is::
 

@@ -160,7 +160,8 @@ class ZeroOrder(Optimizer):
 
     The two share ``param_groups`` and ``state``, so a scheduler may be given either. A step hook on
     the inner one sees the estimate, and can clip it. ``sigma`` and the keywords from
-    ``num_samples`` on are those of :class:`SGD`, except ``log``.
+    ``num_samples`` on are those of :class:`SGD`, except ``log``. For bf16 and fp16 parameters, the
+    inner one works on fp32 copies, and the results are rounded stochastically.
 
     Example:
         >>> x = torch.nn.Parameter(torch.ones(3))

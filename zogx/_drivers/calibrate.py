@@ -1,7 +1,19 @@
-"""Sigmas and rates from measurements of the loss. docs/tuning.md gives the reasons for the rule.
+"""Sigmas and rates from measurements of the loss.
 
 Each step of SGD adds noise to the weights, so over a run they take a random walk. A *walk* here is
-how far one weight gets that way. The rule picks the walks, and the rates follow from them.
+how far one weight gets that way. Higher rates learn more, but a longer walk wears down what the
+model knows. The rule looks for the longest walk that the model bears:
+
+1. Noise on each kind of parameter shows how steeply the loss depends on it.
+2. Each kind moves in proportion to the size of its weights. One that is much steeper than the
+   median matrix, such as GPT-2's tied embedding, moves less, or it would drown out the others.
+3. Mirrored pairs move all kinds together. Over a short distance, one side gains what the other
+   loses, and further out both get worse. The walk ends where their mean has risen by `_BEND` times
+   half their difference.
+4. Sigma is a fixed share of the walk, or the least that the dtype resolves. The rate makes the
+   run's steps walk that far.
+
+The constants were chosen on held-out training rows, with distilgpt2, SmolLM2-135M and DistilBERT.
 """
 
 from __future__ import annotations

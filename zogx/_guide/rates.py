@@ -53,7 +53,8 @@ def rate(group: Mapping[str, Any], positions: int) -> float:
 
     The Newton step fits those very positions. The more there are, the less of that fit holds for
     others, so its share falls with their square root. One batch is a rough guide, so the rate is
-    the geometric mean of that and the usual one. docs/guided.md says how the rule was chosen.
+    the geometric mean of that and the usual one. The rule is empirical. It was chosen on held-out
+    training rows of TREC, SST-2 and Alpaca, with distilgpt2 and SmolLM2-135M.
     """
     newton = _newton_step(group["slope"], group["curvature"])
     if not group["chooses_rate"]:

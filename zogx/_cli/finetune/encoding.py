@@ -68,6 +68,9 @@ class Encoder:
     def row(self, example: Example) -> Tensor:
         return torch.tensor(self._cut(self._whole(example)), dtype=torch.int32)
 
+    def is_cut(self, example: Example) -> bool:
+        return len(self._whole(example).ids) > self.longest
+
     def _is_chat(self, example: Example) -> bool:
         return example.messages is not None and (self.has_chats or not example.prompt)
 

@@ -89,6 +89,10 @@ def task_of(table: Table, settings: Settings, needs_answer: bool = True) -> str:
     )
 
 
+def has_chats(table: Table, settings: Settings) -> bool:
+    return bool(_named(table, settings.text_column, _CHATS))
+
+
 def layout_of(table: Table, settings: Settings, task: str, needs_answer: bool = True) -> Layout:
     """Finds the columns for a task. To predict, the answer's is not needed."""
     answer = None

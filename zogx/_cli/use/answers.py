@@ -18,6 +18,8 @@ from zogx._cli.use.tuned import Tuned
 class Chooser:
     """Follows the likeliest branch at each fork in the tree of label words."""
 
+    cut = 0  # the prompts that were too long
+
     def __init__(self, tuned: Tuned, model: Any) -> None:
         self._encoder, choices = tuned.encoder, tuned.encoder.choices
         assert choices
@@ -32,6 +34,7 @@ class Chooser:
     def prepared(self, example: Example) -> Example:
         """Returns what `__call__` takes, or raises an UnusableRowError."""
         self._encoder.row(guess := example._replace(answer=self._first))
+        self.cut += self._encoder.is_cut(guess)
         return guess
 
     @torch.no_grad()
@@ -61,6 +64,8 @@ class Chooser:
 class Writer:
     """Completes prompts greedily, until the token that ended the answers in training."""
 
+    cut = 0  # the prompts that were too long
+
     def __init__(self, tuned: Tuned, model: Any) -> None:
         from zogx.integrations._generation import Generator
 
@@ -80,6 +85,7 @@ class Writer:
         if not (ids := encoder.prompt(example)):
             raise UnusableRowError("with no token in its prompt")
         self._tuned.pretrained.check_tokens(ids)
+        self.cut += len(ids) > self._room
         kept = int(ids[0] in encoder.text.control)
         return ids[:kept] + ids[kept + max(len(ids) - self._room, 0) :]
 

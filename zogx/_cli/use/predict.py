@@ -39,6 +39,8 @@ def run(options: argparse.Namespace) -> int:
             for number in sorted(lines):
                 print(json.dumps(lines[number]), file=results)
             runs.tick("rows", start + len(lines), len(rows))
+        if answer.cut:
+            print(f"{answer.cut} of {len(rows)} prompts are too long, and lost their beginning")
         if failed:
             print(f"{failed} of {len(rows)} rows have no prediction; their lines say why")
     return 0

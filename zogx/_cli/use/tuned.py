@@ -41,8 +41,8 @@ class Tuned:
     """The model of `options.folder`, and the table of `options.data`."""
 
     def __init__(self, options: argparse.Namespace, needs_answer: bool) -> None:
-        self._folder, card = _card(options.folder)
         runs.require("finetune", "transformers", "peft")
+        self._folder, card = _card(options.folder)
         self.device, self.batch = runs.device_named(options.device), options.batch
         own = self.settings = Settings(**card["settings"])
         # A file of the same kind as the training data is quoted as that was.
@@ -51,14 +51,16 @@ class Tuned:
         reading = dataclasses.replace(own, no_quoting=no_quoting)
         self.table = task.read(options.data, reading, ("test", "validation", "train"))
         kind = card["task"] or layout.task_of(self.table, own, needs_answer)
+        # A model that learnt chats takes a plain prompt as the user's turn.
+        as_turns = kind == "chats" and not layout.has_chats(self.table, own)
+        kind = "completions" if as_turns else kind
         self.layout = layout.layout_of(self.table, own, kind, needs_answer)
 
         source = own if own.lora else dataclasses.replace(own, model=str(self._folder))
         self.pretrained = Pretrained(source, tokenizer_from=self._folder)
         self.encoder = self.pretrained.encoder
-        if (
-            own.reward and card["format"] == 1
-        ):  # that release gave the model a plain prompt as it was
+        self.encoder.has_chats |= as_turns
+        if own.reward and card["format"] == 1:  # that release gave a plain prompt as it was
             self.encoder.has_chats = False
         self.converter = task.converter_for(self.table, self.layout, self.encoder)
         self.words: dict[str, str] = card["labels"] or {}

@@ -1,0 +1,70 @@
+"""What release 0.3.0 stored opens, and goes on as it did. Never regenerate it."""
+
+import pytest
+import torch
+
+import zogx
+from tests import released_0_3 as released
+from tests.helpers import assert_bits
+from tests.released_0_2 import SAVED_AT, STEPS, start, train
+from tests.released_0_3 import FOLDER, RUNS, SEARCHES
+
+
+def stored(file):
+    return torch.load(FOLDER / file, weights_only=True)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is ")
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [*((name, form) for name in RUNS for form in ("state dict", "pickle")), ("sgd", "distcp")],
+)
+def test_an_optimizer_resumes(name, form):
+    saved, (params, optimizer) = stored("optimizers.pt")[name], start(name, RUNS)
+    for param, value in zip(params, saved["params"]):
+        param.data.copy_(value)
+    if form == "state dict":
+        optimizer.load_state_dict(saved["optimizer"])
+    elif form == "pickle":
+        optimizer = torch.load(FOLDER / "optimizers.pickle.pt", weights_only=False)[name]
+    else:
+        from torch.distributed import checkpoint
+
+        checkpoint.load({"optimizer": optimizer}, checkpoint_id=FOLDER / "sgd.distcp")
+    train(optimizer, SAVED_AT, STEPS)
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    # Processors round exp, matrix products and torch's own optimizers differently.
+    compare = assert_bits if name in ("sgd", "adam", "pgpe") else torch.testing.assert_close
+    compare(params, saved["final params"])
+
+
+def test_a_log_replays():
+    params, _ = start("adam", RUNS)
+    assert zogx.replay(params, FOLDER / "adam.log") == STEPS
+    assert_bits(params, stored("optimizers.pt")["adam"]["final params"])
+
+
+@pytest.mark.parametrize("name", SEARCHES)
+def test_a_search_resumes(name):
+    saved, search = stored("searches.pt")[name], released.search(name)
+    search.load_state_dict(saved["state"])
+    assert (search.result.fun, search.result.nfev) == (saved["fun"], saved["nfev"])
+    torch.testing.assert_close(search.result.x, saved["x"])
+    points = released.searched(search, 3)
+    torch.testing.assert_close(points, saved["later points"], rtol=1e-5, atol=1e-5)
+
+
+def test_guided_resumes_through_its_next_check():
+    saved, (model, optimizer) = stored("guided.pt"), released.guided()
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    released.train_guided(model, optimizer, 5, 12)
+    torch.testing.assert_close(model.state_dict(), saved["final model"], rtol=1e-5, atol=1e-5)
+
+
+def test_rollouts_scale_their_observations_as_they_did():
+    saved, policy = stored("rollouts.pt"), released.Reader(2, 2)
+    policy.load_state_dict(saved["policy"])
+    (rollouts := released.rollouts(policy)).load_state_dict(saved["rollouts"])
+    assert rollouts.steps == saved["steps"]
+    torch.testing.assert_close(rollouts.export().act(saved["observation"]), saved["action"])
