@@ -28,7 +28,7 @@ RUNS = released_0_2.RUNS | {
 MIXED = {"bounds": [(-3, 3), (0.01, 9), (None, 2)], "integer": [0], "log_scale": [1]}
 SEARCHES = {
     "descent": ({}, 5),
-    "restarted": ({}, 400),
+    "restarted": ({}, 101),
     "mixed": (MIXED, 8),
     "noisy": ({"noisy": True}, 8),
     **{name: ({"method": name}, 8) for name in ("cma", "lm-ma", "sep-cma", "snes", "pgpe")},

@@ -1,5 +1,6 @@
 """Every code block of the manual runs. A tutorial's commands run in full, and a guide's briefly."""
 
+import contextlib
 import json
 import re
 import shlex
@@ -55,7 +56,10 @@ def run_command(words, is_brief):
     program, *arguments = words
     if is_brief and "--play" not in words:
         arguments += [flag for word in words for flag in BRIEFLY.get(word, ())]
-    if program == "zogx":
+    if ">" in words:
+        with open(words[-1], "w") as file, contextlib.redirect_stdout(file):
+            run_command(words[:-2], is_brief)
+    elif program == "zogx":
         assert main(arguments) == 0
     elif program == "torchrun":
         assert arguments[:2] == ["--standalone", "--nproc-per-node"]
@@ -84,7 +88,7 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch, request):
             Path(file[1]).write_text(code)
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
-        for line in code.splitlines() if language == "sh" else ():
+        for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
             run_command(shlex.split(line, comments=True), is_brief)
 
 

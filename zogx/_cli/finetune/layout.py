@@ -89,8 +89,8 @@ def task_of(table: Table, settings: Settings, needs_answer: bool = True) -> str:
     )
 
 
-def has_chats(table: Table, settings: Settings) -> bool:
-    return bool(_named(table, settings.text_column, _CHATS))
+def has_chats(table: Table) -> bool:
+    return bool(table.find(*_CHATS))
 
 
 def layout_of(table: Table, settings: Settings, task: str, needs_answer: bool = True) -> Layout:

@@ -52,8 +52,9 @@ class Tuned:
         self.table = task.read(options.data, reading, ("test", "validation", "train"))
         kind = card["task"] or layout.task_of(self.table, own, needs_answer)
         # A model that learnt chats takes a plain prompt as the user's turn.
-        as_turns = kind == "chats" and not layout.has_chats(self.table, own)
-        kind = "completions" if as_turns else kind
+        if as_turns := kind == "chats" and not self.table.find(own.text_column or "messages"):
+            own = dataclasses.replace(own, text_column=None)
+            kind = "chats" if layout.has_chats(self.table) else "completions"
         self.layout = layout.layout_of(self.table, own, kind, needs_answer)
 
         source = own if own.lora else dataclasses.replace(own, model=str(self._folder))
