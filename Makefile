@@ -5,6 +5,8 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+# pip compiles no bytecode here, which saves a minute. So Python has to keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip --disable-pip-version-check install --quiet --no-compile
 # Only for this machine's cards, if any, unless the environment says otherwise.

@@ -97,6 +97,4 @@ def test_no_block_is_left_out(page):
     """cli/test_finetune_released.py runs the changelog's."""
     others = {"CHANGELOG.md": ["py"]} | {name: ["text"] for name in SPECIFICATIONS}
     assert {*dict(blocks(page))} <= {"python", "sh", *others.get(page.name, ())}
-    assert page.read_text().count("```") == 2 * (
-        len(blocks(page)) + page.read_text().count("```{")
-    )
+    assert page.read_text().count("```") == 2 * (len(blocks(page)) + page.read_text().count("```{"))

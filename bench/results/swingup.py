@@ -50,6 +50,7 @@ def attempt(cache: str, who: str, *arguments: float) -> dict[str, Any]:
     """Both compilers keep their work in `cache`."""
     caches = {"TORCHINDUCTOR_CACHE_DIR": cache, "JAX_COMPILATION_CACHE_DIR": cache, "TMPDIR": cache}
     caches["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    caches["PYTHONDONTWRITEBYTECODE"] = ""  # or each import would compile its source again
     command = sys.executable, "-m", __name__, who, json.dumps(arguments)
     start = time.perf_counter()
     printed = subprocess.check_output(command, env=os.environ | caches)
