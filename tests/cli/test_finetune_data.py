@@ -115,6 +115,19 @@ def test_it_shows_the_task_the_unused_columns_and_a_row(tmp_path, capsys):
     assert "not using the columns ['solution']; to learn one as the answer, give --compl" in said
 
 
+@pytest.mark.parametrize("end", [" Module:", " It was "])
+def test_a_prompt_without_an_answer_is_refused_unless_the_run_is_resumed(tmp_path, end):
+    data = write(tmp_path / "a.csv", "Sentence;Module\na;x\nb;y\nc;x\n")
+    settings = Settings(
+        str(tiny.folder(tmp_path / "model")), str(data), template="{Sentence}" + end
+    )
+    with pytest.raises(UsageError, match=r"\['Module'\] are not used.* --label-column"):
+        task.load(settings)
+    assert task.load(settings, {"task": None}).layout.task == "text"
+    settings.template += "."
+    assert task.load(settings).layout.task == "text"
+
+
 def test_what_is_no_label_is_no_class(tmp_path, capsys):
     labels = "bad", "good", "NaN", "n/a", "NULL", "label", "NA", "None", "bad", "good"
     content = "text,label\n" + "".join(f"text,{label}\n" for label in labels)

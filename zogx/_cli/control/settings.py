@@ -104,7 +104,12 @@ def title(env: str) -> str:
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("env", nargs="?", help="an id of Gymnasium's such as CartPole-v1, FILE.py:NAME, or swingup")
+    add(
+        "env",
+        nargs="?",
+        help="swingup, an id of Gymnasium's such as CartPole-v1, or FILE.py:NAME of a Simulator, an"
+        " environment or a function that makes one",
+    )
     add("--env-kwargs", metavar="JSON", help="keywords for the environment, as a JSON object")
     add("--max-steps", type=int, help="of an episode; by default the environment's own limit")
     add("--algorithm", choices=ALGORITHMS, help="ars by default")

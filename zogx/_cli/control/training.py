@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -53,11 +54,14 @@ class Training:
 
         total, rollouts = self._settings.steps, self._rollouts
         done, saved_at = min(rollouts.steps, total), -float("inf")
-        with tqdm(total=total, initial=done, unit_scale=True, disable=not self._leads) as progress:
+        shown: dict[str, Any] = {"unit_scale": True, "disable": not self._leads}
+        shown["mininterval"] = 0.1 if sys.stderr.isatty() else 10  # a log gets each redraw
+        with tqdm(total=total, initial=done, **shown) as progress:
             while rollouts.steps < total:
                 self._generation()
-                if self._curve:
-                    progress.set_postfix_str(f"mean return {self._curve[-1][1]:.1f}", refresh=False)
+                if self._best:  # the members' own returns vary too much with their starts
+                    best = f"best held-out return {self._best['rank'][1]:.4g}"
+                    progress.set_postfix_str(best, refresh=False)
                 progress.update(min(rollouts.steps, total) - progress.n)
                 if self._leads and time.monotonic() > saved_at + _SECONDS_BETWEEN_CHECKPOINTS:
                     self._save()

@@ -109,7 +109,7 @@ def _run(chosen: Settings, saved: dict[str, Any], out: Path, device: torch.devic
 
     reward = rewards.function_named(chosen.reward) if chosen.reward else None
     training.check_logger(chosen.report_to)
-    job = task.load(chosen, saved.get("task"))
+    job = task.load(chosen, saved)
     print(f"{len(job.training):,} rows to train on, and {len(job.held_out):,} held out")
     record, done, checkpoint = _progress(chosen, job, saved, out)
     if dist.is_initialized():  # all have read the folder before any writes to it

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import textwrap
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from zogx._cli.finetune.settings import Settings
 from zogx._cli.finetune.tables import Table
 from zogx._cli.runs import UsageError
 
+_NAME_THE_ANSWER = "; to learn one as the answer, give --completion-column, or --label-column"
 EVALUATION_SPLITS = "validation", "test", "train"
 
 
@@ -47,12 +49,12 @@ def choices_for(words: dict[str, str], settings: Settings, encoder: Encoder) -> 
     return Choices(encoder.tokenizer, words, "" if starts_line else " ")
 
 
-def load(settings: Settings, task: str | None = None) -> Task:
-    """Reads and encodes the rows. `task` is that of a run that is resumed."""
+def load(settings: Settings, saved: dict[str, Any] | None = None) -> Task:
+    """Reads and encodes the rows. `saved` is the record of a run that is resumed."""
     found = [read(settings.data, settings) if settings.data else rewards.comparisons()]
     if settings.eval_data:
         found.append(read(settings.eval_data, settings, EVALUATION_SPLITS))
-    task = task or layout.task_of(found[0], settings)
+    task = (saved and saved["task"]) or layout.task_of(found[0], settings)
     layouts = [layout.layout_of(table, settings, task) for table in found]
     model = Pretrained(settings)
     encoder = model.encoder
@@ -64,11 +66,16 @@ def load(settings: Settings, task: str | None = None) -> Task:
     if not model.is_masked and (settings.template or "").partition("{mask}")[2].count("{"):
         raise UsageError(f"{settings.model} reads from left to right; end --template at {{mask}}")
 
-    print(f"task: {layouts[0].described()}")
     converters = [converter_for(*pair, encoder) for pair in zip(found, layouts)]
-    if converters[0].unused and task != "rewards":
-        advice = "; to learn one as the answer, give --completion-column" * (task == "text")
-        print(f"not using the columns {converters[0].unused}{advice}")
+    unused, advice = converters[0].unused, _NAME_THE_ANSWER * (task == "text")
+    if task == "text" and unused and not saved and re.search(r"[\w:]\s*$", settings.template or ""):
+        raise UsageError(
+            f"--template ends as a prompt does, and the columns {unused} are not used{advice}. To"
+            " learn the template's own text, end it with a full stop or a column."
+        )
+    print(f"task: {layouts[0].described()}")
+    if unused and task != "rewards":
+        print(f"not using the columns {unused}{advice}")
     parts, words = [converter.all() for converter in converters], {}
     if task == "labels":
         words = _words(parts, settings, found[0].classes.get(str(layouts[0].answer), []))
