@@ -88,8 +88,9 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch, request):
             Path(file[1]).write_text(code)
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
-        for line in code.replace("\\\n", "").splitlines() if language == "sh" else ():
-            run_command(shlex.split(line, comments=True), is_brief)
+        elif language == "sh":
+            for line in filter(None, code.replace("\\\n", "").splitlines()):
+                run_command(shlex.split(line, comments=True), is_brief)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
