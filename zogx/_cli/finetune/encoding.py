@@ -53,23 +53,18 @@ class Encoder:
 
     def all(self, examples: Sequence[Example], name: str) -> tuple[list[Example], list[Tensor]]:
         """Returns the usable examples, and their rows. It reports those that it skips or cuts."""
-        cut = []
-
-        def encode(example: Example) -> tuple[Example, Tensor]:
-            kept = self._cut(row := self._whole(example))
-            cut.append(len(row.ids) > self.longest)
-            return example, torch.tensor(kept, dtype=torch.int32)
-
-        kept, rows = zip(*usable(examples, encode, name))
+        kept, rows, cut = zip(*usable(examples, lambda one: (one, *self.fitted(one)), name))
         if any(cut):
             print(f"{name}: cut {sum(cut)} of {len(rows)} rows to --max-length {self.longest}")
         return list(kept), list(rows)
 
-    def row(self, example: Example) -> Tensor:
-        return torch.tensor(self._cut(self._whole(example)), dtype=torch.int32)
+    def fitted(self, example: Example) -> tuple[Tensor, bool]:
+        """Returns the row, and whether it had to be cut."""
+        whole = self._whole(example)
+        return torch.tensor(self._cut(whole), dtype=torch.int32), len(whole.ids) > self.longest
 
-    def is_cut(self, example: Example) -> bool:
-        return len(self._whole(example).ids) > self.longest
+    def row(self, example: Example) -> Tensor:
+        return self.fitted(example)[0]
 
     def _is_chat(self, example: Example) -> bool:
         return example.messages is not None and (self.has_chats or not example.prompt)

@@ -33,8 +33,8 @@ class Chooser:
 
     def prepared(self, example: Example) -> Example:
         """Returns what `__call__` takes, or raises an UnusableRowError."""
-        self._encoder.row(guess := example._replace(answer=self._first))
-        self.cut += self._encoder.is_cut(guess)
+        _, is_cut = self._encoder.fitted(guess := example._replace(answer=self._first))
+        self.cut += is_cut
         return guess
 
     @torch.no_grad()
