@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from zogx._base import checks
 from zogx._base.torch_private import pytree
-from zogx._control import actor, compiled, exported, turns
+from zogx._control import actor, exported, turns
 from zogx._control.episodes import Episodes, Loop
 from zogx._control.normalizer import Normalizer
 from zogx._control.simulator import Simulator
@@ -86,7 +86,7 @@ class Rollouts:
         self._simulator, self._actor, self._group = simulator, actor.Actor(policy), process_group
         self._normalize, self._shared_starts = bool(normalize), bool(shared_starts)
         self._normalizer: Normalizer | None = None  # made from the first observation
-        self._compiled = compiled.Compiled(self._actor) if compile else None
+        self._compiled = compile
         self._batches = 0  # of episodes, so far
         self._one_at_a_time = False
         self._members = actor.MembersCheck(self._actor)
@@ -177,12 +177,7 @@ class Rollouts:
                 [self._play(t, functools.partial(way, population)) for t in batches]
             )
 
-        why_eager = None
-        if self._compiled:
-            try:
-                return play(self._compiled.play, local)
-            except Exception as error:  # the user's own error is raised again in the eager run
-                why_eager = compiled.reason(error)
+        why_eager = self._compiled and "there is no compiler that gives the eager returns"
         outcome = why_alone = None
         if not self._one_at_a_time:
             try:
@@ -194,7 +189,7 @@ class Rollouts:
             self._one_at_a_time = True
             _warn(f"the members play one at a time, which is slower: {why_alone}")
         if why_eager:
-            self._compiled = None
+            self._compiled = False
             _warn(f"compile=True is ignored, and the episodes run eagerly: {why_eager}")
         return outcome
 
