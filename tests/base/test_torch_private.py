@@ -5,7 +5,6 @@ If a test here fails under a new torch, mend the name that it tests in zogx/_bas
 
 import ast
 import contextlib
-import functools
 import sys
 import warnings
 from pathlib import Path
@@ -100,18 +99,15 @@ def _():
     assert seen == [(layer, (), {"input": x}), (compiled, (x,), {})]
 
 
-@relies("on_compiled_calls", "compiled functions report under a stance, and disabled ones do not")
+@relies("without_compilation", "compiled functions run eagerly and report, unless disabled")
 def _():
     seen, x = [], torch.ones(1)
-    compiled, disabled = torch.compile(torch.sin, backend="eager"), torch.compiler.disable(abs)
-    with (
-        torch.compiler.set_stance("force_eager"),
-        private.on_compiled_calls(lambda: seen.append(1)),
-    ):
-        disabled(x)
+    compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    with private.without_compilation(lambda: seen.append(1)):
+        torch.compiler.disable(abs)(x)
         assert not seen
-        compiled(x)
-    assert seen
+        assert compiled(x) == 1
+    assert seen and compiled(x) == 2
 
 
 @relies("add_all", "each tensor of a list is added in place")
@@ -144,12 +140,28 @@ class Recorder(private.DispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@relies("DispatchMode", "a mode sees the operators that C++ calls")
+@relies("DispatchMode", "a mode sees the operators that C++ calls, and is never compiled")
 def _():
-    x = torch.ones(2, 2)
-    with Recorder() as mode:
-        torch.matmul(x, x)
-    assert aten.mm.default in mode.seen
+    class Probe(Recorder):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.seen.append((func, torch.compiler.is_compiling()))
+            return func(*args, **(kwargs or {}))
+
+    x, graphs = torch.ones(2, 2), []
+    compiled = torch.compile(torch.matmul, backend=lambda graph, _: graphs.append(graph) or graph)
+    with Probe() as mode:
+        compiled(x, x)
+    assert mode.seen == [(aten.mm.default, False)] and not graphs
+
+
+@relies("TorchOptimizer", "no method that torch keeps from the compiler is left as torch has it")
+def _():
+    wrapper = torch._disable_dynamo(print).__code__
+    methods = [getattr(private.TorchOptimizer, name) for name in vars(torch.optim.Optimizer)]
+    assert not [method for method in methods if getattr(method, "__code__", None) is wrapper]
+    optimizer = private.TorchOptimizer([torch.ones(1)], {"lr": 1.0})
+    optimizer.load_state_dict(torch.optim.SGD([torch.ones(1)], 0.5).state_dict())
+    assert optimizer.state_dict()["param_groups"][0]["lr"] == 0.5
 
 
 @relies("without_subclass_functions", "a subclass does not see a function in the block")
@@ -265,12 +277,15 @@ def _():
     torch.vmap(torch.vmap(member))(torch.ones(1, 1))
 
 
+# Some releases leave torch.ops broken for later tests if a library is collected.
+LIBRARY = torch.library.Library("zogx_entry_test", "DEF")
+
+
 @relies("TRANSFORM_ENTRY_KEY", "a kernel with this key runs under vmap, and not outside of it")
 def _():
-    library = torch.library.Library("zogx_entry_test", "DEF")
-    library.define("probe(Tensor x) -> Tensor")
-    library.impl("probe", lambda x: x + 1, "CPU")
-    library.impl("probe", lambda x: x + 2, private.TRANSFORM_ENTRY_KEY)
+    LIBRARY.define("probe(Tensor x) -> Tensor")
+    LIBRARY.impl("probe", lambda x: x + 1, "CPU")
+    LIBRARY.impl("probe", lambda x: x + 2, private.TRANSFORM_ENTRY_KEY)
     probe, x = torch.ops.zogx_entry_test.probe, torch.zeros(1)
     assert (probe(x).item(), torch.vmap(probe)(x).item()) == (1, 2)
 
@@ -471,21 +486,9 @@ def _():
         assert seen[:2] == [True, False] and len(seen) == 3
 
 
-@relies("inductor_pass", "Inductor runs such a pass on the graph of torch's operators")
-@relies("compile_with_inductor", "it compiles a traced graph, with the options given")
-def _():
-    seen = []
-    own = private.inductor_pass(lambda graph: seen.extend(n.target for n in graph.nodes), [SOURCE])
-    options = {"post_grad_custom_post_pass": own, "force_disable_caches": True}
-    backend = functools.partial(private.compile_with_inductor, options=options)
-    x = torch.ones(1, 2, 2)
-    assert torch.compile(lambda x: torch.bmm(x, x), backend=backend)(x).sum() == 8
-    assert aten.bmm.default in seen and own.uuid()
-
-
 def defined_names():
     for node in ast.parse(SOURCE.read_text()).body:
-        if isinstance(node, ast.FunctionDef):
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
             yield node.name
         elif isinstance(node, ast.Assign) and "TypeVar" not in ast.unparse(node.value):
             yield node.targets[0].id

@@ -17,7 +17,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -84,11 +83,9 @@ class _Step:
     @contextlib.contextmanager
     def _pass(self) -> Iterator[None]:
         """A block for a pass over the batch. All passes have the same dropout and buffers."""
-        # Compiled code would skip the hooks.
-        compiles = "torch._dynamo" in sys.modules
         with (
             self._run.ranks.propagate_errors,
-            torch.compiler.set_stance("force_eager") if compiles else contextlib.nullcontext(),
+            torch_private.without_compilation(),  # compiled code would skip the hooks
             self._run.evaluator.restoring_buffers(self._draw),
             self._draw.seeded(),
             torch.no_grad(),

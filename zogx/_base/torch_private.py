@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.machinery
 import re
 import sys
 import threading
@@ -38,9 +39,6 @@ add_all = torch._foreach_add_
 # Many tensors to one vector and back, without a Python call for each tensor's view.
 join_dense = torch._C._nn.flatten_dense_tensors
 split_dense = torch._C._nn.unflatten_dense_tensors
-
-# Only this mode sees the operators that C++ calls, as in TorchScript and in fused layers.
-DispatchMode = _python_dispatch.TorchDispatchMode
 
 # Inside __torch_function__, this is how an operator is called without coming back there.
 without_torch_function = torch._C.DisableTorchFunction
@@ -190,6 +188,9 @@ def run_pre_hooks(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
             args = result if isinstance(result, tuple) else (result,)
 
 
+_COMPILER = "torch._dynamo"
+
+
 def uncompiled(function: Function) -> Function:
     """Keeps torch.compile from tracing a function, as torch.compiler.disable does.
 
@@ -199,17 +200,81 @@ def uncompiled(function: Function) -> Function:
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+        return (disabled if _COMPILER in sys.modules else function)(*args, **kwargs)
 
     return cast(Function, run)
 
 
-@contextlib.contextmanager
-def on_compiled_calls(notify: Callable[[], None]) -> Iterator[None]:
-    """A block in which each call of a compiled function first calls `notify`.
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """The only kind of mode that sees the operators that C++ calls, as in TorchScript.
 
-    `torch.compiler.set_stance` can run such functions eagerly, but does not say whether any ran.
+    Torch's own class imports the compiler to keep it out of `__torch_dispatch__`.
     """
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if handler := vars(cls).get("__torch_dispatch__"):
+            cls.__torch_dispatch__ = uncompiled(handler)  # type: ignore[method-assign]
+
+
+def _optimizer_method(name: str) -> Any:
+    return uncompiled(getattr(torch.optim.Optimizer, name).__wrapped__)
+
+
+class TorchOptimizer(torch.optim.Optimizer):
+    """torch.optim.Optimizer, without the wrappers by which these methods import the compiler."""
+
+    add_param_group = _optimizer_method("add_param_group")
+    load_state_dict = _optimizer_method("load_state_dict")
+    state_dict = _optimizer_method("state_dict")
+    zero_grad = _optimizer_method("zero_grad")
+
+
+@contextlib.contextmanager
+def without_compilation(notify: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """A block in which compiled functions run eagerly, and each call of one first calls `notify`.
+
+    `torch.compiler.set_stance` imports the compiler, and does not say whether such a function ran.
+    This block leaves the import to the user's code, and turns the compiler off once it has loaded.
+    """
+    with contextlib.ExitStack() as undo:
+
+        def turn_off() -> None:
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(_on_compiled_calls(notify))
+
+        if _COMPILER in sys.modules:
+            turn_off()
+        else:
+            undo.enter_context(_after_import(_COMPILER, turn_off))
+        yield
+
+
+@contextlib.contextmanager
+def _after_import(module: str, then: Callable[[], None]) -> Iterator[None]:
+    def find_spec(name: str, path: Any, target: Any = None) -> Any:
+        if name != module:
+            return None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        load = spec.loader.exec_module
+        spec.loader.exec_module = lambda loaded: (load(loaded), then())
+        return spec
+
+    # The list is replaced and not changed, since another thread may be walking through it.
+    finder: Any = types.SimpleNamespace(find_spec=find_spec)
+    try:
+        sys.meta_path = [finder, *sys.meta_path]
+        yield
+    finally:
+        sys.meta_path = [other for other in sys.meta_path if other is not finder]
+
+
+@contextlib.contextmanager
+def _on_compiled_calls(notify: Callable[[], None]) -> Iterator[None]:
     from torch._dynamo import eval_frame
 
     own = eval_frame._callback_from_stance
@@ -224,27 +289,6 @@ def on_compiled_calls(notify: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         eval_frame._callback_from_stance = own
-
-
-def compile_with_inductor(graph: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
-    """Compiles a graph as backend="inductor" does, for a backend that inspects the graph first."""
-    from torch import _inductor
-
-    return _inductor.compile(graph, inputs, options)
-
-
-def inductor_pass(rewrite: Callable[[Any], None], sources: list[Any]) -> Any:
-    """Wraps a graph pass in the class that Inductor needs in order to cache its result."""
-    from torch._inductor import custom_graph_pass
-
-    class Pass(custom_graph_pass.CustomGraphPass):
-        def __call__(self, graph: Any) -> None:
-            rewrite(graph)
-
-        def uuid(self) -> bytes:
-            return custom_graph_pass.get_hash_for_files(tuple(map(str, sources)))
-
-    return Pass()
 
 
 def is_transforming() -> bool:

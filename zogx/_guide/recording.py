@@ -205,9 +205,9 @@ class Recorder:
                     " from logits.float()"
                 )
             with torch.enable_grad():
-                loss = output_layer.untraced(loss)
-            scale = torch.full_like(loss, _FP16_SCALE if tops[0].dtype == torch.float16 else 1)
-            errors = torch.autograd.grad(loss, tops, scale, allow_unused=True)
+                scale = _FP16_SCALE if tops[0].dtype == torch.float16 else 1
+                loss = output_layer.untraced(loss) * scale
+            errors = torch.autograd.grad(loss, tops, allow_unused=True)
             if any(error is not None for error in errors):
                 return [torch.zeros_like(t) if e is None else e for t, e in zip(tops, errors)]
         raise ValueError(

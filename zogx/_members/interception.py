@@ -287,8 +287,7 @@ class _Eager:
         with self._lock:
             if not self._users:
                 attention = torch.backends.mha
-                self._undo.enter_context(torch.compiler.set_stance("force_eager"))
-                self._undo.enter_context(torch_private.on_compiled_calls(self._count))
+                self._undo.enter_context(torch_private.without_compilation(self._count))
                 self._undo.callback(
                     attention.set_fastpath_enabled, attention.get_fastpath_enabled()
                 )

@@ -28,7 +28,7 @@ from zogx._search.options import Options
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(torch_private.TorchOptimizer):
     """The class of all of zogx's optimizers, for annotations and ``isinstance``.
 
     Example:
