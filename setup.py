@@ -97,6 +97,9 @@ class CMakeBuild(build_ext):
         for package in (module.parent, ROOT / "zogx"):
             self.place(self.folder / "_C.so", package / module.name)
             self.place(None if problem else self.folder / CUDA_LIBRARY, package / CUDA_LIBRARY)
+            for header in ROOT.glob("csrc/*/*.h"):  # episode kernels are compiled at run time
+                if header.parent.name in ("core", "episode") or header.name == "vector.h":
+                    self.place(header, package / "include" / header.relative_to(ROOT / "csrc"))
 
     def build_cuda(self) -> str:
         """Returns why there is no CUDA library, or nothing if there is one."""
@@ -150,6 +153,7 @@ class CMakeBuild(build_ext):
     def place(source: Path | None, target: Path) -> None:
         target.unlink(missing_ok=True)  # writing over a loaded library would crash its process
         if source is not None:
+            target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(source, target)
 
 

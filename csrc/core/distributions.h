@@ -3,7 +3,7 @@
 // A distribution either has `pair`, which makes two draws of a word, or takes one bit a draw.
 #pragma once
 
-#include "core/scalar.h"
+#include "core/lane.h"
 
 namespace zogx {
 

@@ -1,7 +1,7 @@
 // A small linear layer of many members, each with weights and rows of its own, in float32.
 #pragma once
 
-#include "core/scalar.h"
+#include "core/lane.h"
 
 namespace zogx {
 

@@ -4,7 +4,7 @@
 // three as scalars, and the products that are the same in all lanes then stay scalar: 4 of the 20.
 #pragma once
 
-#include "core/scalar.h"
+#include "core/lane.h"
 
 namespace zogx {
 

@@ -26,8 +26,14 @@ struct Stream {
   // `low` is the lower half of the call's number, or a vector of such, and `high` its upper half.
   template <class W>
   ZOGX_INLINE PhiloxOutput<W> call(uint32_t high, const W& low) const {
+    return call(high, low, sample);
+  }
+
+  // Likewise for another sample than the stream's own, or for a vector of samples.
+  template <class W, class S>
+  ZOGX_INLINE auto call(uint32_t high, const W& low, const S& samples) const {
     const uint32_t tag = uint32_t(purpose) << 28 | distribution << 24;
-    return philox(tag | high, low, sample, leaf, uint32_t(seed), uint32_t(seed >> 32));
+    return philox(tag | high, low, samples, leaf, uint32_t(seed), uint32_t(seed >> 32));
   }
 
   ZOGX_INLINE PhiloxOutput<uint32_t> call(uint64_t number) const {

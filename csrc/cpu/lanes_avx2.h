@@ -3,6 +3,7 @@
 
 #include <immintrin.h>
 
+#include "core/scalar.h"
 #include "cpu/vector.h"
 
 namespace zogx::cpu {

@@ -6,6 +6,7 @@
 #endif
 #include ZOGX_INTRINSICS
 
+#include "core/scalar.h"
 #include "cpu/vector.h"
 
 namespace zogx::cpu {

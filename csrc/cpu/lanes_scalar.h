@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/distributions.h"
+#include "core/scalar.h"
 #include "core/stream.h"
 
 namespace zogx::cpu {

@@ -6,6 +6,7 @@
 
 #include "core/job.h"
 #include "core/layer.h"
+#include "core/scalar.h"
 #include "core/weighing.h"
 
 namespace zogx::cuda {

@@ -110,6 +110,13 @@ void run_layers(const std::vector<LayerJob>& jobs, int32_t device) {
             [&](int64_t begin, int64_t end) { cpu::layers(jobs, begin, end); });
 }
 
+void run_episodes(void (*play)(const void*, int64_t), const void* job, int64_t groups) {
+  std::atomic<int64_t> next{0};  // groups end at different steps, so each thread takes the next one
+  share_out(groups, 1, [&](int64_t, int64_t) {
+    for (int64_t group; (group = next++) < groups;) play(job, group);
+  });
+}
+
 void upload(double* to, const double* from, int64_t count, int32_t device) {
   launch(device, cuda.upload, to, from, count);
 }

@@ -23,6 +23,15 @@ PYBIND11_MODULE(_C, m) {
   m.def("refuse_cuda", &zogx::ops::refuse_cuda);
   m.def("take_refusal", [] { return std::exchange(zogx::ops::last_refusal(), {}); });
 
+  // Takes the addresses of a compiled episode kernel and of its job.
+  m.def(
+      "run_episodes",
+      [](uintptr_t play, uintptr_t job, int64_t groups) {
+        zogx::ops::run_episodes(reinterpret_cast<void (*)(const void*, int64_t)>(play),
+                                reinterpret_cast<const void*>(job), groups);
+      },
+      pybind11::call_guard<pybind11::gil_scoped_release>());
+
   // The step's own seed, and one for torch's generators.
   m.def("step_seeds", [](uint64_t seed, uint64_t step, uint32_t process_rank) {
     if (step >= uint64_t(zogx::kStepLimit))

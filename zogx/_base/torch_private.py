@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, _decomp, nn
 from torch._C import _functorch
 from torch._functorch import pyfunctorch
 from torch._subclasses import fake_tensor
@@ -64,6 +64,42 @@ backward_pass_id = torch._C._current_graph_task_id
 # Meta tensors also compute nothing, but only these make torch pick a real device's kernels.
 FakeTensorMode = fake_tensor.FakeTensorMode
 NEEDS_DATA = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+
+
+# A function mode runs inside of any dispatch mode, and has no public way to get out of it.
+outside_modes = _python_dispatch._disable_current_modes
+
+# Checks a value on a GPU without waiting for it, as torch's own random functions do.
+assert_on_device = torch._assert_async
+
+# torch.distributions checks its arguments by this operator, and then branches on the result.
+ALL_TRUE = torch.ops.aten._is_all_true.default
+
+# torch's own definitions of its operators in terms of others. The public table imports the compiler.
+DECOMPOSITIONS = _decomp.decomposition_table
+
+
+class Overrides:
+    """Replaces some of aten's operators on one thread, for the length of a block.
+
+    A mode could do that too, but it slows every other operator down, and sees no draw that another
+    operator makes. These are registered under a dispatch key that torch leaves unused.
+    """
+
+    _NAME = "TESTING_ONLY_GenericMode"
+
+    def __init__(self) -> None:
+        self._key = torch._C._parse_dispatch_key(self._NAME)
+        self._others = torch.library.Library("_", "IMPL", self._NAME)
+        self._others.fallback(torch.library.fallthrough_kernel)
+        self._own = torch.library.Library("aten", "IMPL", self._NAME)
+        self.add = self._own.impl
+
+    def active(self) -> Any:
+        return torch._C._IncludeDispatchKeyGuard(self._key)
+
+    def suspended(self) -> Any:
+        return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(self._key))
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

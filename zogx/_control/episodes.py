@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,9 +12,11 @@ import torch
 from torch import Tensor
 
 from zogx._base import random_state
+from zogx._base.torch_private import pytree
 from zogx._control.actor import Actor
+from zogx._control.draws import Draws
 from zogx._control.normalizer import Normalizer, Sums
-from zogx._control.simulator import Simulator, check_first_step, checked_step
+from zogx._control.simulator import Simulator, check_first_step, checked_step, seed_of_draws
 from zogx._control.turns import Outcome, Turn
 
 # Maps the normalised observation and the policy's memory to the action and the next memory.
@@ -29,7 +34,7 @@ class Batch(NamedTuple):
     memory: tuple[Any, ...]  # a recurrent policy's further arguments
     ended: Tensor
     returns: Tensor  # NaN after a non-finite observation, unless `sums` records that instead
-    idle: Tensor  # the steps since each row ended
+    lengths: Tensor
     sums: dict[int, Sums]
 
 
@@ -38,7 +43,7 @@ Advance = Callable[[Batch, int], tuple[Batch, int]]
 
 
 class Loop:
-    """One step of a batch of episodes, which the compiled and the eager rollouts share."""
+    """One step of a batch of episodes, which the eager loop runs and the kernel traces."""
 
     def __init__(self, simulator: Simulator, structure: Any, like: Tensor) -> None:
         """Takes the observation's pytree structure, and a tensor like the policy's weights."""
@@ -66,8 +71,8 @@ class Loop:
         return inputs[0] if self._is_one_tensor else self._structure.unflatten(inputs)
 
     def tick(self, act: Act, scalings: Scalings, batch: Batch) -> Batch:
-        """Steps all rows once. It has no side effects of its own, so that it can be compiled."""
-        state, observation, memory, ended, returns, idle, before = batch
+        """Steps all rows once. It has no side effects of its own, so that it can be traced."""
+        state, observation, memory, ended, returns, lengths, before = batch
         sums = {}
         for place, leaf in enumerate(self._leaves(observation)):
             if place in before:
@@ -78,8 +83,8 @@ class Loop:
         action, memory = act(self.inputs(observation, scalings), memory)
         result = self.simulator.step(state, action)
         state, observation, reward, done = checked_step(result, ended.shape)
-        returns, idle = torch.where(ended, returns, returns + reward), idle + ended
-        return Batch(state, observation, memory, ended.logical_or(done), returns, idle, sums)
+        returns, lengths = torch.where(ended, returns, returns + reward), lengths + ~ended
+        return Batch(state, observation, memory, ended.logical_or(done), returns, lengths, sums)
 
 
 class Episodes:
@@ -99,35 +104,46 @@ class Episodes:
         self._start, self._actor, self._sums = start, actor, normalizer.empty_sums(start[1])
         self._shapes, self._device = normalizer.shapes, normalizer.steps.device
         self.scalings = normalizer.scalings()
-        self.first_inputs = loop.inputs(start[1], self.scalings)
+        self.draws_seed = seed_of_draws(turn.seed)
         self.steps_with_memory = 0  # that a policy with a state has taken
+
+    @functools.cached_property
+    def first_inputs(self) -> Any:
+        """What the policy gets at the first step. It must be read before the episodes are played."""
+        return self.loop.inputs(self._start[1], self.scalings)
+
+    def on(self, simulator: Any) -> Episodes:
+        """Returns the same episodes on a stand-in for the simulator, from copies of the starts."""
+        other = copy.copy(self)
+        other.loop = copy.copy(self.loop)
+        other.loop.simulator = simulator
+        other._start = pytree.tree_map_only(Tensor, torch.clone, self._start)
+        return other
 
     def play(self, advance: Advance | None = None) -> Outcome:
         """Steps until all episodes end, or to `max_steps`. `advance` replaces the eager loop."""
         numbers = self.turn.numbers
-        # Sampling in the policy and in the simulator's step must not repeat the starts' draws.
+        # What is left to torch's generators must not repeat the starts' draws.
         seed = (~(self.turn.seed or 0) - int(numbers[0])) % (1 << 64)
         with random_state.forked(random_state.generators_for([self._actor.like()]), seed):
-            ended, returns, idle = (
+            ended, returns, lengths = (
                 torch.zeros(len(numbers), dtype=dtype, device=self._device)
-                for dtype in (torch.bool, torch.float64, torch.int32)
+                for dtype in (torch.bool, torch.float64, torch.int64)
             )
-            batch = Batch(*self._start, self._actor.begin(), ended, returns, idle, self._sums)
+            batch = Batch(*self._start, self._actor.begin(), ended, returns, lengths, self._sums)
             batch, steps = self._to_the_end(batch, advance or self._advance_eagerly)
         self.steps_with_memory = steps if batch.memory or self._actor.has_reset else 0
         finite = batch.returns.isfinite()
         for sums in batch.sums.values():
             finite &= sums.squares.reshape(len(finite), -1).isfinite().all(1)
-        return Outcome(
-            numbers, batch.returns.where(finite, torch.nan), steps - batch.idle, batch.sums
-        )
+        return Outcome(numbers, batch.returns.where(finite, torch.nan), batch.lengths, batch.sums)
 
     def _to_the_end(self, batch: Batch, advance: Advance) -> tuple[Batch, int]:
-        limit, steps = self._limit, 0
+        limit, steps, is_over = self._limit, 0, self.loop.simulator.is_over
         while steps < limit:
             batch, taken = advance(batch, limit - steps)
             steps += taken
-            if steps == self._max_steps or batch.ended.all():
+            if steps == self._max_steps or is_over(batch.state) or batch.ended.all():
                 return batch, steps
         raise ValueError(
             f"an episode has not ended after {limit:,} steps, and may never do so;"
@@ -136,11 +152,20 @@ class Episodes:
 
     def _advance_eagerly(self, batch: Batch, most: int) -> tuple[Batch, int]:
         tick, act, is_over = self.loop.tick, self._actor.act, self.loop.simulator.is_over
-        is_first = most == self._limit
-        for taken in range(1, min(most, TICKS_BETWEEN_LOOKS) + 1):
-            batch = tick(act, self.scalings, batch)
-            if is_first and taken == 1:
-                check_first_step(batch.state, batch.observation, len(batch.ended), self._shapes)
-            if is_over(batch.state):
-                break
-        return batch, taken
+        first, draws = self._limit - most, self._draws
+        # An environment of another library has its own rows, or none, so its draws are left alone.
+        with (
+            contextlib.nullcontext() if self.loop.simulator.why_eager else draws.replacing_torchs()
+        ):
+            for step in range(first, first + min(most, TICKS_BETWEEN_LOOKS)):
+                draws.begin(step)
+                batch = tick(act, self.scalings, batch)
+                if step == 0:
+                    check_first_step(batch.state, batch.observation, len(batch.ended), self._shapes)
+                if is_over(batch.state):
+                    break
+        return batch, step + 1 - first
+
+    @functools.cached_property
+    def _draws(self) -> Draws:
+        return Draws(self.draws_seed, self.turn.starts[self.turn.rows], self.loop.device)

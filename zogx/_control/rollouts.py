@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from zogx._base import checks
 from zogx._base.torch_private import pytree
-from zogx._control import actor, exported, turns
+from zogx._control import actor, compiled, exported, turns
 from zogx._control.episodes import Episodes, Loop
 from zogx._control.normalizer import Normalizer
 from zogx._control.simulator import Simulator
@@ -86,7 +86,7 @@ class Rollouts:
         self._simulator, self._actor, self._group = simulator, actor.Actor(policy), process_group
         self._normalize, self._shared_starts = bool(normalize), bool(shared_starts)
         self._normalizer: Normalizer | None = None  # made from the first observation
-        self._compiled = compile
+        self._compiled = compiled.Compiled(self._actor) if compile else None
         self._batches = 0  # of episodes, so far
         self._one_at_a_time = False
         self._members = actor.MembersCheck(self._actor)
@@ -113,6 +113,7 @@ class Rollouts:
             raise ValueError("ranks cannot share out one member; raise num_samples")
         with self._inference():
             own = self._generation(population)
+        self._warn_if_eager()
         self._learn(own, population)
         if own is None:
             return self._statistics().steps.new_empty(0, dtype=torch.float64)
@@ -133,7 +134,8 @@ class Rollouts:
             )
         with self._inference():
             batches = turns.held_out(first, count, self._simulator.capacity)
-            outcome = turns.joined([self._play(turn, Episodes.play) for turn in batches])
+            outcome = turns.joined([self._play(turn, None, Episodes.play) for turn in batches])
+        self._warn_if_eager()
         return outcome.returns, outcome.lengths
 
     def evaluate(self, episodes: int = 20) -> float:
@@ -162,7 +164,9 @@ class Rollouts:
         self._statistics().load_state_dict(state_dict)
 
     def close(self) -> None:
-        """Closes the environments that it made. New ones are made if they are needed again."""
+        """Closes the environments and frees the kernels. Both are made again if they are needed."""
+        if self._compiled:
+            self._compiled.close()
         self._simulator.close()
 
     def _generation(self, population: Population) -> Outcome | None:
@@ -173,11 +177,9 @@ class Rollouts:
         def play(way: Callable[[Population, Episodes], Outcome], *parts: range) -> Outcome:
             plan = self._episodes, self._shared_starts, self._simulator.capacity
             batches = (t for part in parts for t in turns.of_members(population, part, *plan))
-            return turns.joined(
-                [self._play(t, functools.partial(way, population)) for t in batches]
-            )
+            eagerly = functools.partial(way, population)
+            return turns.joined([self._play(turn, population, eagerly) for turn in batches])
 
-        why_eager = self._compiled and "there is no compiler that gives the eager returns"
         outcome = why_alone = None
         if not self._one_at_a_time:
             try:
@@ -185,13 +187,15 @@ class Rollouts:
             except actor.UnsuitedError as error:
                 why_alone = str(error)
         outcome = outcome or play(_alone, *(range(i, i + 1) for i in local))
-        if why_alone:
+        if why_alone and not (self._compiled and self._compiled.is_ready):
             self._one_at_a_time = True
             _warn(f"the members play one at a time, which is slower: {why_alone}")
-        if why_eager:
-            self._compiled = False
-            _warn(f"compile=True is ignored, and the episodes run eagerly: {why_eager}")
         return outcome
+
+    def _warn_if_eager(self) -> None:
+        if self._compiled and (why := self._compiled.why_eager):
+            self._compiled = None
+            _warn(f"compile=True is ignored, and the episodes run eagerly: {why}")
 
     def _together(self, population: Population, episodes: Episodes) -> Outcome:
         members, rows = episodes.turn.members, len(episodes.turn.numbers)
@@ -205,7 +209,11 @@ class Rollouts:
         self._members(population, episodes.first_inputs, episodes.steps_with_memory)
         return outcome
 
-    def _play(self, turn: Turn, way: Callable[[Episodes], Outcome]) -> Outcome:
+    def _play(
+        self, turn: Turn, population: Population | None, way: Callable[[Episodes], Outcome]
+    ) -> Outcome:
+        if self._compiled:
+            way = functools.partial(self._compiled.play, population, self._episodes, way)
         like = self._actor.like()
         start = self._simulator.start(turn.seed, turn.starts, turn.rows, like.device)
         normalizer = self._statistics(start[1])

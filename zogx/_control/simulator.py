@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from zogx._base import checks, random_state
 from zogx._base.torch_private import pytree
+from zogx._control.draws import Draws
+from zogx._kernels.operators import step_seeds
 
 _HELD_OUT_SEED = 0x5EED_0000
 
@@ -79,11 +82,31 @@ class Simulator:
         """
         first = int(starts.min())
         count, own = int(starts.max()) + 1 - first, (starts[rows] - first).to(device)
-        seed = ((_HELD_OUT_SEED if seed is None else seed) + first) % (1 << 64)
-        with random_state.forked(random_state.generators_for([own]), seed), device:
-            result = _checked_reset(self.reset, count)
+        torchs_seed = ((_HELD_OUT_SEED if seed is None else seed) + first) % (1 << 64)
+
+        def reset(count: int, draws: Draws | None = None) -> tuple[Any, Any]:
+            with (
+                random_state.forked(random_state.generators_for([own]), torchs_seed),
+                device if device != torch.get_default_device() else contextlib.nullcontext(),
+                draws.replacing_torchs() if draws else contextlib.nullcontext(),
+            ):
+                return _checked_reset(self.reset, count)
+
+        # One more row tells the rows from any other axis. The real call comes last, since the
+        # simulator may keep something of it.
+        if seed is None:  # each start has its own draws, so it is the same in a batch of any size
+            more, draws = (
+                Draws(seed_of_draws(None, 1), torch.arange(first, first + n, device="cpu"), device)
+                for n in (count + 1, count)
+            )
+            reset(count + 1, more)
+            draws.shapes_with_more_rows = more.shapes
+            result = reset(count, draws)
+        else:
+            result = reset(count)
             if count > 1 and any(count in leaf.shape[1:] for leaf in _tensors(result)):
-                _checked_reset(self.reset, count + 1)  # which tells the rows from the other axis
+                reset(count + 1)
+                result = reset(count)
         return pytree.tree_map_only(
             Tensor, lambda x: x.to(device)[own] if x.ndim else x.to(device, copy=True), result
         )
@@ -99,6 +122,14 @@ class Simulator:
 
     def close(self) -> None:
         """Frees what the environments hold."""
+
+
+def seed_of_draws(seed: int | None, purpose: int = 0) -> int:
+    """Returns the seed of the steps' draws, from a generation's, or None for held-out episodes.
+
+    Purpose 1 is the draws of the held-out starts.
+    """
+    return step_seeds(_HELD_OUT_SEED if seed is None else seed, purpose, 0)[0]
 
 
 def _tensors(tree: Any) -> list[Tensor]:

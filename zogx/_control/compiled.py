@@ -1,0 +1,213 @@
+"""compile=True: plays episodes in a kernel, for as long as that gives what the eager loop would."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zogx._base.torch_private import pytree
+from zogx._control.actor import Actor
+from zogx._control.draws import Draws
+from zogx._control.episodes import Batch, Episodes
+from zogx._control.kernel import side_effects, verification
+from zogx._control.kernel.graph import UnsupportedError
+from zogx._control.kernel.program import Flat, Program, Tick
+from zogx._control.kernel.schedule import Job, Weights, play
+from zogx._control.turns import Outcome
+from zogx._members.population import Population
+
+_MOST_PROGRAMS = 3  # for an episode's first steps, which may differ, and for all later ones
+_MOST_IN_A_ROW = 8  # generations that each need a new kernel
+# The numbers of rows to trace and to compare with. None may be the length of another axis.
+_TRACED_ROWS, _COMPARED_ROWS = (7, 11, 13, 17, 19, 23, 29), (37, 41, 43, 47, 53, 59, 61)
+
+
+class Compiled:
+    """Traces, compiles and checks the kernels of one `Rollouts`.
+
+    `why_eager` is set once episodes have been played eagerly because no kernel can play them.
+    """
+
+    def __init__(self, actor: Actor) -> None:
+        self._actor = actor
+        self.why_eager: str | None = None
+        self._watched = side_effects.WatchedSimulator()
+        self.close()
+
+    def close(self) -> None:
+        """Frees the kernels. They are made again if they are needed again."""
+        self._programs: list[Program] = []
+        self._params: list[Tensor] = []  # those that a member may have its own values of
+        self._changed: list[set[int]] = [set() for _ in range(_MOST_PROGRAMS)]
+        self._builds_in_a_row = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_actor": self._actor}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Compiled.__init__(self, state["_actor"])
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self._programs) and not self.why_eager
+
+    def play(
+        self,
+        population: Population | None,
+        per_member: int,
+        eagerly: Callable[[Episodes], Outcome],
+        episodes: Episodes,
+    ) -> Outcome:
+        """Plays a batch with `per_member` rows for each member, or with the policy's own weights."""
+        simulator, watched = episodes.loop.simulator, self._watched
+        why = self.why_eager or simulator.why_eager
+        if not why and self._actor.has_reset:
+            why = "the policy keeps its state to itself; return (outputs, state)"
+        if not why and not watched.is_pure:
+            watched.begin(simulator)
+            outcome = eagerly(episodes.on(watched))
+            if not watched.is_pure:
+                self.why_eager = None if watched.line is None else _impure(watched.line)
+                return outcome
+        if not why:
+            try:
+                advance = functools.partial(self._advance, population, per_member, episodes)
+                return episodes.play(advance)
+            except UnsupportedError as error:
+                why = str(error)
+        outcome = eagerly(episodes)  # which raises the user's own error, if there is one
+        self.why_eager = why
+        self.close()
+        return outcome
+
+    def _advance(
+        self,
+        population: Population | None,
+        per_member: int,
+        episodes: Episodes,
+        batch: Batch,
+        steps: int,
+    ) -> tuple[Batch, int]:
+        trained = [*self._actor.parameters(), *(population.params if population else ())]
+        params = list(dict.fromkeys([*self._params, *(p for p in trained if p.requires_grad)]))
+        flat, rows = Flat.of(batch), len(batch.ended)
+        is_same = self._programs and flat.is_like(self._programs[0].before)
+        records = self._records(episodes) if is_same and len(params) == len(self._params) else None
+        if records is None:
+            self._params, self._programs = params, []
+            self._build(episodes, batch, per_member)
+            records = self._records(episodes)
+            if records is None:
+                raise UnsupportedError("the step does something else at each call")
+        else:
+            self._builds_in_a_row = 0
+
+        turn, programs = episodes.turn, self._programs
+        if population:
+            weights = _of_members(population, turn.members.start, params)
+            per_member = rows // len(turn.members)
+        else:
+            weights, per_member = Weights(lambda _: params, 0), programs[0].kernel.pack
+        arguments = [program.arguments(record) for program, record in zip(programs, records)]
+        starts = turn.starts[turn.rows].to(batch.ended.device)
+        job = Job(flat.rows_first(rows), per_member, weights, episodes.draws_seed, starts)
+        return play(programs, arguments, job, steps), steps
+
+    def _tick(self, episodes: Episodes, draws: Draws) -> Tick:
+        def tick(batch: Batch, mode: Any) -> Batch:
+            with draws.replacing_torchs(), mode:
+                draws.begin(0)
+                return episodes.loop.tick(self._actor.act, episodes.scalings, batch)
+
+        return tick
+
+    def _records(self, episodes: Episodes) -> list[Any] | None:
+        """Records each program's step as it is now. Returns None if one of them has changed."""
+        tick, records = self._tick(episodes, self._draws), []
+        for program, changed in zip(self._programs, self._changed):
+            try:
+                records.append(program.record(tick))
+            except Exception:  # the traced rows may no longer suit it
+                return None
+            if (positions := program.differences(records[-1])) != set():
+                changed |= positions or set()
+                return None
+        return records
+
+    def _build(self, episodes: Episodes, batch: Batch, per_member: int) -> None:
+        self._builds_in_a_row += 1
+        if self._builds_in_a_row > _MOST_IN_A_ROW:
+            raise UnsupportedError("the step's operators or shapes change in every generation")
+        leaves = [x for x in pytree.tree_leaves(batch) if isinstance(x, Tensor)]
+        sizes = {size for x in leaves for size in x.shape[1:]}
+        sizes |= {size for param in self._actor.parameters() for size in param.shape}
+        few, more = (
+            _some_rows(batch, next((n for n in counts if n not in sizes), counts[0]))
+            for counts in (_TRACED_ROWS, _COMPARED_ROWS)
+        )
+        self._draws, draws = (
+            Draws(0, torch.arange(len(x.ended), device="cpu"), x.ended.device) for x in (few, more)
+        )
+        tick = self._tick(episodes, self._draws)
+        try:
+            self._refuse_side_effects(episodes, few, tick)
+            programs: list[Program] = []
+            for changed in self._changed:
+                programs.append(Program(tick, few, self._params, changed))
+                if programs[-1].is_steady:
+                    break
+                few = programs[-1].result
+            else:
+                raise UnsupportedError("the state changes its shape or dtype at each step")
+            act = functools.partial(episodes.loop.tick, self._actor.act, episodes.scalings)
+            expected = verification.Reference(act, more, self._params, draws, programs)
+            for program, rows in zip(programs, expected.batches):
+                program.refuse_counting(self._tick(episodes, draws), rows)
+            for program in programs:
+                program.compile(per_member)
+            expected.compare([program.arguments(program.record(tick)) for program in programs])
+        except UnsupportedError:
+            raise
+        except Exception as error:  # as from a tensor that `reset` has kept, with all the rows
+            message = str(error).strip().partition("\n")[0]
+            raise UnsupportedError(
+                f"on {len(few.ended)} rows of its own, the step raises {type(error).__name__}"
+                f"{side_effects.line_of_error(error)}: {message}"
+            ) from error
+        self._programs = programs
+
+    def _refuse_side_effects(self, episodes: Episodes, batch: Batch, tick: Tick) -> None:
+        def call() -> None:
+            tick(pytree.tree_map_only(Tensor, torch.clone, batch), contextlib.nullcontext())
+
+        root = self._actor.policy, episodes.loop.simulator.step
+        for by_line in (False, True):  # the first call may fill a cache
+            if (line := side_effects.changes(root, call, by_line)[1]) is None:
+                return
+        raise UnsupportedError(_impure(line))
+
+
+def _impure(line: str) -> str:
+    return (
+        f"{line or 'the step'} changes something that is not in the state, such as a counter, a"
+        " list, or Python's or NumPy's generator"
+    )
+
+
+def _some_rows(batch: Batch, count: int) -> Batch:
+    rows = torch.arange(count, device=batch.ended.device) % len(batch.ended)
+    return pytree.tree_map_only(Tensor, lambda x: x[rows] if x.ndim else x.clone(), batch)
+
+
+def _of_members(population: Population, first: int, params: Sequence[Tensor]) -> Weights:
+    def stacks(members: range) -> list[Tensor]:
+        drawn = population.stack(first + members.start, first + members.stop)
+        own = dict(zip(population.params, drawn))
+        return [own[param] if param in own and param.requires_grad else param for param in params]
+
+    return Weights(stacks, sum(p.nbytes for p in population.params if p.requires_grad))

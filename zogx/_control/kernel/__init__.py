@@ -1,0 +1,11 @@
+"""The episode kernel: from one traced step to compiled code that plays whole episodes.
+
+recording.py     lists a step's operators and numbers, to see whether a kernel still fits it
+tracer.py        turns those operators into a graph, by the rules of the next three files
+elementwise.py, indexing.py, rewrites.py
+graph.py         the primitives, and `Value`, which builds them for all elements of a tensor
+printer.py       prints the graph as C++, over csrc/episode/
+cpu.py, cuda.py  compile that source and run it; cache.py keeps what they compile
+program.py       a traced step with its kernel, and the tensors that go in and out
+side_effects.py  finds a step that changes Python's objects
+"""

@@ -1,0 +1,312 @@
+"""What one row computes in one step, as a graph of a few primitives.
+
+Each traced tensor has a twin, a `Value`, whose elements are codes. A code names an element of a
+node and the row that it belongs to. So torch itself carries out every view, `cat` and `roll` on
+the twin, and an operator that combines two rows shows in the codes.
+"""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import enum
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+WIDE = 16  # from so many elements on, an operation is one loop and not a statement for each
+MOST_NODES = 12_000
+ROW_BITS = 5
+ALL_ROWS = (1 << ROW_BITS) - 1  # in place of a row's number, for an element that all rows have
+_LEVEL_SHIFT = 40
+
+# The kernel computes in four types. Narrower integers are wrapped after each operation.
+KINDS = {torch.float32: "F", torch.float64: "D", torch.bool: "B"}
+KINDS |= dict.fromkeys((torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8), "Q")
+
+
+class UnsupportedError(Exception):
+    """Says why the episodes cannot be played by a kernel."""
+
+
+class Level(enum.IntEnum):
+    """How often a value changes. All but the last are computed before an episode's first step."""
+
+    LITERAL = 0  # never: it is part of the source code
+    CONSTANT = 1  # between generations
+    MEMBER = 2
+    STEP = 3
+
+
+class Run(NamedTuple):
+    """The elements start, start + stride, and so on of a node."""
+
+    node: Node
+    start: int = 0
+    stride: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """One primitive. `size` is 0 for a single value, and else the length of an array.
+
+    | op | inputs | detail |
+    | literal | | its number |
+    | source | | the key of a tensor from outside of the step, and its dtype |
+    | carry | | which tensor of the batch it is, and which element of a narrow one |
+    | call | the operands; an array's are runs | the function, which is applied to each element |
+    | get | an element | |
+    | join | runs, to be put end to end | their lengths |
+    | fold | a run | the function that combines its elements, and their number |
+    | take | a run, and an index into it | |
+    | matrix | the run of its first column | the stride to the next column, and both sizes |
+    | layer | a matrix, and the run that it is multiplied by | |
+    | draw | | "normal" or "uniform", its number in the step, and whether all rows share it |
+    """
+
+    op: str
+    kind: str
+    size: int
+    inputs: tuple[Run, ...]
+    detail: Any
+    level: Level
+    first: int  # the id of its first element
+
+
+def kind_of(dtype: torch.dtype) -> str:
+    if dtype not in KINDS:
+        raise UnsupportedError(f"has no arithmetic in {dtype}")
+    return KINDS[dtype]
+
+
+class Graph:
+    """The nodes in the order of their creation. Equal nodes are made once."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.checks: dict[
+            Node, None
+        ] = {}  # truth values, of which torch would raise on a false one
+        self._known: dict[Any, Node] = {}
+        self._firsts: list[list[int]] = [[] for _ in Level]
+        self._by_level: list[list[Node]] = [[] for _ in Level]
+        self._next = [(level << _LEVEL_SHIFT) + 1 for level in Level]
+
+    def add(
+        self,
+        op: str,
+        kind: str,
+        size: int,
+        inputs: Sequence[Run] = (),
+        detail: Any = None,
+        level: Level = Level.LITERAL,
+    ) -> Node:
+        key = op, kind, size, tuple(inputs), repr(detail)
+        if (node := self._known.get(key)) is None:
+            if len(self.nodes) == MOST_NODES:
+                raise UnsupportedError(f"takes the step past {MOST_NODES:,} operations in a row")
+            level = max([level, *(run.node.level for run in inputs)])
+            node = Node(op, kind, size, tuple(inputs), detail, level, self._next[level])
+            self._known[key] = node
+            self.nodes.append(node)
+            self._firsts[level].append(node.first)
+            self._by_level[level].append(node)
+            self._next[level] += size + 2  # with a gap, so that no run leads into the next node
+        return node
+
+    def element(self, id: int) -> Run:
+        level = id >> _LEVEL_SHIFT
+        node = self._by_level[level][bisect.bisect(self._firsts[level], id) - 1]
+        return Run(node, id - node.first)
+
+    def single(self, id: int) -> Run:
+        """Returns an element as a node of its own."""
+        run = self.element(id)
+        return Run(self.add("get", run.node.kind, 0, [run])) if run.node.size else run
+
+    def runs(self, ids: Sequence[int]) -> list[tuple[Run, int]]:
+        """Splits elements into evenly spaced runs, each with its length."""
+        found, at = [], 0
+        while at < len(ids):
+            node, start, _ = self.element(ids[at])
+            inside = range(node.first, node.first + max(node.size, 1))
+            stride = ids[at + 1] - ids[at] if at + 1 < len(ids) and ids[at + 1] in inside else 0
+            end = at + 1
+            while end < len(ids) and ids[end] - ids[end - 1] == stride and ids[end] in inside:
+                end += 1
+            found.append((Run(node, start, stride) if stride else self.single(ids[at]), end - at))
+            at = end
+        return found
+
+    def joined(self, ids: Sequence[int]) -> Node:
+        """Returns a new array of these elements."""
+        runs, lengths = zip(*self.runs(ids))
+        return self.add("join", runs[0].node.kind, len(ids), runs, lengths)
+
+    def run(self, ids: Sequence[int], from_memory: bool = False) -> Run:
+        """Returns elements as one run. Only with `from_memory` is it left in a source."""
+        (run, length), *_ = self.runs(ids)
+        if length < len(ids) or (run.node.op == "source" and not from_memory):
+            return Run(self.joined(ids), 0, 1)
+        return run
+
+    def array(self, ids: Sequence[int], from_memory: bool = False) -> Run:
+        """Likewise, but a repeated single value becomes an array too."""
+        run = self.run(ids, from_memory)
+        return run if run.node.size else Run(self.joined(ids), 0, 1)
+
+    def literal(self, number: Any, dtype: torch.dtype) -> Value:
+        if dtype.is_floating_point or dtype == torch.bool:
+            number = float(number) if dtype.is_floating_point else bool(number)
+        else:  # wrapped, as torch does
+            info = torch.iinfo(dtype)
+            number = (int(number) - info.min) % (1 << info.bits) + info.min
+        node = self.add("literal", kind_of(dtype), 0, detail=number)
+        return Value(self, coded(torch.tensor(node.first, device="cpu"), ALL_ROWS), dtype)
+
+    def call(self, function: str, dtype: torch.dtype, *operands: Value) -> Value:
+        """Applies a function of csrc/episode/, or an operator of C++, to each element."""
+        codes = torch.stack(torch.broadcast_tensors(*(x.codes for x in operands)), -1)
+        rows = common_rows(codes)
+        each = list(map(tuple, ids_of(codes).view(-1, len(operands)).tolist()))
+        distinct, kind = list(dict.fromkeys(each)), kind_of(dtype)
+        if len(distinct) < WIDE:
+            inputs = ([self.single(id) for id in ids] for ids in distinct)
+            results: Any = [self.add("call", kind, 0, own, function).first for own in inputs]
+        else:
+            runs = [self.run(ids) for ids in zip(*distinct)]
+            results = itertools.count(self.add("call", kind, len(distinct), runs, function).first)
+        result_of = dict(zip(distinct, results))
+        return Value(self, coded(ids_like([result_of[ids] for ids in each], rows), rows), dtype)
+
+
+def coded(ids: Tensor, rows: Tensor | int) -> Tensor:
+    return ids << ROW_BITS | rows
+
+
+def ids_of(codes: Tensor) -> Tensor:
+    return codes >> ROW_BITS
+
+
+def ids_like(ids: list[int], like: Tensor) -> Tensor:
+    return torch.tensor(ids, dtype=torch.int64, device="cpu").view(like.shape)
+
+
+def common_rows(codes: Tensor) -> Tensor:
+    """Returns the row that the codes along the last axis belong to, and refuses two of them."""
+    rows = codes & ALL_ROWS
+    common = rows.amin(-1)
+    if ((rows != common[..., None]) & (rows != ALL_ROWS)).any():
+        raise UnsupportedError("mixes the rows, which belong to different episodes")
+    return common
+
+
+def _operator(function: str, swapped: bool = False, compares: bool = False) -> Any:
+    def apply(self: Value, other: Any) -> Value:
+        a, b = self, self.like(other)
+        if swapped:
+            a, b = b, a
+        if self.dtype == torch.bool and function not in "&|^":
+            return _operator(function, compares=compares)(a.long(), b.long()).to(torch.bool)
+        if compares:
+            return self.graph.call(function, torch.bool, a, b)
+        return self.graph.call(function, self.dtype, a, b).wrapped(function not in "&|^")
+
+    return apply
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """The twin of a tensor. Its operators take a number, or a value of the same dtype."""
+
+    graph: Graph
+    codes: Tensor
+    dtype: torch.dtype
+
+    __add__ = __radd__ = _operator("+")
+    __mul__ = __rmul__ = _operator("*")
+    __sub__, __rsub__ = _operator("-"), _operator("-", swapped=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", swapped=True)
+    __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
+    __lshift__, __rshift__ = _operator("<<"), _operator(">>")
+    __lt__, __gt__ = _operator("<", compares=True), _operator("<", True, compares=True)
+    __le__, __ge__ = _operator("<=", compares=True), _operator("<=", True, compares=True)
+    __eq__, __ne__ = _operator("==", compares=True), _operator("!=", compares=True)
+    minimum, maximum = _operator("minimum"), _operator("maximum")
+
+    def __neg__(self) -> Value:
+        return self.call("-").wrapped()
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __abs__(self) -> Value:
+        return self.call("copysign", 1) if self.is_real else (-self).where(self < 0, self)
+
+    @property
+    def is_real(self) -> bool:
+        return self.dtype.is_floating_point
+
+    @property
+    def level(self) -> Level:
+        return Level(int(self.codes.max()) >> _LEVEL_SHIFT + ROW_BITS if self.codes.numel() else 0)
+
+    def like(self, other: Any) -> Value:
+        return other if isinstance(other, Value) else self.graph.literal(other, self.dtype)
+
+    def moved(self, codes: Tensor) -> Value:
+        return Value(self.graph, codes, self.dtype)
+
+    def call(self, function: str, *others: Any) -> Value:
+        return self.graph.call(function, self.dtype, self, *map(self.like, others))
+
+    def where(self, when: Value, other: Any) -> Value:
+        return self.graph.call("select", self.dtype, when, self, self.like(other))
+
+    def long(self) -> Value:
+        return self.to(torch.int64)
+
+    def to(self, dtype: torch.dtype) -> Value:
+        if dtype == self.dtype:
+            return self
+        if dtype == torch.bool:
+            return self != 0
+        if self.dtype == torch.bool:
+            return self.graph.literal(1, dtype).where(self, 0)
+        if (kind := kind_of(dtype)) == kind_of(self.dtype):
+            return Value(self.graph, self.codes, dtype).wrapped()
+        return self.graph.call(f"to_{kind}", dtype, self).wrapped()
+
+    def wrapped(self, may_overflow: bool = True) -> Value:
+        """Brings a narrow integer back into its range."""
+        if not may_overflow or kind_of(self.dtype) != "Q" or self.dtype == torch.int64:
+            return self
+        wide, info = Value(self.graph, self.codes, torch.int64), torch.iinfo(self.dtype)
+        wide = (wide << 64 - info.bits) >> 64 - info.bits if info.min else wide & info.max
+        return self.moved(wide.codes)
+
+    def require(self) -> None:
+        """Has the kernel check that all of a row's elements are true."""
+        ids = ids_of(self.codes).unique()
+        check = self.moved(coded(ids, ALL_ROWS)).fold("&", True)
+        self.graph.checks[self.graph.single(int(ids_of(check.codes))).node] = None
+
+    def fold(self, function: str, empty: Any = 0) -> Value:
+        """Combines the elements along the last axis, by "+", "*", "&", "|", minimum or maximum."""
+        graph, (*outer, count) = self.graph, self.codes.shape
+        if not self.codes.numel():
+            return self.moved(self.like(empty).codes.expand(outer))
+        rows = common_rows(self.codes)
+        each = list(map(tuple, ids_of(self.codes).reshape(-1, count).tolist()))
+        distinct = dict.fromkeys(each)
+        if count < WIDE or count <= len(distinct):
+            parts = map(self.moved, self.codes.unbind(-1))
+            return functools.reduce(lambda a, b: a.call(function, b), parts).wrapped()
+        kind = kind_of(self.dtype)
+        for ids in distinct:
+            distinct[ids] = graph.add("fold", kind, 0, [graph.array(ids)], (function, count)).first
+        return self.moved(coded(ids_like([distinct[ids] for ids in each], rows), rows)).wrapped()
