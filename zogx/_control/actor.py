@@ -13,6 +13,12 @@ from zogx._base import random_state
 from zogx._base.torch_private import pytree
 from zogx._members.population import Population
 
+_LEFTOVER = (
+    "the policy keeps state from one episode to the next: its first action on the same observation"
+    " has changed. Give it a reset() method that clears all of its state, or return (outputs,"
+    " state). If it samples, draw from torch's own generator."
+)
+
 
 class Actor(nn.Module):
     """Calls a policy with its recurrent state, the *memory*: `(state,)`, or `()` if it has none.
@@ -95,6 +101,13 @@ class MembersCheck:
         self._steps = steps
 
 
+def _are_close(a: Tensor, b: Tensor) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    rounding = max(2 * torch.finfo(a.dtype).eps, 1.3e-6) if a.is_floating_point() else 0
+    return a.equal(b) or a.allclose(b, rounding, 1e-5, equal_nan=True)
+
+
 def check_for_leftover_state(actor: Actor, inputs: Any) -> Callable[[], None]:
     """Raises if the policy's first action differs between episodes, on the same inputs.
 
@@ -108,13 +121,11 @@ def check_for_leftover_state(actor: Actor, inputs: Any) -> Callable[[], None]:
 
     def check() -> None:
         try:
-            torch.testing.assert_close(first_action(), expected, equal_nan=True)
-        except (AssertionError, RuntimeError) as error:  # the latter from a state of other rows
-            raise ValueError(
-                "the policy keeps state from one episode to the next: its first action on the same"
-                " observation has changed. Give it a reset() method that clears all of its state,"
-                " or return (outputs, state). If it samples, draw from torch's own generator."
-            ) from error
+            found = first_action()
+        except RuntimeError as error:  # from a state of other rows
+            raise ValueError(_LEFTOVER) from error
+        if len(found) != len(expected) or not all(map(_are_close, found, expected)):
+            raise ValueError(_LEFTOVER)
 
     expected = first_action()
     check()

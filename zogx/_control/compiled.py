@@ -18,6 +18,7 @@ from zogx._control.kernel import side_effects, verification
 from zogx._control.kernel.graph import UnsupportedError
 from zogx._control.kernel.program import Flat, Program, Tick
 from zogx._control.kernel.schedule import Job, Weights, play
+from zogx._control.kernel.snapshot import Snapshot
 from zogx._control.turns import Outcome
 from zogx._members.population import Population
 
@@ -44,7 +45,10 @@ class Compiled:
         self._programs: list[Program] = []
         self._params: list[Tensor] = []  # those that a member may have its own values of
         self._changed: list[set[int]] = [set() for _ in range(_MOST_PROGRAMS)]
-        self._builds_in_a_row = 0
+        self._arguments: list[list[Tensor | int]] = []  # of each program
+        self._snapshot: Snapshot | None = None  # from when those were recorded
+        self._modes: Any = None
+        self._builds_in_a_row = self._recordings = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_actor": self._actor}
@@ -96,16 +100,14 @@ class Compiled:
         trained = [*self._actor.parameters(), *(population.params if population else ())]
         params = list(dict.fromkeys([*self._params, *(p for p in trained if p.requires_grad)]))
         flat, rows = Flat.of(batch), len(batch.ended)
-        is_same = self._programs and flat.is_like(self._programs[0].before)
-        records = self._records(episodes) if is_same and len(params) == len(self._params) else None
-        if records is None:
-            self._params, self._programs = params, []
-            self._build(episodes, batch, per_member)
-            records = self._records(episodes)
-            if records is None:
-                raise UnsupportedError("the step does something else at each call")
-        else:
+        is_alike = bool(self._programs) and flat.is_like(self._programs[0].before)
+        if is_alike and len(params) == len(self._params) and self._is_current(episodes):
             self._builds_in_a_row = 0
+        else:
+            self._params, self._programs, self._snapshot = params, [], None
+            self._build(episodes, batch, per_member)
+            if not self._is_current(episodes):
+                raise UnsupportedError("the step does something else at each call")
 
         turn, programs = episodes.turn, self._programs
         if population:
@@ -113,31 +115,47 @@ class Compiled:
             per_member = rows // len(turn.members)
         else:
             weights, per_member = Weights(lambda _: params, 0), programs[0].kernel.pack
-        arguments = [program.arguments(record) for program, record in zip(programs, records)]
         starts = turn.starts[turn.rows].to(batch.ended.device)
         job = Job(flat.rows_first(rows), per_member, weights, episodes.draws_seed, starts)
-        return play(programs, arguments, job, steps), steps
+        return play(programs, self._arguments, job, steps), steps
 
     def _tick(self, episodes: Episodes, draws: Draws) -> Tick:
         def tick(batch: Batch, mode: Any) -> Batch:
             with draws.replacing_torchs(), mode:
                 draws.begin(0)
-                return episodes.loop.tick(self._actor.act, episodes.scalings, batch)
+                return episodes.loop.tick(self._actor.act, self._scalings, batch)
 
         return tick
 
-    def _records(self, episodes: Episodes) -> list[Any] | None:
-        """Records each program's step as it is now. Returns None if one of them has changed."""
-        tick, records = self._tick(episodes, self._draws), []
+    def _is_current(self, episodes: Episodes) -> bool:
+        """Returns whether the kernels still fit the step, and brings their arguments up to date.
+
+        Recording the step takes as long as a small generation. So it is left out while nothing
+        that the step can reach has changed.
+        """
+        for place, (shift, scale) in episodes.scalings.items():
+            self._scalings[place][0].copy_(shift)
+            self._scalings[place][1].copy_(scale)
+        step, device = episodes.loop.simulator.step, episodes.loop.device
+        modes = step, torch.get_default_dtype(), torch.is_autocast_enabled(device.type)
+        if self._snapshot and modes == self._modes and not self._snapshot.has_changed():
+            self._recordings = 0
+            return True
+        self._snapshot, self._arguments, tick = None, [], self._tick(episodes, self._draws)
         for program, changed in zip(self._programs, self._changed):
             try:
-                records.append(program.record(tick))
+                record = program.record(tick)
             except Exception:  # the traced rows may no longer suit it
-                return None
-            if (positions := program.differences(records[-1])) != set():
+                return False
+            if (positions := program.differences(record)) != set():
                 changed |= positions or set()
-                return None
-        return records
+                return False
+            self._arguments.append(program.arguments(record))
+        self._recordings += 1
+        if self._recordings.bit_count() == 1:  # less and less often, if it keeps failing
+            snapshot = Snapshot(self._actor.policy, step, but=self._params)
+            self._snapshot, self._modes = snapshot if snapshot.is_whole else None, modes
+        return True
 
     def _build(self, episodes: Episodes, batch: Batch, per_member: int) -> None:
         self._builds_in_a_row += 1
@@ -153,6 +171,7 @@ class Compiled:
         self._draws, draws = (
             Draws(0, torch.arange(len(x.ended), device="cpu"), x.ended.device) for x in (few, more)
         )
+        self._scalings = pytree.tree_map(torch.clone, episodes.scalings)
         tick = self._tick(episodes, self._draws)
         try:
             self._refuse_side_effects(episodes, few, tick)

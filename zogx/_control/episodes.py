@@ -133,9 +133,10 @@ class Episodes:
             batch = Batch(*self._start, self._actor.begin(), ended, returns, lengths, self._sums)
             batch, steps = self._to_the_end(batch, advance or self._advance_eagerly)
         self.steps_with_memory = steps if batch.memory or self._actor.has_reset else 0
-        finite = batch.returns.isfinite()
+        total = batch.returns
         for sums in batch.sums.values():
-            finite &= sums.squares.reshape(len(finite), -1).isfinite().all(1)
+            total = total + sums.squares.reshape(len(total), -1).sum(1)
+        finite = total.abs() < torch.inf
         return Outcome(numbers, batch.returns.where(finite, torch.nan), batch.lengths, batch.sums)
 
     def _to_the_end(self, batch: Batch, advance: Advance) -> tuple[Batch, int]:

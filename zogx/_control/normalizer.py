@@ -76,10 +76,10 @@ class Normalizer:
 
     def update(self, sums: dict[int, Sums], lengths: Tensor, taken: Tensor) -> None:
         """Adds the episodes in the mask `taken` to the statistics, and all `lengths` to `steps`."""
-        counts = lengths.where(taken, 0).double()
+        counts = (lengths * taken).double()
         count, moments = self._count + counts.sum(), {}
-        first_taken = taken.byte().argmax(0, keepdim=True)
         for place, (mask, mean, squares) in self._moments.items():
+            first_taken = taken.byte().argmax(0, keepdim=True)
             column = (-1, *[1] * mean.ndim)
             origin, total, own = (x.double().where(taken.view(column), 0) for x in sums[place])
             centre = mean.where(self._count > 0, origin.index_select(0, first_taken)[0])

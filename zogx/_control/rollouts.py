@@ -242,10 +242,11 @@ class Rollouts:
             dist.all_gather_object(parts, _moved(own, "cpu"), self._group)
             every = _moved(turns.joined(list(filter(None, parts))), normalizer.steps.device)
         assert every is not None
-        finite = every.returns.isfinite()
-        # If `tell` is going to refuse these returns, nothing changes here either.
-        counts = finite.all() | (population.nonfinite != "raise")
-        normalizer.update(every.sums, every.lengths * counts, finite & counts)
+        lengths, is_finite = every.lengths, every.returns == every.returns
+        if population.nonfinite == "raise":  # if `tell` refuses these returns, nothing changes here
+            is_finite = is_finite.all().expand_as(lengths)
+            lengths = lengths * is_finite
+        normalizer.update(every.sums, lengths, is_finite)
 
     def _statistics(self, observation: Any = None) -> Normalizer:
         if self._normalizer is None:
@@ -258,9 +259,9 @@ class Rollouts:
 
     @contextlib.contextmanager
     def _inference(self) -> Iterator[None]:
-        flags = {module: module.training for module in self._actor.modules()}
+        flags = {module: module.training for module in self._actor.policy.modules()}
         try:
-            self._actor.eval()
+            self._actor.policy.eval()
             with torch.no_grad():
                 yield
         finally:

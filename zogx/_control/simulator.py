@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._base import checks, random_state
+from zogx._base import checks, random_state, trees
 from zogx._base.torch_private import pytree
 from zogx._control.draws import Draws
 from zogx._kernels.operators import step_seeds
@@ -80,8 +80,8 @@ class Simulator:
             rows: Those of the batch that this process plays now.
             device: The policy's.
         """
-        first = int(starts.min())
-        count, own = int(starts.max()) + 1 - first, (starts[rows] - first).to(device)
+        first, last = map(int, starts.aminmax())
+        count, own = last + 1 - first, (starts[rows] - first).to(device)
         torchs_seed = ((_HELD_OUT_SEED if seed is None else seed) + first) % (1 << 64)
 
         def reset(count: int, draws: Draws | None = None) -> tuple[Any, Any]:
@@ -107,9 +107,9 @@ class Simulator:
             if count > 1 and any(count in leaf.shape[1:] for leaf in _tensors(result)):
                 reset(count + 1)
                 result = reset(count)
-        return pytree.tree_map_only(
-            Tensor, lambda x: x.to(device)[own] if x.ndim else x.to(device, copy=True), result
-        )
+        leaves: list[Any] = []
+        outline = trees.outline_of(result, leaves)
+        return trees.filled(outline, (_rows_of(leaf, own) for leaf in leaves))
 
     def is_over(self, state: Any) -> bool:
         """Whether every row is known to be done. It runs at each step, so it must not sync."""
@@ -132,8 +132,20 @@ def seed_of_draws(seed: int | None, purpose: int = 0) -> int:
     return step_seeds(_HELD_OUT_SEED if seed is None else seed, purpose, 0)[0]
 
 
+def _leaves(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    trees.outline_of(tree, leaves)
+    return leaves
+
+
 def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in _leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _rows_of(leaf: Tensor | None, rows: Tensor) -> Tensor | None:
+    if leaf is None or not leaf.ndim:
+        return leaf if leaf is None else leaf.to(rows.device, copy=True)
+    return leaf.to(rows.device).index_select(0, rows)
 
 
 def _checked_reset(reset: Callable[[int], Any], count: int) -> tuple[Any, Any]:
@@ -151,7 +163,7 @@ def _checked_reset(reset: Callable[[int], Any], count: int) -> tuple[Any, Any]:
 
 
 def _is_slice_of(part: Tensor, whole: Tensor) -> bool:
-    if part.untyped_storage() is not whole.untyped_storage() or part.shape == whole.shape:
+    if part.shape == whole.shape or part.untyped_storage() is not whole.untyped_storage():
         return False
     offset = part.storage_offset() - whole.storage_offset()
     for stride, size in sorted(zip(whole.stride(), whole.shape), reverse=True):
@@ -163,14 +175,17 @@ def _is_slice_of(part: Tensor, whole: Tensor) -> bool:
 def _check_rows(source: str, state: Any, observation: Any, count: int) -> None:
     """Raises unless each tensor of a state has the rows on axis 0, or has no axes at all."""
     for name, tree in (("state", state), ("observation", observation)):
-        for path, leaf in pytree.tree_leaves_with_path(tree):
-            where = f"{source} returned {checks.describe(leaf)} as {name}{pytree.keystr(path)}"
-            if name == "state" and (leaf is None or (isinstance(leaf, Tensor) and not leaf.ndim)):
+        for place, leaf in enumerate(_leaves(tree)):
+            shape = leaf.shape if isinstance(leaf, Tensor) else None
+            if shape and shape[0] == count:
                 continue
-            if not isinstance(leaf, Tensor):
+            if name == "state" and (leaf is None or shape == ()):
+                continue
+            path = pytree.keystr(pytree.tree_leaves_with_path(tree)[place][0])
+            where = f"{source} returned {checks.describe(leaf)} as {name}{path}"
+            if shape is None:
                 raise TypeError(f"{where}; the {name} must be a tensor, or a pytree of tensors")
-            if leaf.shape[:1] != (count,):
-                raise ValueError(f"{where}; give each tensor the {count} rows on axis 0")
+            raise ValueError(f"{where}; give each tensor the {count} rows on axis 0")
 
 
 def check_first_step(state: Any, observation: Any, count: int, shapes: list[list[int]]) -> None:

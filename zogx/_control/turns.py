@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -34,22 +35,31 @@ class Outcome(NamedTuple):
 
 def of_members(
     population: Population, members: range, episodes: int, shared_starts: bool, capacity: int | None
-) -> Iterator[Turn]:
+) -> list[Turn]:
     """Splits the members' episodes into batches of at most `capacity` rows.
 
     An episode has the same row of the same batch, however the members are divided among ranks.
     """
-    capacity = capacity or len(population) * episodes
+    layout = _layout(len(population), members, episodes, shared_starts, capacity)
+    return [Turn(population.seed, *rest) for rest in layout]
+
+
+@functools.lru_cache(maxsize=1)  # each generation has the same
+def _layout(
+    size: int, members: range, episodes: int, shared_starts: bool, capacity: int | None
+) -> list[tuple[Tensor, slice, range, Tensor]]:
+    capacity, found = capacity or size * episodes, []
     width = min(episodes, capacity)
     height = capacity // width
     for first in range(members.start // height * height, members.stop, height):
         own = range(max(first, members.start), min(first + height, members.stop))
-        everyone = torch.arange(first, min(first + height, len(population)), device="cpu")
+        everyone = torch.arange(first, min(first + height, size), device="cpu")
         pairs = everyone * 0 if shared_starts else everyone // 2
         for part in torch.arange(episodes, device="cpu").split(width) if own else ():
             rows = slice((own.start - first) * len(part), (own.stop - first) * len(part))
             starts, numbers = ((x[:, None] * episodes + part).view(-1) for x in (pairs, everyone))
-            yield Turn(population.seed, starts, rows, own, numbers[rows])
+            found.append((starts, rows, own, numbers[rows]))
+    return found
 
 
 def held_out(first: int, count: int, capacity: int | None) -> Iterator[Turn]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from zogx._base import trees
 from zogx._base.torch_private import pytree
 from zogx._control.episodes import Batch
 from zogx._control.kernel import cpu, cuda
@@ -48,7 +49,8 @@ class Flat(NamedTuple):
 
     @staticmethod
     def of(batch: Batch) -> Flat:
-        leaves, structure = pytree.tree_flatten(batch)
+        leaves: list[Any] = []
+        structure = trees.outline_of(batch, leaves)
         rows, tensors, axes, others = len(batch.ended), [], [], []
         for leaf in leaves:
             if isinstance(leaf, Tensor):
@@ -67,9 +69,8 @@ class Flat(NamedTuple):
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> Batch:
         given = iter(tensors)
-        return self.structure.unflatten(
-            next(given) if isinstance(x, _Row) else x for x in self.others
-        )
+        leaves = (next(given) if type(x) is _Row else x for x in self.others)
+        return trees.filled(self.structure, leaves)
 
     def rows(self) -> list[_Row]:
         """Returns one row of each of a kernel's tensors, the last of which flags a failed check."""

@@ -41,15 +41,7 @@ def play(
     batches = [[*job.tensors, job.starts.new_zeros((), dtype=torch.bool).expand(rows)]]
     batches += [program.empty_results(rows) for program in programs]
 
-    budget, work = last.kernel.work, last.work * episodes
-    height = min(
-        budget // (work * steps), last.kernel.weight_bytes // (job.weights.member_bytes or 1)
-    )
-    least = min(
-        last.kernel.least_members, 16 * last.kernel.weight_bytes // (job.weights.member_bytes or 1)
-    )
-    height = max(int(height) // last.kernel.least_members * last.kernel.least_members, least, 1)
-    length = max(int(budget // (work * min(height, members))), 16)
+    height, length = _launch_size(last, job, members, steps)
     for first in range(0, members, height):
         own = range(first, min(first + height, members))
         part = range(own.start * episodes, min(own.stop * episodes, rows))
@@ -68,3 +60,13 @@ def play(
     if any(program.has_checks for program in programs) and failed.any():
         raise UnsupportedError("an index, a divisor or a distribution's argument is out of range")
     return last.after.with_tensors(tensors)
+
+
+def _launch_size(program: Program, job: Job, members: int, steps: int) -> tuple[int, int]:
+    """Returns how many members and how many steps one launch takes."""
+    kernel, work = program.kernel, program.work * job.episodes
+    fitting = kernel.weight_bytes // max(job.weights.member_bytes, 1)
+    height = int(min(kernel.work // (work * steps), fitting))
+    least = min(kernel.least_members, 16 * fitting) or 1
+    height = max(height // least, 1) * least
+    return height, max(int(kernel.work // (work * min(height, members))), 16)
