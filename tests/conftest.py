@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch.distributed as dist
 from zogx._kernels import native
 
 LEFT_OUT = "left out for want of "
+
+os.environ.setdefault("ZOGX_CACHE", str(Path(__file__).parents[1] / "build/kernels"))
 
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings

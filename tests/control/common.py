@@ -12,8 +12,8 @@ def observed(state):
     return torch.cat([state["x"], state["left"][:, None].float()], 1)
 
 
-def reset(count):
-    state = {"x": torch.randn(count, 2), "left": torch.randint(2, 9, (count,))}
+def reset(count, dtype=None):
+    state = {"x": torch.randn(count, 2, dtype=dtype), "left": torch.randint(2, 9, (count,))}
     return state, observed(state)
 
 
@@ -22,6 +22,32 @@ def step(state, action):
     x = torch.where(state["left"][:, None] > 0, 0.8 * state["x"] + 0.3 * action, torch.nan)
     state = {"x": x, "left": state["left"] - 1}
     return state, observed(state), 1 - x.square().sum(1), state["left"] == 0
+
+
+def noisy_step(state, action):
+    """Its episodes never end."""
+    state = {**state, "x": 0.8 * state["x"] + 0.3 * action + torch.randn_like(action)}
+    return state, observed(state), -state["x"].square().sum(1), state["left"] < 0
+
+
+def two_numbers(step, steps, width=None):
+    """`step(x, y)` returns the next pair and the reward. Each row starts at x = 1 and y = 0."""
+
+    def reset(count):
+        shape = (count, width) if width else (count,)
+        return (torch.ones(shape), torch.zeros(shape)), torch.zeros(count, 1)
+
+    def whole_step(state, action):
+        state, reward = step(*state)
+        reward = reward[:, -1] if width else reward
+        return state, action * 0, reward, torch.zeros_like(reward, dtype=torch.bool)
+
+    return Simulator(reset, whole_step, max_steps=steps)
+
+
+def returns_of(step, steps, width=None):
+    rollouts, optimizer, _ = make(nn.Linear(1, 1), two_numbers(step, steps, width), compile=True)
+    return rollouts(optimizer.ask())
 
 
 class Recording(Simulator):

@@ -1,31 +1,176 @@
-"""compile=True gives the eager loop's returns, whatever the step does."""
+"""compile=True plays in a kernel, and gives the eager loop's returns."""
 
-import random
+import copy
+import gc
+import os
+import pickle
+import signal
+import threading
+import weakref
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from tests.control.common import make
-from zogx.control import Simulator
+import zogx
+from tests.control import common
+from tests.control.common import Recording, Recurrent, assert_plays_as_by_hand, make, perceptron
+from tests.helpers import assert_bits, python
+from zogx._control.kernel import cache, cpu, program
+from zogx.control import Rollouts, Simulator
 
-pytestmark = pytest.mark.filterwarnings("ignore:compile=True is ignored")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
-def returns_of(step, steps, compile=True):
-    """Each row starts at x = 1, and comes from 0."""
+def counted(monkeypatch, owner, name):
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or function(*args))
+    return calls
 
-    def reset(count):
-        return (torch.ones(count), torch.zeros(count)), torch.zeros(count, 1)
 
-    def whole_step(state, action):
-        state, reward = step(*state)
-        return state, action * 0, reward, torch.zeros_like(reward, dtype=torch.bool)
+@pytest.fixture
+def compilations(monkeypatch):
+    return counted(monkeypatch, program.Program, "compile")
 
-    simulator = Simulator(reset, whole_step, max_steps=steps)
-    rollouts, optimizer, _ = make(nn.Linear(1, 1), simulator, compile=compile)
-    return rollouts(optimizer.ask())
+
+@pytest.fixture
+def launches(monkeypatch):
+    return counted(monkeypatch, program.Program, "launch")
+
+
+class Branching(nn.Module):
+    """A result with two users, a residual, a gate, a matrix that is used twice, a frozen bias."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(3, 24), nn.Linear(24, 24, bias=False), nn.Linear(24, 2)
+        self.matrix, self.norm = nn.Parameter(torch.randn(24, 24) / 5), nn.LayerNorm(24)
+        self.c.bias.requires_grad_(False)
+
+    def forward(self, x):
+        y = self.a(x)
+        z = (y + self.b(y.tanh())).relu()
+        z = torch.add(z @ self.matrix, y, alpha=0.5).tanh() @ self.matrix.T
+        return self.c(self.norm(z + z) * y.sigmoid())
+
+
+class Listed(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 2)
+        self.kept = [self.bias]
+
+    def forward(self, x):
+        return super().forward(x) + self.kept[0]
+
+
+def wide():
+    hidden = nn.Linear(3, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh()
+    policy = nn.Sequential(*hidden, nn.Linear(256, 2), nn.Tanh())
+    return policy.double()  # random weights of this size would amplify float32's rounding
+
+
+@pytest.mark.parametrize("policy", [perceptron, Branching, Listed, Recurrent, wide])
+def test_each_member_gets_its_own_return(device, policy, compilations):
+    simulator = Recording(lambda count: common.reset(count, next(policy().parameters()).dtype))
+    keywords = {"generations": 3, "episodes": 3, "simulator": simulator, "compile": True}
+    assert_plays_as_by_hand(policy().to(device), **keywords)
+    assert len(compilations) == (2 if policy is Recurrent else 1)  # its first step has no state
+
+
+def test_every_instruction_set_gives_them(backend):
+    assert_plays_as_by_hand(Branching().to(backend), episodes=2, max_steps=5, compile=True)
+
+
+def generations(policy, simulator, count=2, pairs=3, **keywords):
+    rollouts = Rollouts(simulator, policy, **keywords)
+    settings = {"sigma": 0.2, "num_samples": pairs, "maximize": True, "seed": 1}
+    optimizer, found = zogx.optim.SGD(policy.parameters(), 0.0, **settings), []
+    for _ in range(count):
+        optimizer.tell(returns := rollouts(optimizer.ask()))
+        found.append(returns)
+    assert rollouts.compiled == keywords["compile"]
+    return [*found, *rollouts.play(5), rollouts.state_dict()["moments"]]
+
+
+def assert_as_eagerly(policy, simulator, **keywords):
+    found, expected = (generations(policy, simulator, compile=c, **keywords) for c in (True, False))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("pairs", "episodes"), [(1, 1), (9, 1), (1, 7), (17, 5)])
+def test_members_need_not_fill_a_vector(device, pairs, episodes):
+    assert_as_eagerly(perceptron().to(device), Recording(), pairs=pairs, episodes=episodes)
+
+
+@pytest.mark.parametrize("max_steps", [1, 2])
+def test_a_recurrent_policy_plays_very_short_episodes(device, max_steps):
+    assert_as_eagerly(Recurrent(nn.GRUCell).to(device), Recording(), max_steps=max_steps)
+
+
+def test_a_simulator_with_a_capacity_is_played_in_turns():
+    (simulator := Recording()).capacity = 8
+    assert_as_eagerly(perceptron(), simulator, pairs=5, episodes=3)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda p: zogx.optim.SGD(p, 0.1, sigma=0.1, num_samples=3, low_rank=1, maximize=True),
+        lambda p: zogx.optim.SGD(p, 0.1, sigma=0.1, num_samples=4, method="forward", maximize=True),
+        lambda p: zogx.optim.SNES(p, sigma=0.3, bounds=(-0.5, 0.5), maximize=True),
+        lambda p: zogx.optim.CMA(list(p)[-2:], sigma=0.1, maximize=True),
+    ],
+)
+def test_the_members_are_those_of_any_optimizer(optimizer):
+    population = optimizer((policy := perceptron()).parameters()).ask()
+    found, expected = (Rollouts(Recording(), policy, compile=c)(population) for c in (True, False))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_generation_is_one_launch_and_calls_no_step(device, launches):
+    rollouts, optimizer, _ = make(perceptron().to(device), episodes=2, max_steps=9, compile=True)
+    for _ in range(4):
+        optimizer.tell(rollouts(optimizer.ask()))
+    launches.clear()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        rollouts(optimizer.ask())
+    assert len(launches) == 1 and "aten::tanh" not in {e.key for e in profile.key_averages()}
+
+
+def test_held_out_episodes_use_the_same_kernel(device, compilations, launches):
+    rollouts, optimizer, _ = make(perceptron().to(device), episodes=2, compile=True)
+    rollouts.play(3), rollouts(optimizer.ask())
+    launches.clear()
+    rollouts.play(50)
+    assert (len(compilations), len(launches)) == (1, 1)
+
+
+def test_threads_and_the_size_of_a_launch_change_no_bit(monkeypatch, launches):
+    def run(threads):
+        torch.set_num_threads(threads)
+        simulator = Recording(step=common.noisy_step, max_steps=40)
+        return generations(policy, simulator, pairs=150, episodes=2, compile=True)[:4]
+
+    policy = perceptron()
+    assert_bits(expected := run(1), run(2))
+    whole = len(launches)
+    monkeypatch.setattr(cpu.Kernel, "work", 1)
+    assert_bits(run(1), expected)
+    assert len(launches) > 3 * whole
+
+
+def test_a_resumed_run_has_the_bits_of_a_whole_one(device):
+    def run(count, saved=()):
+        torch.manual_seed(0)
+        policy, simulator = perceptron().to(device), Recording(step=common.noisy_step, max_steps=9)
+        rollouts, optimizer, _ = make(policy, simulator, compile=True)
+        for part, state in zip((policy, rollouts, optimizer), saved):
+            part.load_state_dict(state)
+        for _ in range(count):
+            optimizer.tell(rollouts(optimizer.ask()))
+        return [part.state_dict() for part in (policy, rollouts, optimizer)]
+
+    torch.testing.assert_close(run(2, run(2))[:2], run(4)[:2], rtol=0, atol=0)
 
 
 def carried(x, previous):
@@ -41,14 +186,235 @@ def carried_in_place(x, previous):
 
 
 @pytest.mark.parametrize("step", [carried, carried_in_place])
-def test_an_old_value_is_carried_forward(step):
-    assert returns_of(step, 10).tolist() == [sum(range(2, 12))] * 6
+@pytest.mark.parametrize("width", [1, 20])
+def test_an_old_value_is_carried_forward(step, width):
+    assert common.returns_of(step, 10, width).tolist() == [sum(range(2, 12))] * 6
 
 
-@pytest.mark.parametrize("draw", [lambda: random.uniform(1, 2), lambda: np.random.randn()])
-def test_pythons_and_numpys_draws_are_those_of_the_eager_loop(draw):
-    found = []
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("normalize", [False, True])
+def test_a_row_that_is_not_finite_spoils_only_its_member(device, value, normalize):
+    def step(state, action):
+        state, observation, reward, done = common.step(state, action)
+        return state, observation.masked_fill(state["x"][:, :1] > 0.5, value), reward, done
+
+    policy, found = nn.Linear(3, 2).to(device), []
     for compile in (True, False):
-        random.seed(0), np.random.seed(0)
-        found.append(returns_of(lambda x, y: ((x, y), x * draw()), 40, compile))
-    assert torch.equal(*found)
+        settings = {"normalize": normalize, "compile": compile}
+        rollouts, optimizer, _ = make(policy, Recording(step=step), "worst", **settings)
+        found.append([rollouts(optimizer.ask()), rollouts.state_dict()["moments"], rollouts.steps])
+    assert 0 < found[0][0].isnan().sum() < 6
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+def test_an_endless_episode_is_an_error(device):
+    with pytest.raises(ValueError, match=r"10,000 steps.*max_steps"):
+        Rollouts(Recording(step=common.noisy_step), perceptron().to(device), compile=True).play()
+
+
+STRENGTH = 1.0
+
+
+class Wind:
+    """A simulator that reads what its owner changes between generations, and never ends."""
+
+    gusts = 0.0
+
+    def __init__(self, device):
+        self.number, self.tensor = 0.0, torch.zeros((), device=device)
+        self.table, self.order = torch.ones(2, device=device), torch.arange(2, device=device)
+        self.settings = {"drag": [0.8], "calm": False}
+
+    def step(self, state, action):
+        push = (self.table * 2).sqrt() * float(self.tensor) + self.number + self.gusts + self.tensor
+        action = action[:, self.order] * (0.3 * STRENGTH)
+        x = self.settings["drag"][0] * state["x"] + (
+            action if self.settings["calm"] else action + push
+        )
+        state = {"x": x, "left": state["left"]}
+        return state, common.observed(state), -x.square().sum(1), state["left"] < 0
+
+
+CHANGES = {
+    "a number": lambda wind, _: setattr(wind, "number", wind.number + 0.1),
+    "a global": lambda _, patch: patch.setitem(globals(), "STRENGTH", STRENGTH * 0.9),
+    "a class": lambda _, patch: patch.setattr(Wind, "gusts", Wind.gusts + 0.1),
+    "a list": lambda wind, _: wind.settings["drag"].insert(0, wind.settings["drag"][0] * 0.9),
+    "a flag": lambda wind, _: wind.settings.update(calm=not wind.settings["calm"]),
+    "a new tensor": lambda wind, _: setattr(wind, "tensor", wind.tensor + 0.1),
+    "a tensor in place": lambda wind, _: wind.tensor.add_(0.1),
+    "a tensor's data": lambda wind, _: wind.table.data.mul_(1.5),
+    "an index": lambda wind, _: wind.order.copy_(wind.order.flip(0)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_between_generations_is_picked_up(device, change, monkeypatch, compilations):
+    (wind := Wind(device)).tensor += 0.2
+    policy, simulator = nn.Linear(3, 2).to(device), Recording(step=wind.step, max_steps=6)
+    ours, eager = (make(policy, simulator, normalize=False, compile=c) for c in (True, False))
+    population, last = ours[1].ask(), 0
+    for _ in range(3):
+        for _ in range(2):
+            returns = ours[0](population)
+            torch.testing.assert_close(returns, eager[0](population), rtol=1e-4, atol=1e-4)
+        assert (returns - last).abs().min() > 1e-3
+        last = returns
+        CHANGES[change](wind, monkeypatch)
+    assert len(compilations) <= (3 if change == "a flag" else 2)
+
+
+def test_a_number_from_outside_of_python_is_picked_up(tmp_path, monkeypatch):
+    def from_file(x, y):
+        return (x, y), x * float(file.read_text())
+
+    def from_environment(x, y):
+        return (x, y), x * float(os.getenv("ZOGX_TEST_NUMBER"))
+
+    file = tmp_path / "number"
+    for step in (from_file, from_environment):
+        rollouts, optimizer, _ = make(nn.Linear(1, 1), common.two_numbers(step, 3), compile=True)
+        for number in (2, 2, 2, 3, 5):
+            file.write_text(str(number)), monkeypatch.setenv("ZOGX_TEST_NUMBER", str(number))
+            assert rollouts(optimizer.ask()).tolist() == [3 * number] * 6
+
+
+def test_a_policy_that_is_changed_is_traced_again():
+    policy = nn.Sequential(nn.Linear(3, 2))
+    ours, eager = (make(policy, normalize=False, compile=c)[0] for c in (True, False))
+    for change in (
+        lambda: None,
+        lambda: policy.append(nn.Tanh()),
+        lambda: policy[0].bias.requires_grad_(False).add_(1),
+        lambda: policy[0].bias.add_(1),
+        lambda: policy.__setitem__(0, nn.Linear(3, 2)),
+        lambda: policy[0].register_forward_hook(lambda *given: given[2] * 2),
+        policy.double,
+    ):
+        change()
+        population = zogx.optim.SGD(policy.parameters(), 0.1, sigma=0.1, maximize=True).ask()
+        found, expected = ([own(population), *own.play(3)] for own in (ours, eager))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_simulator_that_reads_the_weights_gets_each_members_own():
+    policy = nn.Linear(1, 1)
+    simulator = common.two_numbers(lambda x, y: ((x, y), x * policy.weight.sum()), 3)
+    rollouts, optimizer, _ = make(policy, simulator, compile=True)
+    for _ in range(2):
+        returns = rollouts(population := optimizer.ask())
+        torch.testing.assert_close(returns.float(), 3 * population.stack()[0].sum((1, 2)))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("episodes", [2, 3])
+def test_a_goal_that_reset_keeps_is_that_of_the_episodes(compile, episodes):
+    class Seeker:
+        def reset(self, count):
+            self.goal = torch.randn(2)
+            return None, self.goal.expand(count, 2)
+
+        def step(self, state, action):
+            error = (action - self.goal).square().sum(1)
+            return None, self.goal.expand_as(action), -error, error < 0
+
+    seeker, policy = Seeker(), nn.Linear(2, 2, bias=False)
+    nn.init.eye_(policy.weight)
+    simulator = Simulator(seeker.reset, seeker.step, max_steps=5)
+    keywords = {"normalize": False, "shared_starts": True, "episodes": episodes, "compile": compile}
+    rollouts = Rollouts(simulator, policy, **keywords)
+    optimizer = zogx.optim.SGD(policy.parameters(), 0.0, sigma=1e-5, num_samples=2, maximize=True)
+    for _ in range(3):
+        assert rollouts.evaluate(episodes) == 0
+        assert optimizer.tell(rollouts(optimizer.ask())).abs() < 1e-6
+
+
+def test_the_kernel_keeps_no_view_of_the_weights():
+    """`members()` would warn of one."""
+    rollouts, optimizer, _ = make(policy := Branching(), compile=True)
+    rollouts(population := optimizer.ask())
+    with population.members():
+        assert policy(torch.ones(6, 3)).shape == (6, 2)
+
+
+def test_closing_or_dropping_it_frees_the_kernel_and_the_weights():
+    def mapped():
+        with open("/proc/self/maps") as file:
+            return sum(".so (deleted)" in line for line in file)
+
+    gc.collect()
+    before, (rollouts, optimizer, simulator) = mapped(), make(policy := perceptron(), compile=True)
+    first = rollouts(optimizer.ask())
+    assert mapped() > before
+    rollouts.close(), gc.collect()
+    assert mapped() == before
+    rollouts.load_state_dict(make(policy)[0].state_dict())
+    assert_bits(rollouts(optimizer.ask()), first)
+
+    weight = weakref.ref(policy[0].weight)
+    del rollouts, optimizer, simulator, policy
+    gc.collect()
+    assert weight() is None and mapped() == before
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_it_can_be_copied_after_its_first_call(copied):
+    rollouts, optimizer, _ = make(perceptron(), compile=True)
+    rollouts(optimizer.ask())
+    assert_bits((other := copied(rollouts)).play(), rollouts.play())
+    assert other.compiled
+
+
+def test_the_cache_spares_the_compiler_and_mends_a_damaged_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("ZOGX_CACHE", str(tmp_path / "new"))
+    runs, run = [], cpu.subprocess.run
+    monkeypatch.setattr(cpu.subprocess, "run", lambda *a, **k: runs.append(a) or run(*a, **k))
+    policy = nn.Linear(3, 2)
+    first, again = (make(policy, compile=True)[0].play() for _ in range(2))
+    (file,) = cache.folder().iterdir()
+    assert len(runs) == 1
+    file.write_bytes(file.read_bytes()[:5000])
+    assert_bits([again, make(policy, compile=True)[0].play()], [first, first])
+    assert len(runs) == 2 and file.stat().st_size > 5000
+
+
+def test_it_runs_where_the_cache_cannot_be_made(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ZOGX_CACHE", str(tmp_path / "file/cache"))
+    assert_plays_as_by_hand(nn.Linear(3, 2), compile=True)
+
+
+def test_ctrl_c_ends_a_long_generation_and_changes_nothing(launches):
+    """Without a way out between launches, this would run for hours."""
+    simulator = Recording(step=common.noisy_step, max_steps=2**31 - 1)
+    rollouts, optimizer, _ = make(perceptron(), simulator, compile=True)
+    before, generator, is_over = rollouts.state_dict(), torch.get_rng_state(), threading.Event()
+
+    def interrupt():
+        while len(launches) < 3 and not is_over.wait(0.01):
+            pass
+        os.kill(os.getpid(), signal.SIGINT)
+
+    population, thread = optimizer.ask(), threading.Thread(target=interrupt)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            thread.start(), rollouts(population)
+    finally:
+        is_over.set(), thread.join(), signal.signal(signal.SIGINT, handler)
+    torch.testing.assert_close(rollouts.state_dict(), before, rtol=0, atol=0)
+    assert generator.equal(torch.get_rng_state()) and rollouts.compiled
+
+
+@pytest.mark.slow
+def test_the_main_job_imports_neither_torchs_compiler_nor_sympy():
+    code = """if True:
+        import sys, torch, zogx
+        from zogx.control import Rollouts, swingup
+        policy = torch.nn.Sequential(torch.nn.Linear(5, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
+        rollouts = Rollouts(swingup(), policy, episodes=4, compile=True)
+        optimizer = zogx.optim.Adam(policy.parameters(), 0.1, sigma=0.1, maximize=True)
+        optimizer.tell(rollouts(optimizer.ask())), rollouts.evaluate()
+        print(rollouts.compiled, {"sympy", "torch._dynamo"}.intersection(sys.modules))
+    """
+    assert python("-c", code).stdout == "True set()\n"

@@ -68,3 +68,13 @@ def test_rollouts_scale_their_observations_as_they_did():
     (rollouts := released.rollouts(policy)).load_state_dict(saved["rollouts"])
     assert rollouts.steps == saved["steps"]
     torch.testing.assert_close(rollouts.export().act(saved["observation"]), saved["action"])
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("name", ["eager", "compiled"])
+def test_pickled_rollouts_give_the_returns_that_they_gave(name):
+    saved = torch.load(FOLDER / "rollouts.pickle.pt", weights_only=False)
+    settings = {"sigma": 0.1, "num_samples": 4, "maximize": True, "seed": 0}
+    population = zogx.optim.SGD(saved["policy"].parameters(), 0.1, **settings).ask()
+    torch.testing.assert_close(saved[name](population), saved["returns"], rtol=1e-4, atol=1e-5)
+    assert saved[name].compiled == (name == "compiled")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -84,6 +85,7 @@ class Compiled:
                 return episodes.play(advance)
             except UnsupportedError as error:
                 why = str(error)
+            gc.collect()  # the tracer's views of the weights would slow `members()` down
         outcome = eagerly(episodes)  # which raises the user's own error, if there is one
         self.why_eager = why
         self.close()

@@ -42,7 +42,8 @@ class Rollouts:
             that passes 10,000 steps is an error.
         shared_starts: All members start alike, and not only the two of a pair.
         process_group: The optimizer's, if that is not the default one.
-        compile: Compile the members together with the simulator's ``step``, at the first call.
+        compile: Play whole episodes in one kernel, which is compiled at the first call. What it
+            cannot take runs eagerly, with a warning that says why.
 
     Example:
         >>> from zogx.control import Rollouts, Simulator
@@ -95,6 +96,11 @@ class Rollouts:
     def steps(self) -> int:
         """The environments' steps in training so far, on all ranks."""
         return int(self._normalizer.steps) if self._normalizer else 0
+
+    @property
+    def compiled(self) -> bool:
+        """Whether a kernel played the last episodes. It is False before the first ones."""
+        return bool(self._compiled and self._compiled.is_ready)
 
     def __call__(self, population: Population) -> Tensor:
         """Returns the returns of ``population.local``, for an optimizer with ``maximize=True``.
@@ -187,7 +193,7 @@ class Rollouts:
             except actor.UnsuitedError as error:
                 why_alone = str(error)
         outcome = outcome or play(_alone, *(range(i, i + 1) for i in local))
-        if why_alone and not (self._compiled and self._compiled.is_ready):
+        if why_alone and not self.compiled:
             self._one_at_a_time = True
             _warn(f"the members play one at a time, which is slower: {why_alone}")
         return outcome

@@ -53,6 +53,7 @@ class Simulator:
     #: An object with ``encode(observation)`` and ``decode(outputs, observation)``, which an export
     #: pickles. Its ``act`` calls them before and after the policy.
     codec: Any = None
+    _has_rows_first = False  # as a reset with one more row has shown
 
     def __init__(
         self,
@@ -104,9 +105,10 @@ class Simulator:
             result = reset(count, draws)
         else:
             result = reset(count)
-            if count > 1 and any(count in leaf.shape[1:] for leaf in _tensors(result)):
+            is_unclear = count > 1 and any(count in x.shape[1:] for x in _tensors(result))
+            if is_unclear and not self._has_rows_first:
                 reset(count + 1)
-                result = reset(count)
+                result, self._has_rows_first = reset(count), True
         leaves: list[Any] = []
         outline = trees.outline_of(result, leaves)
         return trees.filled(outline, (_rows_of(leaf, own) for leaf in leaves))

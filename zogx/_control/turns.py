@@ -41,7 +41,7 @@ def of_members(
     An episode has the same row of the same batch, however the members are divided among ranks.
     """
     layout = _layout(len(population), members, episodes, shared_starts, capacity)
-    return [Turn(population.seed, *rest) for rest in layout]
+    return [Turn(population.seed, starts.clone(), *rest) for starts, *rest in layout]
 
 
 @functools.lru_cache(maxsize=1)  # each generation has the same
