@@ -12,7 +12,6 @@ from torch import Tensor
 import zogx
 from bench.harness import Case, Config, Run, Setup
 from bench.peers import evolution
-from bench.updates import without_waiting
 
 CHUNK_BYTES = 16 << 20
 PEERS: dict[str, Callable[..., Run]] = {
@@ -28,8 +27,7 @@ def generation(center: Tensor, losses: Tensor, adapts: bool = False) -> Run:
     if adapts:
         optimizer = zogx.optim.PGPE(params, 0.01, **keywords)
     else:
-        nonfinite = without_waiting(losses)
-        optimizer = zogx.optim.Adam(params, 0.01, shaping="rank", nonfinite=nonfinite, **keywords)
+        optimizer = zogx.optim.Adam(params, 0.01, shaping="rank", **keywords)
     chunk = max(CHUNK_BYTES // center.nbytes // 2, 1) * 2
 
     def run() -> None:

@@ -24,8 +24,7 @@ def without_waiting(losses: Tensor) -> str:
 
 def tell(x: Tensor, kind: Callable[..., Any] = zogx.optim.SGD, **keywords: Any) -> Run:
     losses = torch.randn(2 * keywords.get("num_samples", 1), device=x.device)
-    nonfinite = without_waiting(losses)
-    optimizer = kind([x.requires_grad_()], 1e-3, sigma=0.1, nonfinite=nonfinite, **keywords)
+    optimizer = kind([x.requires_grad_()], 1e-3, sigma=0.1, **keywords)
     return lambda: (optimizer.ask(), optimizer.tell(losses))
 
 

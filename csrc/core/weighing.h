@@ -186,19 +186,17 @@ class Weighing {
     Team::sort(work_, fill(count, kInfinity, value));
   }
 
-  // How many of the first `count` sorted values pass a test that the smaller ones pass.
+  // How many of the first `count` sorted values pass a test that the smaller ones pass. There is at
+  // least one. No branch depends on the test, since a processor would mispredict half of them.
   template <class Test>
   ZOGX_INLINE int64_t count_sorted(int64_t count, const Test& passes) const {
     int64_t low = 0;
-    while (low < count) {
-      const int64_t middle = (low + count) / 2;
-      if (passes(work_[middle])) {
-        low = middle + 1;
-      } else {
-        count = middle;
-      }
+    while (count > 1) {
+      const int64_t half = count / 2;
+      low += passes(work_[low + half - 1]) * half;
+      count -= half;
     }
-    return low;
+    return low + passes(work_[low]);
   }
 
   const WeighingJob& job_;

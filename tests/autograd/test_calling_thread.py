@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import zogx
 from tests import other_device
 from tests.helpers import assert_bits, python
-from tests.kernels.test_cuda import counting_waits
+from tests.waits import counting_waits
 
 # The variables are on the CPU, and the noise is torch's, so that any device can hold the loss.
 estimated = zogx.zero_order(torch.ones, "forward", num_samples=2)

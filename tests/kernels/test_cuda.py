@@ -1,27 +1,12 @@
 """What only a GPU can show: streams, graphs, waits, and the kernels for large tensors."""
 
-import contextlib
-import warnings
-
 import pytest
 import torch
 
 import zogx
 from tests.helpers import assert_bits, each_distribution, each_dtype
 from tests.optim.common import dropout_model, moments, parameters, train
-
-
-@contextlib.contextmanager
-def counting_waits():
-    waits = []
-    with warnings.catch_warnings(record=True) as caught:
-        torch.cuda.set_sync_debug_mode("warn")
-        warnings.simplefilter("always")
-        try:
-            yield waits
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    waits += [w for w in caught if "called a synchronizing" in str(w.message)]
+from tests.waits import counting_waits
 
 
 def test_the_kernels_do_not_wait(cuda):

@@ -5,6 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import zogx
+from tests.optim.common import parameters
+from tests.waits import counting_waits
+from zogx._kernels import operators
 
 
 class Recording(TorchDispatchMode):
@@ -13,7 +16,8 @@ class Recording(TorchDispatchMode):
         self.operators = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.operators.append(str(func))
+        if not func.is_view:
+            self.operators.append(str(func))
         return func(*args, **(kwargs or {}))
 
 
@@ -31,6 +35,37 @@ def test_a_generation_issues_at_most_15_operators(device, kind, nonfinite, shapi
             optimizer.tell(losses)
     assert "zogx.update.default" in recording.operators
     assert len(recording.operators) <= 15, recording.operators
+
+
+def generations(optimizer, losses, count):
+    for _ in range(count):
+        optimizer.ask().stack()
+        optimizer.tell(losses)
+
+
+@pytest.mark.parametrize(("nonfinite", "count"), [("raise", 20), ("skip", 1), ("worst", 1)])
+def test_the_losses_stay_on_their_device(device, nonfinite, count):
+    settings = {"num_samples": 500, "shaping": "rank", "nonfinite": nonfinite}
+    optimizer = zogx.optim.Adam(parameters(device), 0.1, sigma=0.1, **settings)
+    losses = torch.randn(1000, device=device)
+    generations(optimizer, losses, 20)  # the first one compares sigma with the weights on a CPU
+    with counting_waits(device) as waits:
+        generations(optimizer, losses, 20)
+    assert len(waits) == count
+    if device.type == "cpu":
+        assert sum(size for _, size in waits) <= 4 * 20
+
+
+def test_pgpe_sorts_its_losses_once(monkeypatch):
+    def weigh(*args, plain=operators.weigh, **keywords):
+        shapings.append(keywords["shaping"])
+        return plain(*args, **keywords)
+
+    shapings = []
+    monkeypatch.setattr(operators, "weigh", weigh)
+    optimizer = zogx.optim.PGPE(parameters("cpu"), 0.1, sigma=0.1, num_samples=8)
+    generations(optimizer, torch.randn(16), 1)
+    assert shapings == [None]
 
 
 def test_a_step_refuses_to_be_captured(monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from zogx._optim.diagnostics import Stats
+from tests.waits import AsOnGpu
 from zogx._search.resolution import coarsest
 from zogx.optim import SGD, SigmaScheduler
 
@@ -95,11 +95,12 @@ def test_a_schedule_that_reaches_zero_is_refused():
     assert (scheduler.last_epoch, scheduler.get_last_sigma()) == (0, [0.1])
 
 
-def test_losses_on_a_gpu_give_the_warnings_some_steps_late(monkeypatch):
-    monkeypatch.setattr(Stats, "is_on_host", False)
-    optimizer, failed = optimizer_of(nonfinite="skip"), [math.nan, 1]
-    assert not warned(optimizer, [failed] + [[1, 2]] * 18)
-    (message,) = warned(optimizer, [[1, 2]])
+def test_losses_on_a_gpu_give_the_warnings_some_steps_late(device):
+    optimizer = optimizer_of(device, nonfinite="skip")
+    losses = torch.tensor([[math.nan, 1]] + [[1, 2]] * 19, device=device)
+    with AsOnGpu([]):
+        assert not warned(optimizer, losses[:19])
+        (message,) = warned(optimizer, losses[19:])
     assert "kept no direction" in message
 
 

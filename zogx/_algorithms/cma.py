@@ -232,8 +232,8 @@ class _Cma(Strategy):
         fields["is_clipped"] = is_clipped.tolist()
         return _Correlated(**vars(plain), **fields, z=z, offsets=offsets)
 
-    def coefficients(self, losses: list[float]) -> Coefficients:
-        return weights_for(losses, max(self._size, 1))
+    def coefficients(self, losses: Tensor) -> Coefficients:
+        return weights_for(losses.tolist(), max(self._size, 1))
 
     def advance(self, parts: list[Part], coefficients: Coefficients, step: int) -> None:
         drawn = parts[0].directions

@@ -289,17 +289,17 @@ class Guided(Optimizer):
         groups = self._checked_groups(step, bands, loss)
         steps = [rates.rate(group, count) if band else 0.0 for group, band in zip(groups, bands)]
         result = torch.tensor(loss, dtype=torch.float64, device="cpu")
-        stats = Stats(result[None], torch.tensor(int(is_finite), device="cpu"), False)
+        kept = result.new_full((), is_finite)
         if run.diagnostics:
-            run.diagnostics.check_losses(stats, result, False)
+            run.diagnostics.check_losses(run.summarise(result[None], kept, result), False)
         interrupts.allow_interrupts()
 
         for own, group, band, rate in zip(self.param_groups, groups, bands, steps):
             own.update({name: group[name] for name in rates.UNMEASURED})
             step.apply(band, rate)
         torch.clear_autocast_cache()
-        run.finish(stats)
-        return result.to(draw.params[0].device)
+        run.finish(Stats(result[None], kept, False))
+        return result.to(draw.params[0].device, non_blocking=True)
 
     def _checked_groups(
         self, step: _Step, bands: list[dict[Layer, Move]], loss: float

@@ -116,8 +116,8 @@ class _Lmma(Strategy):
         fields: dict[str, Any] = vars(plain) | {"bounds": bounds}
         return _Stretched(**fields, noise=noise, learnt=learnt, shares=shares)
 
-    def coefficients(self, losses: list[float]) -> Coefficients:
-        weights = by_ranking(losses, log_weights(len(losses), (len(losses) + 1) / 2))
+    def coefficients(self, losses: Tensor) -> Coefficients:
+        weights = by_ranking(losses.tolist(), log_weights(len(losses), (len(losses) + 1) / 2))
         return weights, weights
 
     def advance(self, parts: list[Part], coefficients: Coefficients, step: int) -> None:

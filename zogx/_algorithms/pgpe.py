@@ -17,7 +17,6 @@ from zogx._optim.strategy import (
     Part,
     Strategy,
     StrategyOptimizer,
-    by_ranking,
     squared_norm,
 )
 
@@ -31,12 +30,13 @@ class _Pgpe(Strategy):
             return own | {"max_speed": 2 * own["lr"]}
         return own | {"max_speed": checks.setting("max_speed", group["max_speed"], or_zero=False)}
 
-    def coefficients(self, losses: list[float]) -> Coefficients:
+    def coefficients(self, losses: Tensor) -> Coefficients:
         count = len(losses)
+        _, places, ties = losses.unique(return_inverse=True, return_counts=True)
         # Twice each centred rank's numerator, so that ties are shared exactly.
-        ranks = by_ranking(losses, range(count - 1, -count, -2))
-        pairs, divisor = list(zip(ranks[::2], ranks[1::2])), 2 * (count - 1) * count
-        return [(a - b) / divisor for a, b in pairs], [(a + b) / divisor for a, b in pairs]
+        a, b = (count + ties - 2 * ties.cumsum(0)).double()[places].view(-1, 2).unbind(1)
+        divisor = 2 * (count - 1) * count
+        return ((a - b) / divisor).tolist(), ((a + b) / divisor).tolist()
 
     def advance(self, parts: list[Part], coefficients: Coefficients, step: int) -> None:
         gradients = [part["sigma"] * part.first for part in parts]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from torch import Tensor
+
 from zogx._optim.strategy import (
     LARGEST_EXPONENT,
     Coefficients,
@@ -22,8 +24,8 @@ class _SepCma(Strategy):
 
     name, method, vectors = "SepCMA", "naive", ("sigma_path", "covariance_path")
 
-    def coefficients(self, losses: list[float]) -> Coefficients:
-        weights = by_ranking(losses, log_weights(len(losses), (len(losses) + 1) / 2))
+    def coefficients(self, losses: Tensor) -> Coefficients:
+        weights = by_ranking(losses.tolist(), log_weights(len(losses), (len(losses) + 1) / 2))
         return weights, weights
 
     def advance(self, parts: list[Part], coefficients: Coefficients, step: int) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from torch import Tensor
+
 from zogx._optim.strategy import (
     Coefficients,
     Part,
@@ -18,10 +20,10 @@ from zogx._optim.strategy import (
 class _Snes(Strategy):
     name, method = "SNES", "naive"
 
-    def coefficients(self, losses: list[float]) -> Coefficients:
+    def coefficients(self, losses: Tensor) -> Coefficients:
         count = len(losses)
-        weights = by_ranking(losses, log_weights(count, count / 2 + 1))
-        mean = weights[0] if min(losses) == max(losses) else 1 / count
+        weights = by_ranking(losses.tolist(), log_weights(count, count / 2 + 1))
+        mean = weights[0] if losses.min() == losses.max() else 1 / count
         utilities = [weight - mean for weight in weights]
         return utilities, utilities
 

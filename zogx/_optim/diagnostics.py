@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -34,19 +33,11 @@ class Stats:
 
     def __init__(self, losses: Tensor, kept: Tensor, maximize: bool) -> None:
         self._kept, self._best = kept, max if maximize else min
-        self._losses = losses.tolist() if losses.is_cpu else losses.clone()
-
-    @property
-    def is_on_host(self) -> bool:
-        return isinstance(self._losses, list)
-
-    @property
-    def losses(self) -> list[float]:
-        return self._losses if isinstance(self._losses, list) else self._losses.tolist()
+        self._losses = losses.clone()
 
     @functools.cached_property
     def _finite(self) -> list[float]:
-        return list(filter(math.isfinite, self.losses)) or [math.nan]
+        return list(filter(math.isfinite, self._losses.tolist())) or [math.nan]
 
     @property
     def mean(self) -> float:
@@ -71,6 +62,20 @@ class Stats:
         return f"Stats({', '.join(numbers)}, directions={self.directions})"
 
 
+def summarise(losses: Tensor, kept: Tensor, mean: Tensor, in_full: bool) -> Tensor:
+    """Returns the few numbers that the host needs of a step, on the device of its losses.
+
+    They are the count of kept directions and the mean loss. In full, they go on with the size of
+    the largest finite loss, and the share of the members that tie with the next one.
+    """
+    numbers = [kept, mean]
+    if in_full:
+        losses = losses.double()
+        numbers.append(losses.nan_to_num(0, 0, 0).abs_().max())
+        numbers.append((losses[1:] == losses[:-1]).mean(dtype=torch.float64))
+    return torch.stack(numbers)
+
+
 class Diagnostics:
     """Warns of settings and losses that suggest a mistake, once for each kind."""
 
@@ -79,9 +84,10 @@ class Diagnostics:
         self._autocast: torch.dtype | None = None  # that the members were seen to run under
         self._is_autocast_checked = False
         self._warned: set[str] = set()
-        self._unread: list[tuple[Stats, Tensor]] = []
+        self._unread: list[Tensor] = []  # summaries
         self._seen = 0  # steps, whether or not their losses have been read
-        self._steps = self._ties = self._pairs = self._high = 0
+        self._steps = self._high = 0
+        self._ties = 0.0  # the sum of the steps' shares
         self._first, self._scale = math.nan, 0.0
 
     def check_sigma(self, param_groups: ParamGroups, on_gpu: bool) -> None:
@@ -136,18 +142,24 @@ class Diagnostics:
 
         return interrupts.defer_interrupts(run)
 
-    def check_losses(self, stats: Stats, mean: Tensor, maximize: bool) -> None:
-        """Warns of ties and divergence. Losses on a GPU are read in batches, some steps late."""
-        self._seen += 1
-        self._unread.append((stats, mean))
-        if stats.is_on_host or len(self._unread) == _STEPS_BETWEEN_WAITS:
-            unread, self._unread = self._unread, []
-            for step, level in unread:
-                self._check_step(step, -level.item() if maximize else level.item())
+    @property
+    def needs_full_summary(self) -> bool:
+        return self._steps < _JUDGED_STEPS.stop or not self._scale
 
-    def _check_step(self, stats: Stats, level: float) -> None:
+    def check_losses(self, summary: Tensor, maximize: bool) -> None:
+        """Warns of ties and divergence. Summaries on a GPU are read in batches, some steps late."""
+        self._seen += 1
+        self._unread.append(summary)
+        if summary.is_cpu or len(self._unread) == _STEPS_BETWEEN_WAITS:
+            unread, self._unread = self._unread, []
+            if not summary.is_cpu:  # one copy for all of them
+                unread = list(torch.stack([row.to(summary.device) for row in unread]).cpu())
+            for kept, mean, *rest in map(Tensor.tolist, unread):
+                self._check_step(kept, -mean if maximize else mean, *rest)
+
+    def _check_step(self, kept: float, level: float, largest: float = 0, ties: float = 0) -> None:
         """Checks one step. `level` is its mean loss, with the sign that makes less better."""
-        if not stats.directions:
+        if not kept:
             return self._warn(
                 "empty",
                 "a step kept no direction, and so changed nothing: its losses are not finite, or"
@@ -155,16 +167,16 @@ class Diagnostics:
                 " Mend the objective, or lower lr and sigma.",
             )
         self._steps += 1
-        self._check_divergence(level, stats.losses)
+        self._check_divergence(level, largest)
         if self._steps < _JUDGED_STEPS.stop:
-            self._check_ties(stats.losses)
+            self._check_ties(ties)
 
-    def _check_divergence(self, level: float, losses: list[float]) -> None:
+    def _check_divergence(self, level: float, largest: float) -> None:
         if not self._scale:
             self._first = level
         is_high = level - self._first > _DIVERGED[0] * self._scale
         if not is_high and (self._steps <= _FIRST_STEPS or not self._scale):
-            self._scale = max(self._scale, *map(abs, filter(math.isfinite, losses)))
+            self._scale = max(self._scale, largest)
         self._high = self._high + 1 if is_high else 0
         if self._high == _DIVERGED[1]:
             self._warn(
@@ -173,10 +185,9 @@ class Diagnostics:
                 f" the start, when no loss was larger than {self._scale:.3g}. Lower lr.",
             )
 
-    def _check_ties(self, losses: list[float]) -> None:
-        self._ties += sum(map(operator.eq, losses, losses[1:]))
-        self._pairs += len(losses) - 1
-        if self._steps in _JUDGED_STEPS and self._ties > _TIED_SHARE * self._pairs:
+    def _check_ties(self, share: float) -> None:
+        self._ties += share
+        if self._steps in _JUDGED_STEPS and self._ties > _TIED_SHARE * self._steps:
             self._warn(
                 "ties",
                 f"in {self._steps} steps the members' losses have nearly always tied, so there is"

@@ -21,7 +21,7 @@ from zogx._members.evaluator import Draw
 from zogx._members.population import Population
 from zogx._optim import losses, parameters
 from zogx._optim.algorithm import Algorithm, Step
-from zogx._optim.diagnostics import Diagnostics, Stats
+from zogx._optim.diagnostics import Diagnostics, Stats, summarise
 from zogx._optim.distributed import OneRank, OtherRankError, Ranks
 from zogx._optim.evaluators import evaluator_for
 from zogx._optim.step_log import StepLog
@@ -107,14 +107,17 @@ class Run:
             interrupts.allow_interrupts()
 
         every = self.ranks.gather(own, draw.members, self.header, step)
-        if options.nonfinite == "raise" or log or not self.algorithm.is_fused:
-            every = every.cpu()  # a fused step's one wait for a GPU
+        if log or not self.algorithm.is_fused:  # which need the numbers on the host
+            every = every.cpu()
         weighed = update.compute(every, options)
-        if options.nonfinite == "raise" and not weighed.kept:
-            losses.refuse(every)
+        summary = self.summarise(every, weighed.kept, weighed.mean)
+        if options.nonfinite == "raise":
+            summary = summary.cpu()  # a fused step's one wait for a GPU
+            if not summary[0]:
+                losses.refuse(every)
         stats = Stats(every, weighed.kept, options.maximize)
         if self.diagnostics:
-            self.diagnostics.check_losses(stats, weighed.mean, options.maximize)
+            self.diagnostics.check_losses(summary, options.maximize)
         if log:
             log.record(step, weighed)
 
@@ -123,6 +126,10 @@ class Run:
         if log:
             log.applied()
         return weighed.mean if own.is_cpu else weighed.mean.to(own.device, non_blocking=True)
+
+    def summarise(self, every: Tensor, kept: Tensor, mean: Tensor) -> Tensor:
+        in_full = self.diagnostics is not None and self.diagnostics.needs_full_summary
+        return summarise(every, kept, mean, in_full)
 
     def finish(self, stats: Stats) -> None:
         """Counts a step whose update has been applied."""

@@ -168,7 +168,7 @@ class Strategy(Algorithm):
         """Returns the settings of a group that follow from the number of trained elements."""
         return {}
 
-    def coefficients(self, losses: list[float]) -> Coefficients:
+    def coefficients(self, losses: Tensor) -> Coefficients:
         """Returns each kept direction's a[k] and b[k] for `Part.reduce`, from the finite losses."""
         raise NotImplementedError
 
@@ -266,17 +266,21 @@ class StrategyUpdate(Update):
         self._writes: tuple[list[Tensor], list[Tensor]] = [], []
 
     def compute(self, losses: Tensor, options: Options) -> shaping.Weighed:
-        weighed, sides = shaping.weigh(losses, options, math.inf), options.estimator.sides
-        values = [-x if options.maximize else x for x in losses.tolist()]
-        kept: Sequence[int] = range(count := options.num_samples)
-        if not all(map(math.isfinite, values)):
-            worst = max(filter(math.isfinite, values), default=math.nan)
+        weighed, count = shaping.unweighed(losses, options), options.num_samples
+        values, finite = (
+            -losses.double() if options.maximize else losses.double(),
+            weighed.kept.item(),
+        )
+        kept: Sequence[int] = range(count)
+        if 0 < finite < len(values):
+            is_finite = values.isfinite()
             if options.nonfinite == "worst":
-                values = [x if math.isfinite(x) else worst for x in values]
-            points = [values[k * sides : (k + 1) * sides] for k in kept]
-            kept = [k for k in kept if all(map(math.isfinite, points[k]))]
-            values = [x for k in kept for x in points[k]]
-        if len(values) < 2 or not weighed.kept:  # a ranking needs two members
+                values = values.where(is_finite, values[is_finite].max())
+            else:
+                is_kept = is_finite.view(count, -1).all(1)
+                kept = is_kept.nonzero()[:, 0].tolist()
+                values = values.reshape(count, -1)[is_kept].flatten()
+        if len(values) < 2 or not finite:  # a ranking needs two members
             return weighed._replace(kept=weighed.kept * 0)
 
         own = every = self._strategy.coefficients(values)
@@ -284,7 +288,7 @@ class StrategyUpdate(Update):
             a, b = (dict(zip(kept, coefficients)) for coefficients in own)
             every = [a.get(k, 0.0) for k in range(count)], [b.get(k, 0.0) for k in range(count)]
         self._advance(own, every)
-        return weighed
+        return weighed._replace(kept=weighed.kept.new_full((), len(kept)))
 
     def _advance(self, own: Coefficients, every: Coefficients) -> None:
         """Computes the new state. `own` covers the directions that are kept, and `every` all."""

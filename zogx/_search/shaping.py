@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -42,3 +43,15 @@ def weigh(losses: Tensor, options: Options, limit: float) -> Weighed:
         limit=limit,
     )
     return Weighed(*weighed)
+
+
+def unweighed(losses: Tensor, options: Options) -> Weighed:
+    """Returns the mean for a caller that ranks the losses itself. `kept` counts the finite ones.
+
+    It is 0 if a loss is not finite and `nonfinite` is "raise".
+    """
+    nonfinite = "raise" if options.nonfinite == "raise" else "skip"
+    plain: dict[str, Any] = {"baseline": 0, "sides": 1, "top": None, "shaping": None}
+    return Weighed(
+        *operators.weigh(losses, maximize=False, nonfinite=nonfinite, limit=math.inf, **plain)
+    )
