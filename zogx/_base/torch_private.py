@@ -297,7 +297,12 @@ def _after_import(module: str, then: Callable[[], None]) -> Iterator[None]:
             return None
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
         load = spec.loader.exec_module
-        spec.loader.exec_module = lambda loaded: (load(loaded), then())
+
+        def load_and_go_on(loaded: types.ModuleType) -> None:
+            load(loaded)
+            then()
+
+        spec.loader.exec_module = load_and_go_on
         return spec
 
     # The list is replaced and not changed, since another thread may be walking through it.
