@@ -36,7 +36,7 @@ def require(extra: str, *modules: str) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default=str(zogx.get_device()), help="by default a GPU, if any")
+    parser.add_argument("--device", help="by default a GPU, if there is one and it helps")
 
 
 def add_shared_options(parser: argparse.ArgumentParser) -> None:
@@ -46,8 +46,9 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
 
 
-def device_named(name: str) -> torch.device:
-    """Under torchrun, each process takes its own GPU."""
+def device_named(name: str | None) -> torch.device:
+    """Returns the device, by default a GPU. Under torchrun, each process takes one of its own."""
+    name = str(zogx.get_device()) if name is None else name
     try:
         device = torch.device(name)
         if device.type == "cuda":
@@ -58,6 +59,12 @@ def device_named(name: str) -> torch.device:
     except (RuntimeError, AssertionError, AttributeError, ValueError) as error:
         raise UsageError(f"--device {name} cannot be used ({error}); try --device cpu") from None
     return device
+
+
+def prefer_own_gpu() -> None:
+    """Under torchrun, makes "cuda" mean this process's GPU, if there is one for it."""
+    if 0 < (rank := int(os.environ.get("LOCAL_RANK", 0))) < torch.cuda.device_count():
+        torch.cuda.set_device(rank)
 
 
 def _check_one_gpu_each() -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from zogx._base.torch_private import pytree
 from zogx._cli import folders, runs
 from zogx._cli.control import checkpoints, scores
 from zogx._cli.control import settings as flags
@@ -23,6 +24,8 @@ from zogx._cli.control.training import Training
 from zogx._cli.runs import UsageError
 from zogx.control import Rollouts
 from zogx.integrations import gymnasium as adapter
+
+_CUDA = 2  # DLPack's number for that kind of device
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -48,12 +51,15 @@ def run(options: argparse.Namespace) -> int:
 
 def _run(options: argparse.Namespace, out: Path, saved: dict[str, Any] | None) -> None:
     given = flags.given(options, saved["settings"] if saved else {})
-    device = runs.device_named(options.device)
+    device = None if options.device is None else runs.device_named(options.device)
+    if device is None:  # it depends on the environment, whose file may make tensors on "cuda"
+        runs.prefer_own_gpu()
     torch.set_num_threads(1)  # the policies are tiny
 
     with _as_usage_errors(given["env"]), contextlib.ExitStack() as stack:
         source = Source(given["env"], given.get("env_kwargs", {}))
         stack.callback(source.close)
+        device = device or runs.device_named(None if _gains_from_a_gpu(source) else "cpu")
         if saved and saved["format"] < 3 and not source.first.spec.max_episode_steps:
             given.setdefault("max_steps", 1000)  # where those releases cut an episode
         settings = flags.completed(given, source.is_simulator, source.rows)
@@ -69,6 +75,14 @@ def _run(options: argparse.Namespace, out: Path, saved: dict[str, Any] | None) -
         else:
             with runs.processes(device) as group:
                 Training(settings, policy, rollouts, saved, out, group).run()
+
+
+def _gains_from_a_gpu(source: Source) -> bool:
+    """Returns False for an environment on the host, which would copy both ways at every step."""
+    if source.is_simulator or not torch.cuda.is_available():
+        return source.is_simulator
+    arrays = pytree.tree_leaves(source.first.reset()[0])
+    return any(x.__dlpack_device__()[0] == _CUDA for x in arrays if hasattr(x, "__dlpack_device__"))
 
 
 @contextlib.contextmanager
