@@ -37,7 +37,8 @@ class AsOnGpu(TorchFunctionMode):
             ends_on_host = True
         else:
             names_device = any(isinstance(value, torch.device) for value in given)
-            ends_on_host = bool(tensors) and not on_device and not names_device
+            has_source = bool(tensors) or name in ("tensor", "as_tensor")
+            ends_on_host = has_source and not on_device and not names_device
 
         if name in ("to", "cpu") and is_on_host(args[0]) != ends_on_host:
             result, waits = result.clone(), not kwargs.get("non_blocking")
@@ -45,7 +46,7 @@ class AsOnGpu(TorchFunctionMode):
             indices = [index for index in tree_leaves(args[1]) if isinstance(index, Tensor)]
             waits = any(is_on_host(index) or index.dtype == torch.bool for index in indices)
         elif name in ("tensor", "new_tensor"):
-            waits = not ends_on_host and bool(tensors or kwargs.get("device"))
+            waits = not ends_on_host
         else:
             waits = name in READS and bool(on_device)
         if waits:

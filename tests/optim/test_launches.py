@@ -56,6 +56,17 @@ def test_the_losses_stay_on_their_device(device, nonfinite, count):
         assert sum(size for _, size in waits) <= 4 * 20
 
 
+@pytest.mark.parametrize("bounds", [None, (-1, 1)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_generation_of_lmma_waits_once(device, dtype, bounds):
+    optimizer = zogx.optim.LMMA(parameters(device, dtype), sigma=0.1, num_samples=8, bounds=bounds)
+    losses = torch.randn(8, device=device)
+    generations(optimizer, losses, optimizer.defaults["learnt"])  # from here on, all are in use
+    with counting_waits(device) as waits:
+        generations(optimizer, losses, 1)
+    assert len(waits) == 1, waits
+
+
 def test_pgpe_sorts_its_losses_once(monkeypatch):
     def weigh(*args, plain=operators.weigh, **keywords):
         shapings.append(keywords["shaping"])

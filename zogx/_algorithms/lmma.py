@@ -19,10 +19,9 @@ from zogx._optim.strategy import (
     StrategyOptimizer,
     by_ranking,
     default_members,
-    dot,
+    dot_on_device,
     log_weights,
     size_of,
-    squared_norm,
 )
 from zogx._search.bounds import Bounds, run_of
 from zogx._search.directions import Directions, Group
@@ -129,39 +128,47 @@ class _Lmma(Strategy):
         moves = [part.first for part in parts]
         for j, name in enumerate(names[: step - 1]):
             rate, vectors = 1 / (1.5**j * n), [part[name] for part in parts]
-            along = math.fsum(map(dot, vectors, moves))
-            moves = [d * (1 - rate) + vector * (rate * along) for d, vector in zip(moves, vectors)]
+            along = rate * _total(list(map(dot_on_device, vectors, moves)))
+            moves = [d * (1 - rate) + m * along.to(d) for d, m in zip(moves, vectors)]
 
-        c_s, squared = 2 * members / n, 0.0
+        c_s, squares = 2 * members / n, []
         rates = {"sigma_path": c_s} | {name: members / (4**j * n) for j, name in enumerate(names)}
         for part, move in zip(parts, moves):
             part.move(part["sigma"] * move)
             z = part.first
             if part.blocked is not None:  # as in SepCMA
-                z, squared = z * ~part.blocked, squared + int(part.blocked.sum())
+                z = z * ~part.blocked
+                squares.append(part.blocked.sum())
             for name, c in rates.items():
                 part.after[name] = part[name] * (1 - c) + z * math.sqrt(mu * c * (2 - c))
-            squared += squared_norm(part.after["sigma_path"])
-        growth = math.exp(min(c_s / 2 * (squared / elements - 1), LARGEST_EXPONENT))
+            path = part.after["sigma_path"]
+            squares.append(dot_on_device(path, path))
+        growth = (c_s / 2 * (_total(squares) / elements - 1)).clamp_(max=LARGEST_EXPONENT).exp_()
         for part in parts:
-            part.scale_sigma(part.first.new_tensor(growth))
+            part.scale_sigma(growth.to(part.first))
+
+
+def _total(numbers: list[Tensor]) -> Tensor:
+    """Adds up the parts' numbers, on the device of the first."""
+    return sum((number.to(numbers[0].device) for number in numbers[1:]), numbers[0])
 
 
 def _products(
     directions: Directions, learnt: Mapping[int, list[Tensor]], members: int, count: int
 ) -> tuple[Tensor, Tensor]:
     """Returns the dot products of the learnt vectors with each member's z, and with each other."""
-    with_noise = torch.zeros(members, count, dtype=torch.float64, device="cpu")
+    device = next(iter(directions.sigmas.values())).device
+    with_noise = torch.zeros(members, count, dtype=torch.float64, device=device)
     with_learnt = with_noise.new_zeros(count, count)
     for leaf, vectors in learnt.items() if count else ():
         matrix = torch.stack(vectors).view(count, -1)
         rows = max(_DRAWN_AT_ONCE // max(matrix.shape[1], 1), 1)
         with torch.autocast(matrix.device.type, enabled=False):
-            with_learnt += (matrix @ matrix.T).cpu()
+            with_learnt += (matrix @ matrix.T).to(device)
             for start in range(0, members, rows):
                 z = matrix.new_empty(min(rows, members - start), matrix.shape[1])
                 directions.write_noise(z, leaf, start)
-                with_noise[start : start + rows] += (z @ matrix.T).cpu()
+                with_noise[start : start + rows] += (z @ matrix.T).to(device)
     return with_noise, with_learnt
 
 

@@ -123,11 +123,16 @@ def dot(a: Tensor, b: Tensor) -> float:
     """Returns a dot product in float64, summed in an order that no number of threads changes."""
     if len(a) <= _SUMMED_IN_PYTHON:
         return math.fsum(map(operator.mul, a.tolist(), b.tolist()))
+    return dot_on_device(a, b).item()
+
+
+def dot_on_device(a: Tensor, b: Tensor) -> Tensor:
+    """Returns such a dot product as a tensor, and so does not wait for a GPU."""
     terms = a.double() * b
     while len(terms) > _SUMMED_AT_ONCE:
         terms = torch.nn.functional.pad(terms, (0, -len(terms) % _SUMMED_AT_ONCE))
         terms = terms.view(-1, _SUMMED_AT_ONCE).sum(1)
-    return terms.sum().item()
+    return terms.sum()
 
 
 def squared_norm(*vectors: Tensor) -> float:
