@@ -1,6 +1,7 @@
 """Guided's step, on a small residual network. Run as a program, it is one rank of two."""
 
 import copy
+import functools
 import io
 import math
 import sys
@@ -15,8 +16,10 @@ from torch import nn
 import zogx
 from tests.guide.common import guided, loss_of, problem
 from tests.helpers import SIGMAS, assert_bits, snapshot, torchrun
+from tests.optim.test_launches import Recording
+from tests.waits import counting_waits
 from zogx._algorithms import guided as module
-from zogx._guide import rates, rounding
+from zogx._guide import layers, rates, rounding
 from zogx._search.directions import Directions
 from zogx._search.methods import METHODS
 
@@ -155,13 +158,13 @@ def test_a_call_under_no_grad_is_a_constant():
 
 
 def test_a_micro_batch_keeps_its_weight_when_it_is_sampled(monkeypatch):
-    def direction(errors, *args, plain=module.direction):
+    def directions(errors, *args, plain=module.directions):
         seen.append(errors)
         return plain(errors, *args)
 
     model, x, y = problem()
     seen, closures = [], [loss_of(model, x[:1].expand(n, 8), y[:1].expand(n)) for n in (2000, 100)]
-    monkeypatch.setattr(module, "direction", direction)
+    monkeypatch.setattr(module, "directions", directions)
     guided(model).step(closures)  # whose mean losses are equal
     torch.testing.assert_close(seen[0][:-100].sum(0), seen[0][-100:].sum(0))
 
@@ -208,13 +211,36 @@ def test_rounding_keeps_the_mean_of_a_step_far_below_the_spacing(device, dtype):
     count, spacing = 200_000, torch.finfo(dtype).eps
     noise = Directions(METHODS["antithetic"], 7, "uniform")
     for sign in (1, -1):
-        param = torch.zeros(count, 1, dtype=dtype, device=device)
-        rounding.write(
-            noise, 0, param, 0, torch.full_like(param, 0).float() + sign * (1 + spacing / 50)
-        )
+        param = torch.full((count, 1), sign, dtype=dtype, device=device)
+        rounding.add(noise, 0, param, param.clone(), spacing / 50)
         ups = (sign * param.double() - 1) / spacing
         assert set(ups.unique().tolist()) == {0, 1}
         assert abs(ups.mean() - 0.02) < SIGMAS * math.sqrt(0.02 * 0.98 / count)
+
+
+def test_a_step_waits_no_more_often_for_more_layers(device):
+    counts = []
+    for depth in (3, 12):
+        model, x, y = problem(24, torch.bfloat16, device, depth=depth)
+        optimizer, closure = guided(model, 0.01), loss_of(model, x, y)
+        optimizer.step(closure)  # the one with the checks
+        with counting_waits(device) as waits:
+            optimizer.step(closure)
+        counts.append(len(waits))
+    assert 0 < counts[0] == counts[1]
+
+
+def test_a_large_bf16_layer_moves_in_three_launches(device):
+    module = nn.Linear(4096, 1024, dtype=torch.bfloat16, device=device)
+    (layer,) = layers.trained_layers(module, [module])
+    move = layers.Move(*(module.weight.new_ones(1, size) for size in (1024, 4096)))
+    add = functools.partial(rounding.add, Directions(METHODS["antithetic"], 7, "uniform"), 0)
+    with torch.no_grad():
+        module.weight.zero_()
+        with Recording() as recording:
+            layer.apply(move, 0.5, add)
+    launches = [name for name in recording.operators if name != "aten.zeros.default"]  # the host's
+    assert len(launches) == 3 and (module.weight == 0.5).all()
 
 
 def test_steps_that_bf16_would_round_away_add_up(device):

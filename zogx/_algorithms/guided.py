@@ -45,20 +45,36 @@ _SECOND_CHECK, _STEPS_BETWEEN_CHECKS = 10, 100
 _SPREAD_FLOOR = 0.1  # of the mean variance, so that a column that hardly varies stays small
 
 
-def direction(errors: Tensor, x: Tensor, size: Tensor) -> Move:
-    """Returns a layer's move at a rate of 1. `size` is the root mean square of its outputs."""
-    kept = x.dtype if x.dtype == compute_dtype(x) else torch.bfloat16  # fp16 would underflow
+def _gram(x: Tensor, out: Tensor) -> Tensor:
+    """Writes a layer's K into `out`, and returns 1 / spread."""
     z = x.to(compute_dtype(x), copy=True)
     variance, tiny = z.var(0, correction=0), torch.finfo(torch.float32).tiny
     floor = _SPREAD_FLOOR * variance.mean() + 1e-6 * z.mean(0).square().mean() + tiny
     scale = (variance + floor).rsqrt()
     z *= scale
-    gram = (z @ z.T).double()
-    ridge = (variance * scale**2).sum() + 1e-4 * gram.diagonal().mean() + tiny
-    gram.diagonal().add_(ridge)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky_ex(gram).L)
-    outputs = (errors * -size).to(x.device, kept)
-    return Move(outputs, (inverse.to(z.dtype) @ z).mul_(scale).to(kept))
+    out.copy_(z @ z.T)
+    ridge = (variance * scale**2).sum().to(out.device) + 1e-4 * out.diagonal().mean() + tiny
+    out.diagonal().add_(ridge)
+    return scale
+
+
+def directions(errors: Tensor, inputs: list[Tensor], sizes: Tensor) -> list[Move]:
+    """Returns each layer's move at a rate of 1. It uses up the list of the layers' inputs.
+
+    `sizes` has the root mean square of each layer's outputs. All K are inverted in one call, since
+    each such call waits for a GPU.
+    """
+    matrices = errors.new_empty((len(inputs), len(errors), len(errors)), dtype=torch.float64)
+    scales = list(map(_gram, inputs, matrices))
+    matrices = torch.linalg.cholesky_ex(matrices).L
+    matrices = torch.cholesky_inverse(matrices)
+    moves = []
+    for inverse, scale, size in zip(matrices, scales, sizes):
+        x = inputs.pop(0)
+        kept = x.dtype if x.dtype == compute_dtype(x) else torch.bfloat16  # fp16 would underflow
+        solved = (inverse.to(scale) @ (x * scale)).mul_(scale)
+        moves.append(Move((errors * -size).to(x.device, kept), solved.to(kept)))
+    return moves
 
 
 class GuidedAlgorithm(Algorithm):
@@ -133,12 +149,12 @@ class _Step:
     def apply(self, moves: dict[Layer, Move], rate: float) -> None:
         leaves = {param: leaf for leaf, param in enumerate(self._draw.params)}
 
-        def write(param: Tensor, start: int, values: Tensor) -> None:
-            rounding.write(self._draw.directions, leaves[param], param, start, values)
+        def add(param: Tensor, change: Tensor, factor: float) -> None:
+            rounding.add(self._draw.directions, leaves[param], param, change, factor)
 
         with torch.no_grad(), _without_autocast(self._draw.params[0]):
             for layer, move in moves.items() if rate else ():
-                layer.apply(move, rate, write)
+                layer.apply(move, rate, add)
 
 
 def _without_autocast(like: Tensor) -> torch.autocast:
@@ -150,10 +166,7 @@ def _moves(layers: Sequence[Layer], sample: Sample) -> dict[Layer, Move] | None:
     errors = sample.errors / sample.errors.abs().max()  # first, since their squares may underflow
     errors, sizes = errors / errors.square().mean().sqrt(), sample.sizes.mean(0).sqrt()
     with _without_autocast(errors):
-        moves = {
-            layer: direction(errors, sample.inputs.pop(0), size)
-            for layer, size in zip(layers, sizes)
-        }
+        moves = dict(zip(layers, directions(errors, sample.inputs, sizes)))
     sums = [part.sum().to(errors) for move in moves.values() for part in move]
     return moves if torch.stack(sums).isfinite().all() else None
 

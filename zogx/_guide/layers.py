@@ -17,10 +17,9 @@ _NAMES = {"o_proj", "out_proj", "c_proj", "dense", "out_lin", "o", "wo", "Wo", "
 _NAMES |= {"down_proj", "dense_4h_to_h", "fc2", "fc_out", "lin2", "w2"}
 # BERT's first layer of an MLP is a `dense` too, and an expert sees only some of the positions.
 _ELSEWHERE = {"intermediate", "experts"}
-_TILE_ELEMENTS = 1 << 21
 
-# Writes fp32 values into a parameter's rows, given (parameter, first row, values).
-Writer = Callable[[Tensor, int, Tensor], None]
+# Adds to a parameter of a half type, given (parameter, change, rate).
+Adder = Callable[[Tensor, Tensor, float], None]
 
 
 class Move(NamedTuple):
@@ -43,7 +42,7 @@ class Layer:
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module, self.name = module, name
 
-    def apply(self, move: Move, rate: float, write: Writer) -> None:
+    def apply(self, move: Move, rate: float, add: Adder) -> None:
         """Adds `rate` times the move to the layer's matrix."""
         raise NotImplementedError
 
@@ -54,16 +53,13 @@ class _Dense(Layer):
         self.params = [module.weight]
         self.width = module.out_features if isinstance(module, nn.Linear) else module.nf
 
-    def apply(self, move: Move, rate: float, write: Writer) -> None:
+    def apply(self, move: Move, rate: float, add: Adder) -> None:
         (weight,) = self.params
         left, right = move if isinstance(self.module, nn.Linear) else move[::-1]
         if weight.dtype == compute_dtype(weight):
             weight.addmm_(left.T.to(weight), right.to(weight), alpha=rate)
-            return
-        rows = max(_TILE_ELEMENTS // weight.shape[1], 1)
-        for start in range(0, len(weight), rows):
-            change = (left[:, start : start + rows].T @ right).float()
-            write(weight, start, change.mul_(rate).add_(weight[start : start + rows]))
+        else:
+            add(weight, left.T @ right, rate)
 
 
 class _Adapted(Layer):
@@ -82,7 +78,7 @@ class _Adapted(Layer):
         self.params = [module.lora_A[active[0]].weight, module.lora_B[active[0]].weight]
         self.width = len(self.params[1])
 
-    def apply(self, move: Move, rate: float, write: Writer) -> None:
+    def apply(self, move: Move, rate: float, add: Adder) -> None:
         """Sets B @ A to the matrix of its rank that is nearest to the moved one.
 
         Subspace iteration finds that from the present A, and never builds the matrix.
@@ -97,7 +93,10 @@ class _Adapted(Layer):
             b = F.pad(b, (0, rank - b.shape[1]))  # if the rank exceeds the layer's width
             a = (left @ b).T @ right
         for param, value in zip(self.params, (a, b)):
-            write(param, 0, value)
+            if param.dtype == value.dtype:
+                param.copy_(value)
+            else:
+                add(param, value - param, 1.0)
 
 
 def _layer(module: Any, name: str) -> Layer:

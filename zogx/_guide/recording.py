@@ -222,10 +222,15 @@ class Recorder:
         positions.have_loss |= has_error
         positions.have_loss[positions.kept] = has_error[positions.kept]
         rows = self._some(has_error[positions.kept].cpu().nonzero()[:, 0], limit)
+        rows = rows.to(errors.device)  # once, since an index on the host is copied at each use
         errors = errors[positions.kept[rows]].to(compute_dtype(errors))
         errors *= positions.have_loss.sum() / max(len(rows), 1)  # each stands for so many
-        sizes = torch.stack([call.seen[layer][1][rows].to(errors) for layer in self._layers], 1)
-        return Sample(errors, sizes, [call.seen.pop(layer)[0][rows] for layer in self._layers])
+        sizes, inputs = [], []
+        for x, size in map(call.seen.pop, self._layers):
+            own = rows.to(x.device)
+            sizes.append(size[own].to(errors))
+            inputs.append(x[own])
+        return Sample(errors, torch.stack(sizes, 1), inputs)
 
 
 def _unsuited(layer: Layer, what: str) -> ValueError:
