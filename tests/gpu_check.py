@@ -1,6 +1,7 @@
 """Builds, times and tests zogx on a GPU in under 9 minutes, with this Python and no network.
 
 Tests and peers that need a package which is not installed are left out, and named in the summary.
+`--stages rest` runs the GPU tests that do not fit into that time, in under 9 minutes more.
 With `--device cpu` it rehearses every stage at a tiny size, and builds nothing.
 """
 
@@ -16,10 +17,26 @@ sys.path.insert(0, str(ROOT))
 
 from tests.stages import Command, Stage, run  # noqa: E402
 
-LIMITS = {"build": 115, "bench": 270, "tests": 100, "sanitizers": 50}  # in seconds
+LIMITS = {"build": 115, "bench": 270, "tests": 100, "sanitizers": 50, "rest": 530}  # in seconds
+BY_DEFAULT = [name for name in LIMITS if name != "rest"]
+# The stage "tests" names its files, since each worker collects all that pytest is given. They test
+# the kernels, and what only a GPU can show: streams, threads and waits.
+FIRST_TESTS = [
+    "tests/control",
+    "tests/kernels/test_cuda.py",
+    "tests/kernels/test_noise.py",
+    "tests/kernels/test_stream.py",
+    "tests/algorithms/test_kernels.py",
+    "tests/search/test_shaping.py",
+    "tests/optim/test_launches.py",
+    "tests/formats/test_released.py",
+    "tests/guide/test_step.py",
+    "tests/autograd/test_calling_thread.py",
+]
 WORKERS = 12
 PYTHON = sys.executable
 TESTING = {"ZOGX_REQUIRE_GPU": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+NO_FALLBACK = {"PYTHONWARNINGS": "error:compile=True is ignored:RuntimeWarning"}
 
 
 def is_installed(name):
@@ -49,9 +66,9 @@ def bench(device, out):
         cases += ["--quick", "--scale", 2**-12, "--threads", 1]
         learned = "of episodes end upright"
     return [
-        Command("swing-up", swingup, expected=learned, limit=90),
+        Command("swing-up", swingup, NO_FALLBACK, expected=learned, limit=90),
         Command("instructions", instructions, limit=40, noted="^nothing was counted"),
-        Command("cases", cases, noted=r"\bmissing\b"),
+        Command("cases", cases, NO_FALLBACK, noted=r"\bmissing\b"),
     ]
 
 
@@ -67,9 +84,8 @@ def testing(name, arguments, **environment):
     return Command(name, arguments, TESTING | environment, r"\d+ passed", noted="^left out ")
 
 
-def tests(device):
-    command = pytest(device, "gpu")
-    command += ["--durations", 15]
+def tests(device, selection):
+    command = [*pytest(device, "gpu"), *selection, "--durations", 15]
     if is_installed("xdist"):
         command += ["-n", min(WORKERS, os.cpu_count() or 1), "--dist", "worksteal"]
     if is_installed("pytest_timeout"):
@@ -108,7 +124,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument(
-        "--stages", nargs="+", choices=LIMITS, default=LIMITS, help="all by default"
+        "--stages", nargs="+", choices=LIMITS, default=BY_DEFAULT, help="all but rest by default"
     )
     parser.add_argument("--out", type=Path, default=ROOT / "out/gpu-check", help="for the results")
     parser.add_argument(
@@ -129,8 +145,9 @@ def main():
     commands = {
         "build": lambda: build(args.device),
         "bench": lambda: bench(args.device, out),
-        "tests": lambda: tests(args.device),
+        "tests": lambda: tests(args.device, FIRST_TESTS),
         "sanitizers": lambda: sanitizers(args.device),
+        "rest": lambda: tests(args.device, [f"--ignore={path}" for path in FIRST_TESTS]),
     }
     stages = [
         Stage(name, limits[name], commands[name](), side_by_side=name == "sanitizers")

@@ -1,5 +1,6 @@
 """The GPU check's own machinery. CI also rehearses the whole of it on the CPU."""
 
+import dataclasses
 import re
 import subprocess
 import sys
@@ -91,7 +92,56 @@ def test_time_that_a_stage_does_not_use_goes_to_the_next(tmp_path):
 
 
 def test_the_limits_fit_nine_minutes():
-    assert sum(gpu_check.LIMITS.values()) < 9 * 60
+    assert sum(gpu_check.LIMITS[name] for name in gpu_check.BY_DEFAULT) < 9 * 60
+    assert gpu_check.LIMITS["rest"] < 9 * 60
+
+
+def planned(monkeypatch, *arguments):
+    """The stages that the check would run on a GPU, by name."""
+    found = {}
+    monkeypatch.setattr(gpu_check, "run", lambda all, _: found.update({s.name: s for s in all}))
+    monkeypatch.setattr(gpu_check.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(sys, "argv", ["gpu_check.py", *arguments])
+    monkeypatch.setenv("PYTHONPATH", "")  # the check changes it, and the folder too
+    monkeypatch.chdir(ROOT)
+    gpu_check.main()
+    return found
+
+
+def test_the_first_call_names_its_files_and_the_second_takes_all_others(monkeypatch):
+    first, second = planned(monkeypatch), planned(monkeypatch, "--stages", "rest")
+    assert "rest" not in first
+    given = [list(map(str, s.commands[0].arguments)) for s in (first["tests"], second["rest"])]
+    named, left_out = ([word for word in words if "tests/" in word] for words in given)
+    assert "tests/control" in named and all((ROOT / path).exists() for path in named)
+    assert left_out == [f"--ignore={path}" for path in named]
+
+
+FALLING_BACK = """
+import runpy, sys, warnings
+from zogx.control import Rollouts
+
+def fall_back(self, *args, plain=Rollouts.__init__, **keywords):
+    if keywords.pop("compile", False):
+        warnings.warn("compile=True is ignored, and the episodes run eagerly", RuntimeWarning)
+    plain(self, *args, **keywords)
+
+Rollouts.__init__ = fall_back
+is_module = sys.argv[1] == "-m"
+del sys.argv[: 1 + is_module]
+(runpy.run_module if is_module else runpy.run_path)(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("name", ["swing-up", pytest.param("cases", marks=pytest.mark.slow)])
+def test_a_fallback_to_eager_code_fails_the_check(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(ROOT)
+    (command,) = [one for one in gpu_check.bench("cpu", tmp_path) if one.name == name]
+    arguments = [sys.executable, "-c", FALLING_BACK, *command.arguments[1:]]
+    falling_back = dataclasses.replace(command, arguments=arguments)
+    assert not stages.run([Stage("bench", 600, [falling_back])], tmp_path)
+    assert verdicts(tmp_path) == {name: "FAILED: status 1"}
+    assert "\nRuntimeWarning: compile=True is ignored" in (tmp_path / "bench.log").read_text()
 
 
 @pytest.mark.parametrize(
@@ -159,7 +209,7 @@ def environment_with(folder, *packages):
 def test_the_check_passes_without_the_extras_and_names_what_it_leaves_out(tmp_path):
     packages = "torch", "scipy", "transformers", "pytest"
     command = [environment_with(tmp_path / "bare", *packages), gpu_check.__file__]
-    command += ["--device", "cpu", "--stages", "tests", "--out", tmp_path]
+    command += ["--device", "cpu", "--stages", "tests", "rest", "--out", tmp_path]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     summary = (tmp_path / "summary.txt").read_text()
