@@ -10,6 +10,7 @@ from typing import Any
 from bench.harness import OURS, problem
 
 _PLOTTED = {  # the case and the peer of each bar
+    "A generation of the swing-up, against evosax": "whole generation, swing-up.* x 4: evosax",
     "A generation, no objective, against evosax": "generation, 1M x 128 members: evosax",
     "perturb, against torch's normal_ and add": r"perturb, normal, \w+ fp32: normal_",
     "zero_order, against TorchOpt": "zero_order, 10M .*: TorchOpt",

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
+import os
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -14,40 +18,90 @@ from torch import nn
 import zogx
 from bench import simulators
 from bench.harness import Case, Config, Run, Setup
+from bench.peers import release
 from bench.peers import rollouts as peers
 from bench.peers.rollouts import RATE, SIGMA, Job
-from bench.updates import without_waiting
+from zogx._kernels import native
 from zogx.control import Rollouts, Simulator
 
 SWINGUP = Job(simulators.swingup, 4, (5, 32, 1), starts=4, ticks=240)
-DRONE = Job(simulators.drone, 6, (6, 64, 64, 2), starts=1, ticks=240)
-EVOSAX, JAX, BY_HAND = "evosax Open_ES", "plain JAX", "a loop by hand"
+EVOSAX, JAX, BY_HAND, RELEASE = "evosax Open_ES", "plain JAX", "a loop by hand", "release 0.3"
+EAGER = "zogx, eager"
+
+
+def _drone(width: int, starts: int) -> Job:
+    return Job(simulators.drone, 6, (6, width, width, 2), starts, ticks=240)
+
+
+def _optimizer(policy: nn.Module, members: int) -> Any:
+    settings: dict[str, Any] = {"sigma": SIGMA, "num_samples": members // 2, "shaping": "rank"}
+    return zogx.optim.Adam(policy.parameters(), RATE, maximize=True, **settings)
 
 
 def _learner(widths: tuple[int, ...], members: int, device: torch.device) -> tuple[nn.Module, Any]:
     pairs = itertools.pairwise(widths)
     layers = [layer for sizes in pairs for layer in (nn.Linear(*sizes), nn.Tanh())]
     policy = nn.Sequential(*layers[:-1]).to(device)
-    settings: dict[str, Any] = {"sigma": SIGMA, "num_samples": members // 2, "shaping": "rank"}
-    settings |= {"maximize": True, "nonfinite": without_waiting(next(policy.parameters()))}
-    return policy, zogx.optim.Adam(policy.parameters(), RATE, **settings)
+    return policy, _optimizer(policy, members)
 
 
 def _members(count: int, config: Config) -> int:
     return 2 * config.size(count // 2)
 
 
-def ours(job: Job, members: int, compile: bool = True, normalize: bool = False) -> Setup:
+def ours(job: Job, members: int, **changed: Any) -> Setup:
+    """Does what the peers do, who share their starts and have no normaliser, unless told not to."""
+
     def setup(config: Config) -> Run:
         start, step = job.simulator(torch)
         simulator = Simulator(lambda count: start(torch.randn(job.draws, count)), step)
         policy, optimizer = _learner(job.widths, _members(members, config), config.device)
         options: dict[str, Any] = {"episodes": job.starts, "max_steps": job.ticks}
-        options |= {"shared_starts": True, "normalize": normalize, "compile": compile}
+        options |= {"shared_starts": True, "normalize": False, "compile": True} | changed
         rollouts = Rollouts(simulator, policy, **options)
         return lambda: optimizer.tell(rollouts(optimizer.ask()))
 
     return setup
+
+
+def users_generation(name: str, members: int) -> Run:
+    """Uses only what release 0.3 has too, since that runs it as a peer."""
+    if name == "spotlight":
+        simulator = Simulator(*simulators.spotlight(), max_steps=50)
+        layers = nn.Conv2d(1, 8, 3, 2), nn.ReLU(), nn.Conv2d(8, 8, 3, 2), nn.ReLU(), nn.Flatten()
+        policy = nn.Sequential(*layers, nn.Linear(32, 2))
+    else:
+        module = importlib.import_module(f"tests.control.users.{name}")
+        simulator, policy = module.simulator, module.make_policy()
+    rollouts = Rollouts(simulator, policy, episodes=4, shared_starts=True, compile=True)
+    optimizer = _optimizer(policy, members)
+    return lambda: optimizer.tell(rollouts(optimizer.ask()))
+
+
+def _users(generation: Callable[[str, int], Run], name: str, members: int) -> Setup:
+    return lambda config: generation(name, _members(members, config))
+
+
+def _first_generation(config: Config) -> Run:
+    def run() -> None:
+        with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, ZOGX_CACHE=empty):
+            users_generation("quadrotor", _members(128, config))()
+
+    return run
+
+
+def _on_one_thread(setup: Setup) -> Setup:
+    def single(config: Config) -> Run:
+        generation, threads = setup(config), torch.get_num_threads()
+
+        def run() -> None:
+            torch.set_num_threads(1)
+            generation()
+            torch.set_num_threads(threads)
+
+        return run
+
+    return single
 
 
 def theirs(peer: Callable[[Job, int], Run], job: Job, members: int) -> Setup:
@@ -112,24 +166,54 @@ def on_vector_environment(name: str, mode: str, members: int, by_hand: bool) -> 
     return setup
 
 
+def _against_evosax() -> Iterator[Case]:
+    narrow = 4 if native.library.instruction_set() == "avx512" else 3
+    jobs = [("swing-up", SWINGUP._replace(starts=starts), narrow) for starts in (4, 1)]
+    jobs += [
+        ("drone", _drone(width, starts), narrow if width <= 32 else 2)
+        for width in (24, 32, 64, 256)
+        for starts in (4, 1)
+    ]
+    for label, job, target in jobs:
+        members = 128 if max(job.widths) > 64 else 512
+        others = {EVOSAX: theirs(peers.evosax, job, members)}
+        if job == SWINGUP:
+            others |= {JAX: theirs(peers.plain_jax, job, members)}
+            others |= {EAGER: ours(job, members, compile=False)}
+        widths = "-".join(map(str, job.widths))
+        name = f"whole generation, {label}, {widths}, {members} members x {job.starts}"
+        yield Case(name, ours(job, members), others, {EVOSAX: target}, threads=1)
+
+    job = _drone(32, starts=1)
+    defaults = ours(job, 512, normalize=True, shared_starts=False)
+    name, others = "whole generation, drone, the defaults", {EVOSAX: theirs(peers.evosax, job, 512)}
+    yield Case(name, defaults, others, {EVOSAX: narrow}, threads=1)
+
+
 def cases(gpu: bool) -> Iterator[Case]:
     for members in (4096, 65536) if gpu else ():
         contenders = {EVOSAX: peers.evosax, JAX: peers.plain_jax}
         others = {name: theirs(peer, SWINGUP, members) for name, peer in contenders.items()}
+        targets: dict[str, float] = dict.fromkeys(others, 2)
+        others[EAGER] = ours(SWINGUP, members, compile=False)
         name = f"whole generation, swing-up x {members:,} members"
-        yield Case(name, ours(SWINGUP, members), others, dict.fromkeys(others, 1), in_check=True)
+        yield Case(name, ours(SWINGUP, members), others, targets, in_check=True)
     if gpu:
         return
 
-    for label, job in (("swing-up, 5-32-1, 4 starts", SWINGUP), ("drone, 6-64-64-2", DRONE)):
-        others = {
-            EVOSAX: theirs(peers.evosax, job, 512),
-            JAX: theirs(peers.plain_jax, job, 512),
-            "zogx, normalising": ours(job, 512, normalize=True),
-            "zogx, eager": ours(job, 512, compile=False),
-        }
-        name = f"whole generation, {label} x 512 members"
-        yield Case(name, ours(job, 512), others, {EVOSAX: 1}, threads=1)
+    yield from _against_evosax()
+    for name, label, targets in (
+        ("quadrotor", "quadrotor", {RELEASE: 5}),
+        ("inventory", "warehouse", {RELEASE: 5}),
+        ("spotlight", "a convolutional policy", {}),
+    ):
+        own, old = (_users(way, name, 128) for way in (users_generation, release.generation))
+        yield Case(f"whole generation, {label}", own, {RELEASE: old}, targets, threads=1)
+    name = "whole generation, the quadrotor's first, from a cold cache"
+    yield Case(name, _first_generation, {}, threads=1, rounds=3)
+    for members in (512, 4096):
+        name, own = f"whole generation, two threads, {members:,} members", ours(SWINGUP, members)
+        yield Case(name, own, {"one thread": _on_one_thread(own)}, {"one thread": 1.7}, threads=2)
 
     others = {
         "ten times the ticks": ours(SWINGUP._replace(ticks=2400), 16384, normalize=True),

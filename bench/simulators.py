@@ -62,3 +62,21 @@ def drone(xp: Any) -> tuple[Any, Any]:
         return state, state, 1 / (1 + distance + 0.1 * spin**2), distance < 0
 
     return start, step
+
+
+def spotlight() -> tuple[Any, Any]:
+    """A point that has to reach the middle, and is seen in a picture of 12 by 12. It is torch's."""
+    import torch
+
+    grid = torch.linspace(-2, 2, 12)
+
+    def observed(place: Any) -> Any:
+        across, down = ((grid - place[:, i, None]).square() for i in range(2))
+        return place, (-across[:, None, None, :] - down[:, None, :, None]).exp()
+
+    def step(place: Any, action: Any) -> Any:
+        place = place + 0.1 * action.clamp(-1, 1)
+        distance = place.square().sum(1)
+        return *observed(place), -distance, distance < 0
+
+    return lambda count: observed(torch.randn(count, 2)), step

@@ -17,11 +17,6 @@ from bench.peers import generators, updates
 SIDE, DIRECTIONS = 4096, 256  # of the low-rank update
 
 
-def without_waiting(losses: Tensor) -> str:
-    """The default `nonfinite`, but on a GPU one that does not wait for it. No peer waits."""
-    return "skip" if losses.is_cuda else "raise"
-
-
 def tell(x: Tensor, kind: Callable[..., Any] = zogx.optim.SGD, **keywords: Any) -> Run:
     losses = torch.randn(2 * keywords.get("num_samples", 1), device=x.device)
     optimizer = kind([x.requires_grad_()], 1e-3, sigma=0.1, **keywords)

@@ -1,4 +1,4 @@
-"""Learns to swing a pole up and balance it. The members and their simulator are compiled as one."""
+"""Learns to swing a pole up and balance it. One kernel plays all the members' episodes."""
 
 from __future__ import annotations
 
@@ -27,7 +27,6 @@ rollouts = Rollouts(simulator, policy, episodes=4, shared_starts=True, compile=T
 optimizer = zogx.optim.Adam(
     policy.parameters(), lr=0.1, sigma=0.1, num_samples=pairs, shaping="rank", maximize=True
 )
-print("compiling the policy with the simulator, which takes some seconds", flush=True)
 curve = []
 for generation in range(1, args.generations + 1):
     curve.append(optimizer.tell(rollouts(optimizer.ask())))

@@ -48,7 +48,7 @@ CONTENDERS = {"zogx": ours, "evosax": evosax}
 
 def attempt(cache: str, who: str, *arguments: float) -> dict[str, Any]:
     """Both compilers keep their work in `cache`."""
-    caches = {"TORCHINDUCTOR_CACHE_DIR": cache, "JAX_COMPILATION_CACHE_DIR": cache, "TMPDIR": cache}
+    caches = {"ZOGX_CACHE": cache, "JAX_COMPILATION_CACHE_DIR": cache, "TMPDIR": cache}
     caches["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     caches["PYTHONDONTWRITEBYTECODE"] = ""  # or each import would compile its source again
     command = sys.executable, "-m", __name__, who, json.dumps(arguments)

@@ -12,7 +12,7 @@ import torch
 from tests.helpers import ROOT, SIGMAS, assert_bits, python, torchrun
 from tests.released import FOLDER
 from zogx._cli.main import main
-from zogx._control import fusion
+from zogx._control.kernel.program import Program
 from zogx.integrations.gymnasium import Rollouts
 
 gym = pytest.importorskip("gymnasium")
@@ -311,13 +311,27 @@ def test_a_bad_observation_now_and_then_does_not_ruin_the_run(folder, capsys):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize(("name", "width"), [("follow", 2), ("first_column", 1)])
 def test_a_simulator_is_compiled_and_its_actions_width_is_found(folder, monkeypatch, name, width):
-    graphs = []
-    monkeypatch.setattr(fusion, "compiled", lambda graph, _: graphs.append(graph) or graph.forward)
+    kernels, compile = [], Program.compile
+    monkeypatch.setattr(Program, "compile", lambda *given: kernels.append(compile(*given)))
     assert control(f"myenvs.py:{name}", "--steps", 300_000, "--out", ".") == 0
-    assert len(graphs) == 1 and metrics(folder)["after"]["return"] > -0.1
+    assert len(kernels) == 1 and metrics(folder)["after"]["return"] > -0.1
     del sys.modules["users_myenvs"]  # the file needs none of its classes
     observation = collections.namedtuple("Seen", "x index")(torch.rand(5, width), torch.zeros(5))
     assert torch.load("policy.pt", weights_only=False).act(observation).shape == (5, width)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_without_a_kernel_a_simulator_gets_a_smaller_budget(folder, monkeypatch):
+    def halving_step(*flags):
+        assert control("swingup", "--steps", 1, "--out", ".", *flags) == 0
+        return saved(folder)["settings"]["halve_at"]
+
+    with_kernel = halving_step()
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    without = halving_step("--no-compile")  # which does not even try, and so does not warn
+    with pytest.warns(RuntimeWarning, match="eagerly") as caught:
+        assert halving_step() == without < with_kernel / 5
+    assert sum(warning.category is RuntimeWarning for warning in caught) == 1
 
 
 @pytest.mark.slow

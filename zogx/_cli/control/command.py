@@ -31,6 +31,12 @@ _CUDA = 2  # DLPack's number for that kind of device
 def add_to(parser: argparse.ArgumentParser) -> None:
     flags.add_to(parser)
     runs.add_shared_options(parser)
+    parser.add_argument(
+        "--no-compile",
+        dest="compile",
+        action="store_false",
+        help="run a simulator's step as plain torch, as a debugger needs, and not in a kernel",
+    )
     parser.add_argument("--play", action="store_true", help="run the policy that is saved in --out")
     parser.add_argument("--video", type=Path, help="with --play, record an episode to this .mp4")
     parser.set_defaults(run=run)
@@ -54,7 +60,6 @@ def _run(options: argparse.Namespace, out: Path, saved: dict[str, Any] | None) -
     device = None if options.device is None else runs.device_named(options.device)
     if device is None:  # it depends on the environment, whose file may make tensors on "cuda"
         runs.prefer_own_gpu()
-    torch.set_num_threads(1)  # the policies are tiny
 
     with _as_usage_errors(given["env"]), contextlib.ExitStack() as stack:
         source = Source(given["env"], given.get("env_kwargs", {}))
@@ -62,9 +67,8 @@ def _run(options: argparse.Namespace, out: Path, saved: dict[str, Any] | None) -
         device = device or runs.device_named(None if _gains_from_a_gpu(source) else "cpu")
         if saved and saved["format"] < 3 and not source.first.spec.max_episode_steps:
             given.setdefault("max_steps", 1000)  # where those releases cut an episode
-        settings = flags.completed(given, source.is_simulator, source.rows)
-        policy = policy_for(source, settings, device)
-        rollouts = stack.enter_context(contextlib.closing(source.rollouts(policy, settings)))
+        settings, policy, rollouts = _prepared(source, given, device, options.compile)
+        stack.callback(rollouts.close)
         if saved and options.play:
             checkpoints.restore(saved, policy, rollouts)
             checkpoints.restore(scores.better(saved["best"], policy, rollouts), policy, rollouts)
@@ -75,6 +79,24 @@ def _run(options: argparse.Namespace, out: Path, saved: dict[str, Any] | None) -
         else:
             with runs.processes(device) as group:
                 Training(settings, policy, rollouts, saved, out, group).run()
+
+
+def _prepared(
+    source: Source, given: dict[str, Any], device: torch.device, compile: bool
+) -> tuple[flags.Settings, nn.Module, Rollouts]:
+    """A kernel's steps are far cheaper, so the defaults depend on whether there can be one."""
+    compile = compile and source.is_simulator
+    settings = flags.completed(given, source.is_simulator, compile, source.rows)
+    policy = policy_for(source, settings, device)
+    rollouts = source.rollouts(policy, settings, compile)
+    if not compile:
+        torch.set_num_threads(1)  # the policies are tiny
+        return settings, policy, rollouts
+    for _ in range(2):  # a step that fills a cache is only compiled at the second call
+        rollouts.play(1)
+    if rollouts.compiled:
+        return settings, policy, rollouts
+    return _prepared(source, given, device, compile=False)
 
 
 def _gains_from_a_gpu(source: Source) -> bool:

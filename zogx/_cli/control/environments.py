@@ -56,7 +56,7 @@ class Source:
         prefix = "single_" if self.rows else ""
         return tuple(getattr(self.first, f"{prefix}{x}_space") for x in ("observation", "action"))
 
-    def rollouts(self, policy: nn.Module, settings: Settings) -> control.Rollouts:
+    def rollouts(self, policy: nn.Module, settings: Settings, compile: bool) -> control.Rollouts:
         keywords: dict[str, Any] = {
             "normalize": settings.normalize,
             "episodes": settings.episodes,
@@ -65,7 +65,7 @@ class Source:
             "shared_starts": settings.shared_starts,
         }
         if self.is_simulator:
-            return control.Rollouts(self.first, policy, compile=True, **keywords)
+            return control.Rollouts(self.first, policy, compile=compile, **keywords)
         if self.rows:
             return adapter.Rollouts(self.first, policy, **keywords)
         make: Any = self.make or functools.partial(copy.deepcopy, self.first)

@@ -12,6 +12,7 @@ from zogx._cli.runs import UsageError
 from zogx.control import Rollouts
 
 _MOST_EPISODES, _AT_ONCE = 5000, 250
+_CHEAPER = 10  # a kernel plays so many times the steps, for a smaller standard error
 _FOR_CHOOSING = 500_000  # the first of those held-out episodes; the reported ones come before it
 # The policy is compared with the best one when the steps pass one of these times a power of ten.
 _MARKS = 1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5, 6, 7, 8, 9
@@ -39,6 +40,7 @@ class Score(NamedTuple):
 def _score(rollouts: Rollouts, first: int, least: int, most: int, steps: int) -> Score:
     """Short episodes are noisy and cheap, so it plays more until they add up to so many steps."""
     returns: list[float] = []
+    steps *= _CHEAPER if rollouts.compiled else 1
     taken, count = 0, least
     while count > 0:
         found, lengths = rollouts.play(min(count, _AT_ONCE), first + len(returns))

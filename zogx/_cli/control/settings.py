@@ -85,8 +85,9 @@ _TUNED: dict[str, dict[str, Any]] = {
     "Hopper": {"pairs": 32, "top": 12, "sigma": 0.04, "lr": 0.004, "halve_at": 600_000},
 }
 _ARS_IF_LINEAR = {"pairs": 16, "lr": 0.02, "halve_at": 500_000, "shared_starts": False}
-# A simulator's steps are a hundred times cheaper.
+# A simulator's steps are a hundred times cheaper, and a kernel's thirty times cheaper again.
 _SIMULATORS = {"pairs": 64, "steps": 25_000_000, "halve_at": 12_000_000}
+_KERNELS = {"pairs": 128, "episodes": 4, "steps": 250_000_000, "halve_at": 120_000_000}
 _MAY_CHANGE = "steps", "lr", "halve_at"
 _OF_PLAY = "episodes", "seed"  # with --play, these choose the episodes
 
@@ -160,7 +161,7 @@ def given(options: argparse.Namespace, saved: dict[str, Any]) -> dict[str, Any]:
     return found_all
 
 
-def completed(given: dict[str, Any], is_simulator: bool, rows: int) -> Settings:
+def completed(given: dict[str, Any], is_simulator: bool, is_compiled: bool, rows: int) -> Settings:
     """With the defaults. `rows` are those of a vector environment, which the members then fill."""
     algorithm = given.get("algorithm", "ars")
     kind = "" if file_and_name(given["env"]) else given["env"].split(":")[-1].rsplit("-v", 1)[0]
@@ -169,7 +170,8 @@ def completed(given: dict[str, Any], is_simulator: bool, rows: int) -> Settings:
         preset |= _ARS_IF_LINEAR | _TUNED.get(kind, {})
     pairs = preset.get("pairs", Settings.pairs)
     if is_simulator:
-        preset |= _SIMULATORS | ({"lr": 0.03} if algorithm == "ars" else {})
+        preset |= _KERNELS if is_compiled else _SIMULATORS
+        preset |= {"lr": 0.03} if algorithm == "ars" else {}
     elif (times := rows // (2 * pairs * max(given.get("episodes", 1), 1))) > 1:
         scaled = "pairs", "steps", "halve_at"
         preset |= {name: times * preset.get(name, getattr(Settings, name)) for name in scaled}
