@@ -105,12 +105,15 @@ ZOGX_OUTLINED V take(const V* parts, int64_t start, int64_t stride, Q index) {
   });
 }
 
+// Each of a row's first `count` lanes writes the element offset + place.
 template <class Stored, class V>
-ZOGX_OUTLINED void write(const Buffer& buffer, const Group& group, int e, int64_t offset, V x) {
+ZOGX_OUTLINED void write(const Buffer& buffer, const Group& group, int e, int64_t offset, V x,
+                         int count = 1) {
   const auto lanes = spill(x);
   ZOGX_FOR(i, kGroup) {
     if (!group.packs[i].is_real[e]) continue;
-    static_cast<Stored*>(buffer.data)[group.packs[i].row[e] * buffer.stride + offset] = lanes.at[i];
+    Stored* to = static_cast<Stored*>(buffer.data) + group.packs[i].row[e] * buffer.stride + offset;
+    ZOGX_FOR(place, smaller(count, kSplit)) to[place] = lanes.at[place * kGroup + i];
   }
 }
 

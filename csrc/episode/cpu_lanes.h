@@ -39,6 +39,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 
 #define ZOGX_OUTLINED inline __attribute__((noinline))
 #define ZOGX_FOR(i, count) for (int i = 0; i < (count); ++i)
+#define ZOGX_FOR_SIZED(i, count, is_small) ZOGX_FOR(i, count)  // a GPU unrolls the small ones
 
 namespace zogx::episode {
 

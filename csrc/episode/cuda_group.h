@@ -10,17 +10,31 @@
 #define ZOGX_INLINE __device__ __forceinline__
 #define ZOGX_OUTLINED ZOGX_INLINE  // an array whose address is passed on could not be in registers
 #define ZOGX_PRAGMA(text) _Pragma(#text)
-#define ZOGX_FOR(i, count) \
-  ZOGX_PRAGMA(unroll((count) <= 64 ? (count) : 4)) for (int i = 0; i < (count); ++i)
+// An array is in registers only if every loop over it is unrolled. The others are in local memory.
+#define ZOGX_FOR_SIZED(i, count, is_small) \
+  ZOGX_PRAGMA(unroll((is_small) ? (count) + 1 : 4)) for (int i = 0; i < (count); ++i)
+#define ZOGX_FOR(i, count) ZOGX_FOR_SIZED(i, count, (count) <= 64 || (count) <= 8 * kSplit)
 
 namespace zogx::episode {
 
 using F = float;
 using D = double;
-using Q = int64_t;
 using B = bool;
 using Word = uint32_t;
 using Lanes = OneLane;
+
+// An int64 that wraps around, as torch's does. NVRTC has no -fwrapv, and takes a + 1 < a for false.
+struct Q {
+  int64_t value;
+  Q() = default;
+  ZOGX_INLINE Q(int64_t x) : value(x) {}
+  ZOGX_INLINE operator int64_t() const { return value; }
+};
+ZOGX_INLINE Q operator+(Q a, Q b) { return uint64_t(a) + uint64_t(b); }
+ZOGX_INLINE Q operator-(Q a, Q b) { return uint64_t(a) - uint64_t(b); }
+ZOGX_INLINE Q operator*(Q a, Q b) { return uint64_t(a) * uint64_t(b); }
+ZOGX_INLINE Q operator<<(Q a, Q b) { return uint64_t(a) << uint64_t(b); }
+ZOGX_INLINE Q operator-(Q x) { return -uint64_t(x); }
 
 constexpr int kAccumulators = 16;
 constexpr uint32_t kWarp = 0xffffffffu;
@@ -29,6 +43,7 @@ template <class T>
 ZOGX_INLINE T splat(T x) {
   return x;
 }
+ZOGX_INLINE Q splat(int64_t x) { return x; }
 
 template <class T>
 ZOGX_INLINE T select(B when, T a, T b) {
@@ -61,7 +76,7 @@ namespace library {
 ZOGX_UNARY(tanh)
 }
 
-ZOGX_INLINE Q quotient(Q a, Q b) { return b == 0 || b == -1 ? -a : a / b; }
+ZOGX_INLINE Q quotient(Q a, Q b) { return b == 0 || b == -1 ? -a : Q(a / b); }
 ZOGX_INLINE bool any(B x) { return x; }
 ZOGX_INLINE uint32_t bits_of(Word word) { return word; }
 ZOGX_INLINE Word same_start(uint32_t start) { return start; }
@@ -110,19 +125,25 @@ ZOGX_INLINE V spread(const Reader<V, Stored>& x, int64_t start, int64_t stride, 
 
 template <class V, class Stored>
 ZOGX_INLINE V take(const Reader<V, Stored>& x, int64_t start, int64_t stride, Q index) {
-  return x.data[start + index * stride];
+  return x.data[start + index.value * stride];
 }
 
-template <class V>
-ZOGX_INLINE V take(const V* parts, int64_t start, int64_t stride, Q index) {
-  const int at = start + index * stride;
-  return from_place(parts[at / kSplit], at % kSplit);
+// A computed index would put the array in local memory, so a short one's parts are all looked at.
+template <class V, int kParts>
+ZOGX_INLINE V take(const V (&parts)[kParts], int64_t start, int64_t stride, Q index) {
+  const uint32_t at = start + index.value * stride;
+  V part = parts[kParts <= 16 ? 0 : at / kSplit];
+  if constexpr (kParts <= 16) {
+    ZOGX_FOR(k, kParts) part = select(at / kSplit == k, parts[k], part);
+  }
+  return from_place(part, at % kSplit);
 }
 
 template <class Stored, class V>
-ZOGX_INLINE void write(const Buffer& buffer, const Group& group, int e, int64_t offset, V x) {
-  if (group.is_real[e] && is_place(0)) {
-    static_cast<Stored*>(buffer.data)[group.pack.row[e] * buffer.stride + offset] = x;
+ZOGX_INLINE void write(const Buffer& buffer, const Group& group, int e, int64_t offset, V x,
+                       int count = 1) {
+  if (const int place = threadIdx.x % kSplit; group.is_real[e] && place < count) {
+    static_cast<Stored*>(buffer.data)[group.pack.row[e] * buffer.stride + offset + place] = x;
   }
 }
 

@@ -98,8 +98,14 @@ ZOGX_INLINE void read(Array<V, kSize>& x, const Reader<V, Stored>& from) {
 template <class Stored, class V, int kSize>
 ZOGX_INLINE void write(const Buffer& buffer, const Group& group, int e, int64_t offset,
                        const Array<V, kSize>& x) {
-  ZOGX_FOR(i, kSize) write<Stored>(buffer, group, e, offset + i, get(x, i));
+  ZOGX_FOR(k, parts(kSize)) {
+    write<Stored>(buffer, group, e, offset + k * kSplit, x.part[k], kSize - k * kSplit);
+  }
 }
+
+// Whether so many weights could stay in a GPU thread's registers.
+template <class V, int kCount>
+constexpr bool kAreFew = kCount * sizeof(V) <= 640;
 
 // A member's matrix, in the order in which `layer` reads it: blocks of outputs, whose sums stay in
 // registers, and within a block one input after another.
@@ -114,9 +120,9 @@ struct Matrix {
 
   template <class From>
   ZOGX_OUTLINED Matrix(const From& from, int start, int output_stride, int input_stride) {
-    ZOGX_FOR(k, kParts) {
+    ZOGX_FOR_SIZED(k, kParts, (kAreFew<V, kParts * kInputs>)) {
       const int first = k / kBlock * kBlock, width = k < kWhole ? kBlock : kParts - kWhole;
-      ZOGX_FOR(i, kInputs) {
+      ZOGX_FOR_SIZED(i, kInputs, (kAreFew<V, kParts * kInputs>)) {
         storage.part[first * kInputs + i * width + k - first] =
             part_of<kOutputs>(from, start + i * input_stride, output_stride, k);
       }
@@ -143,7 +149,7 @@ ZOGX_INLINE void block(Out* y, int first, const V* weights, const In* x, int sta
     }
   };
   constexpr int kRounds = kInputs / kChains;
-  ZOGX_FOR(round, kRounds) {
+  ZOGX_FOR_SIZED(round, kRounds, (kAreFew<V, kWidth * kInputs>)) {
     ZOGX_UNROLL
     for (int chain = 0; chain < kChains; ++chain) add(chain, round * kChains + chain);
   }
@@ -185,7 +191,7 @@ ZOGX_OUTLINED Pair<F> normal_pair(Word word) { return Normal::pair<Lanes>(bits_o
 template <int kSize>
 ZOGX_INLINE void normal(Array<F, kSize>& x, uint64_t seed, Word start, uint32_t step, int draw) {
   constexpr int kCalls = (kSize + 7) / 8;
-  ZOGX_FOR(call, kCalls) {
+  ZOGX_FOR_SIZED(call, kCalls, kCalls <= 8) {
     const auto output = words<Normal>(seed, start, step, (uint64_t(draw) << 29) + call);
     ZOGX_FOR(i, 4) {
       if (const int at = 8 * call + 2 * i; at < kSize) {
@@ -200,7 +206,7 @@ ZOGX_INLINE void normal(Array<F, kSize>& x, uint64_t seed, Word start, uint32_t 
 template <int kSize>
 ZOGX_INLINE void uniform(Array<F, kSize>& x, uint64_t seed, Word start, uint32_t step, int draw) {
   constexpr int kCalls = (kSize + 3) / 4;
-  ZOGX_FOR(call, kCalls) {
+  ZOGX_FOR_SIZED(call, kCalls, kCalls <= 8) {
     const auto output = words<Uniform>(seed, start, step, (uint64_t(draw) << 29) + call);
     ZOGX_FOR(i, 4) {
       if (4 * call + i < kSize) {
