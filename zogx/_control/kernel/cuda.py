@@ -6,9 +6,12 @@ torch's CUDA builds bring NVRTC and its Python bindings.
 from __future__ import annotations
 
 import array
+import contextlib
 import ctypes
 import importlib
+import os
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,7 +22,9 @@ from zogx._control.kernel.printer import Printer
 
 THREADS = 64  # in a block. Its warps share nothing, and small blocks spread over more of the card.
 _WARP = 32
-_REGISTER_BYTES = 384  # of a thread's matrices and arrays, out of the 1,020 that it can have
+# Of a thread's matrices and arrays, out of the 1,020 that it can have. Beside a long step, ptxas
+# spills a little, which takes fewer instructions than repeating the step in twice the threads.
+_REGISTER_BYTES = 640
 _LOCAL_BYTES = 16 << 10  # the driver sets so much aside for each thread that the card can hold
 _MOST_BUFFERS = 250  # a kernel's arguments have 4 KB
 
@@ -50,26 +55,44 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
+def _nvrtc() -> tuple[Any, tuple[int, int]]:
+    """Returns NVRTC's bindings, and its version."""
+    nvrtc = _bindings("nvrtc")
+    try:
+        return nvrtc, nvrtc.nvrtcVersion()[1:]
+    except RuntimeError as error:  # the first call loads the library
+        raise UnsupportedError(f"NVRTC cannot be loaded: {str(error)[:300]}") from None
+
+
+def architecture_of(device: torch.device) -> str:
+    """A card that is newer than NVRTC gets PTX, which its driver compiles."""
+    major, minor = torch.cuda.get_device_capability(device)
+    own, known = 10 * major + minor, _checked(_nvrtc()[0].nvrtcGetSupportedArchs())
+    if own < min(known):
+        raise UnsupportedError(f"NVRTC does not compile for compute capability {major}.{minor}")
+    return f"sm_{own}" if own in known else f"compute_{max(x for x in known if x < own)}"
+
+
 def compiled(source: str, architecture: str) -> bytes:
     """Returns a card's code for an architecture such as "sm_90", and PTX for "compute_90"."""
-    nvrtc = _bindings("nvrtc")
-    flags = "-std=c++17", "-fmad=false", "-default-device", f"-arch={architecture}"
+    nvrtc, version = _nvrtc()
+    flags = "-std=c++17", "-fmad=false", "-default-device", "-w", f"-arch={architecture}"
 
     def build() -> bytes:
-        options = [flag.encode() for flag in (*flags, f"-I{cache.INCLUDE}")]
+        options = [os.fsencode(flag) for flag in (*flags, f"-I{cache.INCLUDE}")]
         program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"episodes.cu", 0, [], []))
         try:
             failed = int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0])
             kind = "ProgramLog" if failed else "CUBIN" if architecture.startswith("sm") else "PTX"
-            out = bytes(_checked(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
+            out = bytearray(_checked(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
             _checked(getattr(nvrtc, f"nvrtcGet{kind}")(program, out))
         finally:
             nvrtc.nvrtcDestroyProgram(program)
         if failed:
-            raise UnsupportedError(f"NVRTC failed: {out.decode(errors='replace')[:600]}")
-        return out
+            raise UnsupportedError(f"NVRTC failed: {out[:-1].decode(errors='replace')[:600]}")
+        return bytes(out)  # PTX ends with the zero that the driver looks for
 
-    return cache.cached(source, repr((nvrtc.nvrtcVersion()[1:], flags)), build)
+    return cache.cached(source, repr((version, flags)), build)
 
 
 class Kernel:
@@ -83,23 +106,34 @@ class Kernel:
     def __init__(self, printer: Printer, episodes: int, device: torch.device) -> None:
         self._split, self._device, self._driver = layout(printer), device, _bindings("driver")
         self.source = printer.source(self.pack, self._split)
-        code = compiled(self.source, "sm_{}{}".format(*torch.cuda.get_device_capability(device)))
+        code, driver = compiled(self.source, architecture_of(device)), self._driver
         with torch.cuda.device(device):
             torch.cuda.synchronize()  # which also makes the device's context this thread's
-            module = _checked(self._driver.cuModuleLoadData(code))
-            self._function = _checked(self._driver.cuModuleGetFunction(module, b"zogx_episodes"))
-        weakref.finalize(self, _unload, self._driver, module, device).atexit = False
+            self._context = _checked(driver.cuCtxGetCurrent())
+            module = _checked(driver.cuModuleLoadData(code))
+            weakref.finalize(self, _unload, driver, self._context, module).atexit = False
+            self._function = _checked(driver.cuModuleGetFunction(module, b"zogx_episodes"))
 
     def launch(self, job: array.array[int], packs: int) -> None:
-        arguments = ctypes.c_void_p(job.buffer_info()[0])
+        arguments = ctypes.c_void_p(job.buffer_info()[0])  # the driver copies the job at once
         shape = -(-packs * self._split // THREADS), 1, 1, THREADS, 1, 1
-        with torch.cuda.device(self._device):
-            stream = torch.cuda.current_stream().cuda_stream
+        stream = torch.cuda.current_stream(self._device).cuda_stream
+        with _current(self._driver, self._context):
             launch = self._driver.cuLaunchKernel
             _checked(launch(self._function, *shape, 0, stream, ctypes.addressof(arguments), 0))
 
 
-def _unload(driver: Any, module: Any, device: torch.device) -> None:
-    with torch.cuda.device(device):
-        torch.cuda.synchronize()  # its last launch may still be running
+@contextlib.contextmanager
+def _current(driver: Any, context: Any) -> Iterator[None]:
+    """The calling thread may have another device's context, or none yet."""
+    _checked(driver.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def _unload(driver: Any, context: Any, module: Any) -> None:
+    with contextlib.suppress(UnsupportedError), _current(driver, context):  # a fork has no context
+        driver.cuCtxSynchronize()  # the last launch may still be running
         driver.cuModuleUnload(module)
