@@ -1,5 +1,6 @@
 // The operations that are longer than an expression.
 #include <algorithm>
+#include <cfenv>
 #include <cmath>
 
 #include "machine.h"
@@ -18,6 +19,11 @@ long double round_to(long double x, Rounding mode, int digits, int top) {
   const bool away = mode == kNearest || mode == (x > 0 ? kUp : kDown);
   const long double largest = std::scalbn(2 - std::scalbn(1.0L, 1 - digits), top);
   return std::copysign(away ? HUGE_VALL : largest, x);
+}
+
+f64 upper_half(f64 x) {
+  if (std::fpclassify(x) == FP_SUBNORMAL) return std::copysign(0.0, x);
+  return __builtin_bit_cast(f64, __builtin_bit_cast(u64, x) >> 32 << 32);
 }
 
 }  // namespace
@@ -135,8 +141,24 @@ INSTANTIATE(f64)
 f32 least_or_nan(f32 a, f32 b) { return std::isunordered(a, b) ? kNan : least(a, b); }
 f32 greatest_or_nan(f32 a, f32 b) { return std::isunordered(a, b) ? kNan : greatest(a, b); }
 f32 reciprocal_root(f32 x) { return canonical(f32(1 / std::sqrt(static_cast<long double>(x)))); }
+f32 power_of_two(f32 x) { return canonical(f32(std::exp2(f64(x)))); }
+f32 logarithm(f32 x) { return canonical(f32(std::log2(f64(x)))); }
+f64 coarse_reciprocal(f64 x) { return upper_half(1 / upper_half(x)); }
+f64 coarse_reciprocal_root(f64 x) { return upper_half(1 / std::sqrt(upper_half(x))); }
 f32 flush(f32 x) { return std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.0f, x) : x; }
 f32 saturate(f32 x) { return x > 0 ? std::min(x, 1.0f) : 0.0f; }
+
+template <Rounding kMode>
+f32 fused_toward(f32 a, f32 b, f32 c) {
+  volatile f32 x = a;  // which keeps the arithmetic between the two changes of mode
+  std::fesetround(kMode == kTowardZero ? FE_TOWARDZERO : kMode == kDown ? FE_DOWNWARD : FE_UPWARD);
+  x = std::fma(f32(x), b, c);
+  std::fesetround(FE_TONEAREST);
+  return canonical(f32(x));
+}
+template f32 fused_toward<kTowardZero>(f32, f32, f32);
+template f32 fused_toward<kDown>(f32, f32, f32);
+template f32 fused_toward<kUp>(f32, f32, f32);
 
 long double clamp(long double x, long double low, long double high) {
   return std::clamp(x, low, high);

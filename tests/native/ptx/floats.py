@@ -14,6 +14,13 @@ ROUNDED = {
     "sqrt": (1, "root"),
     "rcp": (1, "reciprocal"),
 }
+APPROXIMATE = {
+    "div": (2, "divide"),
+    "rcp": (1, "reciprocal"),
+    "rsqrt": (1, "reciprocal_root"),
+    "lg2": (1, "logarithm"),
+    "ex2": (1, "power_of_two"),
+}
 EXACT = {"neg": (1, "-"), "abs": (1, "magnitude"), "min": (2, "least"), "max": (2, "greatest")}
 CLASSES = {
     "finite": "__builtin_isfinite({0})",
@@ -41,6 +48,11 @@ def apply(op, scope, kind, count, function):
 
 
 def rounded(op, scope):
+    if "approx" in op.modifiers and op.name in APPROXIMATE:
+        return approximate(op, scope)
+    if op.name in ("add", "fma") and (mode := op.take("rz", "rm", "rp")):
+        count, function = ROUNDED[op.name]
+        return apply(op, scope, op.need("f32"), count, f"{function}_toward<{ROUNDINGS[mode]}>")
     if not op.take("rn"):
         raise Refused("only .rn has known bits: without it, ptxas may fuse or approximate")
     return apply(op, scope, op.need(*FLOATS), *ROUNDED[op.name])
@@ -53,10 +65,13 @@ def exact(op, scope):
     return apply(op, scope, op.need(*FLOATS), count, function)
 
 
-def reciprocal_root(op, scope):
+def approximate(op, scope):
     """Correctly rounded, which a GPU's is not: code must not depend on its last bits."""
     op.need("approx")
-    return apply(op, scope, op.need("f32"), 1, "reciprocal_root")
+    if op.name in ("rcp", "rsqrt") and op.take("f64"):
+        op.need("ftz")
+        return apply(op, scope, "f64", 1, f"coarse_{APPROXIMATE[op.name][1]}")
+    return apply(op, scope, op.need("f32"), *APPROXIMATE[op.name])
 
 
 def copy_sign(op, scope):
@@ -129,9 +144,9 @@ def convert(op, scope):
 
 # Where a name is also an integer instruction's, these are for the types in FLOATS.
 INSTRUCTIONS = {
+    **dict.fromkeys(APPROXIMATE, approximate),
     **dict.fromkeys(ROUNDED, rounded),
     **dict.fromkeys(EXACT, exact),
-    "rsqrt": reciprocal_root,
     "copysign": copy_sign,
     "testp": classify,
     "cvt": convert,

@@ -36,13 +36,31 @@ FLOAT_COMPARISONS = COMPARISONS | {
 }
 
 
+def with_carry(op, scope):
+    """`addc`, `subc` and `madc` read the carry or borrow, and the modifier `cc` writes it."""
+    kind, scope.uses.registers["carry"] = op.need("u32"), "u32"
+    if op.name.startswith("mad"):
+        x, y, b = scope.sources(op, kind, kind, kind)
+        a = f"(u32)((u64){x} * {y} >> {32 * (op.need('lo', 'hi') == 'hi')})"
+    else:
+        a, b = scope.sources(op, kind, kind)
+    terms = [f"(u64){a}", b, *["carry"] * op.name.endswith("c")]
+    total = (" - " if op.name.startswith("sub") else " + ").join(terms)
+    keeps = "carry = total >> 32 & 1;" * bool(op.take("cc"))
+    return f"{{ u64 total = {total}; {scope.result(op, kind, 'total')} {keeps} }}"
+
+
 def formula(op, scope):
+    if op.name in ("add", "sub") and "cc" in op.modifiers:
+        return with_carry(op, scope)
     kind = op.need(*INTEGERS, "pred")
     text = "!{0}" if (op.name, kind) == ("not", "pred") else FORMULAS[op.name]
     return scope.result(op, kind, text.format(*scope.sources(op, *[kind] * (1 + ("{1}" in text)))))
 
 
 def multiply(op, scope):
+    if op.name == "mad" and "cc" in op.modifiers:
+        return with_carry(op, scope)
     part, kind = op.need("lo", "hi", "wide"), op.need(*INTEGERS)
     double = f"{kind[0]}{2 * width(kind)}"
     result = double if part == "wide" else kind
@@ -151,6 +169,7 @@ def compare(op, scope):
 
 
 INSTRUCTIONS = dict.fromkeys(FORMULAS, formula) | {
+    **dict.fromkeys(("addc", "subc", "madc"), with_carry),
     "mul": multiply,
     "mad": multiply,
     "div": divide,

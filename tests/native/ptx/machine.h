@@ -114,10 +114,21 @@ F greatest(F a, F b);
 f32 least_or_nan(f32 a, f32 b);
 f32 greatest_or_nan(f32 a, f32 b);
 f32 reciprocal_root(f32 x);
+f32 power_of_two(f32 x);
+f32 logarithm(f32 x);  // to the base 2
+// These two read the upper 32 bits of their operand, and give the upper 32 bits of the result.
+f64 coarse_reciprocal(f64 x);
+f64 coarse_reciprocal_root(f64 x);
 f32 flush(f32 x);
 f32 saturate(f32 x);
 
 enum Rounding { kNearest, kTowardZero, kDown, kUp };
+template <Rounding kMode>
+f32 fused_toward(f32 a, f32 b, f32 c);
+template <Rounding kMode>
+f32 add_toward(f32 a, f32 b) {
+  return fused_toward<kMode>(a, 1, b);
+}
 long double clamp(long double x, long double low, long double high);
 long double round_whole(long double x, Rounding mode);
 f32 round_to_f32(long double x, Rounding mode);
