@@ -13,6 +13,7 @@ threads shows.
     arithmetic.cpp, memory.cpp            the longer operations, and the checks of every access
     threads.cpp, fibre.h                  blocks, barriers and warps
     runtime.cpp                           the CUDA runtime's functions, and their settings
-    build.py                              a folder of .cu files to a shared library
+    build.py                              a folder of .cu files, or PTX, to a shared library
     device.py                             that library through ctypes
+    driver.py                             the CUDA driver's bindings, for NVRTC's PTX
 """

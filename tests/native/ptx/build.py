@@ -1,4 +1,4 @@
-"""A folder of .cu files to a shared library that needs no GPU. Each step is cached by content."""
+""".cu files or PTX to a shared library that needs no GPU. Each step is cached by content."""
 
 import functools
 import hashlib
@@ -89,9 +89,7 @@ def kernel_names(source):
     return re.findall(r"\.entry\s+([\w$]+)", compile_cuda(source)[1].read_text())
 
 
-def compile_kernels(source):
-    host, ptx = compile_cuda(source)
-
+def compile_ptx(name, ptx):
     def make(folder):
         try:
             (folder / "device.cpp").write_text(translate(ptx.read_text()))
@@ -100,7 +98,12 @@ def compile_kernels(source):
         run(*TRANSLATED, f"-I{HERE}", folder / "device.cpp", "-o", folder / "device.o")
 
     inputs = [ptx, HERE / "machine.h", *sorted(HERE.glob("*.py"))]
-    return [host, cached(f"{source.stem}-translated", inputs, make) / "device.o"]
+    return cached(f"{name}-translated", inputs, make) / "device.o"
+
+
+def compile_kernels(source):
+    host, ptx = compile_cuda(source)
+    return [host, compile_ptx(source.stem, ptx)]
 
 
 def compile_stand_in(source):
@@ -120,7 +123,16 @@ def library(sources=ROOT / "csrc/cuda"):
     names = [name for file in files for name in kernel_names(file)]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise Refused(f"kernels are found by name, and two files have {min(repeated)}")
+    return linked(objects)
 
+
+def library_of_ptx(ptx):
+    """The path of a library with the kernels of a PTX file, for `ptx_launch`."""
+    parts = [path for file in sorted(HERE.glob("*.cpp")) for path in compile_stand_in(file)]
+    return linked([compile_ptx(ptx.stem, ptx), *parts])
+
+
+def linked(objects):
     def make(folder):
         # -Bsymbolic, so that a real CUDA runtime in the same process does not take the calls.
         flags = ["-shared", "-Wl,--no-undefined,-Bsymbolic"]

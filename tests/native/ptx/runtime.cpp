@@ -108,6 +108,13 @@ PTX_EXPORT const char* ptx_launches() {
   return text.c_str();
 }
 
+// Launches a kernel that has no host code, as the driver does. Returns its fault, or null.
+PTX_EXPORT const char* ptx_launch(const char* name, const dim3* grid, const dim3* block,
+                                  void** arguments, unsigned dynamic_shared) {
+  const cudaError_t error = launch(*kernels().at(name), *grid, *block, arguments, dynamic_shared);
+  return error == cudaSuccess ? nullptr : last_fault.c_str();
+}
+
 extern "C" {
 
 // What nvcc's host code calls.
