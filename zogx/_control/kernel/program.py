@@ -117,8 +117,9 @@ class Program:
         tensors = [x.clone(memory_format=torch.contiguous_format) for x in self.before.tensors]
         tracer = Tracer(tensors, params, by_memory(params), self._rows, changed)
         inputs = [_carried(tracer, number, x) for number, x in enumerate(self.before.rows())]
-        for x, axis, leaf in zip(tensors, self.before.axes, inputs):
-            tracer.assign(x, self._value_of(tracer, leaf, x, axis))
+        with torch.device("cpu"):  # the twins are there, whatever the default device
+            for x, axis, leaf in zip(tensors, self.before.axes, inputs):
+                tracer.assign(x, self._value_of(tracer, leaf, x, axis))
         start = self.before.with_tensors(tensors)
         self.result = tick(start, _inference(tracer.tracing()))
         self.after = Flat.of(self.result)
@@ -127,7 +128,8 @@ class Program:
         self._plan, self._fixed, self._places = tracer.needs, tracer.fixed, tracer.places
         self._operands, self.has_checks = tracer.operands, bool(tracer.graph.checks)
         self._writes = any(id(tracer.memory(x).codes) in tracer.written for x in tensors)
-        self._printer = self._printed(tracer, inputs, start)
+        with torch.device("cpu"):
+            self._printer = self._printed(tracer, inputs, start)
         if self._printer.statements > MOST_STATEMENTS:
             raise UnsupportedError(
                 f"the step has {self._printer.statements:,} operations in a row, and the most that"
