@@ -99,9 +99,8 @@ class Kernel:
     """A loaded kernel. It has the attributes that the CPU's has."""
 
     pack = 1
-    weight_bytes = 1 << 30
-    least_members = 1 << 18
-    work = 4e11
+    weight_bytes = 1 << 28  # of the members that are drawn at once
+    work = 4e11  # operations in one launch
 
     def __init__(self, printer: Printer, episodes: int, device: torch.device) -> None:
         self._split, self._device, self._driver = layout(printer), device, _bindings("driver")
@@ -113,6 +112,11 @@ class Kernel:
             module = _checked(driver.cuModuleLoadData(code))
             weakref.finalize(self, _unload, driver, self._context, module).atexit = False
             self._function = _checked(driver.cuModuleGetFunction(module, b"zogx_episodes"))
+
+    @property
+    def least_members(self) -> int:
+        """So many have several times the threads that the largest cards run at once."""
+        return (1 << 17) // self._split
 
     def launch(self, job: array.array[int], packs: int) -> None:
         arguments = ctypes.c_void_p(job.buffer_info()[0])  # the driver copies the job at once
