@@ -59,6 +59,8 @@ ANSWERS = {
     "mul.rn.ftz.f32 r, 0f80000001, 0f7f000000": 0x80000000,
     "add.rn.sat.f32 r, 0f3f800000, 0f3f800000": 0x3F800000,
     "add.rz.f32 r, 0f3f800000, 0fb0000000": 0x3F7FFFFF,
+    "mul.rz.f32 r, 0f40400000, 0f3eaaaaad": 0x3F800001,
+    "mul.rm.f32 r, 0f00000000, 0f3f800000": 0,
     "fma.rm.f32 r, 0f3f800001, 0fbf800001, 0f00000000": 0xBF800003,
     "fma.rz.f32 r, 0f7f000000, 0f7f000000, 0f00000000": 0x7F7FFFFF,
     "fma.rp.f32 r, 0f00000001, 0f00000001, 0f3f800000": 0x3F800001,

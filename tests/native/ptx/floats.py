@@ -50,7 +50,7 @@ def apply(op, scope, kind, count, function):
 def rounded(op, scope):
     if "approx" in op.modifiers and op.name in APPROXIMATE:
         return approximate(op, scope)
-    if op.name in ("add", "fma") and (mode := op.take("rz", "rm", "rp")):
+    if op.name in ("add", "mul", "fma") and (mode := op.take("rz", "rm", "rp")):
         count, function = ROUNDED[op.name]
         return apply(op, scope, op.need("f32"), count, f"{function}_toward<{ROUNDINGS[mode]}>")
     if not op.take("rn"):

@@ -129,6 +129,10 @@ template <Rounding kMode>
 f32 add_toward(f32 a, f32 b) {
   return fused_toward<kMode>(a, 1, b);
 }
+template <Rounding kMode>
+f32 multiply_toward(f32 a, f32 b) {
+  return fused_toward<kMode>(a, b, kMode == kDown ? 0.0f : -0.0f);  // which keeps a zero's sign
+}
 long double clamp(long double x, long double low, long double high);
 long double round_whole(long double x, Rounding mode);
 f32 round_to_f32(long double x, Rounding mode);
