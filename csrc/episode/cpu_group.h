@@ -31,17 +31,30 @@ struct Group {
 // Which of a row's kSplit lanes is the given one.
 ZOGX_INLINE B is_place(int place) { return kLane / kGroup == place; }
 
-// Gives all lanes of a row the value that its lane `place` has.
+// Gives all lanes of a row its element `i` of an array. The group's elements lie side by side, so
+// this is one load that repeats them.
 template <class V>
-ZOGX_INLINE V from_place(V x, int place) {
+ZOGX_INLINE V element(const V* parts, uint32_t i) {
   if constexpr (kSplit == 1) {
-    return x;
-  } else if constexpr (sizeof(V) == sizeof(F)) {
-    return __builtin_shuffle(x, kLane % kGroup + place * kGroup);
-  } else {
-    const auto half =
-        __builtin_shuffle(x.low, x.high, widened<int64_t>(kLane % kGroup + place * kGroup).low);
+    return parts[i];
+  } else if constexpr (sizeof(V) != sizeof(F)) {
+    const V x = parts[i / kSplit];
+    const Q places = widened<int64_t>(kLane % kGroup + int(i % kSplit) * kGroup);
+    const auto half = __builtin_shuffle(x.low, x.high, places.low);
     return {half, half};
+  } else {
+#ifdef __AVX2__
+    using Bytes = const char[4 * kGroup];
+    Bytes& own = reinterpret_cast<Bytes*>(parts)[i];
+    V x;
+    if constexpr (kGroup == 1) asm("vbroadcastss %1, %0" : "=v"(x) : "m"(own));
+    if constexpr (kGroup == 2) asm("vbroadcastsd %1, %0" : "=v"(x) : "m"(own));
+    if constexpr (kGroup == 4) asm(ZOGX_BROADCAST_FOUR " %1, %0" : "=v"(x) : "m"(own));
+    if constexpr (kGroup == 8) asm("vbroadcastf32x8 %1, %0" : "=v"(x) : "m"(own));
+    return x;
+#else
+    return __builtin_shuffle(parts[i / kSplit], kLane % kGroup + int(i % kSplit) * kGroup);
+#endif
   }
 }
 
@@ -86,6 +99,44 @@ ZOGX_OUTLINED V spread(const Reader<V, Stored>& x, int64_t start, int64_t stride
     ZOGX_FOR(i, kGroup) result.at[place * kGroup + i] = x.at(i, offset);
   }
   return bit_cast<V>(result);
+}
+
+// Writes the spreads from start, start + 1 and so on, by transposing a square of elements.
+ZOGX_OUTLINED void spread_square(const Reader<F, float>& x, int64_t start, int64_t stride,
+                                 int count, F* to) {
+  F rows[kLanes], next[kLanes];
+  ZOGX_UNROLL
+  ZOGX_FOR(lane, kLanes) {
+    const int64_t offset = start + smaller(lane / kGroup, count - 1) * stride;
+    rows[lane] = load_unaligned<F>(x.data[lane % kGroup] + offset);
+  }
+  constexpr B kZip = kLane / 2 + kLane % 2 * kLanes;
+  _Pragma("GCC unroll 1") for (int round = 1; round < kLanes; round *= 2) {
+    ZOGX_UNROLL
+    ZOGX_FOR(i, kHalf) {
+      next[2 * i] = __builtin_shuffle(rows[i], rows[i + kHalf], kZip);
+      next[2 * i + 1] = __builtin_shuffle(rows[i], rows[i + kHalf], kZip + kHalf);
+    }
+    ZOGX_UNROLL
+    ZOGX_FOR(i, kLanes) rows[i] = next[i];
+  }
+  ZOGX_UNROLL
+  ZOGX_FOR(i, kLanes) to[i] = rows[i];
+}
+
+// Calls keep(t, the spread from start + t) for each t below kCount, if it has a quick way to.
+template <int kCount, class From, class Keep>
+ZOGX_INLINE bool spread_all(const From& x, int64_t start, int64_t stride, int count, Keep keep) {
+  if constexpr (__is_same(From, Reader<F, float>) && kCount >= kLanes) {
+    for (int done = 0; done < kCount; done += kLanes) {
+      const int first = smaller(done, kCount - kLanes);
+      F square[kLanes];
+      spread_square(x, start + first, stride, count, square);
+      ZOGX_FOR(t, kLanes) keep(first + t, square[t]);
+    }
+    return true;
+  }
+  return false;
 }
 
 // Each row gets its element start + index * stride.

@@ -11,6 +11,7 @@
 #define ZOGX_LOW 0, 1, 2, 3, 4, 5, 6, 7
 #define ZOGX_HIGH 8, 9, 10, 11, 12, 13, 14, 15
 #define ZOGX_ROUND "vrndscale"
+#define ZOGX_BROADCAST_FOUR "vbroadcastf32x4"
 #define ZOGX_VECTOR_ABI(kind) "_ZGVeN" ZOGX_LANES_##kind
 #define ZOGX_LANES_F "16"
 #define ZOGX_LANES_D "8"
@@ -19,6 +20,7 @@ constexpr int kLanes = 16, kRegisters = 32;
 #define ZOGX_LOW 0, 1, 2, 3
 #define ZOGX_HIGH 4, 5, 6, 7
 #define ZOGX_ROUND "vround"
+#define ZOGX_BROADCAST_FOUR "vbroadcastf128"
 #define ZOGX_VECTOR_ABI(kind) "_ZGVdN" ZOGX_LANES_##kind
 #define ZOGX_LANES_F "8"
 #define ZOGX_LANES_D "4"

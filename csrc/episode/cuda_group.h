@@ -103,6 +103,16 @@ ZOGX_INLINE V from_place(V x, int place) {
   return kSplit == 1 ? x : V(__shfl_sync(kWarp, x, place, kSplit));
 }
 
+template <class V>
+ZOGX_INLINE V element(const V* parts, uint32_t i) {
+  return from_place(parts[i / kSplit], i % kSplit);
+}
+
+template <int kCount, class From, class Keep>
+ZOGX_INLINE bool spread_all(const From&, int64_t, int64_t, int, Keep) {
+  return false;
+}
+
 template <class V, int kCount>
 struct Storage {
   V part[kCount];

@@ -45,10 +45,11 @@ struct Pack {
 };
 
 // The functions that each back end takes from its mathematical library.
-#define ZOGX_UNARY_FUNCTIONS(X)                                                                   \
-  X(sin)                                                                                          \
-  X(cos) X(tan) X(asin) X(acos) X(atan) X(sinh) X(cosh) X(asinh) X(acosh) X(atanh) X(exp) X(exp2) \
-      X(expm1) X(log) X(log2) X(log10) X(log1p) X(erf) X(erfc) X(lgamma)
+// clang-format off
+#define ZOGX_UNARY_FUNCTIONS(X)                                                           \
+  X(sin) X(cos) X(tan) X(asin) X(acos) X(atan) X(sinh) X(cosh) X(asinh) X(acosh) X(atanh) \
+  X(exp) X(exp2) X(expm1) X(log) X(log2) X(log10) X(log1p) X(erf) X(erfc) X(lgamma)
 #define ZOGX_BINARY_FUNCTIONS(X) X(pow) X(atan2) X(hypot) X(fmod)
+// clang-format on
 
 }  // namespace zogx::episode

@@ -54,7 +54,7 @@ struct Array {
 
 template <class V, int kSize>
 ZOGX_INLINE V get(const Array<V, kSize>& x, uint32_t i) {
-  return from_place(x.part[i / kSplit], i % kSplit);
+  return element(x.part, i);
 }
 
 template <class V, class Stored>
@@ -103,6 +103,23 @@ ZOGX_INLINE void write(const Buffer& buffer, const Group& group, int e, int64_t 
   }
 }
 
+// Combines kCount elements. Four chains run side by side, since one would leave the processor
+// waiting. Their order does not depend on the split.
+template <int kCount, class V, int kSize, class Combine>
+ZOGX_INLINE V fold(const Array<V, kSize>& x, int start, int stride, Combine combine) {
+  static_assert(kCount >= 4);
+  const auto at = [&](int i) { return get(x, start + i * stride); };
+  V a = at(0), b = at(1), c = at(2), d = at(3);
+  ZOGX_FOR(round, kCount / 4 - 1) {
+    a = combine(a, at(4 * round + 4));
+    b = combine(b, at(4 * round + 5));
+    c = combine(c, at(4 * round + 6));
+    d = combine(d, at(4 * round + 7));
+  }
+  ZOGX_FOR(i, kCount % 4) a = combine(a, at(kCount / 4 * 4 + i));
+  return combine(combine(a, b), combine(c, d));
+}
+
 // Whether so many weights could stay in a GPU thread's registers.
 template <class V, int kCount>
 constexpr bool kAreFew = kCount * sizeof(V) <= 640;
@@ -120,11 +137,27 @@ struct Matrix {
 
   template <class From>
   ZOGX_OUTLINED Matrix(const From& from, int start, int output_stride, int input_stride) {
-    ZOGX_FOR_SIZED(k, kParts, (kAreFew<V, kParts * kInputs>)) {
+    const auto keep = [&](int k, int i, V weights) {
       const int first = k / kBlock * kBlock, width = k < kWhole ? kBlock : kParts - kWhole;
+      storage.part[first * kInputs + i * width + k - first] = weights;
+    };
+    if constexpr (kSplit == 1) {  // then the whole of a dense matrix is one run, in either order
+      const bool by_outputs = input_stride == 1 && output_stride == kInputs;
+      const bool by_inputs = output_stride == 1 && input_stride == kOutputs;
+      const auto dense = [&](uint32_t t, V weights) {
+        by_outputs ? keep(t / kInputs, t % kInputs, weights)
+                   : keep(t % kOutputs, t / kOutputs, weights);
+      };
+      if ((by_outputs || by_inputs) && spread_all<kOutputs * kInputs>(from, start, 0, 1, dense)) {
+        return;
+      }
+    }
+    ZOGX_FOR_SIZED(k, kParts, (kAreFew<V, kParts * kInputs>)) {
+      const auto row = [&](int i, V weights) { keep(k, i, weights); };
+      const int own = start + k * kSplit * output_stride, count = kOutputs - k * kSplit;
+      if (input_stride == 1 && spread_all<kInputs>(from, own, output_stride, count, row)) continue;
       ZOGX_FOR_SIZED(i, kInputs, (kAreFew<V, kParts * kInputs>)) {
-        storage.part[first * kInputs + i * width + k - first] =
-            part_of<kOutputs>(from, start + i * input_stride, output_stride, k);
+        row(i, spread(from, own + i * input_stride, output_stride, count));
       }
     }
   }

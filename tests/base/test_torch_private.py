@@ -50,6 +50,46 @@ def _():
     assert len(torch.vmap(draw, randomness="error")(torch.zeros(3)).unique()) == 1
 
 
+@relies("Overrides", "they replace an operator in a block, above any mode, and leave the others")
+def _():
+    from zogx._control.draws import Draws
+
+    with Draws(0, torch.zeros(2, dtype=torch.long), torch.device("cpu")).replacing_torchs():
+        with Recorder() as recorder:
+            first, second = torch.randn(2)
+        assert torch.ones(2).sum() == 2
+    assert first == second and len(torch.randn(2).unique()) == 2
+    assert not any("randn" in str(operator) for operator in recorder.operators)
+
+
+@relies("assert_on_device", "it raises the message for a false tensor on the CPU")
+def _():
+    private.assert_on_device(torch.tensor(True), "wrong")
+    with pytest.raises(RuntimeError, match="wrong"):
+        private.assert_on_device(torch.tensor(False), "wrong")
+
+
+@relies("ALL_TRUE", "torch.distributions checks its arguments by it")
+def _():
+    with Recorder() as recorder:
+        torch.distributions.Normal(torch.zeros(2), 1.0)
+    assert private.ALL_TRUE in recorder.operators
+
+
+@relies("DECOMPOSITIONS", "it maps an overload to a function with the same arguments")
+def _():
+    x = torch.linspace(-4, 4, 9)
+    decomposed = private.DECOMPOSITIONS[aten.hardswish.default](x)
+    torch.testing.assert_close(decomposed, aten.hardswish(x))
+
+
+@relies("outside_modes", "no dispatch mode sees the operators in its block")
+def _():
+    with Recorder() as recorder, private.outside_modes():
+        torch.ones(2)
+    assert not recorder.operators
+
+
 @relies("copy_all", "each tensor of a list is copied, and converted to its target's dtype")
 def _():
     targets = [torch.zeros(2), torch.zeros(1, dtype=torch.float64)]

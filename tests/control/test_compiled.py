@@ -137,6 +137,20 @@ def test_a_generation_is_one_launch_and_calls_no_step(device, launches):
     assert len(launches) == 1 and "aten::tanh" not in {e.key for e in profile.key_averages()}
 
 
+def test_the_default_device_may_be_a_gpu(cuda):
+    with cuda:
+        assert_as_eagerly(perceptron(), Recording(step=common.noisy_step, max_steps=5))
+
+
+def test_a_draw_on_the_host_and_a_solve_work_on_any_device(device):
+    def step(state, action):
+        matrix = 2 * torch.eye(2, device=device) + action[:, :, None].tanh() / 2
+        mean = torch.linalg.solve(matrix, action) + torch.randn((), device="cpu")
+        return common.step(state, torch.distributions.Normal(mean, 0.3).sample())
+
+    assert_as_eagerly(perceptron().to(device), Recording(step=step))
+
+
 def test_held_out_episodes_use_the_same_kernel(device, compilations, launches):
     rollouts, optimizer, _ = make(perceptron().to(device), episodes=2, compile=True)
     rollouts.play(3), rollouts(optimizer.ask())

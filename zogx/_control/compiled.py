@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -117,7 +117,7 @@ class Compiled:
             per_member = rows // len(turn.members)
         else:
             weights, per_member = Weights(lambda _: params, 0), programs[0].kernel.pack
-        starts = turn.starts[turn.rows].to(batch.ended.device)
+        starts = turn.starts[turn.rows].to(batch.ended.device, non_blocking=True)
         job = Job(flat.rows_first(rows), per_member, weights, episodes.draws_seed, starts)
         return play(programs, self._arguments, job, steps), steps
 
@@ -175,31 +175,22 @@ class Compiled:
         )
         self._scalings = pytree.tree_map(torch.clone, episodes.scalings)
         tick = self._tick(episodes, self._draws)
-        try:
+        with _refusing_errors():
             self._refuse_side_effects(episodes, few, tick)
-            programs: list[Program] = []
-            for changed in self._changed:
-                programs.append(Program(tick, few, self._params, changed))
-                if programs[-1].is_steady:
-                    break
-                few = programs[-1].result
-            else:
-                raise UnsupportedError("the state changes its shape or dtype at each step")
+            programs = [Program(tick, few, self._params, self._changed[0])]
+            while not programs[-1].is_steady:
+                if len(programs) == _MOST_PROGRAMS:
+                    raise UnsupportedError("the state changes its shape or dtype at each step")
+                changed = self._changed[len(programs)]
+                programs.append(Program(tick, programs[-1].result, self._params, changed))
             act = functools.partial(episodes.loop.tick, self._actor.act, episodes.scalings)
             expected = verification.Reference(act, more, self._params, draws, programs)
             for program, rows in zip(programs, expected.batches):
                 program.refuse_counting(self._tick(episodes, draws), rows)
-            for program in programs:
-                program.compile(per_member)
-            expected.compare([program.arguments(program.record(tick)) for program in programs])
-        except UnsupportedError:
-            raise
-        except Exception as error:  # as from a tensor that `reset` has kept, with all the rows
-            message = str(error).strip().partition("\n")[0]
-            raise UnsupportedError(
-                f"on {len(few.ended)} rows of its own, the step raises {type(error).__name__}"
-                f"{side_effects.line_of_error(error)}: {message}"
-            ) from error
+            records = [program.record(tick) for program in programs]
+        for program in programs:
+            program.compile(per_member)
+        expected.compare([program.arguments(record) for program, record in zip(programs, records)])
         self._programs = programs
 
     def _refuse_side_effects(self, episodes: Episodes, batch: Batch, tick: Tick) -> None:
@@ -211,6 +202,21 @@ class Compiled:
             if (line := side_effects.changes(root, call, by_line)[1]) is None:
                 return
         raise UnsupportedError(_impure(line))
+
+
+@contextlib.contextmanager
+def _refusing_errors() -> Iterator[None]:
+    """A step may work on the real batch alone, as one does that reads rows which `reset` kept."""
+    try:
+        yield
+    except UnsupportedError:
+        raise
+    except Exception as error:
+        message = str(error).strip().partition("\n")[0]
+        raise UnsupportedError(
+            f"tracing the step on a few rows of its own raises {type(error).__name__}"
+            f"{side_effects.line_of_error(error)}: {message}"
+        ) from error
 
 
 def _impure(line: str) -> str:

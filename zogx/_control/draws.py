@@ -38,7 +38,7 @@ class Draws:
         self.seed, self.starts, self._device = seed, starts, device
         first, last = map(int, starts.aminmax())
         # Each row's place among the distinct starts, the first of those, and their number.
-        self._rows = (starts - first).to(device), first, last + 1 - first
+        self._rows = (starts - first).to(device, non_blocking=True), first, last + 1 - first
         self._step = self._number = 0
         self.shapes: list[torch.Size] = []  # of this step's draws
         # Those of the same draws with one more row, if they are known. They show the rows' axis.

@@ -82,7 +82,7 @@ class Simulator:
             device: The policy's.
         """
         first, last = map(int, starts.aminmax())
-        count, own = last + 1 - first, (starts[rows] - first).to(device)
+        count, own = last + 1 - first, (starts[rows] - first).to(device, non_blocking=True)
         torchs_seed = ((_HELD_OUT_SEED if seed is None else seed) + first) % (1 << 64)
 
         def reset(count: int, draws: Draws | None = None) -> tuple[Any, Any]:

@@ -33,23 +33,35 @@ FLAGS = (
     "-std=c++17 -O2 -w -pipe -fPIC -shared -fno-exceptions -ffp-contract=off -fwrapv"
     " -fno-math-errno -fno-trapping-math -fno-tree-vectorize -fno-tree-loop-distribute-patterns"
 ).split()
-_CACHE_BYTES = 600_000  # of a group's matrices, which leaves room in a second-level cache of 1 MB
 _STACK_BYTES = 1 << 20
+# For the first two levels of cache: sysconf's number for its size, a usual size, and about how many
+# nanoseconds a vector of weights takes to come from there. From further away it takes 1.2.
+_CACHES = (188, 32 << 10, 0.22), (191, 512 << 10, 0.55)
+
+
+def _seconds_per_load(size: int) -> float:
+    fitting = (time for name, usual, time in _CACHES if size < 0.85 * max(os.sysconf(name), usual))
+    return next(fitting, 1.2) * 1e-9
 
 
 def layout(printer: Printer, episodes: int, lanes: int) -> tuple[int, int]:
-    """Returns the pack and the split, which csrc/episode/job.h explains."""
-    # A pack of 4 takes about as long as two packs of 1 and a half.
+    """Returns the pack and the split, which csrc/episode/job.h explains.
+
+    A greater split repeats more work, but keeps fewer members' weights in a nearer cache.
+    """
+    # A pack takes about as long as its episodes, and half of one more.
     pack = min(range(4, 0, -1), key=lambda size: -(-episodes // size) * (size + 0.5))
-    split = 1
-    while split < lanes and (
-        printer.matrix_bytes * lanes > _CACHE_BYTES * split
-        or printer.array_bytes * pack * lanes > _STACK_BYTES * split
-    ):
-        split *= 2
-    if printer.array_bytes * pack * lanes > _STACK_BYTES * split:
+
+    def seconds(split: int) -> float:
+        products = printer.products(split)
+        each = max(pack * 0.17e-9, _seconds_per_load(4 * products * lanes // split))
+        return products * each + split * pack * (printer.singles * 0.25e-9 + 30e-9)
+
+    splits = (split for split in (1, 2, 4, 8, 16) if split <= lanes)
+    fitting = [s for s in splits if printer.array_bytes * pack * lanes <= _STACK_BYTES * s]
+    if not fitting:
         raise UnsupportedError(f"a row's tensors take {printer.array_bytes:,} bytes in a step")
-    return pack, split
+    return pack, min(fitting, key=seconds)
 
 
 def compiled(source: str, command: list[str]) -> bytes:

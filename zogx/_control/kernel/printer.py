@@ -46,6 +46,10 @@ def _applied(function: str, operands: Sequence[str]) -> str:
     return f" {function} ".join(operands) if len(operands) > 1 else function + operands[0]
 
 
+def _kind_of_block(node: Node) -> tuple[bool, bool]:
+    return node.op == "layer", node.size > 0
+
+
 class Printer:
     """Prints the nodes that the batch's next values need.
 
@@ -72,10 +76,11 @@ class Printer:
         self.sources = [node for node in self._nodes if node.op == "source"]
         self.buffers = len(inputs) + len(outputs) + len(self.sources)
 
-        # A layer works on all of a pack's episodes at once. What lies between two layers is a
-        # loop over the episodes, and a value that outlives that loop is kept for each of them.
+        # A layer works on all of a pack's episodes at once. Any other block is a loop over them,
+        # and a value that outlives its block is kept for each. Single values have blocks of their
+        # own, so that the processor can fill one episode's waits with the next one's work.
         step = [n for n in self._nodes if n.level == Level.STEP and n.op != "carry"]
-        self._blocks = [list(own) for _, own in itertools.groupby(step, lambda n: n.op == "layer")]
+        self._blocks = [list(own) for _, own in itertools.groupby(step, _kind_of_block)]
         if not self._blocks or self._blocks[-1][0].op == "layer":
             self._blocks.append([])
         block_of = {node: i for i, block in enumerate(self._blocks) for node in block}
@@ -109,6 +114,21 @@ class Printer:
     def matrix_bytes(self) -> int:
         """The size of one member's matrices."""
         return self._bytes(node for node in self._nodes if node.op == "matrix")
+
+    def products(self, split: int) -> int:
+        """Returns the size of a member's matrices in words, with their outputs padded to a split."""
+        matrices = (node for node in self._nodes if node.op == "matrix")
+        return sum(
+            -(-n.detail[1] // split) * split * n.detail[2] * _BYTES[n.kind] // 4 for n in matrices
+        )
+
+    @property
+    def singles(self) -> int:
+        """How many of a step's operations are on single values, which each lane of a row repeats."""
+        nodes = [node for block in self._blocks for node in block]
+        by_element = sum(n.size for n in nodes if n.op in ("join", "draw"))
+        by_element += sum(n.detail[1] for n in nodes if n.op == "fold")
+        return by_element + sum(not n.size for n in nodes)
 
     @property
     def array_bytes(self) -> int:
@@ -245,9 +265,9 @@ class Printer:
             yield f"{begun} = take({inputs[0]}, {start}, {stride}, {inputs[1]});"
         elif node.op == "fold":
             function, count = node.detail
-            term = f"get({inputs[0]}, {start + stride} + i * {stride})"
-            yield f"{begun} = get({inputs[0]}, {start});"
-            yield f"ZOGX_FOR(i, {count - 1}) {name} = {_applied(function, [name, term])};"
+            kind = node.kind
+            combine = f"[]({kind} a, {kind} b) -> {kind} {{ return {_applied(function, 'ab')}; }}"
+            yield f"{begun} = fold<{count}>({inputs[0]}, {start}, {stride}, {combine});"
         elif node.op == "draw":
             kind, number, is_shared = node.detail
             own = "same_start(~0u)" if is_shared else "group.start[e]"

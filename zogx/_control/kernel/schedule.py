@@ -45,6 +45,8 @@ def play(
     for first in range(0, members, height):
         own = range(first, min(first + height, members))
         part = range(own.start * episodes, min(own.stop * episodes, rows))
+        if first and job.starts.is_cuda:  # Ctrl-C could not recall the launches that are queued
+            torch.cuda.current_stream(job.starts.device).synchronize()
         weights = job.weights.of(own)
         for number, program in enumerate(programs):
             given = [program.strided(x, weights) for x in arguments[number]]

@@ -124,7 +124,9 @@ class Snapshot:
                 return True
             if any(map(operator.is_not, objects, self._objects)):
                 return True
-            return not all(_has_values(x, copy) for x, copy in self._copies)
+            pairs = [(x, copy) for x, copy in self._copies if not (x.is_cpu and x.equal(copy))]
+            flags = [((x != copy) & ((x == x) | (copy == copy))).any() for x, copy in pairs]
+            return bool(functools.reduce(operator.or_, flags, False))  # one wait for a GPU
 
     def _visit(self, value: Any) -> list[Any]:
         """Remembers an object, and returns those that it leads to."""
@@ -195,7 +197,3 @@ class Snapshot:
             inner = (vars(x) for x in modules if not is_library(x.__name__))
             spaces += [x for x in inner if not any(x is known for known in spaces)]
         return found
-
-
-def _has_values(x: Tensor, copy: Tensor) -> bool:
-    return x.equal(copy) or bool(((x == copy) | ((x != x) & (copy != copy))).all())
