@@ -73,19 +73,6 @@ def horner(x, *coefficients):
     return total
 
 
-def rational_tanh(x):
-    """The layers' activation."""
-    s, p, q = np.minimum(x * x, F32(81)), F32(1.34198261e-08), F32(7.80473101e-07)
-    for a, b in (
-        (2.06612658e-05, 3.29103874e-04),
-        (3.49899614e-03, 2.58902069e-02),
-        (1.33839801e-01, 4.67173010e-01),
-        (1, 1),
-    ):
-        p, q = fma(p, s, F32(a)), fma(q, s, F32(b))
-    return np.clip(x * p / q, F32(-1), F32(1))
-
-
 def squared_radius(word):
     mantissa, exponent = np.frexp(((word & U32(0x7FFFFFFF)) | U32(1)).astype(F32))
     m, e = mantissa * F32(2), (exponent - 1).astype(F32)

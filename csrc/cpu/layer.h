@@ -124,15 +124,6 @@ ZOGX_INLINE void all_outputs(const LayerJob& job, const LayerRows& at) {
   }
 }
 
-template <Activation kActivation>
-void activate_all(float* values, int64_t count) {
-  int64_t i = 0;
-  for (; i + kWidth <= count; i += kWidth) {
-    store_unaligned(values + i, activate<Lanes>(kActivation, load_unaligned<F>(values + i)));
-  }
-  for (; i < count; ++i) values[i] = activate<OneLane>(kActivation, values[i]);
-}
-
 // The job is a copy, so that the compiler knows that no store changes it.
 template <Along kAlong>
 void layers_along(const LayerJob job, int64_t begin, int64_t end) {
@@ -161,10 +152,6 @@ void run_layer(const LayerJob& job, int64_t begin, int64_t end) {
   } else {
     layers_along<Along::kNeither>(job, begin, end);
   }
-  const int64_t size = job.rows * job.outputs, count = (end - begin) * size;
-  float* values = job.out + begin * size;
-  if (job.activation == Activation::kTanh) activate_all<Activation::kTanh>(values, count);
-  if (job.activation == Activation::kRelu) activate_all<Activation::kRelu>(values, count);
 }
 
 }  // namespace

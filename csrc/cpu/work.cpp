@@ -175,19 +175,16 @@ void weigh(const WeighingJob& job) {
   Weighing<OneThread>(job).run();
 }
 
-// A few members at a time, so that a layer's outputs are still in the first-level cache when its
-// activation and the next layer read them.
-void layers(const std::vector<LayerJob>& jobs, int64_t begin, int64_t end) {
-  int64_t widest = 1;
-  for (const LayerJob& job : jobs) widest = std::max(widest, job.rows * job.outputs);
+void layer(const LayerJob& job, int64_t begin, int64_t end) {
   const Kernels& kernels = *targets()[selected].kernels;
   // A rollout's weights may not fit the cache. Each call begins with those that the last one read.
   thread_local bool backwards = false;
   backwards = !backwards;
-  const int64_t together = ceil_div(2048, widest), runs = ceil_div(end - begin, together);
+  const int64_t together = ceil_div(2048, job.rows * job.outputs);
+  const int64_t runs = ceil_div(end - begin, together);
   for (int64_t run = 0; run < runs; ++run) {
     const int64_t first = begin + (backwards ? runs - 1 - run : run) * together;
-    for (const LayerJob& job : jobs) kernels.layer(job, first, std::min(first + together, end));
+    kernels.layer(job, first, std::min(first + together, end));
   }
 }
 

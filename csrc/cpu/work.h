@@ -54,7 +54,7 @@ class Work {
 };
 
 void weigh(const WeighingJob& job);
-// Runs the members [begin, end) through the layers in turn.
-void layers(const std::vector<LayerJob>& jobs, int64_t begin, int64_t end);
+// Runs the members [begin, end) through the layer.
+void layer(const LayerJob& job, int64_t begin, int64_t end);
 
 }  // namespace zogx::cpu

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kLayerThreads)
   if (!exists || part != 0) return;
   const Stacked& bias = job.bias;
   if (bias.data) sum += bias.data[m * bias.member + r * bias.row + j * bias.column];
-  job.out[index] = activate<OneLane>(job.activation, sum);
+  job.out[index] = sum;
 }
 
 }  // namespace

@@ -289,7 +289,7 @@ struct NoRegister {
   static constexpr int kCalls = 0;
 };
 
-// What the distributions and the activations of csrc/core are written in.
+// What the distributions of csrc/core and tanh are written in.
 struct Lanes : cpu::VectorLanes<F, U, B, NoRegister, 0> {
   static ZOGX_INLINE F sqrt(F x) { return episode::sqrt(x); }
   static ZOGX_INLINE F fma(F a, F b, F c) {

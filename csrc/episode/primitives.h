@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/distributions.h"
-#include "core/layer.h"
 #include "core/stream.h"
 
 #ifdef __CUDACC__
@@ -13,7 +12,22 @@
 
 namespace zogx::episode {
 
-ZOGX_INLINE F tanh(F x) { return rational_tanh<Lanes>(x); }
+// x P(x^2) / Q(x^2), with the least greatest relative error on [0, 9], past which tanh rounds to 1.
+// With rounding, that error is below 4e-7.
+ZOGX_INLINE F tanh(F x) {
+  using L = Lanes;
+  const F one = L::splat(1.0f), s = L::at_most(L::splat(81.0f), x * x);
+  F p = L::fma(L::splat(1.34198261e-08f), s, L::splat(2.06612658e-05f));
+  F q = L::fma(L::splat(7.80473101e-07f), s, L::splat(3.29103874e-04f));
+  p = L::fma(p, s, L::splat(3.49899614e-03f));
+  q = L::fma(q, s, L::splat(2.58902069e-02f));
+  p = L::fma(p, s, L::splat(1.33839801e-01f));
+  q = L::fma(q, s, L::splat(4.67173010e-01f));
+  p = L::fma(p, s, one);
+  q = L::fma(q, s, one);
+  return L::at_least(-one, L::at_most(one, x * p / q));
+}
+
 ZOGX_INLINE D tanh(D x) { return library::tanh(x); }
 ZOGX_INLINE F multiply_add(F a, F b, F c) { return Lanes::fma(a, b, c); }
 ZOGX_INLINE D multiply_add(D a, D b, D c) { return a * b + c; }

@@ -98,16 +98,12 @@ void run_weighing(const WeighingJob& job, int32_t device) {
   device == kHost ? cpu::weigh(job) : launch(device, cuda.weigh, job);
 }
 
-void run_layers(const std::vector<LayerJob>& jobs, int32_t device) {
-  if (device != kHost) {
-    for (const LayerJob& job : jobs) launch(device, cuda.layer, job);
-    return;
-  }
+void run_layer(const LayerJob& job, int32_t device) {
+  if (device != kHost) return launch(device, cuda.layer, job);
   constexpr int64_t kProductsPerThread = 1 << 18;  // some 15 microseconds
-  int64_t products = 0;
-  for (const LayerJob& job : jobs) products += job.rows * job.outputs * (job.inputs + 1);
-  share_out(jobs[0].members, ceil_div(kProductsPerThread, products),
-            [&](int64_t begin, int64_t end) { cpu::layers(jobs, begin, end); });
+  const int64_t products = job.rows * job.outputs * (job.inputs + 1);
+  share_out(job.members, ceil_div(kProductsPerThread, products),
+            [&](int64_t begin, int64_t end) { cpu::layer(job, begin, end); });
 }
 
 void run_episodes(void (*play)(const void*, int64_t), const void* job, int64_t groups) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "core/job.h"
 #include "core/layer.h"
@@ -21,8 +20,7 @@ void require_backend(int32_t device);
 void run_batch(const PointsJob& job, const Batch& batch, int32_t device);
 void run_batch(const SumsJob& job, const Batch& batch, int32_t device);
 void run_weighing(const WeighingJob& job, int32_t device);
-// Each job may read what the one before it writes.
-void run_layers(const std::vector<LayerJob>& jobs, int32_t device);
+void run_layer(const LayerJob& job, int32_t device);
 // Calls a compiled episode kernel for each of its groups, on the CPU.
 void run_episodes(void (*play)(const void*, int64_t), const void* job, int64_t groups);
 void upload(double* to, const double* from, int64_t count, int32_t device);

@@ -34,40 +34,23 @@ Stacked stacked(const Operand& operand, int32_t device, std::array<int64_t, 3> s
 
 }  // namespace
 
-Tensor layers(Tensor x, Tensors weights, std::vector<MaybeTensor> biases, Integers activations) {
-  if (weights.empty() || biases.size() != weights.size() || activations.size() != weights.size()) {
-    refuse("give a weight, a bias or None, and an activation for each of one or more layers");
-  }
-  const Operand first = checked(x, {"x"});
-  const int32_t device = first.device;
+Tensor layer(Tensor x, Tensor weight, MaybeTensor bias) {
+  const Operand in = checked(x, {"x"}), matrices = checked(weight, {"weight"});
+  const int32_t device = in.device;
   require_backend(device);
-  const int64_t members = first.sizes[0], rows = first.sizes[1];
-  int64_t inputs = first.sizes[2];
-  Stacked in = stacked(first, device, {members, rows, inputs}, false);
+  const int64_t members = in.sizes[0], rows = in.sizes[1], inputs = in.sizes[2];
+  const int64_t outputs = matrices.sizes[2];
 
-  std::vector<LayerJob> jobs;
-  Tensors results;
-  for (int64_t i = 0; i < int64_t(weights.size()); ++i) {
-    if (activations[i] < 0 || activations[i] >= kActivations) {
-      refuse("there is no activation number ", activations[i]);
-    }
-    const Operand weight = checked(weights[i], {"weights", i});
-    const int64_t outputs = weight.sizes[2];
-    LayerJob job{members, rows, inputs, outputs, in, {}, {}, nullptr, Activation(activations[i])};
-    job.weight = stacked(weight, device, {members, inputs, outputs}, false);
-    if (biases[i]) {
-      job.bias =
-          stacked(checked(*biases[i], {"biases", i}), device, {members, rows, outputs}, true);
-    }
-    results.push_back(torch::stable::new_empty(x, {members, rows, outputs}));
-    if (members * rows * outputs > 0) {
-      job.out = static_cast<float*>(results.back().mutable_data_ptr());
-      jobs.push_back(job);
-    }
-    in = {job.out, rows * outputs, outputs, 1}, inputs = outputs;
+  LayerJob job{members, rows, inputs, outputs, {}, {}, {}, nullptr};
+  job.x = stacked(in, device, {members, rows, inputs}, false);
+  job.weight = stacked(matrices, device, {members, inputs, outputs}, false);
+  if (bias) job.bias = stacked(checked(*bias, {"bias"}), device, {members, rows, outputs}, true);
+  Tensor result = torch::stable::new_empty(x, {members, rows, outputs});
+  if (members * rows * outputs > 0) {
+    job.out = static_cast<float*>(result.mutable_data_ptr());
+    run_layer(job, device);
   }
-  if (!jobs.empty()) run_layers(jobs, device);
-  return results.back();
+  return result;
 }
 
 }  // namespace zogx::ops

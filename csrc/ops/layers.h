@@ -5,7 +5,7 @@
 
 namespace zogx::ops {
 
-// For each layer in turn, x = activation(bmm(x, weight) + bias): see core/layer.h.
-Tensor layers(Tensor x, Tensors weights, std::vector<MaybeTensor> biases, Integers activations);
+// Returns bmm(x, weight) + bias: see core/layer.h.
+Tensor layer(Tensor x, Tensor weight, MaybeTensor bias);
 
 }  // namespace zogx::ops

@@ -199,7 +199,7 @@ STABLE_TORCH_LIBRARY(zogx, m) {
   m.def(
       "weigh(Tensor losses, int baseline, int sides, bool maximize, int nonfinite, int top, "
       "int shaping, float limit) -> (Tensor, Tensor, Tensor)");
-  m.def("layers(Tensor x, Tensor[] weights, Tensor?[] biases, int[] activations) -> Tensor");
+  m.def("layer(Tensor x, Tensor weight, Tensor? bias) -> Tensor");
 }
 
 // One kernel for every device, since a list may mix them.
@@ -213,7 +213,7 @@ STABLE_TORCH_LIBRARY_IMPL(zogx, CompositeExplicitAutograd, m) {
   m.impl("both_sums", TORCH_BOX(&both_sums));
   m.impl("check_writable", TORCH_BOX(&check_writable));
   m.impl("weigh", TORCH_BOX(&weigh));
-  m.impl("layers", TORCH_BOX(&layers));
+  m.impl("layer", TORCH_BOX(&layer));
 }
 
 }  // namespace zogx::ops

@@ -59,7 +59,7 @@ def _():
             first, second = torch.randn(2)
         assert torch.ones(2).sum() == 2
     assert first == second and len(torch.randn(2).unique()) == 2
-    assert not any("randn" in str(operator) for operator in recorder.operators)
+    assert not any("randn" in str(operator) for operator in recorder.seen)
 
 
 @relies("assert_on_device", "it raises the message for a false tensor on the CPU")
@@ -72,8 +72,8 @@ def _():
 @relies("ALL_TRUE", "torch.distributions checks its arguments by it")
 def _():
     with Recorder() as recorder:
-        torch.distributions.Normal(torch.zeros(2), 1.0)
-    assert private.ALL_TRUE in recorder.operators
+        torch.distributions.Normal(torch.zeros(2), 1.0, validate_args=True)
+    assert private.ALL_TRUE in recorder.seen
 
 
 @relies("DECOMPOSITIONS", "it maps an overload to a function with the same arguments")
@@ -87,7 +87,7 @@ def _():
 def _():
     with Recorder() as recorder, private.outside_modes():
         torch.ones(2)
-    assert not recorder.operators
+    assert not recorder.seen
 
 
 @relies("copy_all", "each tensor of a list is copied, and converted to its target's dtype")

@@ -187,6 +187,19 @@ def test_a_resumed_run_has_the_bits_of_a_whole_one(device):
     torch.testing.assert_close(run(2, run(2))[:2], run(4)[:2], rtol=0, atol=0)
 
 
+def test_tanh_is_within_its_stated_error_and_keeps_nan(backend):
+    sizes = torch.cat([torch.linspace(0, 12, 200_001), torch.logspace(-37, 38, 2001)])
+    x = torch.cat([sizes, -sizes, torch.tensor([torch.inf, -torch.inf, torch.nan])]).to(backend)
+    simulator = Simulator(
+        lambda count: (x.repeat(2)[:count], torch.zeros(count, 1)),
+        lambda x, action: (x, action, x.tanh(), x == x),
+        max_steps=1,
+    )
+    found = Rollouts(simulator, nn.Linear(1, 1).to(backend), compile=True).play(len(x))[0]
+    torch.testing.assert_close(found, x.double().tanh(), rtol=4e-7, atol=0, equal_nan=True)
+    assert found[:-1].abs().max() == 1
+
+
 def carried(x, previous):
     new = 2 * x - previous
     return (new, x), new

@@ -10,7 +10,6 @@ import zogx
 from tests.helpers import assert_bits
 from zogx._kernels import layers
 
-ACTIVATIONS = {layers.NONE: lambda x: x, layers.TANH: torch.tanh, layers.RELU: torch.relu}
 EPS = torch.finfo(torch.float32).eps
 
 
@@ -29,55 +28,41 @@ def test_each_shape_agrees_to_rounding(backend, transposed):
         (1, 4, 7), (0, 1, 5, 16, 37), (1, 3, 17, 32, 150)
     ):
         x, weight, bias = operands(3, rows, inputs, outputs, transposed, backend)
-        for (number, activation), shift in zip(ACTIVATIONS.items(), (None, bias, bias[:1])):
+        for shift in (None, bias, bias[:1]):
             exact = x.double() @ weight.double() + (0 if shift is None else shift)
             bound = (inputs + 4) * EPS * (x.abs() @ weight.abs() + bias.abs().amax() + 1)
-            found = layers.apply(x, [weight], [shift], [number])
-            assert found.shape == exact.shape and ((found - activation(exact)).abs() <= bound).all()
+            found = layers.apply(x, weight, shift)
+            assert found.shape == exact.shape and ((found - exact).abs() <= bound).all()
 
 
-def test_a_run_of_layers_is_the_layers_in_turn_for_any_members_and_threads(backend):
-    x, first, bias = operands(700, 4, 5, 33, False, backend)
-    second = operands(700, 4, 33, 2, True, backend)[1]
-    hidden = layers.apply(x, [first], [bias], [layers.TANH])
-    expected = layers.apply(hidden, [second], [None], [layers.NONE])
+def test_a_members_result_is_the_same_for_any_members_and_threads(backend):
+    x, weight, bias = operands(700, 4, 33, 33, False, backend)
+    expected = layers.apply(x, weight, bias)
     for threads, part in ((1, slice(None)), (2, slice(None)), (1, slice(3, 4))):
         torch.set_num_threads(threads)
-        arguments = [first[part], second[part]], [bias[part], None], [layers.TANH, layers.NONE]
-        assert_bits(layers.apply(x[part], *arguments), expected[part])
+        assert_bits(layers.apply(x[part], weight[part], bias[part]), expected[part])
 
 
 def test_inputs_and_biases_may_have_any_strides(backend):
     x, weight, _ = operands(3, 5, 40, 40, True, backend)
     bias = torch.randn(3, 40, 5, device=backend).mT
     for inputs, matrices in ((x.mT.contiguous().mT, weight), (x[:1].expand_as(x), weight.mT)):
-        found = layers.apply(inputs, [matrices], [bias], [layers.NONE])
+        found = layers.apply(inputs, matrices, bias)
         torch.testing.assert_close(found, inputs @ matrices + bias, rtol=1e-4, atol=1e-4)
 
 
-def test_tanh_is_within_its_stated_error_and_keeps_nan(backend):
-    sizes = torch.cat([torch.linspace(0, 12, 200_001), torch.logspace(-37, 38, 2001)])
-    x = torch.cat([sizes, -sizes, torch.tensor([torch.inf, -torch.inf, torch.nan])]).to(backend)
-    one = torch.ones(1, 1, 1, device=backend)
-    found = layers.apply(x.view(1, -1, 1), [one], [None], [layers.TANH]).view(-1)
-    torch.testing.assert_close(found.double(), x.double().tanh(), rtol=4e-7, atol=0, equal_nan=True)
-    assert found[:-1].abs().max() == 1
-    assert layers.apply(x[-64:].view(1, -1, 1), [one], [None], [layers.RELU])[0, -1].isnan()
-
-
 @pytest.mark.parametrize(
-    ("x", "weight", "bias", "activation"),
+    ("x", "weight", "bias"),
     [
-        ((2, 3), (2, 3, 4), None, 0),
-        ((2, 1, 3), (2, 1, 4), None, 0),
-        ((2, 1, 3), (1, 3, 4), None, 0),
-        ((2, 1, 3), (2, 3, 4), (2, 1, 3), 0),
-        ((2, 1, 3), (2, 3, 4), None, 3),
+        ((2, 3), (2, 3, 4), None),
+        ((2, 1, 3), (2, 1, 4), None),
+        ((2, 1, 3), (1, 3, 4), None),
+        ((2, 1, 3), (2, 3, 4), (2, 1, 3)),
     ],
 )
-def test_what_does_not_fit_is_refused(x, weight, bias, activation):
+def test_what_does_not_fit_is_refused(x, weight, bias):
     with pytest.raises((ValueError, RuntimeError), match="Nothing was written"):
-        layers.apply(torch.ones(x), [torch.ones(weight)], [bias and torch.ones(bias)], [activation])
+        layers.apply(torch.ones(x), torch.ones(weight), bias and torch.ones(bias))
 
 
 @pytest.mark.parametrize(("rows", "calls"), [(4, 2), (17, 0)])

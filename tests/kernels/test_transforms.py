@@ -35,12 +35,13 @@ def test_every_operator_passes_opcheck(device):
         (ops.update.default, [make(3)], [], [make(3)], 5, weights, 2.0, None, *momentum),
         (ops.check_writable.default, [make(3)]),
         (ops.weigh.default, make(6), 0, 2, False, 1, 2, 1, 1e9),
-        (ops.layers.default, make(3, 2, 4), [make(3, 4, 4)] * 2, [make(3, 1, 4), None], [1, 0]),
+        (ops.layer.default, make(3, 2, 4), make(3, 4, 4), make(3, 1, 4)),
     ]
     for operator, *arguments in calls:
         assert set(torch.library.opcheck(operator, tuple(arguments)).values()) == {"SUCCESS"}
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("zogx::")}
-    assert {call[0].name() for call in calls} == registered
+    in_python = {"zogx::draw", "zogx::poisson", "zogx::require"}  # only a step's tracer meets these
+    assert {call[0].name() for call in calls} == registered - in_python
 
 
 def kernels(params, seed, scale, sample):

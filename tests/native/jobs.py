@@ -148,7 +148,7 @@ class LayerJob:
 
     rule, samples, buffer = None, 0, Job.buffer
 
-    def __init__(self, rows, inputs, outputs, transposed, activation):
+    def __init__(self, rows, inputs, outputs, transposed, has_bias):
         self.name, self.before, self.after = f"layer {rows, inputs, outputs, transposed}", [], []
         random, members = np.random.default_rng(inputs), 3
         shapes = (
@@ -164,13 +164,12 @@ class LayerJob:
                 inputs * outputs,
                 *((1, inputs) if transposed else (outputs, 1)),
             ),
-            (*self.buffer(bias), outputs, 0, 1) if activation else (*NULL, 0, 0, 0),
+            (*self.buffer(bias), outputs, 0, 1) if has_bias else (*NULL, 0, 0, 0),
         ]
-        out = x @ (weight.swapaxes(1, 2) if transposed else weight) + (bias if activation else 0)
-        out = [out, reference.rational_tanh(out), np.maximum(out, 0)][activation]
+        out = x @ (weight.swapaxes(1, 2) if transposed else weight) + (bias if has_bias else 0)
         fields.append(self.buffer(np.ones_like(out), out))
         memory = b"".join(pack(buffer.nbytes) + buffer.tobytes() for buffer in self.before)
-        job = pack(2, members, rows, inputs, outputs, *fields, activation)
+        job = pack(2, members, rows, inputs, outputs, *fields)
         self.message = pack(len(self.before)) + memory + job
 
 
@@ -226,5 +225,5 @@ def all_jobs():
     # More blocks of samples than a CUDA block has threads, and then more groups than a GPU has.
     jobs.append(Job("float32", "normal", [flat(20)], rule="add", samples=20_000))
     jobs.append(Job("float32", "rademacher", [flat(2**21 + 5)], rule="add", samples=34))
-    shapes = itertools.product((1, 6), (1, 5, 37), (1, 19, 150), (False, True))
-    return jobs + [LayerJob(*shape, activation) for shape in shapes for activation in range(3)]
+    shapes = itertools.product((1, 6), (1, 5, 37), (1, 19, 150), (False, True), (False, True))
+    return jobs + [LayerJob(*shape) for shape in shapes]

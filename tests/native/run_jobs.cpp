@@ -61,15 +61,8 @@ SumsJob next_sums_job() {
 Stacked next_stacked() { return {next_pointer<float>(), next(), next(), next()}; }
 
 LayerJob next_layer_job() {
-  return {next(),
-          next(),
-          next(),
-          next(),
-          next_stacked(),
-          next_stacked(),
-          next_stacked(),
-          next_pointer<float>(),
-          Activation(next())};
+  return {next(),         next(),         next(),         next(),
+          next_stacked(), next_stacked(), next_stacked(), next_pointer<float>()};
 }
 
 void* cuda_library;
@@ -130,8 +123,8 @@ const char* run(const Job& job, bool on_cuda) {
 
 const char* run(const LayerJob& job, bool on_cuda) {
   if (on_cuda) return run_cuda(job);
-  cpu::layers({job}, 1, job.members);
-  cpu::layers({job}, 0, 1);
+  cpu::layer(job, 1, job.members);
+  cpu::layer(job, 0, 1);
   return nullptr;
 }
 

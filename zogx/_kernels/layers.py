@@ -7,11 +7,10 @@ from torch import Tensor
 
 from zogx._kernels import native  # noqa: F401  (it loads the operator)
 
-NONE, TANH, RELU = range(3)  # the activations of csrc/core/layer.h
 _MOST_ROWS, _MOST_WEIGHTS = 16, 128 * 128  # for each member
 
-# From (x, weights, biases, activations): x = activation(bmm(x, weight) + bias) for each in turn.
-apply = torch.ops.zogx.layers.default
+# From (x, weight, bias or None) to bmm(x, weight) + bias.
+apply = torch.ops.zogx.layer.default
 
 
 def suits(x: Tensor, weight: Tensor) -> bool:

@@ -65,9 +65,9 @@ def _trace_weigh(losses: torch.Tensor, baseline: int, sides: int, *_: Any) -> tu
     return tuple(losses.new_empty(shape, dtype=torch.float64) for shape in shapes)
 
 
-def _trace_layers(x: torch.Tensor, weights: list[torch.Tensor], *rest: Any) -> torch.Tensor:
-    _trace(x, weights, *rest)
-    return x.new_empty((*x.shape[:2], weights[-1].shape[2]))
+def _trace_layer(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+    _trace(x, weight, bias)
+    return x.new_empty((*x.shape[:2], weight.shape[2]))
 
 
 def raise_refusal(error: Exception) -> None:
@@ -86,7 +86,7 @@ _FAKES: dict[str, Any] = {
     **dict.fromkeys(_WRITERS, _trace),
     "check_writable": _trace,
     "weigh": _trace_weigh,
-    "layers": _trace_layers,
+    "layer": _trace_layer,
 }
 for _name, _fake in _FAKES.items():
     torch.library.register_fake(f"zogx::{_name}", _fake, lib=_registrations)

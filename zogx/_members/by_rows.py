@@ -157,7 +157,7 @@ class _Kept(RowsWeight):
             if self._laid_out is None:
                 self._laid_out = layers.laid_out(self._stacked).mT
             bias = bias if bias is None or bias.ndim == 3 else bias.view(1, 1, -1)
-            return layers.apply(x, [self._laid_out], [bias], [layers.NONE])
+            return layers.apply(x, self._laid_out, bias)
         return (
             torch.bmm(x, self._columns) if bias is None else torch.baddbmm(bias, x, self._columns)
         )
