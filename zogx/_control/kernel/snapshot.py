@@ -12,6 +12,7 @@ import operator
 import random
 import sys
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -22,14 +23,20 @@ from zogx._base import torch_private
 
 _MOST_OBJECTS = 100_000  # the nearest to the step come first
 _MOST_BYTES = 4 << 20  # of an array or a tensor whose values are remembered
-_VALUES = (int, float, complex, str, bytes, range, slice, type(None), type(...), types.CodeType)
-_VALUES += (torch.dtype, torch.device, types.GetSetDescriptorType, types.MemberDescriptorType)
+# Nothing in these changes, or nothing that a call reads.
+_VALUES: tuple[type, ...] = (
+    *(int, float, complex, str, bytes, range, slice, type(None), type(...)),
+    *(types.CodeType, types.GenericAlias, types.UnionType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType),
+    *(torch.dtype, torch.device, torch.Size, torch.fx.Graph, torch.jit.ScriptFunction),
+)
+_MACHINERY = "_abc_data", "_tuplegetter"  # of abstract classes and named tuples
 _CONTAINERS = list, dict, set, frozenset, tuple, collections.deque
 # Classes written in C whose objects hold nothing but other objects.
 _TRANSPARENT = {*_CONTAINERS, object, collections.OrderedDict, collections.defaultdict, property}
 _TRANSPARENT |= {types.CellType, types.MethodType, types.SimpleNamespace, types.MappingProxyType}
 _TRANSPARENT |= {functools.partial, staticmethod, classmethod}
-_IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
+_IMMUTABLE_TYPE = 1 << 8  # a flag of Python's own classes
 
 _OWN = {"torch", "numpy", "zogx"}
 _LIBRARIES = {*sys.stdlib_module_names, *_OWN}
@@ -53,6 +60,11 @@ def is_library(module: Any) -> bool:
 
 def _is_impure(module: Any) -> bool:
     return is_library(module) and str(module).partition(".")[0] not in _PURE
+
+
+def _is_written_in_c(kind: type) -> bool:
+    has_own_constructor = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+    return has_own_constructor or bool(kind.__flags__ & _IMMUTABLE_TYPE)
 
 
 def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -99,7 +111,8 @@ class Snapshot:
         queue, seen = list(roots), set()
         with torch_private.without_torch_function():
             for value in itertools.islice(queue, _MOST_OBJECTS):
-                if not isinstance(value, _VALUES) and id(value) not in seen:
+                is_fixed = isinstance(value, _VALUES) or type(value).__name__ in _MACHINERY
+                if not is_fixed and id(value) not in seen:
                     seen.add(id(value))
                     queue += self._visit(value)
             self.is_whole &= len(queue) <= _MOST_OBJECTS
@@ -158,9 +171,10 @@ class Snapshot:
         if isinstance(value, types.FrameType):
             self.is_whole = False
             return []
-        in_c = (base for base in kind.__mro__ if base.__flags__ & _IMMUTABLE_TYPE)
+        if isinstance(value, weakref.ref):
+            return [value()]
         is_bound = isinstance(value, (types.BuiltinFunctionType, types.MethodDescriptorType))
-        self.is_whole &= is_bound or _TRANSPARENT.issuperset(in_c)
+        self.is_whole &= is_bound or _TRANSPARENT.issuperset(filter(_is_written_in_c, kind.__mro__))
         with contextlib.suppress(Exception):  # this makes the dict, which changes the referents
             vars(value)
         self._holders.append(value)
