@@ -1,8 +1,10 @@
 """The episode kernel: from one traced step to compiled code that plays whole episodes.
 
 recording.py     lists a step's operators and numbers, to see whether a kernel still fits it
-tracer.py        turns those operators into a graph, by the rules of the next three files
-elementwise.py, indexing.py, rewrites.py
+tracer.py        follows those operators, and decomposes them until each has a rule
+twins.py         keeps what each tensor holds in terms of the graph, and what comes from outside
+rules.py         turns operators into primitives, with elementwise.py and indexing.py
+rewrites.py      decomposes what torch does not, with linear_algebra.py and layers.py
 graph.py         the primitives, and `Value`, which builds them for all elements of a tensor
 printer.py       prints the graph as C++, over csrc/episode/
 cpu.py, cuda.py  compile that source and run it; cache.py keeps what they compile

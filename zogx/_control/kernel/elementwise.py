@@ -72,12 +72,12 @@ def _power(x: Value, exponent: Value) -> Value:
         return x if n == 1 else half * half * x if n % 2 else half * half
     if x.is_real:
         return x.call("pow", exponent)
-    result = x.like(1)
+    result, base = x.like(1), x
     for bit in range(6 if n is None else int(n).bit_length()):
         result, x = (result * x).where((exponent >> bit) & 1 != 0, result), x * x
     if n is None:
-        ((exponent >= 0) & (exponent < 64)).require()
-    return result
+        (exponent < 64).require()
+    return result.where((exponent >= 0) | (abs(base) == 1), 0)
 
 
 def _clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
@@ -193,6 +193,10 @@ ARITHMETIC: dict[str, Rule] = {
     **dict.fromkeys(("bitwise_left_shift", "__lshift__"), _shift(operator.lshift, False)),
     **dict.fromkeys(("bitwise_right_shift", "__rshift__"), _shift(operator.rshift, True)),
 }
+# torch would decompose these other names, but then a number in them could not be an argument.
+_ALIASES = {"clip": "clamp", "multiply": "mul", "subtract": "sub"}
+_ALIASES |= {"divide": "div", "true_divide": "div"}
+ARITHMETIC |= {alias: ARITHMETIC[name] for alias, name in _ALIASES.items()}
 
 # The operands have their common dtype, and the result is a truth value.
 PREDICATES: dict[str, Rule] = {

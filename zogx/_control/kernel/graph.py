@@ -11,7 +11,6 @@ import bisect
 import dataclasses
 import enum
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,9 +19,11 @@ from torch import Tensor
 
 WIDE = 16  # from so many elements on, an operation is one loop and not a statement for each
 MOST_NODES = 12_000
+MOST_EFFORT = 1_000_000  # in elements that the tracer handles one by one, which take about a second
 ROW_BITS = 5
 ALL_ROWS = (1 << ROW_BITS) - 1  # in place of a row's number, for an element that all rows have
 _LEVEL_SHIFT = 40
+_FOR_TRUTH = {"+": "|", "maximum": "|", "*": "&", "minimum": "&"}
 
 # The kernel computes in four types. Narrower integers are wrapped after each operation.
 KINDS = {torch.float32: "F", torch.float64: "D", torch.bool: "B"}
@@ -88,9 +89,9 @@ class Graph:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.checks: dict[
-            Node, None
-        ] = {}  # truth values, of which torch would raise on a false one
+        # These are truth values, and torch would raise an error where one is false.
+        self.checks: dict[Node, None] = {}
+        self._effort = 0
         self._known: dict[Any, Node] = {}
         self._firsts: list[list[int]] = [[] for _ in Level]
         self._by_level: list[list[Node]] = [[] for _ in Level]
@@ -118,6 +119,24 @@ class Graph:
             self._next[level] += size + 2  # with a gap, so that no run leads into the next node
         return node
 
+    def spend(self, one_by_one: int, at_once: int = 0) -> None:
+        """Counts elements that Python and torch are about to handle, and refuses too many."""
+        self._effort += one_by_one + at_once // 16
+        if self._effort > MOST_EFFORT:
+            raise UnsupportedError("makes the step too large to compile")
+
+    def distinct(self, codes: Tensor) -> tuple[list[tuple[int, ...]], Tensor]:
+        """Returns the distinct vectors of ids along the last axis, and which of them each one is."""
+        ids = ids_of(codes)
+        if ids.ndim > 1 and (ids == ids[:1]).all():  # as when axis 0 has the rows
+            ids = ids[:1]
+        outer = ids.shape[:-1]
+        self.spend(outer.numel() + ids.numel() // 4, codes.numel())
+        places: dict[tuple[int, ...], int] = {}
+        vectors = map(tuple, ids.reshape(-1, ids.shape[-1]).tolist())
+        which = as_ids([places.setdefault(vector, len(places)) for vector in vectors])
+        return list(places), which.view(outer)
+
     def element(self, id: int) -> Run:
         level = id >> _LEVEL_SHIFT
         node = self._by_level[level][bisect.bisect(self._firsts[level], id) - 1]
@@ -132,6 +151,7 @@ class Graph:
         """Splits elements into evenly spaced runs, each with its length."""
         found, at = [], 0
         while at < len(ids):
+            self.spend(4)
             node, start, _ = self.element(ids[at])
             inside = range(node.first, node.first + max(node.size, 1))
             stride = ids[at + 1] - ids[at] if at + 1 < len(ids) and ids[at + 1] in inside else 0
@@ -166,22 +186,25 @@ class Graph:
             info = torch.iinfo(dtype)
             number = (int(number) - info.min) % (1 << info.bits) + info.min
         node = self.add("literal", kind_of(dtype), 0, detail=number)
-        return Value(self, coded(torch.tensor(node.first, device="cpu"), ALL_ROWS), dtype)
+        return Value(self, as_ids(node.first << ROW_BITS | ALL_ROWS), dtype)
+
+    def literals(self, tensor: Tensor) -> Value:
+        codes = [int(self.literal(x, tensor.dtype).codes) for x in tensor.reshape(-1).tolist()]
+        return Value(self, as_ids(codes).view(tensor.shape), tensor.dtype)
 
     def call(self, function: str, dtype: torch.dtype, *operands: Value) -> Value:
         """Applies a function of csrc/episode/, or an operator of C++, to each element."""
-        codes = torch.stack(torch.broadcast_tensors(*(x.codes for x in operands)), -1)
-        rows = common_rows(codes)
-        each = list(map(tuple, ids_of(codes).view(-1, len(operands)).tolist()))
-        distinct, kind = list(dict.fromkeys(each)), kind_of(dtype)
+        expanded = torch.broadcast_tensors(*(x.codes for x in operands))
+        self.spend(0, expanded[0].numel())
+        codes = torch.stack(expanded, -1)
+        (distinct, which), rows, kind = self.distinct(codes), common_rows(codes), kind_of(dtype)
         if len(distinct) < WIDE:
             inputs = ([self.single(id) for id in ids] for ids in distinct)
-            results: Any = [self.add("call", kind, 0, own, function).first for own in inputs]
+            found = as_ids([self.add("call", kind, 0, x, function).first for x in inputs])[which]
         else:
             runs = [self.run(ids) for ids in zip(*distinct)]
-            results = itertools.count(self.add("call", kind, len(distinct), runs, function).first)
-        result_of = dict(zip(distinct, results))
-        return Value(self, coded(ids_like([result_of[ids] for ids in each], rows), rows), dtype)
+            found = self.add("call", kind, len(distinct), runs, function).first + which
+        return Value(self, coded(found, rows), dtype)
 
 
 def coded(ids: Tensor, rows: Tensor | int) -> Tensor:
@@ -192,8 +215,17 @@ def ids_of(codes: Tensor) -> Tensor:
     return codes >> ROW_BITS
 
 
-def ids_like(ids: list[int], like: Tensor) -> Tensor:
-    return torch.tensor(ids, dtype=torch.int64, device="cpu").view(like.shape)
+def as_ids(ids: int | Sequence[Any]) -> Tensor:
+    return torch.tensor(ids, dtype=torch.int64, device="cpu")
+
+
+def arange(*bounds: int) -> Tensor:
+    return torch.arange(*bounds, device="cpu")
+
+
+def codes_of(node: Node) -> Tensor:
+    """Returns the codes of an array that all rows have."""
+    return coded(arange(node.first, node.first + node.size), ALL_ROWS)
 
 
 def common_rows(codes: Tensor) -> Tensor:
@@ -210,6 +242,8 @@ def _operator(function: str, swapped: bool = False, compares: bool = False) -> A
         a, b = self, self.like(other)
         if swapped:
             a, b = b, a
+        if self.dtype == torch.bool and function in _FOR_TRUTH:
+            return self.graph.call(_FOR_TRUTH[function], torch.bool, a, b)
         if self.dtype == torch.bool and function not in "&|^":
             return _operator(function, compares=compares)(a.long(), b.long()).to(torch.bool)
         if compares:
@@ -300,13 +334,12 @@ class Value:
         graph, (*outer, count) = self.graph, self.codes.shape
         if not self.codes.numel():
             return self.moved(self.like(empty).codes.expand(outer))
-        rows = common_rows(self.codes)
-        each = list(map(tuple, ids_of(self.codes).reshape(-1, count).tolist()))
-        distinct = dict.fromkeys(each)
+        if self.dtype == torch.bool:
+            function = _FOR_TRUTH.get(function, function)
+        distinct, which = graph.distinct(self.codes)
         if count < WIDE or count <= len(distinct):
             parts = map(self.moved, self.codes.unbind(-1))
             return functools.reduce(lambda a, b: a.call(function, b), parts).wrapped()
-        kind = kind_of(self.dtype)
-        for ids in distinct:
-            distinct[ids] = graph.add("fold", kind, 0, [graph.array(ids)], (function, count)).first
-        return self.moved(coded(ids_like([distinct[ids] for ids in each], rows), rows)).wrapped()
+        kind, rows = kind_of(self.dtype), common_rows(self.codes)
+        nodes = [graph.add("fold", kind, 0, [graph.array(x)], (function, count)) for x in distinct]
+        return self.moved(coded(as_ids([node.first for node in nodes])[which], rows)).wrapped()

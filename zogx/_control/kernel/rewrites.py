@@ -1,6 +1,7 @@
 """Operators that torch does not decompose, or only by reading values, in terms of simpler ones.
 
-The tracer runs these on real tensors, and follows the operators that they call.
+The tracer runs these on real tensors, and follows the operators that they call. It gives their
+results the shapes and dtypes of torch's. A key is an operator's name, or that of one overload.
 """
 
 from __future__ import annotations
@@ -16,6 +17,12 @@ from zogx._control.draws import require
 from zogx._control.kernel.graph import UnsupportedError
 
 aten = torch.ops.aten
+_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    **dict.fromkeys(("sum", "mean"), torch.add),
+    "prod": torch.mul,
+    "amax": torch.maximum,
+    "amin": torch.minimum,
+}
 
 
 def _positions(x: Tensor, dim: int) -> Tensor:
@@ -32,19 +39,42 @@ def _along(index: Tensor, dim: int) -> list[Tensor]:
 
 def _scatter(accumulate: bool) -> Callable[..., Tensor]:
     def scatter(x: Tensor, dim: int, index: Tensor, new: Any, reduce: str | None = None) -> Tensor:
-        if reduce not in (None, "add"):
-            raise UnsupportedError(f"has no rule for reduce={reduce!r}")
-        new = (
-            new[tuple(map(slice, index.shape))] if isinstance(new, Tensor) else x.new_full((), new)
-        )
+        new = new if isinstance(new, Tensor) else x.new_full(index.shape, new)
+        if reduce == "multiply":
+            return _scatter_reduce(x, dim, index, new, "prod")
+        new = new[tuple(map(slice, index.shape))]
         return aten.index_put(x, _along(index, dim), new, accumulate or bool(reduce))
 
     return scatter
 
 
-def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+def _scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, new: Tensor, reduce: str, include_self: bool = True
+) -> Tensor:
+    """Takes the entries along `dim` one after another, and counts how many each element has had."""
+    counts = torch.full_like(x, include_self, dtype=torch.int64)
+    new = new[tuple(map(slice, index.shape))]
+    for places, values in zip(index.split(1, dim), new.split(1, dim)):
+        combined = _REDUCTIONS[reduce](x.gather(dim, places), values)
+        x = x.scatter(dim, places, combined.where(counts.gather(dim, places) > 0, values))
+        counts = counts.scatter_add(dim, places, torch.ones_like(places, dtype=torch.int64))
+    if reduce != "mean":
+        return x
+    return x.div(counts.clamp_min(1), rounding_mode=None if x.is_floating_point() else "floor")
+
+
+def _on_axis(x: Tensor, dim: int, index: Tensor) -> list[Tensor | None]:
+    """Returns the indices of `index_select` and its kin as those of `index`."""
     require(index >= 0, "an index is negative")
-    return aten.index(x, [None] * (dim % x.ndim) + [index.reshape(-1)])
+    return [*[None] * (dim % x.ndim), index.reshape(-1)]
+
+
+def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return aten.index(x, _on_axis(x, dim, index))
+
+
+def _index_add(x: Tensor, dim: int, index: Tensor, new: Tensor, alpha: Any = 1) -> Tensor:
+    return aten.index_put(x, _on_axis(x, dim, index), new if alpha == 1 else new * alpha, True)
 
 
 def _one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
@@ -107,10 +137,37 @@ def _top(
     return tuple(part.narrow(dim, 0, k) for part in _sort(x, dim, largest))
 
 
+def _kth(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    return tuple(part.select(dim, k - 1) for part in _sort(x, dim))
+
+
+def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
+    """A NaN among the elements is their median."""
+    (middle, place), (most, first) = _kth(x, (x.shape[dim] + 1) // 2, dim), x.max(dim)
+    return most.where(most != most, middle), first.where(most != most, place)
+
+
+def _running_extreme(beats: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Any]:
+    """The last of equal elements wins, and a NaN wins over all."""
+
+    def running(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        first, *rest = x.unbind(dim)
+        values, places = [first], [torch.zeros_like(first, dtype=torch.int64)]
+        for place, part in enumerate(rest, 1):
+            wins = beats(part, values[-1]) | (part != part)
+            values.append(part.where(wins, values[-1]))
+            places.append(places[-1].masked_fill(wins, place))
+        return torch.stack(values, dim), torch.stack(places, dim)
+
+    return running
+
+
 def _search(table: Tensor, x: Any, right: bool = False, side: Any = None, **how: Any) -> Tensor:
     if how.get("sorter") is not None:
         raise UnsupportedError("has no rule for a sorter")
-    x = torch.as_tensor(x, device=table.device)[..., None]
+    x = x[..., None] if isinstance(x, Tensor) else x
+    if isinstance(x, Tensor) and x.dtype != table.dtype:
+        x = x.to(torch.result_type(x[..., 0], table))
     table = table if table.ndim == 1 else table[..., None, :]
     return (~(table > x if right or side == "right" else table >= x)).sum(-1)
 
@@ -131,75 +188,30 @@ def _norm(
     return (x if ord == 2 else x.abs()).pow(ord).sum(dim, keepdim).pow(1 / ord)
 
 
-def _distances(a: Tensor, b: Tensor, p: float = 2, compute_mode: Any = None) -> Tensor:
-    return _norm(a[..., :, None, :] - b[..., None, :, :], p, -1)
+def _variance(x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Tensor:
+    total = (x - x.mean(dim, True)).square().sum(dim, keepdim)
+    count = x.numel() // max(total.numel(), 1)
+    return total / max(count - (1 if correction is None else correction), 0)
 
 
-def _cross(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
-    return a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim)
+def _deviation(*args: Any, **kwargs: Any) -> Tensor:
+    return _variance(*args, **kwargs).sqrt()
 
 
-def _add_product(x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    product = a @ b if alpha == 1 else a @ b * alpha
-    return product if beta == 0 else product + (x if beta == 1 else x * beta)
-
-
-def _layer_norm(
-    x: Tensor,
-    shape: Sequence[int],
-    weight: Any = None,
-    bias: Any = None,
-    eps: float = 1e-5,
-    *_: Any,
-) -> Tensor:
-    axes = list(range(-len(shape), 0))
-    x = x - x.mean(axes, True)
-    x = x * ((x * x).mean(axes, True) + eps).rsqrt()
-    x = x if weight is None else x * weight
-    return x if bias is None else x + bias
-
-
-def _eliminate(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Gauss-Jordan with partial pivoting. Returns the solution, the pivots and the swaps' sign."""
-    size, outer = a.shape[-1], torch.broadcast_tensors(a[..., 0, 0], b[..., :1, :1].sum((-1, -2)))
-    rows = list(torch.cat([x.expand(*outer[0].shape, -1, -1) for x in (a, b)], -1).unbind(-2))
-    sign, pivots = torch.ones_like(rows[0][..., :1]), []
-    for i in range(size):
-        for j in range(i + 1, size):
-            swaps = rows[j][..., :1].abs() > rows[i][..., :1].abs()
-            rows[i], rows[j] = rows[j].where(swaps, rows[i]), rows[i].where(swaps, rows[j])
-            sign = (-sign).where(swaps, sign)
-        pivots.append(pivot := rows[i][..., :1])
-        own = rows[i][..., 1:] / pivot.where(pivot != 0, 1)
-        rows = [own if j == i else row[..., 1:] - row[..., :1] * own for j, row in enumerate(rows)]
-    return torch.stack(rows, -2), torch.cat(pivots, -1), sign[..., 0]
-
-
-def _solve(a: Tensor, b: Tensor, left: bool = True) -> Tensor:
-    if not left:
-        return _solve(a.mT, b.mT).mT
-    is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
-    solution, pivots, _ = _eliminate(a, b[..., None] if is_vector else b)
-    require(pivots != 0, "a matrix is singular")
-    return solution[..., 0] if is_vector else solution
-
-
-def _inverse(a: Tensor) -> Tensor:
-    return _solve(a, torch.eye(a.shape[-1], dtype=a.dtype, device=a.device).expand_as(a))
-
-
-def _determinant(a: Tensor) -> Tensor:
-    _, pivots, sign = _eliminate(a, a[..., :0])
-    return pivots.prod(-1) * sign
+def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., Any]:
+    return lambda x, dim=None, **how: (spread(x, dim, **how), x.mean(dim))
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
     "gather": lambda x, dim, index, sparse_grad=False: aten.index(x, _along(index, dim)),
     "index_select": _index_select,
-    "embedding": lambda table, index, *_: _index_select(table, 0, index).view(*index.shape, -1),
+    "embedding": lambda table, index, *_: _index_select(table, 0, index),
     "take": lambda x, index: x.reshape(-1)[index],
     "scatter": _scatter(accumulate=False),
     "scatter_add": _scatter(accumulate=True),
+    "scatter_reduce": _scatter_reduce,
+    "index_add": _index_add,
+    "index_copy": lambda x, dim, index, new: aten.index_put(x, _on_axis(x, dim, index), new),
     "one_hot": _one_hot,
     "argmax": _position_of(torch.amax),
     "argmin": _position_of(torch.amin),
@@ -209,18 +221,18 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "cumprod": _running(torch.mul),
     "sort": _sort,
     "topk": _top,
+    "kthvalue": _kth,
+    "median.dim": _median,
+    "median.default": lambda x: _median(x.reshape(-1), 0)[0],
+    "cummax": _running_extreme(torch.ge),
+    "cummin": _running_extreme(torch.le),
+    "logcumsumexp": _running(torch.logaddexp),
     "searchsorted": _search,
     "bucketize": lambda x, table, **how: _search(table, x, **how),
     "mean": _mean,
     "linalg_vector_norm": _norm,
-    "cdist": _distances,
-    "linalg_cross": _cross,
-    "mm": lambda a, b: torch.bmm(a[None], b[None])[0],
-    "mv": lambda a, b: torch.mm(a, b[:, None])[:, 0],
-    "dot": lambda a, b: (a * b).sum(),
-    **dict.fromkeys(("addmm", "baddbmm", "addmv"), _add_product),
-    "layer_norm": _layer_norm,
-    "linalg_solve": _solve,
-    "linalg_inv": _inverse,
-    "linalg_det": _determinant,
+    "var.correction": _variance,
+    "std.correction": _deviation,
+    "var_mean.correction": _with_mean(_variance),
+    "std_mean.correction": _with_mean(_deviation),
 }

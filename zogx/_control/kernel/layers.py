@@ -1,0 +1,100 @@
+"""Rewrites of torch.nn's layers, which torch gives to other libraries or decomposes slowly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from zogx._control.kernel.graph import UnsupportedError
+
+State = Sequence[Tensor]
+
+
+def _layer_norm(
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *_: Any,
+) -> Tensor:
+    axes = list(range(-len(shape), 0))
+    x = x - x.mean(axes, True)
+    x = x * ((x * x).mean(axes, True) + eps).rsqrt()
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    weights = (x - x.amax(dim, True)).exp()
+    return weights / weights.sum(dim, True)
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    x = x - x.amax(dim, True)
+    return x - x.exp().sum(dim, True).log()
+
+
+def _gates(x: Tensor, hidden: Tensor, *weights: Any) -> tuple[Tensor, Tensor]:
+    """Takes the weights of the input and of the hidden state, and then their biases, if any."""
+    return linear(x, *weights[::2]), linear(hidden, *weights[1::2])
+
+
+def _lstm_cell(x: Tensor, state: State, *weights: Any) -> State:
+    keep, forget, new, show = torch.add(*_gates(x, state[0], *weights)).chunk(4, -1)
+    cell = forget.sigmoid() * state[1] + keep.sigmoid() * new.tanh()
+    return show.sigmoid() * cell.tanh(), cell
+
+
+def _gru_cell(x: Tensor, state: State, *weights: Any) -> State:
+    inputs, hidden = (gates.chunk(3, -1) for gates in _gates(x, state[0], *weights))
+    reset, update = ((a + b).sigmoid() for a, b in zip(inputs[:2], hidden))
+    new = (inputs[2] + reset * hidden[2]).tanh()
+    return [(state[0] - new) * update + new]
+
+
+def _plain_cell(activation: Callable[[Tensor], Tensor]) -> Callable[..., State]:
+    return lambda x, state, *weights: [activation(torch.add(*_gates(x, state[0], *weights)))]
+
+
+def _recurrent(cell: Callable[..., State]) -> Callable[..., State]:
+    def run(x: Tensor, first: Any, params: State, *settings: Any) -> State:
+        has_biases, layers, dropout, is_training, is_bidirectional, is_batch_first = settings
+        if dropout and is_training:
+            raise UnsupportedError("has dropout between its layers")
+        first = [first] if isinstance(first, Tensor) else first
+        directions, count = 1 + is_bidirectional, 2 + 2 * has_biases
+        each = len(params) // (layers * directions)  # one more than `count` with a projection
+        inputs, lasts = x.unbind(int(is_batch_first)), []
+        for layer in range(layers):
+            outputs = []
+            for number, order in zip(range(layer * directions, (layer + 1) * directions), (1, -1)):
+                weights, hidden = params[number * each : (number + 1) * each], []
+                state: State = [part[number] for part in first]
+                for step in inputs[::order]:
+                    state = cell(step, state, *weights[:count])
+                    state = [linear(state[0], weights[-1]), state[1]] if each > count else state
+                    hidden.append(state[0])
+                outputs.append(hidden[::order])
+                lasts.append(state)
+            inputs = tuple(torch.cat(parts, -1) for parts in zip(*outputs))
+        return torch.stack(inputs, int(is_batch_first)), *map(torch.stack, zip(*lasts))
+
+    return run
+
+
+REWRITES: dict[str, Callable[..., Any]] = {
+    "layer_norm": _layer_norm,
+    "_softmax": _softmax,
+    "_log_softmax": _log_softmax,
+    "lstm_cell": _lstm_cell,
+    "gru_cell": lambda x, hidden, *weights: _gru_cell(x, [hidden], *weights),
+    "lstm.input": _recurrent(_lstm_cell),
+    "gru.input": _recurrent(_gru_cell),
+    "rnn_tanh.input": _recurrent(_plain_cell(torch.tanh)),
+    "rnn_relu.input": _recurrent(_plain_cell(torch.relu)),
+}
