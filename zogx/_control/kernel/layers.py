@@ -1,7 +1,12 @@
-"""Rewrites of torch.nn's layers, which torch gives to other libraries or decomposes slowly."""
+"""Rewrites of torch.nn's common layers.
+
+torch hands some of them to other libraries, and its decompositions of the rest import sympy, which
+takes longer than compiling a kernel.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,6 +42,25 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     x = x - x.amax(dim, True)
     return x - x.exp().sum(dim, True).log()
+
+
+def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+    most = x.amax(dim, True).nan_to_num(0, 0, 0)
+    return (x - most).exp().sum(dim, True).log() + most
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
+    return 0.5 * x * (1 + (x * math.sqrt(0.5)).erf())
+
+
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    return torch.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
+
+
+def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    return x.where(x * beta > threshold, (x * beta).exp().log1p() / beta)
 
 
 def _gates(x: Tensor, hidden: Tensor, *weights: Any) -> tuple[Tensor, Tensor]:
@@ -91,6 +115,12 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "layer_norm": _layer_norm,
     "_softmax": _softmax,
     "_log_softmax": _log_softmax,
+    "logsumexp": _logsumexp,
+    "gelu": _gelu,
+    "elu": _elu,
+    "softplus": _softplus,
+    "leaky_relu": lambda x, negative_slope=0.01: x.where(x > 0, x * negative_slope),
+    "hardtanh": lambda x, min_val=-1, max_val=1: x.clamp(min_val, max_val),
     "lstm_cell": _lstm_cell,
     "gru_cell": lambda x, hidden, *weights: _gru_cell(x, [hidden], *weights),
     "lstm.input": _recurrent(_lstm_cell),

@@ -77,6 +77,11 @@ def _index_add(x: Tensor, dim: int, index: Tensor, new: Tensor, alpha: Any = 1) 
     return aten.index_put(x, _on_axis(x, dim, index), new if alpha == 1 else new * alpha, True)
 
 
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    value = value if isinstance(value, Tensor) else x.new_full((), value)
+    return aten.index_put(x, [*[None] * (dim % x.ndim), index.reshape(-1)], value.to(x.dtype))
+
+
 def _one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 0:
         raise UnsupportedError("has a size that depends on values; give num_classes")
@@ -212,6 +217,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "scatter_reduce": _scatter_reduce,
     "index_add": _index_add,
     "index_copy": lambda x, dim, index, new: aten.index_put(x, _on_axis(x, dim, index), new),
+    "index_fill": _index_fill,
     "one_hot": _one_hot,
     "argmax": _position_of(torch.amax),
     "argmin": _position_of(torch.amin),

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 from torch.overrides import TorchFunctionMode
 
 from zogx._base import torch_private
@@ -239,6 +241,9 @@ class _Escapes(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, tracer, kwargs = getattr(func, "__name__", ""), self._tracer, kwargs or {}
+        if name == "all" and len(args) == 1 and not kwargs:
+            if sys._getframe(1).f_globals.get("__name__") == constraints.__name__:
+                return torch_private.ALL_TRUE(*args)  # a part of a distribution's check
         read = args[:1] if name in self._COPY or name in self._SHARE else ()
         if name in self._FROM_LISTS:
             read = tensors_in([x for x in (*args, *kwargs.values()) if not isinstance(x, Tensor)])
