@@ -1,6 +1,7 @@
 """The episode kernel: from one traced step to compiled code that plays whole episodes.
 
 recording.py     lists a step's operators and numbers, to see whether a kernel still fits it
+masks.py         turns `x[mask] += 1` into operators whose sizes are fixed
 tracer.py        follows those operators, and decomposes them until each has a rule
 twins.py         keeps what each tensor holds in terms of the graph, and what comes from outside
 rules.py         turns operators into primitives, with elementwise.py and indexing.py
