@@ -26,6 +26,7 @@ from zogx._control.kernel.graph import (
     ids_of,
     kind_of,
 )
+from zogx._control.kernel.masks import Selections
 from zogx._control.kernel.printer import Leaf, Printer
 from zogx._control.kernel.recording import Recorder, by_memory
 from zogx._control.kernel.tracer import Tracer, is_by_rows
@@ -97,8 +98,8 @@ def _rows_first(x: Tensor, axis: int) -> Tensor:
 
 
 @contextlib.contextmanager
-def _inference(mode: Any) -> Iterator[None]:
-    with torch.inference_mode(), torch.jit.optimized_execution(False), mode:
+def _inference(mode: Any, rows: int) -> Iterator[None]:
+    with torch.inference_mode(), torch.jit.optimized_execution(False), Selections(rows), mode:
         yield
 
 
@@ -121,7 +122,7 @@ class Program:
             for x, axis, leaf in zip(tensors, self.before.axes, inputs):
                 tracer.assign(x, self._value_of(tracer, leaf, x, axis))
         start = self.before.with_tensors(tensors)
-        self.result = tick(start, _inference(tracer.tracing()))
+        self.result = tick(start, _inference(tracer.tracing(), self._rows))
         self.after = Flat.of(self.result)
         self._results = self.after.rows()
         self.is_steady = self.after.is_like(self.before)
@@ -188,7 +189,7 @@ class Program:
         tensors = [x.clone() for x in flat.tensors] if self._writes or batch else flat.tensors
         recorder = Recorder(self._plan, tensors, by_memory(self._params))
         leaves, structure = pytree.tree_flatten(
-            tick(flat.with_tensors(tensors), _inference(recorder))
+            tick(flat.with_tensors(tensors), _inference(recorder, len(tensors[flat.ended])))
         )
         recorder.entries.append((None, structure, *map(recorder.described, leaves)))
         return recorder
