@@ -126,7 +126,7 @@ class Graph:
             raise UnsupportedError("makes the step too large to compile")
 
     def distinct(self, codes: Tensor) -> tuple[list[tuple[int, ...]], Tensor]:
-        """Returns the distinct vectors of ids along the last axis, and which of them each one is."""
+        """Returns the distinct vectors of ids along the last axis, and each vector's number."""
         ids = ids_of(codes)
         if ids.ndim > 1 and (ids == ids[:1]).all():  # as when axis 0 has the rows
             ids = ids[:1]
@@ -180,12 +180,12 @@ class Graph:
         return run if run.node.size else Run(self.joined(ids), 0, 1)
 
     def literal(self, number: Any, dtype: torch.dtype) -> Value:
-        if dtype.is_floating_point or dtype == torch.bool:
+        if (kind := kind_of(dtype)) != "Q":
             number = float(number) if dtype.is_floating_point else bool(number)
         else:  # wrapped, as torch does
             info = torch.iinfo(dtype)
             number = (int(number) - info.min) % (1 << info.bits) + info.min
-        node = self.add("literal", kind_of(dtype), 0, detail=number)
+        node = self.add("literal", kind, 0, detail=number)
         return Value(self, as_ids(node.first << ROW_BITS | ALL_ROWS), dtype)
 
     def literals(self, tensor: Tensor) -> Value:

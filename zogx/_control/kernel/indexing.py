@@ -112,7 +112,7 @@ def look_up(x: Value, indices: Indices) -> Value:
 
 
 def write(x: Value, indices: Indices, new: Value, accumulate: bool, count: Value | None) -> Value:
-    """Returns x after `x[indices] = new`, or `+=`. `count` is 0, 1, 2 and so on, if it is needed."""
+    """Returns x after `x[indices] = new`, or `+=`. `count` numbers the computed choices, if any."""
     places, flat = _places(x, indices), x.codes.reshape(-1).clone()
     base, offsets = places.base, places.offsets.view(-1)
     x.graph.spend(base.numel())

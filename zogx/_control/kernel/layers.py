@@ -19,6 +19,10 @@ from zogx._control.kernel.graph import UnsupportedError
 State = Sequence[Tensor]
 
 
+def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return linear((a[..., :, None] * b[..., None, :]).flatten(-2), weight.flatten(1), bias)
+
+
 def _layer_norm(
     x: Tensor,
     shape: Sequence[int],
@@ -61,6 +65,28 @@ def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) 
 
 def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     return x.where(x * beta > threshold, (x * beta).exp().log1p() / beta)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A query that may see no key gets zeros."""
+    if dropout_p:
+        raise UnsupportedError("has dropout")
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
+    scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
+    mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril() if is_causal else attn_mask
+    if mask is not None:
+        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return scores.softmax(-1).where(scores.amax(-1, True) != -math.inf, 0) @ value
 
 
 def _gates(x: Tensor, hidden: Tensor, *weights: Any) -> tuple[Tensor, Tensor]:
@@ -112,6 +138,7 @@ def _recurrent(cell: Callable[..., State]) -> Callable[..., State]:
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
+    "bilinear": _bilinear,
     "layer_norm": _layer_norm,
     "_softmax": _softmax,
     "_log_softmax": _log_softmax,
@@ -121,6 +148,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "softplus": _softplus,
     "leaky_relu": lambda x, negative_slope=0.01: x.where(x > 0, x * negative_slope),
     "hardtanh": lambda x, min_val=-1, max_val=1: x.clamp(min_val, max_val),
+    "scaled_dot_product_attention": _attention,
     "lstm_cell": _lstm_cell,
     "gru_cell": lambda x, hidden, *weights: _gru_cell(x, [hidden], *weights),
     "lstm.input": _recurrent(_lstm_cell),

@@ -20,6 +20,7 @@ def _cross(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
 
 
 def _add_product(x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    beta, alpha = (beta, alpha) if x.is_floating_point() else (int(beta), int(alpha))
     product = a @ b if alpha == 1 else a @ b * alpha
     return product if beta == 0 else product + (x if beta == 1 else x * beta)
 

@@ -1,4 +1,4 @@
-"""Turns `x[mask] += y[mask]` and its kin into `torch.where`, whose sizes do not depend on values."""
+"""Turns `x[mask] += y[mask]` and its kin into `torch.where`, whose sizes are fixed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from zogx._control.kernel.graph import UnsupportedError
 from zogx._control.kernel.recording import tensors_in
 from zogx._control.kernel.side_effects import users_line
 
-_METHODS = {*ARITHMETIC, *PREDICATES, *LOGIC, *"square clone to float double long int bool".split()}
+_METHODS = {*ARITHMETIC, *PREDICATES, *LOGIC, "square", "clone"}
+_METHODS |= {"to", "float", "double", "long", "int", "bool"}
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift invert eq ne"
 _ELEMENTWISE = {name + suffix for name in _METHODS - {"poisson"} for suffix in ("", "_")}
 _ELEMENTWISE |= {f"__{prefix}{name}__" for name in _OPERATORS.split() for prefix in ("", "r", "i")}

@@ -7,7 +7,7 @@ results the shapes and dtypes of torch's. A key is an operator's name, or that o
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -128,11 +128,15 @@ def _sort(
 ) -> tuple[Tensor, Tensor]:
     """Counts the elements that come before each. It is stable, and NaN is the greatest."""
     x = x.movedim(dim, -1)
-    a, b, places = x[..., :, None], x[..., None, :], _positions(x, -1)
-    is_less = (b > a) | ((b != b) & (a == a)) if descending else (b < a) | ((a != a) & (b == b))
-    is_equal = (a == b) | ((a != a) & (b != b))
-    ranks = (is_less | (is_equal & (places < places[:, None]))).float().sum(-1)
-    order = ((ranks[..., None, :] == places[:, None]) * places.float()).sum(-1).long()
+    places = _positions(x, -1).float()  # which takes half the registers
+    ranks = order = torch.zeros_like(x, dtype=torch.float32)
+    for place, other in enumerate(x.split(1, -1)):
+        a, b = (x, other) if descending else (other, x)
+        is_less, is_greater = ((u < v) | ((v != v) & (u == u)) for u, v in ((a, b), (b, a)))
+        ranks = ranks + (is_less | (~is_greater & (places > place)))
+    for place, rank in enumerate(ranks.split(1, -1)):
+        order = order.masked_fill(rank == places, place)
+    order = order.long()
     return x.gather(-1, order).movedim(-1, dim), order.movedim(-1, dim)
 
 

@@ -42,7 +42,8 @@ class Tracer(Twins):
         super().__init__(inputs, params, trained, changed)
         self.places: list[str] = []  # each operator's name, and the user's line
         self.refusal: UnsupportedError | None = None  # the user's code may swallow the first one
-        self.suspect = ""  # the first operator whose result differs by the place of a row
+        self._uneven = ""  # the first operator whose result differs by the place of a row
+        self._partial = ""  # the last one that has written to a tensor without the rows
         self._rows = rows
         self._within: list[Any] = []  # the operators that are being decomposed
 
@@ -54,6 +55,11 @@ class Tracer(Twins):
         finally:
             if self.refusal:
                 raise self.refusal
+
+    @property
+    def suspect(self) -> str:
+        """The operator to name if the rows turn out not to be treated alike."""
+        return self._uneven or self._partial
 
     def refused(self, reason: str) -> UnsupportedError:
         self.refusal = self.refusal or UnsupportedError(reason)
@@ -81,10 +87,10 @@ class Tracer(Twins):
         if kwargs.get("generator") or not generator.equal(torch.get_rng_state()):
             raise UnsupportedError(_UNSHARED)
         for tensor in tensors_in(result):
-            if not self.suspect and tensor.shape[:1] == (self._rows,):
+            if not self._uneven and tensor.shape[:1] == (self._rows,):
                 value = self.value(tensor)
                 if value.level == Level.STEP and not is_by_rows(value.codes):
-                    self.suspect = self.places[-1]
+                    self._uneven = self.places[-1]
         return result
 
     def _traced(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -117,15 +123,14 @@ class Tracer(Twins):
                 self.value(tensors[0]).to(torch.bool).require()
         elif _name(op) in _READS or op.namespace not in ("aten", "prim"):
             # What the step itself does with a constant's value shows in each generation's record.
-            if not (
-                all(map(self.build_in, tensors)) if self._within else self._are_constant(tensors)
-            ):
+            is_seen = not self._within and self._are_constant(tensors)
+            if not (is_seen or all(map(self.build_in, tensors))):
                 raise UnsupportedError(
                     "reads a value into Python, as an `if` does; use torch.where"
                 )
 
     def _results(self, op: Any, args: Any, kwargs: Any, results: list[Tensor]) -> list[Value]:
-        """Leaves what does not depend on the rows to torch, which computes it in each generation."""
+        """Leaves what does not depend on the rows to torch, once in each generation."""
         tensors = _tensors(args, kwargs)
         if self._within or _is_draw(op) or not self._are_constant(tensors):
             return self._followed(op, args, kwargs, results)
@@ -188,6 +193,8 @@ class Tracer(Twins):
         result = op(*args, **kwargs)
         for target, value in zip(targets, found, strict=True):
             self.write(target, value)
+            if self._rows not in target.shape and not self._within:
+                self._partial = self.places[-1]
         return result
 
 
@@ -231,7 +238,7 @@ class _Escapes(TorchFunctionMode):
 
     _COPY = frozenset(("tolist", "__repr__", "__float__", "__index__"))
     # Through these, Python can also write to the tensor.
-    _SHARE = frozenset("numpy __array__ __dlpack__ data_ptr apply_ map_ map2_".split())
+    _SHARE = frozenset(("numpy", "__array__", "__dlpack__", "data_ptr", "apply_", "map_", "map2_"))
     # These copy the values of tensors that they get in a list.
     _FROM_LISTS = frozenset(("tensor", "as_tensor", "asarray", "new_tensor"))
 
@@ -241,9 +248,10 @@ class _Escapes(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, tracer, kwargs = getattr(func, "__name__", ""), self._tracer, kwargs or {}
-        if name == "all" and len(args) == 1 and not kwargs:
-            if sys._getframe(1).f_globals.get("__name__") == constraints.__name__:
-                return torch_private.ALL_TRUE(*args)  # a part of a distribution's check
+        # torch.distributions checks that all matrices are symmetric, and branches on the result.
+        is_all = name == "all" and len(args) == 1 and not kwargs
+        if is_all and sys._getframe(1).f_globals is vars(constraints):
+            return torch_private.ALL_TRUE(*args)
         read = args[:1] if name in self._COPY or name in self._SHARE else ()
         if name in self._FROM_LISTS:
             read = tensors_in([x for x in (*args, *kwargs.values()) if not isinstance(x, Tensor)])

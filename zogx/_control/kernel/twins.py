@@ -185,7 +185,7 @@ def reads_its_writes(target: Tensor, source: Tensor) -> bool:
     written, read = _places(target), _places(source)
     is_ahead = target.stride() == source.stride() and written.shape == read.shape
     is_ahead = is_ahead and source.storage_offset() >= target.storage_offset()
-    return not is_ahead and bool(torch.isin(read, written).any())
+    return not is_ahead and bool(torch.isin(read.flatten(), written.flatten()).any())
 
 
 def _viewed(codes: Tensor, offset: int, like: Tensor) -> Tensor:
