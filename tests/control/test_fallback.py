@@ -71,8 +71,7 @@ def goes_to_a_list(x, y):
 
 
 def selects(x, y):
-    x[x > 0] *= 2  # here
-    return (x, y), x
+    return (x, y), x + x[x > 0].sum()  # here
 
 
 def draws_a_gamma(x, y):
