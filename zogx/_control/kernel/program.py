@@ -213,9 +213,7 @@ class Program:
     def _refuse_differences(self, first: Recorder, second: Recorder) -> None:
         """Refuses a step that takes other numbers each time, from a place that is not watched."""
         if (positions := self.differences(second)) == set():
-            for key, value in first.sources.items():
-                if not _are_equal(value, second.sources[key]):
-                    positions.add(first.first_uses[key[1]] if key[0] == "tensor" else key[1])
+            positions = _other_sources(first, second)
         if positions != set():
             raise UnsupportedError(f"{self._place(positions)} gets other numbers at each step")
 
@@ -228,6 +226,7 @@ class Program:
                 for i in positions & self._operands
                 if _numbers(record.entries[i]) != _numbers(self._entries[i])
             }
+            positions |= _other_sources(self.record(tick), record)
         if positions != set():
             raise UnsupportedError(f"{self._place(positions)} depends on the number of rows")
 
@@ -331,6 +330,16 @@ def _moved(x: Tensor, device: torch.device) -> Tensor:
     """Copies a tensor with its strides, which the kernel has built in."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
     return x.as_strided((span,), (1,)).to(device)
+
+
+def _other_sources(first: Recorder, second: Recorder) -> set[int]:
+    """Returns the operators whose numbers, or whose tensors of one shape, differ in two records."""
+    return {
+        first.first_uses[key[1]] if key[0] == "tensor" else key[1]
+        for key, a in first.sources.items()
+        if getattr(a, "shape", ()) == getattr(b := second.sources.get(key, a), "shape", ())
+        and not _are_equal(a, b)
+    }
 
 
 def _are_equal(a: Any, b: Any) -> bool:
