@@ -122,7 +122,10 @@ def test_elementwise_operators_in_each_dtype(device, quick_compiler, dtype, widt
 )
 @pytest.mark.parametrize("group", ["ORDER", "MOVES", "INDICES"])
 def test_operators_on_a_rows_elements(device, quick_compiler, group, dtype, n):
-    step_of(getattr(cases, group), *tied(dtype, n, device)).check(ulps=1)
+    texts = getattr(cases, group)
+    if device.type != "cpu":  # where torch lets any of several writes to one element win
+        texts = [text for text in texts if text != "x.scatter(1, j, y)"]
+    step_of(texts, *tied(dtype, n, device)).check(ulps=1)
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,7 @@ REFUSED = {
         x.clone().apply_(abs) ;; x * torch.tensor([weight[0], weight[1], 1, 1])
         x * x.new_tensor([x[0, 0]]) ;; x * torch.Tensor([x[0, 0]])
         c = torch.zeros(4); c.numpy()[0] = 1; x + c ;; x * len(repr(x))
+        x[:, [weight[0].long(), 0]]
     """,
     "depends on (a mask|values)|as a mask chooses": """
         x + x[x > 0].sum() ;; x + len(x[x > 0]) ;; x + x[x > 0].shape[0] ;; x + len(x.nonzero())
@@ -98,6 +99,7 @@ REFUSED = {
     "draw that rows cannot share": """
         x[:, torch.randperm(4)] ;; D.Gamma(x.exp(), 1).sample() ;; x.clone().geometric_(0.5)
         x + torch.randn(4, generator=torch.Generator()) ;; x.exp().multinomial(2)
+        F.dropout(x, 0.5, True) ;; x * F.dropout(table, 0.5, True)
     """,
     "has no rule for": """
         F.conv1d(x[:, None], torch.ones(1, 1, 2)) ;; L.eigvalsh(x.view(-1, 2, 2)) ;; users_add(x, x)

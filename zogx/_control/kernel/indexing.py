@@ -101,12 +101,12 @@ def look_up(x: Value, indices: Indices) -> Value:
         distinct, arrays = graph.distinct(candidates)
         runs = [graph.array(ids, from_memory=True) for ids in distinct]
         runs = [runs[number] for number in arrays.expand(len(bases)).tolist()]
-    choice = places.choice(strides or None).codes
-    rows = common_rows(torch.stack([common_rows(candidates)[which], choice], -1))
+    codes = places.choice(strides or None).codes
+    rows = common_rows(torch.stack([common_rows(candidates)[which], codes], -1))
     graph.spend(4 * base.numel())
     taken = [
         graph.add("take", kind_of(x.dtype), 0, [runs[run], graph.single(index)]).first
-        for run, index in zip(which.view(-1).tolist(), ids_of(choice).reshape(-1).tolist())
+        for run, index in zip(which.view(-1).tolist(), ids_of(codes).reshape(-1).tolist())
     ]
     return x.moved(coded(as_ids(taken).view(rows.shape), rows))
 

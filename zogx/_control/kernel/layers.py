@@ -48,7 +48,7 @@ def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return x - x.exp().sum(dim, True).log()
 
 
-def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     most = x.amax(dim, True).nan_to_num(0, 0, 0)
     return (x - most).exp().sum(dim, True).log() + most
 

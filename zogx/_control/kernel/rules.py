@@ -32,7 +32,7 @@ class Call(NamedTuple):
     """An operator that torch has just run. It `is_outermost` if the step itself has called it."""
 
     twins: Twins
-    op: Any
+    op: Any  # with all of its overloads
     args: Sequence[Any]
     kwargs: dict[str, Any]
     result: Tensor
@@ -81,7 +81,7 @@ def _move(call: Call) -> Value:
         return call.read(x, call.result.dtype).codes.double()
 
     args, gap = call.args, call.literal(0)
-    if call.op is torch.ops.aten.constant_pad_nd.default and args[2:]:
+    if call.op is torch.ops.aten.constant_pad_nd and args[2:]:
         args, gap = args[:2], call.operand(2)
     moved = call.op(*pytree.tree_map_only(Tensor, codes, args), **call.kwargs)
     return gap.moved(moved.long().where(moved != 0, gap.codes))

@@ -151,7 +151,7 @@ class Tracer(Twins):
         if not (may_vary or any(x.numel() for x in results)):
             return [self.literals(x) for x in results]
         if rule := RULES.get(_name(op)):
-            return [rule(Call(self, op, args, kwargs, results[0], not self._within))]
+            return [rule(Call(self, op.overloadpacket, args, kwargs, results[0], not self._within))]
         if op.namespace == "aten" and not (_tensors(args, kwargs) or _is_draw(op)):
             return [self.literals(x) for x in results]  # as of `arange` and `eye`
         parts = map(self.value, self._through(_decomposition(op), op, args, kwargs))
@@ -255,6 +255,10 @@ class _Escapes(TorchFunctionMode):
         read = args[:1] if name in self._COPY or name in self._SHARE else ()
         if name in self._FROM_LISTS:
             read = tensors_in([x for x in (*args, *kwargs.values()) if not isinstance(x, Tensor)])
+        elif name in ("__getitem__", "__setitem__"):  # and so does a list among the indices
+            parts = args[1] if isinstance(args[1], tuple) else args[1:2]
+            listed = tensors_in([x for x in parts if not isinstance(x, Tensor)])
+            read = [x for x in listed if x.numel() == 1]
         for x in read:
             with torch_private.outside_modes(), torch_private.without_torch_function():
                 is_shared = name in self._SHARE and not tracer.is_outside(x)

@@ -163,7 +163,7 @@ class Twins(Recorder):
             value = self.source(key, span, tensor.dtype, Level.CONSTANT)
         else:  # one of torch's operators has made it from a list
             value = self.literals(tensor.as_strided(span, (1,)))
-        return Memory(value.codes, tensor.storage_offset(), True)
+        return Memory(value.codes, int(tensor.storage_offset()), True)
 
     def _of_params(self, tensor: Tensor, numbers: list[int]) -> Tensor:
         """Returns the codes of a storage in which these parameters lie."""
