@@ -15,7 +15,7 @@ from torch import nn
 from tests.control import common
 from tests.control.common import Recording, Recurrent, make, perceptron
 from tests.helpers import assert_bits
-from zogx._control.kernel import elementwise
+from zogx._control.kernel import rules
 from zogx.control import Rollouts
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -275,7 +275,7 @@ def test_a_step_that_is_too_large_is_not_compiled():
 
 
 def test_a_kernel_that_differs_from_the_eager_loop_is_not_used(monkeypatch):
-    monkeypatch.setitem(elementwise.ARITHMETIC, "tanh", lambda x: x.call("tanh") * 1.02)
+    monkeypatch.setitem(rules.RULES, "tanh", lambda call: call.operand(0).call("tanh") * 1.02)
 
     def policy():  # whose own weights would hide the difference
         nn.init.zeros_((made := perceptron())[-1].weight)
