@@ -147,6 +147,7 @@ def test_each_primitive_in_each_layout(backend, monkeypatch, pack, split):
     Step(evaluated(cases.PRIMITIVES, **names), inputs).check(episodes=5)
 
 
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("dtype", [torch.float32, slow(torch.float64)], ids=str)
 def test_the_layers_of_a_policy(device, quick_compiler, dtype):
     layers = nn.ModuleList(eval(text, {**vars(nn), "nn": nn}) for text in cases.LAYERS)

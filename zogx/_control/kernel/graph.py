@@ -34,6 +34,10 @@ class UnsupportedError(Exception):
     """Says why the episodes cannot be played by a kernel."""
 
 
+class MixingError(UnsupportedError):
+    """An operator combines two rows. An earlier one may have moved them out of their places."""
+
+
 class Level(enum.IntEnum):
     """How often a value changes. All but the last are computed before an episode's first step."""
 
@@ -233,7 +237,7 @@ def common_rows(codes: Tensor) -> Tensor:
     rows = codes & ALL_ROWS
     common = rows.amin(-1)
     if ((rows != common[..., None]) & (rows != ALL_ROWS)).any():
-        raise UnsupportedError("mixes the rows, which belong to different episodes")
+        raise MixingError("mixes the rows, which belong to different episodes")
     return common
 
 

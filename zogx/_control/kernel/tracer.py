@@ -14,7 +14,15 @@ from torch.overrides import TorchFunctionMode
 
 from zogx._base import torch_private
 from zogx._control.kernel import layers, linear_algebra, rewrites
-from zogx._control.kernel.graph import ALL_ROWS, Level, UnsupportedError, Value, arange, ids_of
+from zogx._control.kernel.graph import (
+    ALL_ROWS,
+    Level,
+    MixingError,
+    UnsupportedError,
+    Value,
+    arange,
+    ids_of,
+)
 from zogx._control.kernel.recording import tensors_in
 from zogx._control.kernel.rules import FILLS, RULES, Call
 from zogx._control.kernel.side_effects import users_line
@@ -73,6 +81,7 @@ class Tracer(Twins):
             with torch_private.without_torch_function():
                 return super().__torch_dispatch__(op, types, args, kwargs)
         except UnsupportedError as error:
+            place = (isinstance(error, MixingError) and self._uneven) or place
             raise self.refused(f"{place} {error}") from None
         except Exception as error:
             message = str(error).strip().partition("\n")[0]
