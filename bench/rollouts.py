@@ -202,11 +202,9 @@ def cases(gpu: bool) -> Iterator[Case]:
         return
 
     yield from _against_evosax()
-    for name, label, targets in (
-        ("quadrotor", "quadrotor", {RELEASE: 5}),
-        ("inventory", "warehouse", {RELEASE: 5}),
-        ("spotlight", "a convolutional policy", {}),
-    ):
+    labels = {"quadrotor": "quadrotor", "inventory": "warehouse", "spotlight": "convolutions"}
+    for name, label in labels.items():
+        targets = {} if name == "spotlight" else {RELEASE: 5}  # it runs eagerly
         own, old = (_users(way, name, 128) for way in (users_generation, release.generation))
         yield Case(f"whole generation, {label}", own, {RELEASE: old}, targets, threads=1)
     name = "whole generation, the quadrotor's first, from a cold cache"

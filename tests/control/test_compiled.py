@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import threading
+import warnings
 import weakref
 
 import pytest
@@ -75,6 +76,14 @@ def test_each_member_gets_its_own_return(device, policy, compilations):
     keywords = {"generations": 3, "episodes": 3, "simulator": simulator, "compile": True}
     assert_plays_as_by_hand(policy().to(device), **keywords)
     assert len(compilations) == (2 if policy is Recurrent else 1)  # its first step has no state
+
+
+def test_a_wide_matrix_may_be_computed_from_the_weights():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(256, 256))
+    policy = nn.Sequential(nn.Linear(3, 256), nn.Tanh(), layer, nn.Tanh(), nn.Linear(256, 2))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the members play one at a time")
+        assert_as_eagerly(policy, Recording(), episodes=4, max_steps=2)
 
 
 def test_every_instruction_set_gives_them(backend):
@@ -438,7 +447,8 @@ def test_the_main_job_imports_neither_torchs_compiler_nor_sympy():
     code = """if True:
         import sys, torch, zogx
         from zogx.control import Rollouts, swingup
-        policy = torch.nn.Sequential(torch.nn.Linear(5, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
+        from torch import nn
+        policy = nn.Sequential(nn.Linear(5, 32), nn.Tanh(), nn.Linear(32, 1))
         rollouts = Rollouts(swingup(), policy, episodes=4, compile=True)
         optimizer = zogx.optim.Adam(policy.parameters(), 0.1, sigma=0.1, maximize=True)
         optimizer.tell(rollouts(optimizer.ask())), rollouts.evaluate()

@@ -316,7 +316,7 @@ def test_a_step_that_raises_gives_the_users_own_traceback(step, error):
 
 def test_a_row_that_has_ended_may_index_anywhere():
     def step(state, action):
-        state, observation, reward, done = common.step(state, action)
+        state, observation, _, done = common.step(state, action)
         return state, observation, torch.arange(12.0)[state["left"] * (1 + 99 * done)], done
 
     rollouts = Rollouts(Recording(step=step), perceptron(), compile=True)

@@ -75,7 +75,7 @@ assert_on_device = torch._assert_async
 # torch.distributions checks its arguments by this operator, and then branches on the result.
 ALL_TRUE = torch.ops.aten._is_all_true.default
 
-# torch's own definitions of its operators in terms of others. The public table imports the compiler.
+# torch's definitions of its operators in terms of others. The public table imports the compiler.
 DECOMPOSITIONS = _decomp.decomposition_table
 
 
@@ -89,7 +89,7 @@ class Overrides:
     _NAME = "TESTING_ONLY_GenericMode"
 
     def __init__(self) -> None:
-        self._key = torch._C._parse_dispatch_key(self._NAME)
+        self._key: Any = torch._C._parse_dispatch_key(self._NAME)
         self._others = torch.library.Library("_", "IMPL", self._NAME)
         self._others.fallback(torch.library.fallthrough_kernel)
         self._own = torch.library.Library("aten", "IMPL", self._NAME)

@@ -68,7 +68,10 @@ class Compiled:
         eagerly: Callable[[Episodes], Outcome],
         episodes: Episodes,
     ) -> Outcome:
-        """Plays a batch with `per_member` rows for each member, or with the policy's own weights."""
+        """Plays a batch. Without a population, the policy has its own weights.
+
+        A new kernel is laid out for `per_member` episodes of each member.
+        """
         simulator, watched = episodes.loop.simulator, self._watched
         why = self.why_eager or simulator.why_eager
         if not why and self._actor.has_reset:
@@ -219,7 +222,7 @@ def _refusing_errors() -> Iterator[None]:
         ) from error
 
 
-def _impure(line: str) -> str:
+def _impure(line: str | None) -> str:
     return (
         f"{line or 'the step'} changes something that is not in the state, such as a counter, a"
         " list, or Python's or NumPy's generator"

@@ -262,6 +262,11 @@ def _sized(sampler: Sampler, dtype: torch.dtype | None = None) -> Sampler:
     return make
 
 
+def _poisson_of(rate: Tensor, generator: Any = None) -> Tensor:
+    _expect(generator is None)
+    return _like(_poisson)(rate, rate)
+
+
 def _normal_of_tensors(mean: Any, std: Any = 1) -> Tensor:
     like = torch.broadcast_tensors(*(x for x in (mean, std) if isinstance(x, Tensor)))[0]
     return _like(_normal)(like, mean, std, dtype=torch.result_type(mean, std))
@@ -286,7 +291,7 @@ _SAMPLERS: dict[str, Sampler] = {
     "normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor": _normal_of_tensors,
     "bernoulli": lambda p: _like(_bernoulli)(p, p),
     "bernoulli.p": _like(_bernoulli),
-    "poisson": lambda rate, generator=None: _expect(not generator) or _like(_poisson)(rate, rate),
+    "poisson": _poisson_of,
     "multinomial": _multinomial,
 }
 

@@ -109,7 +109,7 @@ class Episodes:
 
     @functools.cached_property
     def first_inputs(self) -> Any:
-        """What the policy gets at the first step. It must be read before the episodes are played."""
+        """What the policy gets at the first step. Read it before the episodes are played."""
         return self.loop.inputs(self._start[1], self.scalings)
 
     def on(self, simulator: Any) -> Episodes:

@@ -41,13 +41,13 @@ def of_members(
     An episode has the same row of the same batch, however the members are divided among ranks.
     """
     layout = _layout(len(population), members, episodes, shared_starts, capacity)
-    return [Turn(population.seed, starts.clone(), *rest) for starts, *rest in layout]
+    return [turn._replace(seed=population.seed, starts=turn.starts.clone()) for turn in layout]
 
 
 @functools.lru_cache(maxsize=1)  # each generation has the same
 def _layout(
     size: int, members: range, episodes: int, shared_starts: bool, capacity: int | None
-) -> list[tuple[Tensor, slice, range, Tensor]]:
+) -> list[Turn]:
     capacity, found = capacity or size * episodes, []
     width = min(episodes, capacity)
     height = capacity // width
@@ -58,7 +58,7 @@ def _layout(
         for part in torch.arange(episodes, device="cpu").split(width) if own else ():
             rows = slice((own.start - first) * len(part), (own.stop - first) * len(part))
             starts, numbers = ((x[:, None] * episodes + part).view(-1) for x in (pairs, everyone))
-            found.append((starts, rows, own, numbers[rows]))
+            found.append(Turn(None, starts, rows, own, numbers[rows]))
     return found
 
 

@@ -87,7 +87,7 @@ _TUNED: dict[str, dict[str, Any]] = {
 _ARS_IF_LINEAR = {"pairs": 16, "lr": 0.02, "halve_at": 500_000, "shared_starts": False}
 # A simulator's steps are a hundred times cheaper, and a kernel's thirty times cheaper again.
 _SIMULATORS = {"pairs": 64, "steps": 25_000_000, "halve_at": 12_000_000}
-_KERNELS = {"pairs": 128, "episodes": 4, "steps": 250_000_000, "halve_at": 120_000_000}
+_KERNELS = {"pairs": 128, "episodes": 4, "steps": 200_000_000, "halve_at": 50_000_000}
 _MAY_CHANGE = "steps", "lr", "halve_at"
 _OF_PLAY = "episodes", "seed"  # with --play, these choose the episodes
 

@@ -10,5 +10,8 @@ graph.py         the primitives, and `Value`, which builds them for all elements
 printer.py       prints the graph as C++, over csrc/episode/
 cpu.py, cuda.py  compile that source and run it; cache.py keeps what they compile
 program.py       a traced step with its kernel, and the tensors that go in and out
+schedule.py      splits a batch into launches
+verification.py  compares a new kernel with the eager loop
+snapshot.py      tells whether any of Python's objects that a step can reach has changed
 side_effects.py  finds a step that changes Python's objects
 """

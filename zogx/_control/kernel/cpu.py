@@ -29,10 +29,11 @@ TARGETS = {
     "scalar": (4, []),
 }
 # Nothing is fused but by name, so that the step's arithmetic rounds as torch's does.
-FLAGS = (
-    "-std=c++17 -O2 -w -pipe -fPIC -shared -fno-exceptions -ffp-contract=off -fwrapv"
-    " -fno-math-errno -fno-trapping-math -fno-tree-vectorize -fno-tree-loop-distribute-patterns"
-).split()
+FLAGS = [
+    *("-std=c++17", "-O2", "-w", "-pipe", "-fPIC", "-shared", "-fno-exceptions"),
+    *("-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-trapping-math"),
+    *("-fno-tree-vectorize", "-fno-tree-loop-distribute-patterns"),
+]
 _STACK_BYTES = 1 << 20
 # For the first two levels of cache: sysconf's number for its size, a usual size, and about how many
 # nanoseconds a vector of weights takes to come from there. From further away it takes 1.2.
@@ -58,9 +59,9 @@ def layout(printer: Printer, episodes: int, lanes: int) -> tuple[int, int]:
         return products * each + split * pack * (printer.singles * 0.25e-9 + 30e-9)
 
     splits = (split for split in (1, 2, 4, 8, 16) if split <= lanes)
-    fitting = [s for s in splits if printer.array_bytes * pack * lanes <= _STACK_BYTES * s]
+    fitting = [s for s in splits if printer.array_bytes(pack) * lanes <= _STACK_BYTES * s]
     if not fitting:
-        raise UnsupportedError(f"a row's tensors take {printer.array_bytes:,} bytes in a step")
+        raise UnsupportedError(f"a row's tensors take {printer.array_bytes(1):,} bytes in a step")
     return pack, min(fitting, key=seconds)
 
 
@@ -72,16 +73,8 @@ def compiled(source: str, command: list[str]) -> bytes:
     def build() -> bytes:
         with tempfile.TemporaryDirectory() as scratch:
             out = Path(scratch, "kernel.so")
-            arguments = [
-                command[0],
-                "-x",
-                "c++",
-                "-",
-                *command[1:],
-                f"-I{cache.INCLUDE}",
-                "-o",
-                out,
-            ]
+            arguments = [command[0], "-x", "c++", "-", *command[1:]]
+            arguments += f"-I{cache.INCLUDE}", "-o", str(out)
             done = subprocess.run(arguments, input=source, capture_output=True, text=True)
             if done.returncode:
                 errors = [line for line in done.stderr.splitlines() if "error" in line]

@@ -31,7 +31,7 @@ _MOST_BUFFERS = 250  # a kernel's arguments have 4 KB
 
 def layout(printer: Printer) -> int:
     """Returns the split, which csrc/episode/job.h explains."""
-    size, split = printer.matrix_bytes + printer.array_bytes, 1
+    size, split = printer.matrix_bytes + printer.array_bytes(1), 1
     while split < _WARP and size > _REGISTER_BYTES * split:
         split *= 2
     if size > _LOCAL_BYTES * split:

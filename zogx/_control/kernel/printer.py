@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -83,7 +83,8 @@ class Printer:
         self._blocks = [list(own) for _, own in itertools.groupby(step, _kind_of_block)]
         if not self._blocks or self._blocks[-1][0].op == "layer":
             self._blocks.append([])
-        block_of = {node: i for i, block in enumerate(self._blocks) for node in block}
+        block_of: dict[Node | None, int] = {}
+        block_of |= {node: i for i, block in enumerate(self._blocks) for node in block}
         self._users: dict[Node, list[Node | None]] = {node: [] for node in needed}
         for node in self._nodes:
             for run in node.inputs:
@@ -107,7 +108,7 @@ class Printer:
     def _elements(self, node: Node) -> int:
         return node.detail[1] * node.detail[2] if node.op == "matrix" else max(node.size, 1)
 
-    def _bytes(self, nodes: Iterator[Node]) -> int:
+    def _bytes(self, nodes: Iterable[Node]) -> int:
         return sum(self._elements(node) * _BYTES[node.kind] for node in nodes)
 
     @property
@@ -116,7 +117,7 @@ class Printer:
         return self._bytes(node for node in self._nodes if node.op == "matrix")
 
     def products(self, split: int) -> int:
-        """Returns the size of a member's matrices in words, with their outputs padded to a split."""
+        """Returns the words in a member's matrices, with their outputs padded to a split."""
         matrices = (node for node in self._nodes if node.op == "matrix")
         return sum(
             -(-n.detail[1] // split) * split * n.detail[2] * _BYTES[n.kind] // 4 for n in matrices
@@ -124,17 +125,17 @@ class Printer:
 
     @property
     def singles(self) -> int:
-        """How many of a step's operations are on single values, which each lane of a row repeats."""
+        """How many of a step's operations are on single values, which a row's lanes repeat."""
         nodes = [node for block in self._blocks for node in block]
         by_element = sum(n.size for n in nodes if n.op in ("join", "draw"))
         by_element += sum(n.detail[1] for n in nodes if n.op == "fold")
         return by_element + sum(not n.size for n in nodes)
 
-    @property
-    def array_bytes(self) -> int:
-        """The size of one row's arrays."""
-        stored = (n for n in self._nodes if n.op != "source" and n not in self._unstored)
-        return self._bytes(node for node in stored if node.size)
+    def array_bytes(self, pack: int) -> int:
+        """Returns the size of a member's arrays, when it plays so many episodes side by side."""
+        arrays = [n for n in self._nodes if n.size and n.op != "source" and n not in self._unstored]
+        kept = self._bytes(node for node in arrays if node in self._kept)
+        return self._bytes(arrays) + (pack - 1) * kept
 
     @property
     def work(self) -> int:
@@ -144,7 +145,8 @@ class Printer:
 
     @property
     def statements(self) -> int:
-        return self._body.count("\n")
+        """The size of the source. A loop takes the compiler as long as several statements do."""
+        return self._body.count("\n") + 4 * self._body.count("ZOGX_FOR")
 
     def source(self, pack: int, split: int) -> str:
         """Returns the kernel. csrc/episode/job.h explains the arguments."""
@@ -208,7 +210,8 @@ class Printer:
                 yield f"const auto {values[carry]} = {self._name(new)};"
         for carry, value in values.items():
             yield f"{self._name(carry)} = {value};"
-        yield f"goes_on = goes_on | select({self._name(self._ended)}, splat(false), group.is_real[e]);"
+        ended = self._name(self._ended)
+        yield f"goes_on = goes_on | select({ended}, splat(false), group.is_real[e]);"
 
     def _name(self, node: Node) -> str:
         if node.op == "literal":

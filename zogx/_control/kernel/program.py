@@ -173,7 +173,7 @@ class Program:
             failed = failed | ~(flag(check) | flag(had_ended))
         found.append([int(ids_of(failed.codes))])
 
-        updates = {}
+        updates: dict[Node, Node] = {}
         for ids, (carries, _) in zip(found, outputs):
             if len(ids) < WIDE:
                 updates |= {carry: graph.single(id).node for carry, id in zip(carries, ids)}

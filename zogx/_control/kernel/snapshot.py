@@ -41,10 +41,11 @@ _IMMUTABLE_TYPE = 1 << 8  # a flag of Python's own classes
 _OWN = {"torch", "numpy", "zogx"}
 _LIBRARIES = {*sys.stdlib_module_names, *_OWN}
 # The libraries whose functions depend on their arguments alone, and the built-ins that do not.
-_PURE = _OWN | set(
-    "abc argparse builtins collections _collections copy dataclasses enum functools itertools math"
-    " operator _operator types typing".split()
-)
+_PURE = {
+    *_OWN,
+    *("abc", "argparse", "builtins", "collections", "_collections", "copy", "dataclasses", "enum"),
+    *("functools", "itertools", "math", "operator", "_operator", "types", "typing"),
+}
 _IMPURE_NAMES = {"open", "input", "eval", "exec", "globals", "__import__", "load", "loadtxt"}
 
 
@@ -174,7 +175,8 @@ class Snapshot:
         if isinstance(value, weakref.ref):
             return [value()]
         is_bound = isinstance(value, (types.BuiltinFunctionType, types.MethodDescriptorType))
-        self.is_whole &= is_bound or _TRANSPARENT.issuperset(filter(_is_written_in_c, kind.__mro__))
+        in_c = {base for base in kind.__mro__ if _is_written_in_c(base)}
+        self.is_whole &= is_bound or in_c <= _TRANSPARENT
         with contextlib.suppress(Exception):  # this makes the dict, which changes the referents
             vars(value)
         self._holders.append(value)

@@ -52,7 +52,7 @@ class _OtherWeights(torch_private.DispatchMode):
 
 
 class Reference:
-    """Plays a batch eagerly with each of a few members. `batches` has one member's, step by step."""
+    """Plays a batch eagerly with each of a few members. `batches` has one's, step by step."""
 
     def __init__(
         self,
