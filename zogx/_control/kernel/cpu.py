@@ -34,7 +34,7 @@ FLAGS = [
     *("-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-trapping-math"),
     *("-fno-tree-vectorize", "-fno-tree-loop-distribute-patterns"),
 ]
-_STACK_BYTES = 1 << 20
+_STACK_BYTES = 1_500_000  # a thread may have as little as 2 MB
 # For the first two levels of cache: sysconf's number for its size, a usual size, and about how many
 # nanoseconds a vector of weights takes to come from there. From further away it takes 1.2.
 _CACHES = (188, 32 << 10, 0.22), (191, 512 << 10, 0.55)
