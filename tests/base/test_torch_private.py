@@ -52,9 +52,10 @@ def _():
 
 @relies("Overrides", "they replace an operator in a block, above any mode, and leave the others")
 def _():
-    from zogx._control.draws import Draws
+    from zogx._control.draws import Draws, Probe
 
-    with Draws(0, torch.zeros(2, dtype=torch.long), torch.device("cpu")).replacing_torchs():
+    starts, probe = torch.zeros(2, dtype=torch.long), Probe(3, [torch.Size([3])])
+    with Draws(0, starts, torch.device("cpu"), probe).replacing_torchs():
         with Recorder() as recorder:
             first, second = torch.randn(2)
         assert torch.ones(2).sum() == 2

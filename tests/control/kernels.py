@@ -37,7 +37,8 @@ class Step:
         return Batch(state, None, (), first.new_zeros(len(first)).bool(), None, None, {})
 
     def _tick(self, like):
-        draws = Draws(3, torch.arange(len(like.ended), device="cpu"), like.ended.device)
+        starts = torch.arange(len(like.ended), device="cpu")
+        draws = Draws(3, starts, like.ended.device, None)
 
         def tick(batch, mode):
             with torch.no_grad(), draws.replacing_torchs(), mode:

@@ -365,6 +365,35 @@ def test_a_goal_that_reset_keeps_is_that_of_the_episodes(compile, episodes):
         assert optimizer.tell(rollouts(optimizer.ask())).abs() < 1e-6
 
 
+def test_a_step_may_read_its_own_rollouts():
+    def step(x, y):
+        return (x, y), x * rollouts.steps
+
+    rollouts, optimizer, _ = make(nn.Linear(1, 1), common.two_numbers(step, 3), compile=True)
+    assert [rollouts(optimizer.ask())[0] for _ in range(4)] == [0, 54, 108, 162]
+
+
+def test_it_may_be_called_in_inference_mode_and_inside_of_members():
+    policy = perceptron()
+    ours, eager = (make(policy, compile=c)[0] for c in (True, False))
+    population, found = make(policy)[1].ask(), []
+    for rollouts in (ours, eager):
+        with torch.inference_mode():
+            first = rollouts.play()
+        with population.members():
+            each = rollouts.play(6)
+        found.append([first, each, rollouts(population)])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+    assert ours.compiled
+
+
+def test_reset_is_never_asked_for_more_rows_than_the_capacity():
+    counts = []
+    (simulator := Recording(lambda count: counts.append(count) or common.reset(count))).capacity = 3
+    Rollouts(simulator, perceptron()).play(8)
+    assert max(counts) == 3
+
+
 def test_the_kernel_keeps_no_view_of_the_weights():
     """`members()` would warn of one."""
     rollouts, optimizer, _ = make(policy := Branching(), compile=True)

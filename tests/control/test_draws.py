@@ -1,5 +1,6 @@
 """Draws in a step come from the counter-based stream, in the kernel and in the eager loop."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -12,7 +13,7 @@ import zogx
 from tests import reference
 from tests.control import common
 from tests.helpers import SIGMAS, assert_bits
-from zogx._control.draws import Draws
+from zogx._control.draws import Draws, Probe
 from zogx._control.simulator import seed_of_draws
 from zogx.control import Rollouts, Simulator
 
@@ -62,7 +63,10 @@ DRAWS = {
 
 
 def drawn(draw, rows, device="cpu", step=0):
-    draws = Draws(7, torch.arange(rows), torch.device(device))
+    listed = Draws.for_trials(53, torch.device(device), None)
+    with torch.random.fork_rng(devices=[]), listed.replacing_torchs():
+        draw(torch.ones(53, device=device))
+    draws = Draws(7, torch.arange(rows), torch.device(device), Probe(53, listed.shapes))
     with draws.replacing_torchs():
         draws.begin(step)
         return draw(torch.ones(rows, device=device)).cpu()
@@ -152,11 +156,80 @@ def test_steps_and_draws_are_independent():
     assert abs(rollouts.play(rows)[0].var() / 16 - 1) < SIGMAS * math.sqrt(2 / rows)
 
 
-def test_a_square_draw_never_gives_one_row_equal_elements():
-    draws = Draws(0, torch.zeros(4, dtype=torch.long), torch.device("cpu"))
-    with draws.replacing_torchs():
-        unclear, like = torch.randn(4, 4), torch.randn_like(torch.empty(4, 4))
-    assert len(unclear.unique()) == 16 and like.equal(like[:1].expand(4, 4))
+def under_a_mask(x, draw):
+    y, mask = x.new_zeros(len(x), 16), torch.arange(len(x)) > 0
+    y[mask] = draw(y[mask])
+    return y[-1].expand_as(y)
+
+
+def agents(x):
+    choices = distributions.Categorical(logits=x.new_zeros(2, len(x), 1000)).sample()
+    return choices.T.double()
+
+
+# Each gives a row several numbers that must be independent. The batch has 16 rows.
+UNCLEAR = {
+    "a size of its own": lambda x: torch.randn(16).expand(len(x), 16),
+    "rows last": lambda x: torch.randn(16, len(x)).T,
+    "rows first": lambda x: torch.randn(len(x), 16),
+    "like rows last": lambda x: torch.randn_like(x.expand(16, -1)).T,
+    "samples": lambda x: distributions.Normal(x, 1.0).sample((16,)).T,
+    "merged axes": lambda x: torch.randn(3 * len(x), 16).view(len(x), 48),
+    "masked": lambda x: under_a_mask(x, torch.randn_like),
+    "agents": agents,
+}
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("name", UNCLEAR)
+def test_an_axis_as_long_as_the_batch_is_not_taken_for_the_rows(name, compile):
+    def step(x, y):
+        found = UNCLEAR[name](x)
+        return (x, y), (found[:, 0] - found[:, 1]).abs()
+
+    falls_back = compile and name in ("merged axes", "masked")
+    with pytest.warns(RuntimeWarning, match="eagerly") if falls_back else contextlib.nullcontext():
+        _, returns, _ = played(step, "cpu", compile, pairs=8, shared_starts=True)
+    assert (returns > 0).all()
+    assert len(returns.unique()) == (16 if name == "merged axes" else 1)
+
+
+def test_a_step_with_side_effects_keeps_torchs_draws_and_its_count_of_calls():
+    def step(x, y):
+        calls.append(None)
+        return (x, y), torch.randn_like(x)
+
+    calls = []
+    _, returns, _ = played(step, "cpu", compile=False)
+    assert len(calls) == 2 * 5 and len(returns.unique()) == 8
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_noise_that_is_switched_on_later_is_shared_too(compile):
+    def step(x, y):
+        return (x, y), torch.randn_like(x) if is_noisy else x
+
+    is_noisy = False
+    rollouts, optimizer, _ = common.make(
+        nn.Linear(1, 1), common.two_numbers(step, 3), compile=compile
+    )
+    rollouts(population := optimizer.ask())
+    is_noisy = True
+    rollouts(population)
+    assert len(rollouts(population).unique()) == 3 and rollouts.compiled == compile
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_helper_under_torch_compile_may_draw(compile):
+    def noise(x):
+        return torch.randn_like(x)
+
+    found = [
+        played(lambda x, y, draw=draw: ((x, y), draw(x)), "cpu", compile)[0].play(3)
+        for draw in (torch.compile(noise, backend="aot_eager"), noise)
+    ]
+    assert_bits(*found)
 
 
 def test_a_seed_or_a_generator_of_the_users_own_is_honoured():

@@ -159,6 +159,48 @@ def test_a_step_with_side_effects_is_called_as_the_eager_loop_calls_it(name):
     assert made[1].calls + len(made[1].log) in (0, 3 * 40)
 
 
+@pytest.mark.parametrize("name", ["late_counter", "logs", "rare_draw"])
+def test_a_side_effect_that_is_switched_on_later_is_followed(name):
+    def step(x, y):
+        return getattr(effects, name)(x, y) if is_on else ((x, y), x * False)
+
+    effects, is_on = Effects(), False
+    rollouts, optimizer, _ = make(nn.Linear(1, 1), common.two_numbers(step, 400), compile=True)
+    assert not rollouts(optimizer.ask()).any() and rollouts.compiled
+    is_on = True
+    random.seed(0)
+    with pytest.warns(RuntimeWarning, match="changes something") as caught:
+        assert rollouts(optimizer.ask()).all()
+    assert line_of(getattr(Effects, name)) in str(caught[0].message)
+
+
+def test_an_iterator_that_reset_makes_is_followed():
+    class Gusts:
+        def reset(self, count):
+            self.wind = itertools.chain([0.0] * 5, itertools.repeat(1.0))
+            return common.reset(count)
+
+        def step(self, state, action):
+            return common.step(state, action + next(self.wind))
+
+    eager_run(perceptron, lambda: Recording((g := Gusts()).reset, g.step), "changes something")
+
+
+def test_a_generator_that_the_step_makes_is_not_built_in():
+    with pytest.warns(RuntimeWarning, match="changes something"):
+        common.returns_of(lambda x, y: ((x, y), x * (np.random.default_rng().random() < 1e-9)), 3)
+
+
+def test_a_branch_on_the_number_of_rows_is_followed():
+    def step(x, y):
+        return (x, y), x if len(x) > 1 else -x
+
+    rollouts = Rollouts(common.two_numbers(step, 3), nn.Linear(1, 1), compile=True)
+    assert rollouts.evaluate() == 3
+    with pytest.warns(RuntimeWarning, match="number of rows"):
+        assert rollouts.evaluate(1) == -3
+
+
 def test_a_reward_of_pythons_uniform_adds_up_to_its_mean():
     with pytest.warns(RuntimeWarning, match="eagerly"):
         returns = common.returns_of(lambda x, y: ((x, y), x * random.uniform(1, 2)), 40)

@@ -228,7 +228,7 @@ def on_axis_1(count):
     ("simulator", "episodes", "message"),
     [
         (Simulator(on_axis_1, common.step), 1, r"shape \[6, 3\] as state; .* 3 rows on axis 0"),
-        (Simulator(on_axis_1, common.step), 2, r"reset\(7\) .* shape \[6, 7\] as state"),
+        (Simulator(on_axis_1, common.step), 2, r"reset\(5\) .* shape \[6, 5\] as state"),
         (Simulator(lambda n: torch.zeros(n, 3), common.step), 1, r"return \(state, observation\)"),
         (Simulator(lambda n: (None, np.zeros((n, 3))), common.step), 1, "must be a tensor"),
         (changed_step(lambda s, o, r, d: (s, o, r[:, None], d)), 1, r"\[6, 1\] as reward.*\[6\]"),

@@ -83,6 +83,7 @@ def holding(value):
         imports,
         holding(time.time),
         holding(inventory),
+        holding(np.array([Settings()])),
         holding(ctypes.c_double(1)),
         holding(torch.jit.script(nn.Linear(1, 1))),
         holding(torch.zeros(1 << 21)),

@@ -21,12 +21,19 @@ from zogx._control.kernel.program import Flat, Program, Tick
 from zogx._control.kernel.schedule import Job, Weights, play
 from zogx._control.kernel.snapshot import Snapshot
 from zogx._control.turns import Outcome
+from zogx._control.watch import Watch, probe_of
+from zogx._members.batched import RefusalError
 from zogx._members.population import Population
 
 _MOST_PROGRAMS = 3  # for an episode's first steps, which may differ, and for all later ones
+_MOST_COUNTED_ROWS = 4096
 _MOST_IN_A_ROW = 8  # generations that each need a new kernel
 # The numbers of rows to trace and to compare with. None may be the length of another axis.
 _TRACED_ROWS, _COMPARED_ROWS = (7, 11, 13, 17, 19, 23, 29), (37, 41, 43, 47, 53, 59, 61)
+
+
+class _SideEffectError(Exception):
+    """A step that was pure has changed something, as it may once its owner has set a flag."""
 
 
 class Compiled:
@@ -35,21 +42,19 @@ class Compiled:
     `why_eager` is set once episodes have been played eagerly because no kernel can play them.
     """
 
+    is_hidden_from_snapshots = True
+
     def __init__(self, actor: Actor) -> None:
         self._actor = actor
         self.why_eager: str | None = None
-        self._watched = side_effects.WatchedSimulator()
-        self.close()
-
-    def close(self) -> None:
-        """Frees the kernels. They are made again if they are needed again."""
         self._programs: list[Program] = []
         self._params: list[Tensor] = []  # those that a member may have its own values of
         self._changed: list[set[int]] = [set() for _ in range(_MOST_PROGRAMS)]
         self._arguments: list[list[Tensor | int]] = []  # of each program
         self._snapshot: Snapshot | None = None  # from when those were recorded
         self._modes: Any = None
-        self._builds_in_a_row = self._recordings = 0
+        self._counts: set[int] = set()  # of rows, on which the step is known to do the same
+        self._builds_in_a_row = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_actor": self._actor}
@@ -63,6 +68,7 @@ class Compiled:
 
     def play(
         self,
+        watch: Watch,
         population: Population | None,
         per_member: int,
         eagerly: Callable[[Episodes], Outcome],
@@ -72,26 +78,23 @@ class Compiled:
 
         A new kernel is laid out for `per_member` episodes of each member.
         """
-        simulator, watched = episodes.loop.simulator, self._watched
-        why = self.why_eager or simulator.why_eager
+        why = self.why_eager or episodes.loop.simulator.why_eager
         if not why and self._actor.has_reset:
             why = "the policy keeps its state to itself; return (outputs, state)"
-        if not why and not watched.is_pure:
-            watched.begin(simulator)
-            outcome = eagerly(episodes.on(watched))
-            if not watched.is_pure:
-                self.why_eager = None if watched.line is None else _impure(watched.line)
-                return outcome
-        if not why:
+        while not (outcome := watch.first(eagerly, episodes, for_kernel=not why)) and not why:
             try:
                 advance = functools.partial(self._advance, population, per_member, episodes)
                 return episodes.play(advance)
+            except _SideEffectError:
+                watch.look_again()
+            except RefusalError:  # the caller is inside of members(), which hides the weights
+                return watch.eagerly(eagerly, episodes)
             except UnsupportedError as error:
                 why = str(error)
+            self._programs, self._snapshot = [], None
             gc.collect()  # the tracer's views of the weights would slow `members()` down
-        outcome = eagerly(episodes)  # which raises the user's own error, if there is one
-        self.why_eager = why
-        self.close()
+        outcome = outcome or watch.eagerly(eagerly, episodes)  # it raises the user's own error
+        self.why_eager = why or (None if watch.line is None else _impure(watch.line))
         return outcome
 
     def _advance(
@@ -109,12 +112,17 @@ class Compiled:
         if is_alike and len(params) == len(self._params) and self._is_current(episodes):
             self._builds_in_a_row = 0
         else:
-            self._params, self._programs, self._snapshot = params, [], None
+            self._params, self._programs, self._snapshot, self._counts = params, [], None, set()
             self._build(episodes, batch, per_member)
             if not self._is_current(episodes):
                 raise UnsupportedError("the step does something else at each call")
 
         turn, programs = episodes.turn, self._programs
+        if (count := min(rows, _MOST_COUNTED_ROWS)) not in self._counts:
+            draws = Draws.for_trials(count, batch.ended.device, self._probe)
+            with _refusing_errors():
+                programs[0].refuse_counting(self._tick(episodes, draws), batch.some_rows(count))
+            self._counts.add(count)
         if population:
             weights = _of_members(population, turn.members.start, params)
             per_member = rows // len(turn.members)
@@ -138,29 +146,30 @@ class Compiled:
         Recording the step takes as long as a small generation. So it is left out while nothing
         that the step can reach has changed.
         """
-        for place, (shift, scale) in episodes.scalings.items():
-            self._scalings[place][0].copy_(shift)
-            self._scalings[place][1].copy_(scale)
-        step, device = episodes.loop.simulator.step, episodes.loop.device
+        with torch.inference_mode():  # in which the kept tensors may have been made
+            for place, (shift, scale) in episodes.scalings.items():
+                self._scalings[place][0].copy_(shift)
+                self._scalings[place][1].copy_(scale)
+        step, device, snapshot = episodes.loop.simulator.step, episodes.loop.device, self._snapshot
         modes = step, torch.get_default_dtype(), torch.is_autocast_enabled(device.type)
-        if self._snapshot and modes == self._modes and not self._snapshot.has_changed():
-            self._recordings = 0
+        if not snapshot or modes != self._modes or snapshot.has_changed():
+            snapshot = Snapshot(self._actor.policy, step, but=self._params)
+        elif snapshot.is_whole:
             return True
-        self._snapshot, self._arguments, tick = None, [], self._tick(episodes, self._draws)
-        for program, changed in zip(self._programs, self._changed):
-            try:
-                record = program.record(tick)
-            except Exception:  # the traced rows may no longer suit it
-                return False
+
+        self._snapshot, generators = None, Snapshot(*side_effects.generators())
+        tick, records = self._tick(episodes, self._draws), []
+        with contextlib.suppress(Exception):  # the traced rows may no longer suit the step
+            records = [program.record(tick) for program in self._programs]
+        if snapshot.has_changed() or generators.has_changed():
+            raise _SideEffectError
+        for program, record, changed in zip(self._programs, records, self._changed):
             if (positions := program.differences(record)) != set():
                 changed |= positions or set()
                 return False
-            self._arguments.append(program.arguments(record))
-        self._recordings += 1
-        if self._recordings.bit_count() == 1:  # less and less often, if it keeps failing
-            snapshot = Snapshot(self._actor.policy, step, but=self._params)
-            self._snapshot, self._modes = snapshot if snapshot.is_whole else None, modes
-        return True
+        self._arguments = [program.arguments(x) for program, x in zip(self._programs, records)]
+        self._snapshot, self._modes = snapshot if records else None, modes
+        return bool(records)
 
     def _build(self, episodes: Episodes, batch: Batch, per_member: int) -> None:
         self._builds_in_a_row += 1
@@ -170,24 +179,25 @@ class Compiled:
         sizes = {size for x in leaves for size in x.shape[1:]}
         sizes |= {size for param in self._actor.parameters() for size in param.shape}
         few, more = (
-            _some_rows(batch, next((n for n in counts if n not in sizes), counts[0]))
+            batch.some_rows(next((n for n in counts if n not in sizes), counts[0]))
             for counts in (_TRACED_ROWS, _COMPARED_ROWS)
         )
+        with _refusing_errors():
+            self._refuse_side_effects(episodes, few)
+        self._probe = probe_of(episodes)
         self._draws, draws = (
-            Draws(0, torch.arange(len(x.ended), device="cpu"), x.ended.device) for x in (few, more)
+            Draws.for_trials(len(x.ended), x.ended.device, self._probe) for x in (few, more)
         )
         self._scalings = pytree.tree_map(torch.clone, episodes.scalings)
         tick = self._tick(episodes, self._draws)
         with _refusing_errors():
-            self._refuse_side_effects(episodes, few, tick)
             programs = [Program(tick, few, self._params, self._changed[0])]
             while not programs[-1].is_steady:
                 if len(programs) == _MOST_PROGRAMS:
                     raise UnsupportedError("the state changes its shape or dtype at each step")
                 changed = self._changed[len(programs)]
                 programs.append(Program(tick, programs[-1].result, self._params, changed))
-            act = functools.partial(episodes.loop.tick, self._actor.act, episodes.scalings)
-            expected = verification.Reference(act, more, self._params, draws, programs)
+            expected = verification.Reference(episodes.tick, more, self._params, draws, programs)
             for program, rows in zip(programs, expected.batches):
                 program.refuse_counting(self._tick(episodes, draws), rows)
             records = [program.record(tick) for program in programs]
@@ -196,9 +206,9 @@ class Compiled:
         expected.compare([program.arguments(record) for program, record in zip(programs, records)])
         self._programs = programs
 
-    def _refuse_side_effects(self, episodes: Episodes, batch: Batch, tick: Tick) -> None:
+    def _refuse_side_effects(self, episodes: Episodes, batch: Batch) -> None:
         def call() -> None:
-            tick(pytree.tree_map_only(Tensor, torch.clone, batch), contextlib.nullcontext())
+            episodes.tick(batch.copy())
 
         root = self._actor.policy, episodes.loop.simulator.step
         for by_line in (False, True):  # the first call may fill a cache
@@ -212,7 +222,7 @@ def _refusing_errors() -> Iterator[None]:
     """A step may work on the real batch alone, as one does that reads rows which `reset` kept."""
     try:
         yield
-    except UnsupportedError:
+    except (UnsupportedError, RefusalError):
         raise
     except Exception as error:
         message = str(error).strip().partition("\n")[0]
@@ -227,11 +237,6 @@ def _impure(line: str | None) -> str:
         f"{line or 'the step'} changes something that is not in the state, such as a counter, a"
         " list, or Python's or NumPy's generator"
     )
-
-
-def _some_rows(batch: Batch, count: int) -> Batch:
-    rows = torch.arange(count, device=batch.ended.device) % len(batch.ended)
-    return pytree.tree_map_only(Tensor, lambda x: x[rows] if x.ndim else x.clone(), batch)
 
 
 def _of_members(population: Population, first: int, params: Sequence[Tensor]) -> Weights:

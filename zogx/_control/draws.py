@@ -11,8 +11,10 @@ import contextlib
 import contextvars
 import functools
 import math
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,21 +33,38 @@ class _LeftToTorchError(Exception):
     """The stream has no such draw, or its arguments are wrong and torch should say so."""
 
 
-class Draws:
-    """The draws of one batch. `starts` has a number for each row; equal ones get equal draws."""
+class Probe(NamedTuple):
+    """The shapes of a step's draws on another number of rows. They show which axis has the rows."""
 
-    def __init__(self, seed: int, starts: Tensor, device: torch.device) -> None:
-        self.seed, self.starts, self._device = seed, starts, device
+    rows: int
+    shapes: list[torch.Size]
+    shares_others: bool = True  # whether a draw with no such axis comes from the stream too
+
+
+class Draws:
+    """The draws of one batch. `starts` has a number for each row; equal ones get equal draws.
+
+    A draw that does not fit the probe is left to torch, since a wrong guess at its rows would give
+    one row's elements equal draws. Without a probe, that goes for all, and they are only listed.
+    """
+
+    def __init__(
+        self, seed: int, starts: Tensor, device: torch.device, probe: Probe | None
+    ) -> None:
+        self.seed, self.starts, self._device, self._probe = seed, starts, device, probe
         first, last = map(int, starts.aminmax())
         # Each row's place among the distinct starts, the first of those, and their number.
         self._rows = (starts - first).to(device, non_blocking=True), first, last + 1 - first
-        self._step = self._number = 0
-        self.shapes: list[torch.Size] = []  # of this step's draws
-        # Those of the same draws with one more row, if they are known. They show the rows' axis.
-        self.shapes_with_more_rows: list[torch.Size] | None = None
+        self.begin(0)
+
+    @staticmethod
+    def for_trials(rows: int, device: torch.device, probe: Probe | None) -> Draws:
+        """Returns draws for rows that belong to no real episode."""
+        return Draws(0, torch.arange(rows, device="cpu"), device, probe)
 
     def begin(self, step: int) -> None:
-        self._step, self._number, self.shapes = step, 0, []
+        self._step, self._number = step, 0
+        self.shapes: list[torch.Size] = []  # of this step's draws
 
     @contextlib.contextmanager
     def replacing_torchs(self) -> Iterator[None]:
@@ -53,25 +72,22 @@ class Draws:
         self._torch_seed = torch.initial_seed()
         token = _current.set(self)
         try:
-            with _overrides().active():
+            with torch_private.without_compilation(), _overrides().active():
                 yield
         finally:
             _current.reset(token)
 
-    def rows_axis(self, shape: torch.Size, follows_tensor: bool) -> int | None:
-        """Finds the axis of a draw that has the rows. A draw like a tensor has them first."""
-        if torch.initial_seed() != self._torch_seed:  # the user's code wants a seed of its own
-            raise _LeftToTorchError
-        rows, number = len(self.starts), len(self.shapes)
+    def rows_axis(self, shape: torch.Size) -> int | None:
+        """Returns the axis of the next draw that has the rows, or None if all rows share it."""
+        _expect(torch.initial_seed() == self._torch_seed)  # or the user's code has its own seed
+        number, probe = len(self.shapes), self._probe
         self.shapes.append(shape)
-        axes = [axis for axis, size in enumerate(shape) if size == rows]
-        if self.shapes_with_more_rows is not None:
-            other = (*self.shapes_with_more_rows[number:], ())[0]
-            axes = [axis for axis in axes if other[axis : axis + 1] == (rows + 1,)]
-            if not axes:
-                raise _LeftToTorchError
-        if len(axes) > 1 and rows > 1 and not (follows_tensor and axes[0] == 0):
-            raise _LeftToTorchError  # a wrong guess would give one row's elements equal draws
+        if not (probe and number < len(probe.shapes) and len(probe.shapes[number]) == len(shape)):
+            raise _LeftToTorchError
+        pairs = list(zip(shape, probe.shapes[number]))
+        axes = [axis for axis, pair in enumerate(pairs) if pair == (len(self.starts), probe.rows)]
+        _expect(all(a == b or axis in axes for axis, (a, b) in enumerate(pairs)))
+        _expect(len(axes) == 1 or (not axes and probe.shares_others))
         return axes[0] if axes else None
 
     def values(self, is_normal: bool, shape: Sequence[int], axis: int | None) -> Tensor:
@@ -147,11 +163,11 @@ require = torch.ops.zogx.require
 class _Source:
     """Normal and uniform numbers in the shape of a tensor, and on its device."""
 
-    def __init__(self, like: Tensor, follows_tensor: bool) -> None:
+    def __init__(self, like: Tensor) -> None:
         if like.is_complex() or like.device.type not in ("cpu", "cuda") or not like.numel():
             raise _LeftToTorchError
         self._draws, self._like = _current.get(), like
-        self._axis = self._draws.rows_axis(like.shape, follows_tensor)
+        self._axis = self._draws.rows_axis(like.shape)
 
     def _values(self, is_normal: bool) -> Tensor:
         values = self._draws.values(is_normal, self._like.shape, self._axis)
@@ -227,29 +243,36 @@ def _poisson(x: Tensor, source: _Source, rate: Tensor) -> Tensor:
     return torch.where(is_small, small.to(rate.dtype), large.floor())
 
 
+def _categorical_axes() -> Sequence[int]:
+    """`Categorical.sample` merges its batch's axes. Returns those, if it is the caller."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is torch.distributions.Categorical.sample.__code__:
+            return frame.f_locals["self"].batch_shape
+    return ()
+
+
 def _multinomial(weights: Tensor, count: int, replacement: bool = False) -> Tensor:
-    """`Categorical` hands it all of its batch's axes as one, with the rows outermost."""
     _expect(weights.is_floating_point() and weights.ndim in (1, 2) and weights.numel() > 0)
     _expect(count == 1 or (replacement and count > 0))
     sums = weights.cumsum(-1)
     total = sums[..., -1:]
     message = "probability tensor contains either `inf`, `nan` or element < 0, or sums to 0"
     require((weights >= 0) & (total > 0) & (total < math.inf), message)
-    shape, rows = (*weights.shape[:-1], count), len(_current.get().starts)
-    by_rows = (rows, -1) if weights.ndim == 2 and len(weights) % rows == 0 else shape
-    uniform = _Source(total.expand(shape).reshape(by_rows), True).uniform().view(shape)
+    shape = (*weights.shape[:-1], count)
+    like = total.expand(shape).reshape(*_categorical_axes() or shape[:-1], count)
+    uniform = _Source(like).uniform().reshape(shape)
     return (sums[..., None, :-1] <= (uniform * total)[..., None]).sum(-1)
 
 
 Sampler = Callable[..., Tensor]
 
 
-def _in_place(sampler: Sampler, follows_tensor: bool = False) -> Sampler:
-    return lambda x, *args: x.copy_(sampler(x, _Source(x, follows_tensor), *args))
+def _in_place(sampler: Sampler) -> Sampler:
+    return lambda x, *args: x.copy_(sampler(x, _Source(x), *args))
 
 
 def _like(sampler: Sampler) -> Sampler:
-    return lambda x, *args, **how: _in_place(sampler, True)(torch.empty_like(x, **how), *args)
+    return lambda x, *args, **how: _in_place(sampler)(torch.empty_like(x, **how), *args)
 
 
 def _sized(sampler: Sampler, dtype: torch.dtype | None = None) -> Sampler:
@@ -277,8 +300,7 @@ _SAMPLERS: dict[str, Sampler] = {
     "normal_": _in_place(_normal),
     "uniform_": _in_place(_uniform),
     "random_.from random_.to": _in_place(_integers),
-    "bernoulli_.float": _in_place(_bernoulli),
-    "bernoulli_.Tensor": _in_place(_bernoulli, True),
+    "bernoulli_.float bernoulli_.Tensor": _in_place(_bernoulli),
     "exponential_": _in_place(_exponential),
     "log_normal_": _in_place(_log_normal),
     "cauchy_": _in_place(_cauchy),

@@ -14,7 +14,7 @@ from torch import Tensor
 from zogx._base import random_state
 from zogx._base.torch_private import pytree
 from zogx._control.actor import Actor
-from zogx._control.draws import Draws
+from zogx._control.draws import Draws, Probe
 from zogx._control.normalizer import Normalizer, Sums
 from zogx._control.simulator import Simulator, check_first_step, checked_step, seed_of_draws
 from zogx._control.turns import Outcome, Turn
@@ -37,6 +37,14 @@ class Batch(NamedTuple):
     lengths: Tensor
     sums: dict[int, Sums]
 
+    def copy(self) -> Batch:
+        return pytree.tree_map_only(Tensor, torch.clone, self)
+
+    def some_rows(self, count: int) -> Batch:
+        """Returns so many rows of a batch that has not begun, by going round its own."""
+        rows = torch.arange(count, device=self.ended.device) % len(self.ended)
+        return pytree.tree_map_only(Tensor, lambda x: x[rows] if x.ndim else x.clone(), self)
+
 
 # Takes up to the given number of steps, and returns the new batch and how many it took.
 Advance = Callable[[Batch, int], tuple[Batch, int]]
@@ -49,7 +57,7 @@ class Loop:
         """Takes the observation's pytree structure, and a tensor like the policy's weights."""
         self.simulator, self._structure = simulator, structure
         self._is_one_tensor = structure.is_leaf()  # torch's pytrees take longer than a small layer
-        self.device, self._dtype = like.device, like.dtype
+        self.like, self.device, self._dtype = like, like.device, like.dtype
 
     def _leaves(self, observation: Any) -> list[Tensor]:
         return [observation] if self._is_one_tensor else self._structure.flatten_up_to(observation)
@@ -105,6 +113,8 @@ class Episodes:
         self._shapes, self._device = normalizer.shapes, normalizer.steps.device
         self.scalings = normalizer.scalings()
         self.draws_seed = seed_of_draws(turn.seed)
+        self.probe: Probe | None = None  # without which the step's draws are torch's own
+        self.first_draws = 0  # how many the first eager step has made
         self.steps_with_memory = 0  # that a policy with a state has taken
 
     @functools.cached_property
@@ -116,28 +126,39 @@ class Episodes:
         """Returns the same episodes on a stand-in for the simulator, from copies of the starts."""
         other = copy.copy(self)
         other.loop = copy.copy(self.loop)
-        other.loop.simulator = simulator
+        other.loop.simulator, other.probe = simulator, None
+        vars(other).pop("draws", None)
         other._start = pytree.tree_map_only(Tensor, torch.clone, self._start)
         return other
 
+    def seeded(self) -> contextlib.AbstractContextManager[None]:
+        """A block that seeds the draws that are left to torch, otherwise than the starts'."""
+        seed = (~(self.turn.seed or 0) - int(self.turn.numbers[0])) % (1 << 64)
+        return random_state.forked(random_state.generators_for([self.loop.like]), seed)
+
+    def first_batch(self) -> Batch:
+        """Resets the policy, and returns the episodes before their first step."""
+        ended, returns, lengths = (
+            torch.zeros(len(self.turn.numbers), dtype=dtype, device=self._device)
+            for dtype in (torch.bool, torch.float64, torch.int64)
+        )
+        return Batch(*self._start, self._actor.begin(), ended, returns, lengths, self._sums)
+
+    def tick(self, batch: Batch) -> Batch:
+        return self.loop.tick(self._actor.act, self.scalings, batch)
+
     def play(self, advance: Advance | None = None) -> Outcome:
         """Steps until all episodes end, or to `max_steps`. `advance` replaces the eager loop."""
-        numbers = self.turn.numbers
-        # What is left to torch's generators must not repeat the starts' draws.
-        seed = (~(self.turn.seed or 0) - int(numbers[0])) % (1 << 64)
-        with random_state.forked(random_state.generators_for([self._actor.like()]), seed):
-            ended, returns, lengths = (
-                torch.zeros(len(numbers), dtype=dtype, device=self._device)
-                for dtype in (torch.bool, torch.float64, torch.int64)
-            )
-            batch = Batch(*self._start, self._actor.begin(), ended, returns, lengths, self._sums)
-            batch, steps = self._to_the_end(batch, advance or self._advance_eagerly)
+        with self.seeded():
+            batch, steps = self._to_the_end(self.first_batch(), advance or self._advance_eagerly)
         self.steps_with_memory = steps if batch.memory or self._actor.has_reset else 0
         total = batch.returns
         for sums in batch.sums.values():
             total = total + sums.squares.reshape(len(total), -1).sum(1)
         finite = total.abs() < torch.inf
-        return Outcome(numbers, batch.returns.where(finite, torch.nan), batch.lengths, batch.sums)
+        return Outcome(
+            self.turn.numbers, batch.returns.where(finite, torch.nan), batch.lengths, batch.sums
+        )
 
     def _to_the_end(self, batch: Batch, advance: Advance) -> tuple[Batch, int]:
         limit, steps, is_over = self._limit, 0, self.loop.simulator.is_over
@@ -152,21 +173,24 @@ class Episodes:
         )
 
     def _advance_eagerly(self, batch: Batch, most: int) -> tuple[Batch, int]:
-        tick, act, is_over = self.loop.tick, self._actor.act, self.loop.simulator.is_over
-        first, draws = self._limit - most, self._draws
+        is_over = self.loop.simulator.is_over
+        first, draws = self._limit - most, self.draws
         # An environment of another library has its own rows, or none, so its draws are left alone.
         with (
             contextlib.nullcontext() if self.loop.simulator.why_eager else draws.replacing_torchs()
         ):
             for step in range(first, first + min(most, TICKS_BETWEEN_LOOKS)):
                 draws.begin(step)
-                batch = tick(act, self.scalings, batch)
+                batch = self.tick(batch)
                 if step == 0:
+                    self.first_draws = len(draws.shapes)
                     check_first_step(batch.state, batch.observation, len(batch.ended), self._shapes)
                 if is_over(batch.state):
                     break
         return batch, step + 1 - first
 
     @functools.cached_property
-    def _draws(self) -> Draws:
-        return Draws(self.draws_seed, self.turn.starts[self.turn.rows], self.loop.device)
+    def draws(self) -> Draws:
+        return Draws(
+            self.draws_seed, self.turn.starts[self.turn.rows], self.loop.device, self.probe
+        )

@@ -21,6 +21,7 @@ from zogx._control.episodes import Episodes, Loop
 from zogx._control.normalizer import Normalizer
 from zogx._control.simulator import Simulator
 from zogx._control.turns import Outcome, Turn
+from zogx._control.watch import Watch
 from zogx._members.batched import RefusalError
 from zogx._members.population import Population
 
@@ -172,8 +173,12 @@ class Rollouts:
     def close(self) -> None:
         """Closes the environments and frees the kernels. Both are made again if they are needed."""
         if self._compiled:
-            self._compiled.close()
+            self._compiled = compiled.Compiled(self._actor)
         self._simulator.close()
+
+    @functools.cached_property
+    def _watch(self) -> Watch:
+        return Watch()
 
     def _generation(self, population: Population) -> Outcome | None:
         """Plays this rank's episodes in the quickest way that gives each member's own result."""
@@ -219,7 +224,11 @@ class Rollouts:
         self, turn: Turn, population: Population | None, way: Callable[[Episodes], Outcome]
     ) -> Outcome:
         if self._compiled:
-            way = functools.partial(self._compiled.play, population, self._episodes, way)
+            way = functools.partial(
+                self._compiled.play, self._watch, population, self._episodes, way
+            )
+        else:
+            way = functools.partial(self._watch.play, way)
         like = self._actor.like()
         start = self._simulator.start(turn.seed, turn.starts, turn.rows, like.device)
         normalizer = self._statistics(start[1])

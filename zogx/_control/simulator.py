@@ -12,7 +12,7 @@ from torch import Tensor
 
 from zogx._base import checks, random_state, trees
 from zogx._base.torch_private import pytree
-from zogx._control.draws import Draws
+from zogx._control.draws import Draws, Probe
 from zogx._kernels.operators import step_seeds
 
 _HELD_OUT_SEED = 0x5EED_0000
@@ -53,7 +53,7 @@ class Simulator:
     #: An object with ``encode(observation)`` and ``decode(outputs, observation)``, which an export
     #: pickles. Its ``act`` calls them before and after the policy.
     codec: Any = None
-    _has_rows_first = False  # as a reset with one more row has shown
+    _has_rows_first = False  # as a reset with another count has shown
 
     def __init__(
         self,
@@ -93,21 +93,21 @@ class Simulator:
             ):
                 return _checked_reset(self.reset, count)
 
-        # One more row tells the rows from any other axis. The real call comes last, since the
+        def draws_of(count: int, probe: Probe | None) -> Draws:
+            own_starts = torch.arange(first, first + count, device="cpu")
+            return Draws(seed_of_draws(None, 1), own_starts, device, probe)
+
+        # Another count tells the rows from any other axis. The real call comes last, since the
         # simulator may keep something of it.
+        other = count - 1 if count > 2 else min(count + 1, self.capacity or 3)
         if seed is None:  # each start has its own draws, so it is the same in a batch of any size
-            more, draws = (
-                Draws(seed_of_draws(None, 1), torch.arange(first, first + n, device="cpu"), device)
-                for n in (count + 1, count)
-            )
-            reset(count + 1, more)
-            draws.shapes_with_more_rows = more.shapes
-            result = reset(count, draws)
+            reset(other, listed := draws_of(other, None))
+            result = reset(count, draws_of(count, Probe(other, listed.shapes, shares_others=False)))
         else:
             result = reset(count)
             is_unclear = count > 1 and any(count in x.shape[1:] for x in _tensors(result))
             if is_unclear and not self._has_rows_first:
-                reset(count + 1)
+                reset(other)
                 result, self._has_rows_first = reset(count), True
         leaves: list[Any] = []
         outline = trees.outline_of(result, leaves)

@@ -93,7 +93,7 @@ def _prepared(
         torch.set_num_threads(1)  # the policies are tiny
         return settings, policy, rollouts
     for _ in range(2):  # a step that fills a cache is only compiled at the second call
-        rollouts.play(1)
+        rollouts.play()
     if rollouts.compiled:
         return settings, policy, rollouts
     return _prepared(source, given, device, compile=False)

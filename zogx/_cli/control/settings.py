@@ -85,7 +85,7 @@ _TUNED: dict[str, dict[str, Any]] = {
     "Hopper": {"pairs": 32, "top": 12, "sigma": 0.04, "lr": 0.004, "halve_at": 600_000},
 }
 _ARS_IF_LINEAR = {"pairs": 16, "lr": 0.02, "halve_at": 500_000, "shared_starts": False}
-# A simulator's steps are a hundred times cheaper, and a kernel's thirty times cheaper again.
+# A simulator's steps are a hundred times cheaper, and a kernel's some ten times cheaper again.
 _SIMULATORS = {"pairs": 64, "steps": 25_000_000, "halve_at": 12_000_000}
 _KERNELS = {"pairs": 128, "episodes": 4, "steps": 200_000_000, "halve_at": 50_000_000}
 _MAY_CHANGE = "steps", "lr", "halve_at"
@@ -171,7 +171,7 @@ def completed(given: dict[str, Any], is_simulator: bool, is_compiled: bool, rows
     pairs = preset.get("pairs", Settings.pairs)
     if is_simulator:
         preset |= _KERNELS if is_compiled else _SIMULATORS
-        preset |= {"lr": 0.03} if algorithm == "ars" else {}
+        preset |= {"lr": 0.06 if is_compiled else 0.03} if algorithm == "ars" else {}
     elif (times := rows // (2 * pairs * max(given.get("episodes", 1), 1))) > 1:
         scaled = "pairs", "steps", "halve_at"
         preset |= {name: times * preset.get(name, getattr(Settings, name)) for name in scaled}

@@ -5,7 +5,8 @@ A kernel runs no Python, so such a step has to be played eagerly.
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import os
 import random
 import sys
 import traceback
@@ -35,14 +36,20 @@ def line_of_error(error: BaseException) -> str:
     return f" at {own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else ""
 
 
+def generators() -> list[Any]:
+    """Returns the generators behind `random.random` and `numpy.random.random`."""
+    draws = random.random, getattr(sys.modules.get("numpy.random"), "random", None)
+    return [getattr(draw, "__self__", None) for draw in draws]
+
+
 def changes(root: Any, call: Callable[[], Any], by_line: bool) -> tuple[Any, str | None]:
     """Makes a call. Returns its result, and None if nothing that `root` reaches has changed.
 
     Otherwise the second is text: with `by_line`, which is slow, the line that changed something.
     """
-    generators = random.random, getattr(sys.modules.get("numpy.random"), "random", None)
-    before = Snapshot(root, *(getattr(draw, "__self__", None) for draw in generators))
+    before = Snapshot(root, *generators())
     last = found = ""
+    unseen: str | None = None
 
     def on_line(frame: types.FrameType, event: str, argument: Any) -> Any:
         nonlocal last, found
@@ -53,44 +60,20 @@ def changes(root: Any, call: Callable[[], Any], by_line: bool) -> tuple[Any, str
         last = _line_of(frame.f_back if event == "return" and frame.f_back else frame)
         return on_line
 
-    tracer = sys.gettrace()
-    try:
+    def on_call(frame: types.FrameType, event: str, function: Any) -> None:
+        """Notes what leaves no trace: a new generator's seed, and an iterator's advance."""
+        nonlocal unseen
+        if event == "c_call" and unseen is None:
+            is_users = not is_library(frame.f_globals.get("__name__"))
+            if function is os.urandom or (function is next and is_users and before.has_iterator):
+                unseen = users_line()
+
+    with contextlib.ExitStack() as undo:
         if by_line:
+            undo.callback(sys.settrace, sys.gettrace())
             sys.settrace(on_line)
+        if sys.getprofile() is None:  # a profiler could not be put back
+            undo.callback(sys.setprofile, None)
+            sys.setprofile(on_call)
         result = call()
-    finally:
-        if by_line:
-            sys.settrace(tracer)
-    return result, found or last if before.has_changed() else None
-
-
-class WatchedSimulator:
-    """Stands in for a simulator in eager episodes, and ends them once its step has proved pure.
-
-    So a step with side effects is never called more often than the eager loop calls it. One that
-    changes something only once, as when it fills a cache, is watched again in the next episodes.
-    """
-
-    why_eager = None
-
-    def __init__(self) -> None:
-        self.is_pure = False
-        self.line: str | None = None  # of a change that has come again
-        self._has_changed = False
-
-    def begin(self, simulator: Any) -> None:
-        self._step, self._calls = simulator.step, 0
-
-    def step(self, state: Any, action: Any) -> Any:
-        call = functools.partial(self._step, state, action)
-        self._calls += 1
-        if self._calls > 2 or self.line is not None:
-            return call()
-        result, line = changes(self._step, call, by_line=self._has_changed)
-        self.is_pure = line is None and self._calls == 1
-        self.line = line if self._has_changed else None
-        self._has_changed |= line is not None
-        return result
-
-    def is_over(self, state: Any) -> bool:
-        return self.is_pure
+    return result, found or last if before.has_changed() else unseen

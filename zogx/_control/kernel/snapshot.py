@@ -85,7 +85,7 @@ def _reader_of(value: Any) -> Callable[[], Any] | None:
     if isinstance(value, itertools.count):
         return value.__repr__
     if numpy and isinstance(value, (numpy.ndarray, numpy.generic)) and value.nbytes <= _MOST_BYTES:
-        return value.tobytes
+        return None if value.dtype.hasobject else value.tobytes
     if draws and isinstance(value, draws.BitGenerator):
         return lambda: repr(value.state)
     if draws and isinstance(value, draws.RandomState):
@@ -97,11 +97,13 @@ class Snapshot:
     """Walks from the roots, through attributes, containers, closures and the globals in use.
 
     If it `is_whole`, nothing that it met can read anything else, such as a clock, a file or an
-    extension's memory. The values of the tensors in `but` may change.
+    extension's memory. The values of the tensors in `but` may change. So may zogx's own records of
+    the step, whose classes have the attribute `is_hidden_from_snapshots`.
     """
 
     def __init__(self, *roots: Any, but: Collection[Tensor] = ()) -> None:
         self.is_whole = True
+        self.has_iterator = False  # whose position it cannot see
         self._but = set(map(id, but))
         self._holders: list[Any] = []  # the objects that hold others
         self._spaces: list[dict[str, Any]] = []  # of modules, each beside a name that is read
@@ -113,6 +115,7 @@ class Snapshot:
         with torch_private.without_torch_function():
             for value in itertools.islice(queue, _MOST_OBJECTS):
                 is_fixed = isinstance(value, _VALUES) or type(value).__name__ in _MACHINERY
+                is_fixed = is_fixed or hasattr(type(value), "is_hidden_from_snapshots")
                 if not is_fixed and id(value) not in seen:
                     seen.add(id(value))
                     queue += self._visit(value)
@@ -172,6 +175,7 @@ class Snapshot:
         if isinstance(value, types.FrameType):
             self.is_whole = False
             return []
+        self.has_iterator |= isinstance(value, Iterator)
         if isinstance(value, weakref.ref):
             return [value()]
         is_bound = isinstance(value, (types.BuiltinFunctionType, types.MethodDescriptorType))

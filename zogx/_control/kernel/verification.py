@@ -71,10 +71,10 @@ class Reference:
             self._stacks.append((param * (0.3 * noise).exp()).where(param != 0, 0.1 * noise))
         self._last = []
         for member in range(_MEMBERS):
-            own, self.batches = _copy(batch), []
+            own, self.batches = batch.copy(), []
             weights = _OtherWeights(params, [stack[member] for stack in self._stacks])
             for step in range(_STEPS):
-                self.batches.append(_copy(own))
+                self.batches.append(own.copy())
                 with draws.replacing_torchs(), weights:
                     draws.begin(step)
                     own = tick(own)
@@ -102,10 +102,6 @@ class Reference:
                 f"after {_STEPS} steps, the kernel differs from the eager loop in {count} of"
                 f" {len(is_off)} rows"
             )
-
-
-def _copy(batch: Batch) -> Batch:
-    return pytree.tree_map_only(Tensor, torch.clone, batch)
 
 
 def _differ(found: Any, expected: Any) -> Tensor:
