@@ -22,6 +22,13 @@ NAMES = {"torch": torch, "nn": nn, "F": nn.functional, "L": torch.linalg, "D": d
 NAMES |= {"inf": math.inf, "rows": lambda x: torch.arange(len(x), device=x.device)}
 
 
+class RowsFirst(Draws):
+    """It needs no probe, for which a case that never ends would have to be run."""
+
+    def rows_axis(self, shape):
+        return shape.index(len(self.starts)) if len(self.starts) in shape else None
+
+
 class Step:
     """Traces `function(**inputs)`, which returns a dict of results with their rows first."""
 
@@ -38,7 +45,7 @@ class Step:
 
     def _tick(self, like):
         starts = torch.arange(len(like.ended), device="cpu")
-        draws = Draws(3, starts, like.ended.device, None)
+        draws = RowsFirst(3, starts, like.ended.device, None)
 
         def tick(batch, mode):
             with torch.no_grad(), draws.replacing_torchs(), mode:

@@ -179,5 +179,5 @@ CHECKS = {
     "F.one_hot(i, n)": (19, -1),
     "7 // (i + 1)": (-1,),
     "L.inv(torch.eye(2) * (i + 1)[:, None, None])": (-1,),
-    "D.Normal(x[:, 0], i + 1.0).log_prob(y[:, 0])": (-1,),
+    "D.Normal(x[:, 0], i + 1.0, True).log_prob(y[:, 0])": (-1,),
 }

@@ -341,7 +341,7 @@ def indexes_too_far(x, y):
 
 
 def samples_badly(x, y):
-    return (x + 1, y), torch.distributions.Normal(y, 9 - x).sample()
+    return (x + 1, y), torch.distributions.Normal(y, 9 - x, validate_args=True).sample()
 
 
 @pytest.mark.parametrize(
