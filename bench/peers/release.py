@@ -55,6 +55,8 @@ if __name__ == "__main__":
     import torch
 
     import zogx
+
+    sys.path.remove(str(FOLDER))  # the simulators and the benchmark are this clone's
     from bench import rollouts
 
     assert FOLDER in Path(zogx.__file__).parents

@@ -85,7 +85,7 @@ ZOGX_INLINE void put(Array<V, kSize>& x, uint32_t i, V value) {
 
 template <class V, int kSize>
 ZOGX_INLINE V spread(const Array<V, kSize>& x, int start, int stride, int count) {
-  if (stride == 1 && start % kSplit == 0) return x.part[start / kSplit];
+  if (stride == 1 && uint32_t(start) % kSplit == 0) return x.part[uint32_t(start) / kSplit];
   V result = get(x, start);
   for (int place = 1; place < kSplit && place < count; ++place) {
     result = select(is_place(place), get(x, start + place * stride), result);

@@ -171,7 +171,7 @@ def completed(given: dict[str, Any], is_simulator: bool, is_compiled: bool, rows
     pairs = preset.get("pairs", Settings.pairs)
     if is_simulator:
         preset |= _KERNELS if is_compiled else _SIMULATORS
-        preset |= {"lr": 0.06 if is_compiled else 0.03} if algorithm == "ars" else {}
+        preset |= {"lr": 0.03} if algorithm == "ars" else {}
     elif (times := rows // (2 * pairs * max(given.get("episodes", 1), 1))) > 1:
         scaled = "pairs", "steps", "halve_at"
         preset |= {name: times * preset.get(name, getattr(Settings, name)) for name in scaled}

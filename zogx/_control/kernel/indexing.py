@@ -27,7 +27,7 @@ from zogx._control.kernel.graph import (
 )
 
 _MOST_BY_COMPARING = 8  # a look-up among more candidates than this reads memory
-_LEAST_IN_A_LAYER = 64  # a smaller matrix is a statement for each product
+_LEAST_IN_A_LAYER = 20  # a smaller matrix is a statement for each product
 
 # For each axis: None to keep it, a tensor that is known when the step is traced, or a value.
 Indices = Sequence[Tensor | Value | None]
