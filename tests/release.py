@@ -57,7 +57,7 @@ def without_extras(home):
 def with_extras(home):
     python, zogx = home / "bin/python", home / "bin/zogx"
     with tempfile.TemporaryDirectory(dir=home) as cwd:
-        for page in ("docs/tutorial-layer.md", "docs/language.md"):
+        for page in ("docs/kernel.md", "docs/tutorial-layer.md", "docs/language.md"):
             run(python, "-c", program_in(page), cwd=cwd)
         for env in ("swingup", "Hopper-v5", "CartPole-v1"):
             run(zogx, "control", env, "--steps", "5000", "--out", env, cwd=cwd)
