@@ -225,11 +225,12 @@ def test_a_helper_under_torch_compile_may_draw(compile):
     def noise(x):
         return torch.randn_like(x)
 
-    found = [
-        played(lambda x, y, draw=draw: ((x, y), draw(x)), "cpu", compile)[0].play(3)
-        for draw in (torch.compile(noise, backend="aot_eager"), noise)
-    ]
-    assert_bits(*found)
+    def held_out(draw):
+        return played(lambda x, y: ((x, y), draw(x)), "cpu", compile)[0].play(3)
+
+    with pytest.warns(RuntimeWarning, match="compiled code runs eagerly"):
+        found = held_out(torch.compile(noise, backend="aot_eager"))
+    assert_bits(found, held_out(noise))
 
 
 def test_a_seed_or_a_generator_of_the_users_own_is_honoured():
