@@ -404,4 +404,5 @@ elif __name__ == "__main__":
         model.lm_head.weight.detach().add_(args.process_index)  # rank 0's weights count
         found = trained(model, args, method=method)
         torch.save(found, f"{sys.argv[1]}/{method}-{args.process_index}.pt")
+    torch.distributed.barrier()  # a thread of gloo's that is still busy at exit aborts the process
     torch.distributed.destroy_process_group()

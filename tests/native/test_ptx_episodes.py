@@ -52,7 +52,7 @@ def source_of(name):
         ("recurrent", 16),
         ("wide", 32),
         ("float32", 1),
-        ("float64", 1),
+        ("float64", 2),
     ],
 )
 def test_a_kernel_gives_the_eager_loops_results(card, name, split):
