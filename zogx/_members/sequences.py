@@ -37,9 +37,9 @@ CELLS = {getattr(torch, f"{name}_cell"): step for name, step in _STEPS.items()}
 
 
 def cell(
-    rows: Any, func: Any, x: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
+    rows: Rows, func: Any, x: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
 ) -> Any:
-    """One step of a recurrent cell. `rows` is anything with a `linear`, such as F."""
+    """One step of a recurrent cell."""
     if first_of(Weight, (x, hx)):
         return None
     state = [hx] if isinstance(hx, Tensor) else list(hx)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from zogx._control.kernel.graph import UnsupportedError
+from zogx._members.sequences import CELLS
 
 State = Sequence[Tensor]
 
@@ -89,26 +90,16 @@ def _attention(
     return scores.softmax(-1).where(scores.amax(-1, True) != -math.inf, 0) @ value
 
 
-def _gates(x: Tensor, hidden: Tensor, *weights: Any) -> tuple[Tensor, Tensor]:
-    """Takes the weights of the input and of the hidden state, and then their biases, if any."""
-    return linear(x, *weights[::2]), linear(hidden, *weights[1::2])
+def _cell(function: Any) -> Callable[..., State]:
+    def cell(x: Tensor, state: State, *weights: Any) -> State:
+        """Takes the weights of the input and of the hidden state, and then their biases, if any."""
+        gates = linear(x, *weights[::2]), linear(state[0], *weights[1::2])
+        return CELLS[function](*gates, list(state))
+
+    return cell
 
 
-def _lstm_cell(x: Tensor, state: State, *weights: Any) -> State:
-    keep, forget, new, show = torch.add(*_gates(x, state[0], *weights)).chunk(4, -1)
-    cell = forget.sigmoid() * state[1] + keep.sigmoid() * new.tanh()
-    return show.sigmoid() * cell.tanh(), cell
-
-
-def _gru_cell(x: Tensor, state: State, *weights: Any) -> State:
-    inputs, hidden = (gates.chunk(3, -1) for gates in _gates(x, state[0], *weights))
-    reset, update = ((a + b).sigmoid() for a, b in zip(inputs[:2], hidden))
-    new = (inputs[2] + reset * hidden[2]).tanh()
-    return [(state[0] - new) * update + new]
-
-
-def _plain_cell(activation: Callable[[Tensor], Tensor]) -> Callable[..., State]:
-    return lambda x, state, *weights: [activation(torch.add(*_gates(x, state[0], *weights)))]
+_lstm_cell, _gru_cell = _cell(torch.lstm_cell), _cell(torch.gru_cell)
 
 
 def _recurrent(cell: Callable[..., State]) -> Callable[..., State]:
@@ -153,6 +144,6 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "gru_cell": lambda x, hidden, *weights: _gru_cell(x, [hidden], *weights),
     "lstm.input": _recurrent(_lstm_cell),
     "gru.input": _recurrent(_gru_cell),
-    "rnn_tanh.input": _recurrent(_plain_cell(torch.tanh)),
-    "rnn_relu.input": _recurrent(_plain_cell(torch.relu)),
+    "rnn_tanh.input": _recurrent(_cell(torch.rnn_tanh_cell)),
+    "rnn_relu.input": _recurrent(_cell(torch.rnn_relu_cell)),
 }
