@@ -431,3 +431,17 @@ def test_lmma_follows_the_reference_in_256_dimensions(function):
         optimizer.tell(function(population.stack()[0].numpy()))
     np.testing.assert_allclose(flat([x]), formula.x, rtol=1e-7, atol=1e-9)
     assert function(formula.x[None]) < first / 2
+
+
+def test_lmma_takes_a_group_after_loading_a_run_that_began_smaller():
+    def parts():
+        return [torch.nn.Parameter(torch.ones(size)) for size in (2, 500, 3)]
+
+    (a, b, c), (x, y, z) = parts(), parts()
+    whole = LMMA([a], sigma=0.5, seed=0)
+    whole.add_param_group({"params": [b]})
+    resumed = LMMA([{"params": [x]}, {"params": [y]}], sigma=0.5)
+    resumed.load_state_dict(whole.state_dict())
+    assert resumed.defaults["learnt"] == whole.defaults["learnt"] == 6
+    whole.add_param_group({"params": [c]}), resumed.add_param_group({"params": [z]})
+    torch.testing.assert_close(resumed.ask().stack(), whole.ask().stack(), rtol=0, atol=0)

@@ -384,3 +384,24 @@ def test_the_loss_with_a_numpy_solver_under_torch_func():
     loss.reduction = "avg"
     with pytest.raises(ValueError, match="reduction"):
         loss(scores, best)
+
+
+@pytest.mark.parametrize("maximize", [True, False])
+@pytest.mark.parametrize("options", [{"num_samples": 1}, {"num_samples": 4, "vectorized": True}])
+def test_a_solver_that_goes_the_other_way_is_refused(device, maximize, options):
+    def solver(scores):
+        assert (scores > 0).all()  # as a shortest path needs
+        return argmax(-scores if maximize else scores)
+
+    loss = FenchelYoungLoss(solver, sigma=0.01, maximize=maximize, **options)
+    scores = torch.tensor([[1.0, 2.0, 3.0]], device=device)
+    with pytest.raises(ValueError, match=f"pass maximize={not maximize}"):
+        loss(scores, torch.tensor([[0, 1, 0]]))
+
+
+def test_an_approximate_solver_may_lose_to_the_given_solution():
+    def second_best(scores):
+        return F.one_hot(scores.argsort(-1)[..., -2], 5)
+
+    loss = FenchelYoungLoss(second_best, sigma=1e-3, num_samples=3)
+    assert loss(torch.arange(5.0)[None], torch.eye(5)[4:]).item() == pytest.approx(-1, abs=0.01)

@@ -1,6 +1,7 @@
 """An objective that writes to its arguments has the gradient of its twin that does not."""
 
 import collections
+import logging
 import types
 
 import numpy as np
@@ -332,3 +333,51 @@ def test_the_points_that_an_objective_keeps_stay_as_it_saw_them(device, size, ke
 
     f(x).backward()
     assert [point[:2].tolist() for point in kept] == seen
+
+
+class World:
+    def __init__(self):
+        self.position, self.visited = 0.0, set()
+
+    def advance(self, a):
+        self.visited.add(len(self.visited))
+        self.position = self.position + a
+        return self.position * len(self.visited)
+
+
+class SlottedWorld:
+    __slots__ = "position", "visited"
+    __init__, advance = World.__init__, World.advance
+
+
+class ModuleWorld(nn.Module):
+    advance = World.advance
+
+    def __init__(self):
+        super().__init__()
+        World.__init__(self)
+
+
+class Wrapper:
+    def __init__(self):
+        self.inner = World()
+        self.inner.owner, self.logger = self, logging.getLogger("world")
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+@pytest.mark.parametrize("kind", [World, SlottedWorld, ModuleWorld, Wrapper])
+@pytest.mark.parametrize("is_attribute", [False, True])
+def test_an_object_of_the_users_class_is_advanced_once(kind, is_attribute):
+    settings = {"method": "antithetic", "num_samples": 20, "sigma": 0.5}
+
+    class Layer(zogx.nn.ZeroOrderGradientModule, distribution="rademacher", **settings):
+        def forward(self, a):
+            return self.world.advance(a)
+
+    a, world, layer = torch.ones((), requires_grad=True), kind(), Layer()
+    layer.world = world
+    function = zogx.zero_order("rademacher", **settings)(lambda a, world: world.advance(a))
+    (layer(a) if is_attribute else function(a, world)).backward()
+    assert (a.grad.item(), world.position.item(), world.visited) == (pytest.approx(1), 1, {0})

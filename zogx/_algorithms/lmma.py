@@ -201,3 +201,7 @@ class LMMA(StrategyOptimizer):
     """
 
     _algorithm = _Lmma
+
+    def _install(self, *loaded: Any) -> None:
+        super()._install(*loaded)
+        self.defaults["learnt"] = self.param_groups[0]["learnt"]  # for groups that are added later

@@ -154,6 +154,9 @@ def is_record(kind: type) -> bool:
 
 def fields_of(record: Any) -> dict[str, Any]:
     names = [*getattr(record, "__dict__", ()), *getattr(record, "__dataclass_fields__", ())]
+    for space in map(vars, type(record).__mro__):
+        if "__slots__" in space:
+            names += [name for name, x in space.items() if type(x) is types.MemberDescriptorType]
     return {name: getattr(record, name) for name in names if hasattr(record, name)}
 
 

@@ -96,10 +96,32 @@ class FenchelYoungLoss(nn.Module):
     def _terms(self, scores: Tensor, best: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each score's part of the loss, and its gradient."""
         points = self._points(scores.detach().to(compute_dtype(scores)))
-        gaps = (self._solved(points) - best.to(points)).mul_(1 if self.maximize else -1)
+        solutions = self._solved(points)
+        gaps = (solutions - best.to(points)).mul_(1 if self.maximize else -1)
         # A score may be infinite, as a mask is, where no solution goes.
-        points.masked_fill_(points.isinf() & (gaps == 0), 0)
-        return points.mul_(gaps).mean(0), gaps.mean(0)
+        losses = (points * gaps).masked_fill_(points.isinf() & (gaps == 0), 0).mean(0)
+        if losses.sum() < 0:  # the given solutions beat the solver's
+            copies = slice(None if self.vectorized else 1)
+            self._refuse_the_wrong_direction(points[copies], solutions[copies])
+        return losses, gaps.mean(0)
+
+    def _refuse_the_wrong_direction(self, points: Tensor, solutions: Tensor) -> None:
+        """Tells a solver that goes the wrong way from one that is only approximate.
+
+        It solves again with the scores mirrored within their range. The solutions of any solver
+        that maximises move toward the scores that have grown.
+        """
+        finite = points.isfinite()
+        lowest, highest = points[finite].aminmax()
+        change = (lowest + highest - 2 * points).where(finite, 0)
+        mirrored = (points + change).clamp(lowest, highest).where(finite, points)
+        agreement = (change * (self._solved(mirrored) - solutions)).sum()
+        if agreement < 0 if self.maximize else agreement > 0:
+            raise ValueError(
+                f"maximize is {self.maximize}, but {name_of(self.solver)} finds the"
+                f" {'least' if self.maximize else 'greatest'} sum of scores; pass"
+                f" maximize={not self.maximize}"
+            )
 
     def _points(self, scores: Tensor) -> Tensor:
         if scores.is_cpu:

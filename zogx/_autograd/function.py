@@ -157,7 +157,7 @@ def call(
                 return as_value(interrupts.allow_interrupts(plain_call), settings)
         estimator = Estimator(settings, seed, symmetry)
         wants_gradient = any(map(needs_gradient, arguments.variables))
-        state = module_state or snapshot.save_modules(arguments.modules)
+        state = module_state or snapshot.save(arguments.modules)
 
         def forward(*plain: Tensor) -> tuple[Tensor, ...]:
             _check_sigma(plain[: len(arguments.variables)], settings, resolution)

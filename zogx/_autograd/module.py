@@ -191,7 +191,7 @@ def _call_with_hooks(
         before = None
         if _may_perturb(module):
             random = random_state.RandomState(generators)
-            before = _BeforeHooks(module, snapshot.save_modules(modules), random, (args, kwargs))
+            before = _BeforeHooks(module, snapshot.save(modules), random, (args, kwargs))
         token = _before_hooks.set(before)
         try:
             return rewound_if_interrupted(generators, call_it)

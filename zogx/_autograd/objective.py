@@ -60,7 +60,7 @@ class Objective:
         self._frozen = _frozen_parameters(arguments, others)
         put(arguments.variable_slots, self.variables)
         put(arguments.other_slots, others)
-        skipped = set(map(id, self.variables + [x for x, _ in self._frozen]))
+        skipped = set(map(id, [*self.variables, *(x for x, _ in self._frozen), *arguments.modules]))
         self._unchanged = module_state + snapshot.save([arguments.values, *others], skipped)
         self._before: list[Saved] = []  # what the objective changes, as the call found it
         self._after: list[Saved] = []  # the same, as the unperturbed evaluation left it

@@ -1,7 +1,8 @@
 """Saves the state that an objective may change, detects changes, and restores it in place.
 
-The state is every tensor, NumPy array, list, deque, dict and record that can be reached through
-those containers and tuples. Other objects are not looked into.
+The state is every tensor, NumPy array, container, module and object that can be reached from the
+arguments. Other objects of Python's, torch's or NumPy's own classes, such as files, loggers and
+functions, are not looked into.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from zogx._autograd.arguments import fields_of, is_record
-from zogx._base import torch_private
+from zogx._base import checks, torch_private
 from zogx._base.torch_private import functorch
 
 _IMMUTABLE = {float, int, bool, str, type(None)}
@@ -96,6 +97,18 @@ class SavedSequence(Saved):
         self.target.extend(self.old)
 
 
+class SavedSet(Saved):
+    def _read(self) -> set[Any]:
+        return set(self.target)
+
+    def has_changed(self) -> bool:
+        return bool(self.target != self.old)
+
+    def restore(self) -> None:
+        self.target.clear()
+        self.target.update(self.old)
+
+
 class SavedMapping(Saved):
     def _read(self) -> dict[Any, Any]:
         return dict(self.target.items())
@@ -112,7 +125,7 @@ class SavedMapping(Saved):
 
 
 class _Fields:
-    """A record's fields as a mapping. A record may be frozen, or have no `__dict__`."""
+    """An object's attributes as a mapping. It may be frozen, or have no `__dict__`."""
 
     def __init__(self, record: Any) -> None:
         self._record = record
@@ -147,23 +160,22 @@ def save(values: Iterable[Any], skipped: Container[int] = ()) -> list[Saved]:
         elif isinstance(value, (list, collections.deque)):
             saved.append(SavedSequence(value))
             pending += value
-        elif isinstance(value, dict) or is_record(type(value)):
+        elif isinstance(value, set):
+            saved.append(SavedSet(value))
+        elif isinstance(value, nn.Module):
+            attributes = SavedMapping(vars(value))
+            buffers = SavedMapping(torch_private.buffer_table(value))
+            saved += attributes, buffers
+            pending += [x for name, x in attributes.old.items() if name not in _MODULE_INTERNALS]
+            pending += *buffers.old.values(), *value.children()
+        elif isinstance(value, dict) or _has_attributes_to_save(type(value)):
             saved.append(SavedMapping(value if isinstance(value, dict) else _Fields(value)))
             pending += saved[-1].old.values()
     return saved
 
 
-def save_modules(modules: Iterable[nn.Module]) -> list[Saved]:
-    """Saves the attributes and buffers of these modules, without going on to their children."""
-    saved: list[Saved] = []
-    values: list[Any] = []
-    for module in modules:
-        attributes = SavedMapping(vars(module))
-        buffers = SavedMapping(torch_private.buffer_table(module))
-        saved += attributes, buffers
-        values += [x for name, x in attributes.old.items() if name not in _MODULE_INTERNALS]
-        values += buffers.old.values()
-    return saved + save(values)
+def _has_attributes_to_save(kind: type) -> bool:
+    return is_record(kind) or not (checks.is_library(kind.__module__) or issubclass(kind, type))
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -118,3 +119,13 @@ def kernel_operands(
                 f"{where} is on the {value.device.type} device, for which zogx has no kernels; move"
                 " it to the CPU or a CUDA device"
             ) from None
+
+
+def is_library(module: Any) -> bool:
+    """Returns whether a module's name is one of Python's, torch's, NumPy's or zogx's."""
+    name = str(module).partition(".")[0]
+    if name not in sys.stdlib_module_names:
+        return name in ("torch", "numpy", "zogx")
+    # A user's file may have the name of a module of Python's, such as `code` or `queue`.
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return not file or file.startswith(sys.base_prefix)

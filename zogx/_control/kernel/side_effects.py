@@ -14,7 +14,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from zogx._control.kernel.snapshot import Snapshot, is_library
+from zogx._base.checks import is_library
+from zogx._control.kernel.snapshot import Snapshot
 
 
 def _line_of(frame: types.FrameType) -> str:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from zogx._base import torch_private
+from zogx._base.checks import is_library
 
 _MOST_OBJECTS = 100_000  # the nearest to the step come first
 _MOST_BYTES = 4 << 20  # of an array or a tensor whose values are remembered
@@ -38,25 +39,13 @@ _TRANSPARENT |= {types.CellType, types.MethodType, types.SimpleNamespace, types.
 _TRANSPARENT |= {functools.partial, staticmethod, classmethod}
 _IMMUTABLE_TYPE = 1 << 8  # a flag of Python's own classes
 
-_OWN = {"torch", "numpy", "zogx"}
-_LIBRARIES = {*sys.stdlib_module_names, *_OWN}
 # The libraries whose functions depend on their arguments alone, and the built-ins that do not.
 _PURE = {
-    *_OWN,
+    *("torch", "numpy", "zogx"),
     *("abc", "argparse", "builtins", "collections", "_collections", "copy", "dataclasses", "enum"),
     *("functools", "itertools", "math", "operator", "_operator", "types", "typing"),
 }
 _IMPURE_NAMES = {"open", "input", "eval", "exec", "globals", "__import__", "load", "loadtxt"}
-
-
-def is_library(module: Any) -> bool:
-    """Returns whether a module's name is one of Python's, torch's, NumPy's or zogx's."""
-    name = str(module).partition(".")[0]
-    if name not in _LIBRARIES:
-        return False
-    # A user's file may have the name of a module of Python's, such as `code` or `queue`.
-    file = getattr(sys.modules.get(name), "__file__", None)
-    return name in _OWN or not file or file.startswith(sys.base_prefix)
 
 
 def _is_impure(module: Any) -> bool:
