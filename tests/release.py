@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TINY = ROOT / "tests/fixtures/0.1.0/finetune"  # a model and its data
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 ENVIRONMENT["SDL_VIDEODRIVER"] = "dummy"
-EXTRAS = "examples", "control", "finetune", "lightning"
+EXTRAS = "examples", "control", "finetune", "lightning", "onnx"
 TO_PARQUET = f"import pandas; pandas.read_json('{TINY}/data.jsonl', lines=True, dtype=False)"
 TO_PARQUET += ".to_parquet('data.parquet')"
 
@@ -61,7 +61,9 @@ def with_extras(home):
             run(python, "-c", program_in(page), cwd=cwd)
         for env in ("swingup", "Hopper-v5", "CartPole-v1"):
             run(zogx, "control", env, "--steps", "5000", "--out", env, cwd=cwd)
-        run(zogx, "control", "--out", env, "--play", "--video", "cartpole.mp4", cwd=cwd)
+        run(
+            zogx, "control", "--out", env, "--play", "--video", "a.mp4", "--onnx", "a.onnx", cwd=cwd
+        )
         run(python, "-c", TO_PARQUET, cwd=cwd)
         given = "--model", TINY / "base", "--lora", "2", "--steps", "2", "--out", "tuned"
         for command in (("finetune", *given), ("evaluate", "tuned"), ("predict", "tuned")):

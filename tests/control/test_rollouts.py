@@ -131,12 +131,6 @@ def test_the_policy_sees_the_same_in_any_units(units):
     torch.testing.assert_close(*seen, rtol=0, atol=1e-5)
 
 
-def test_what_has_never_varied_is_zero():
-    rollouts, optimizer, _ = make(policy := Spy(), constant(lambda x: x * 0 + 0.1))
-    rollouts(optimizer.ask()), rollouts(optimizer.ask()), rollouts.evaluate()
-    assert not policy.seen.any()
-
-
 def test_only_real_numbers_that_are_no_image_are_normalised(device):
     def observe(x):
         image = x.new_full((len(x), 2, 2, 3), 200)
@@ -398,3 +392,19 @@ def test_a_named_pair_is_outputs_and_state():
             return pair(*super().forward(x, state))
 
     assert_plays_as_by_hand(Named(), generations=1)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_max_steps_can_be_assigned(compile):
+    simulator = Simulator(common.reset, lambda x, _: (x, common.observed(x), *[x["left"] < 0] * 2))
+    rollouts, optimizer, _ = make(perceptron(), simulator, max_steps=3, compile=compile)
+    simulator.max_steps = 9
+    for given, expected in ((3, 3), (50, 50), (2, 2), (None, 9)):
+        rollouts.max_steps, before = given, rollouts.steps
+        rollouts(optimizer.ask())
+        assert rollouts.max_steps == expected == (rollouts.steps - before) / 6
+        assert rollouts.play(2)[1].tolist() == [expected] * 2
+    with pytest.raises(ValueError, match="max_steps is 0"):
+        rollouts.max_steps = 0
+    with pytest.raises(ValueError, match="episodes = 8 would have no effect"):
+        rollouts.episodes = 8

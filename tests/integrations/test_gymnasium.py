@@ -246,3 +246,22 @@ def test_compile_says_that_environments_cannot_be_compiled():
     with pytest.warns(RuntimeWarning, match="cannot be traced"):
         first = rollouts(optimizer.ask())
     assert first.shape == rollouts(optimizer.ask()).shape
+
+
+def test_an_assigned_max_steps_replaces_an_ids_own_limit():
+    rollouts = Rollouts("Pendulum-v1", nn.Linear(3, 1), max_steps=5)
+    for given, expected in ((5, 5), (250, 250), (3, 3), (None, 200)):
+        rollouts.max_steps = given
+        assert rollouts.play(2)[1].tolist() == [expected] * 2
+
+
+@pytest.mark.parametrize("shape", [np.array, lambda x: np.array([x]), lambda x: [x], torch.tensor])
+def test_a_reward_in_an_array_is_its_number(shape):
+    def evaluate(change):
+        make = lambda: gym.wrappers.TransformReward(gym.make("Pendulum-v1"), change)  # noqa: E731
+        return Rollouts(make, policy, max_steps=4).evaluate(2)
+
+    policy = nn.Linear(3, 1)
+    assert evaluate(shape) == evaluate(float)
+    with pytest.raises(ValueError, match="as reward; return one number"):
+        evaluate(lambda x: np.array([x, x]))

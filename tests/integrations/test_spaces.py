@@ -64,7 +64,7 @@ class Flat(nn.Module):
     def forward(self, x):
         self.seen = x
         leaves = torch.utils._pytree.tree_leaves(x)
-        x = torch.cat([leaf.reshape(len(leaf), -1).float() for leaf in leaves], 1)
+        x = torch.cat([leaf.reshape(leaf.shape[0], -1).float() for leaf in leaves], 1)
         return self.layer(nn.functional.pad(x, (0, self.layer.in_features - x.shape[1]))).sin() * 3
 
 
@@ -159,3 +159,12 @@ def test_an_export_takes_an_image_of_bytes():
     assert torch.equal(
         Rollouts(lambda: Random(IMAGE), policy).export()(image), policy(image.float())
     )
+
+
+@pytest.mark.parametrize("flatten", [True, False])
+def test_normalize_takes_the_keys_of_a_dict_space(flatten):
+    space = spaces.Dict(a=spaces.Box(5, 6, (2,)), b=spaces.Box(5, 6, (3,)))
+    rollouts, policy = trained(space, flatten=flatten, normalize=["b"])
+    rollouts.evaluate()
+    a, b = policy.seen.split([2, 3], 1) if flatten else policy.seen.values()
+    assert a.min() >= 5 and b.mean().abs() < 1

@@ -121,3 +121,22 @@ def test_envpool_learns_cartpole():
 def test_its_own_limit_counts_and_not_the_registered_one():
     env = gym.make_vec("Pendulum-v1", 2, max_episode_steps=300)
     assert Rollouts(env, nn.Linear(3, 1)).play(2)[1].tolist() == [300, 300]
+
+
+def test_a_column_of_rewards_and_flags_gives_each_row_its_own():
+    class Columns(gym.vector.VectorWrapper):
+        def step(self, actions):
+            observation, reward, terminated, truncated, info = self.env.step(actions)
+            return observation, reward[:, None], terminated[:, None], truncated, info
+
+    env, policy = gym.make_vec("CartPole-v1", 3, "sync"), nn.Linear(4, 2)
+    torch.testing.assert_close(*(Rollouts(x, policy).play(5) for x in (env, Columns(env))))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:EnvPool seeds are fixed")
+def test_envpools_own_limit_holds():
+    import envpool
+
+    env = envpool.make("Pendulum-v1", env_type="gymnasium", num_envs=2, max_episode_steps=10_050)
+    assert Rollouts(env, nn.Linear(3, 1)).play(2)[1].tolist() == [10_050] * 2

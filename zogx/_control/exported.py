@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import os
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
@@ -65,13 +68,75 @@ class Policy(nn.Module):
     def act(self, observation: Any) -> Any:
         """Returns the environment's action for one of its observations.
 
-        It remembers a recurrent policy's state, so call `reset` before each episode.
+        It remembers a recurrent policy's state, so call `reset` before each episode. A
+        reading that is not finite is an error, which leaves that state as it was.
         """
-        codec = self.codec = self.codec or pickle.loads(self.pickled_codec)
-        outputs = self(codec.encode(observation) if codec else observation, self.state)
-        if isinstance(outputs, tuple) and len(outputs) == 2:
-            outputs, self.state = outputs
+        codec = self._codec()
+        inputs = codec.encode(observation) if codec else observation
+        for path, x in pytree.tree_leaves_with_path(inputs):
+            if isinstance(x, Tensor) and not x.isfinite().all():
+                place = (~x.isfinite()).nonzero()[0].tolist()
+                raise ValueError(
+                    f"the policy's input{pytree.keystr(path)}{place} is {x[tuple(place)]}; give"
+                    " finite readings, as in training"
+                )
+        outputs, state = self._outputs_and_state(inputs, self.state)
+        if any(x.isnan().any() for x in pytree.tree_leaves(outputs) if isinstance(x, Tensor)):
+            raise ValueError(
+                "the policy's output is NaN; check its weights and the readings' units"
+            )
+        self.state = state
         return codec.decode(outputs, observation) if codec else outputs
+
+    def _codec(self) -> Any:
+        self.codec = self.codec or pickle.loads(self.pickled_codec)
+        return self.codec
+
+    def _outputs_and_state(self, inputs: Any, state: Any) -> tuple[Any, Any]:
+        outputs = self(inputs, state)
+        return outputs if isinstance(outputs, tuple) and len(outputs) == 2 else (outputs, None)
+
+    @torch.no_grad()
+    def to_onnx(self, path: str | os.PathLike[str], observation: Any) -> None:
+        """Writes `act` for a batch of any size as an ONNX file. It needs the `onnx` extra.
+
+        `observation` is an example, as `act` takes it. The file's inputs are "observation" and a
+        recurrent policy's "state", which starts at zero. Its outputs are "action" and
+        "next_state". The parts of a dict or a tuple have names such as "observation.position".
+        """
+        if callable(getattr(self.policy, "reset", None)):
+            raise ValueError("the policy keeps its state to itself; let it return (outputs, state)")
+        step = _Step(copy.deepcopy(self).cpu()).eval()
+        batch = step.codec.batch(observation) if step.codec else observation
+        few, more = (
+            pytree.tree_map(lambda x, rows=rows: x[[0] * rows].cpu(), batch) for rows in (3, 5)
+        )
+        first, larger = step(few), step(more)
+        inputs, rows = {"observation": few}, torch.export.Dim.DYNAMIC
+        axes = {"observation": pytree.tree_map(lambda _: {0: rows}, few)}
+        if "next_state" in first:
+            inputs["state"] = pytree.tree_map(torch.zeros_like, first["next_state"])
+            axes["state"] = pytree.tree_map(
+                lambda a, b: {i: rows for i in range(a.ndim) if a.shape[i] != b.shape[i]},
+                first["next_state"],
+                larger["next_state"],
+            )
+        if not all(map(Tensor.equal, *map(pytree.tree_leaves, (first, step(**inputs))))):
+            raise ValueError(
+                "the policy samples its actions, or its first state is not zero; for ONNX, let it"
+                " act without sampling in eval() mode, and start from zeros"
+            )
+        names: Any = {"input_names": _names(inputs), "output_names": _names(first)}
+        try:
+            program: Any = torch.onnx.export(
+                step, kwargs=inputs, dynamic_shapes=axes, verbose=False, **names
+            )
+        except torch.onnx.OnnxExporterError as error:
+            raise ValueError(
+                "torch cannot export the policy for any number of rows, as its error above says."
+                " In forward, write x.shape[0] in place of len(x), and torch.where in place of if."
+            ) from error
+        program.save(path)
 
     def reset(self) -> None:
         """Forgets the episode so far."""
@@ -83,3 +148,23 @@ class Policy(nn.Module):
         blank = "exec(SOURCE, globals()) or Policy.__new__(Policy)"
         names = {"SOURCE": SOURCE, "__name__": "exported"}
         return eval, (blank, names), {**vars(self), "codec": None}
+
+
+class _Step(nn.Module):
+    """What `Policy.act` computes, on batches of tensors, with the state as an argument."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.policy, self.codec = policy, policy._codec()
+
+    def forward(self, observation: Any, state: Any = None) -> dict[str, Any]:
+        inputs = self.codec.tensors(observation) if self.codec else observation
+        outputs, state = self.policy._outputs_and_state(inputs, state)
+        if self.codec:
+            outputs = self.codec.to_actions(outputs, pytree.tree_leaves(inputs)[0].shape[0])
+        return {"action": outputs} | ({} if state is None else {"next_state": state})
+
+
+def _names(tree: Any) -> list[str]:
+    paths = (pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(tree))
+    return [".".join(re.findall(r"[^.'\[\]]+", path)) for path in paths]

@@ -7,7 +7,7 @@ import copy
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,13 +19,14 @@ from zogx._base.torch_private import pytree
 from zogx._control import actor, compiled, exported, turns
 from zogx._control.episodes import Episodes, Loop
 from zogx._control.normalizer import Normalizer
-from zogx._control.simulator import Simulator
+from zogx._control.simulator import Simulator, masks_of
 from zogx._control.turns import Outcome, Turn
 from zogx._control.watch import Watch
 from zogx._members.batched import RefusalError
 from zogx._members.population import Population
 
 _HELD_OUT_EPISODES = 1 << 20
+_FIXED = {"normalize", "episodes", "alive_bonus", "shared_starts", "process_group", "compile"}
 
 
 class Rollouts:
@@ -36,11 +37,12 @@ class Rollouts:
     If it has a ``reset()`` method, that is called before each batch of episodes.
 
     Args:
-        normalize: Standardise the observations by those of all earlier generations.
+        normalize: Standardise the observations by those of all earlier generations. Masks of 0
+            and 1 stay as they are. For a dict of observations, a list of keys chooses among them.
         episodes: For each member. Its return is their mean.
         alive_bonus: Taken off each reward in training, so that standing still does not pay.
         max_steps: Of an episode. By default the simulator's own limit. Without either, an episode
-            that passes 10,000 steps is an error.
+            that passes 10,000 steps is an error. It is an attribute too, which you may assign.
         shared_starts: All members start alike, and not only the two of a pair.
         process_group: The optimizer's, if that is not the default one.
         compile: Play whole episodes in one kernel, which is compiled at the first call. What it
@@ -65,7 +67,7 @@ class Rollouts:
         simulator: Simulator,
         policy: nn.Module,
         *,
-        normalize: bool = True,
+        normalize: bool | Iterable[Any] = True,
         episodes: int = 1,
         alive_bonus: float = 0.0,
         max_steps: int | None = None,
@@ -84,14 +86,37 @@ class Rollouts:
         if not math.isfinite(self._alive_bonus):
             raise ValueError(f"alive_bonus is {alive_bonus!r}; it must be a finite number")
         self._episodes = checks.integer("episodes", episodes, 1)
-        self._max_steps = checks.optional_count("max_steps", max_steps) or simulator.max_steps
+        self._max_steps = checks.optional_count("max_steps", max_steps)
+        if isinstance(normalize, str):
+            raise TypeError(f"normalize is {normalize!r}; pass True, False or a list of keys")
+        self._normalize = list(normalize) if isinstance(normalize, Iterable) else bool(normalize)
         self._simulator, self._actor, self._group = simulator, actor.Actor(policy), process_group
-        self._normalize, self._shared_starts = bool(normalize), bool(shared_starts)
+        self._shared_starts = bool(shared_starts)
         self._normalizer: Normalizer | None = None  # made from the first observation
         self._compiled = compiled.Compiled(self._actor) if compile else None
         self._batches = 0  # of episodes, so far
         self._one_at_a_time = False
         self._members = actor.MembersCheck(self._actor)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED:
+            raise ValueError(
+                f"rollouts.{name} = {value!r} would have no effect; pass it to a new Rollouts, and"
+                " load this one's state dict there"
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def max_steps(self) -> int | None:
+        """The step at which episodes are cut. Assign it for a curriculum, or None to lift it."""
+        return self._max_steps or self._simulator.max_steps
+
+    @max_steps.setter
+    def max_steps(self, value: int | None) -> None:
+        self._set_max_steps(checks.optional_count("max_steps", value))
+
+    def _set_max_steps(self, value: int | None) -> None:
+        self._max_steps = value
 
     @property
     def steps(self) -> int:
@@ -150,10 +175,12 @@ class Rollouts:
         return self.play(episodes)[0].mean().item()
 
     def export(self) -> exported.Policy:
-        """Returns a copy of the policy with its normaliser, whose pickle needs no zogx.
+        """Returns a copy of the policy with its normaliser, as a module.
 
         Call it on a batch of observations for the policy's outputs. Its ``act(observation)`` takes
         what the environment gives and returns what it takes, and ``reset()`` starts an episode.
+        Its state dict loads without running code, and ``to_onnx(path, observation)`` writes ``act``
+        as an ONNX file. Its pickle needs no zogx.
         """
         normalizer, device = self._statistics(), self._actor.like().device
         scalings = _moved(normalizer.scalings(), device)
@@ -233,7 +260,7 @@ class Rollouts:
         start = self._simulator.start(turn.seed, turn.starts, turn.rows, like.device)
         normalizer = self._statistics(start[1])
         loop = Loop(self._simulator, normalizer.structure, like)
-        episodes = Episodes(turn, start, loop, self._actor, normalizer, self._max_steps)
+        episodes = Episodes(turn, start, loop, self._actor, normalizer, self.max_steps)
         self._batches += 1
         if (
             turn.seed is None or self._batches.bit_count() == 1
@@ -268,8 +295,8 @@ class Rollouts:
             if observation is None:
                 (turn,), device = turns.held_out(0, 1, None), self._actor.like().device
                 _, observation = self._simulator.start(None, turn.starts, turn.rows, device)
-            mask_of = self._simulator.standardized
-            self._normalizer = Normalizer(observation, mask_of, self._normalize)
+            masks = masks_of(self._simulator, observation, self._normalize)
+            self._normalizer = Normalizer(observation, masks, bool(self._normalize))
         return self._normalizer
 
     @contextlib.contextmanager

@@ -122,8 +122,32 @@ class Simulator:
         is_image = leaf.ndim > 3
         return torch.full(leaf.shape[1:], leaf.is_floating_point() and not is_image, device="cpu")
 
+    def by_key(self, masks: Any) -> Any:
+        """Returns views of the observation's masks, under the keys that ``normalize`` may name."""
+        return masks._asdict() if hasattr(masks, "_asdict") else masks
+
     def close(self) -> None:
         """Frees what the environments hold."""
+
+
+def masks_of(simulator: Simulator, observation: Any, keys: bool | list[Any]) -> list[Tensor]:
+    """Returns the elements to normalise in each tensor of the observation. `keys` narrows them."""
+    leaves, structure = pytree.tree_flatten(observation)
+    masks = [simulator.standardized(leaf).clone() for leaf in leaves]
+    if isinstance(keys, bool):
+        return masks
+    parts = simulator.by_key(structure.unflatten(masks))
+    if not isinstance(parts, dict):
+        raise ValueError(f"normalize is {keys}, but the observation is no dict; pass True or False")
+    usable = [key for key, part in parts.items() if any(mask.any() for mask in _tensors(part))]
+    if unusable := [key for key in keys if key not in usable]:
+        raise ValueError(
+            f"normalize names {unusable[0]!r}; choose among {usable}, the observation's keys with"
+            " real numbers that are no image"
+        )
+    for mask in _tensors([part for key, part in parts.items() if key not in keys]):
+        mask.fill_(False)
+    return masks
 
 
 def seed_of_draws(seed: int | None, purpose: int = 0) -> int:

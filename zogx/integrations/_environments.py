@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +16,29 @@ from zogx.integrations._spaces import Codec, as_array, as_tensor, each, parts
 
 # Seeds have 32 bits, as NumPy's legacy generator needs. The last 2**20 are held out of training.
 _HELD_OUT = 2**32 - 2**20
+_NO_LIMIT = 2**31 - 1  # as EnvPool writes it
+_NUMBERS = float, int, np.number
 
 
 def _seeds(seed: int | None, starts: Tensor) -> list[int]:
     if seed is None:
         return (starts + _HELD_OUT).tolist()
     return ((starts + seed % 2**32) % 2**32 % _HELD_OUT).tolist()
+
+
+def _one_each(name: str, values: Any, count: int) -> Any:
+    """Returns one number for each of so many environments, from an array of any shape."""
+    array = values if hasattr(values, "reshape") else np.asarray(values)
+    if math.prod(array.shape) != count or array.dtype is np.dtype(object):
+        raise ValueError(
+            f"the environment's step returned {values!r:.60} as {name}; return one number"
+            + f" for each of its {count} environments" * (count > 1)
+        )
+    return array if array.ndim == 1 else array.reshape(count)
+
+
+def _number(reward: Any) -> float:
+    return float(_one_each("reward", reward, 1)[0])
 
 
 class _Environments(Simulator):
@@ -32,10 +50,18 @@ class _Environments(Simulator):
         self.codec = Codec(observations, actions, flatten)
         # An environment ends its own episodes. Its spec may be out of date, so it cuts none.
         self.max_steps = self.actions = None
-        self.step_limit = max(self.step_limit, getattr(env.spec, "max_episode_steps", None) or 0)
+        settings = getattr(env.spec, "config", env.spec)  # EnvPool's, or Gymnasium's
+        if (limit := getattr(settings, "max_episode_steps", None) or 0) < _NO_LIMIT:
+            self.step_limit = max(self.step_limit, limit)
 
     def standardized(self, leaf: Tensor) -> Tensor:
         return self.codec.measurements() if self.codec.flatten else super().standardized(leaf)
+
+    def by_key(self, masks: Any) -> Any:
+        space = self.codec.observations
+        if self.codec.flatten and isinstance(space, gym.spaces.Dict):
+            return dict(zip(space, masks.split([gym.spaces.flatdim(x) for x in space.values()])))
+        return masks
 
 
 class SingleEnvironments(_Environments):
@@ -70,7 +96,7 @@ class SingleEnvironments(_Environments):
         for i in self._alive:
             action = actions[i] if is_plain else each(lambda _, x: x[i], space, actions)  # noqa: B023
             self._rows[i], reward, terminated, truncated, _ = self._envs[i].step(action)
-            rewards[i] = float(reward)
+            rewards[i] = reward if isinstance(reward, _NUMBERS) else _number(reward)
             if not (terminated or truncated):
                 done[i] = False
                 alive.append(i)
@@ -129,7 +155,9 @@ class VectorEnvironment(_Environments):
             self._for_all_rows, self.codec.actions, self.codec.to_actions(outputs, self._count)
         )
         observation, reward, terminated, truncated, _ = self._env.step(actions)
-        done = terminated | truncated
+        reward = _one_each("reward", reward, len(self._sources))
+        done = _one_each("terminated", terminated, len(self._sources))
+        done = done | _one_each("truncated", truncated, len(self._sources))
         if self._needs_resets and done.any():
             self._env.reset(options={"reset_mask": done})
         if self._rows:

@@ -127,7 +127,7 @@ class Codec:
 
     def _flat(self, space: Any, batch: Any) -> Tensor:
         rows = self._kept(space, batch)
-        rows = rows.reshape(len(rows), -1)
+        rows = rows.reshape(rows.shape[0], -1)
         if isinstance(space, _CHOICES):
             owners, values = self._constant(space, rows.device)
             rows = rows[:, owners] == values
@@ -177,10 +177,8 @@ class Codec:
         elif isinstance(space, spaces.MultiBinary):
             chosen = outputs > 0
         elif isinstance(space, spaces.Discrete):
-            if (
-                outputs.is_cpu and outputs.dtype == torch.float32
-            ):  # NumPy's takes a third of the time
-                chosen = outputs.numpy().argmax(1) + space.start
+            if type(outputs) is Tensor and outputs.is_cpu and outputs.dtype == torch.float32:
+                chosen = outputs.numpy().argmax(1) + space.start  # in a third of torch's time
                 return torch.from_numpy(chosen.astype(space.dtype, copy=False))
             return (outputs.argmax(1) + int(space.start)).to(_dtype(space))
         else:
@@ -193,6 +191,17 @@ class Codec:
         """The observation's first array, and whether it is a batch."""
         space, array = parts(self.observations, observation)[0]
         return array, isinstance(space, _ARRAYS) and np.ndim(array) > len(space.shape or ())
+
+    def batch(self, observation: Any) -> Any:
+        """Returns one observation, or a batch of them, as a batch of the space's own tensors."""
+        batch = observation if self._first_part(observation)[1] else self.stacked([observation])
+
+        def tensor(space: Any, values: Any) -> Tensor:
+            if not isinstance(space, _ARRAYS):
+                raise ValueError(f"the observation space {space} is no array; flatten it first")
+            return as_tensor(values).to(_dtype(space))
+
+        return each(tensor, self.observations, batch)
 
     def encode(self, observation: Any) -> Any:
         is_batch = self._first_part(observation)[1]

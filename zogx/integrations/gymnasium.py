@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -36,12 +36,14 @@ class Rollouts(control.Rollouts):
         True
     """
 
+    _id: str | None = None
+
     def __init__(
         self,
         env: str | Callable[[], Any] | Any,
         policy: nn.Module,
         *,
-        normalize: bool = True,
+        normalize: bool | Iterable[Any] = True,
         episodes: int = 1,
         alive_bonus: float = 0.0,
         max_steps: int | None = None,
@@ -61,6 +63,14 @@ class Rollouts(control.Rollouts):
             process_group=process_group,
             compile=compile,
         )
+        self._id = env if isinstance(env, str) else None
+
+    def _set_max_steps(self, value: int | None) -> None:
+        """An id's environments are made again, since they end their episodes at the old limit."""
+        if self._id and value != self._max_steps:
+            self._simulator.close()
+            self._simulator = _simulator(self._id, value, self._simulator.codec.flatten)
+        super()._set_max_steps(value)
 
 
 def _simulator(env: Any, max_steps: Any, flatten: bool) -> control.Simulator:
