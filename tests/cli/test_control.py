@@ -91,6 +91,7 @@ def test_a_new_run_keeps_the_earlier_checkpoint(tmp_path):
         (["Pendulum-v1", "--resume", "--hidden", 9], "has hidden [8], not [9]"),
         (["CartPole-v1", "--play"], "another environment"),
         (["Pendulum-v1", "--video", "a.mp4"], "add --play"),
+        (["Pendulum-v1", "--onnx", "a.onnx"], "add --play"),
         (["Pendulum-v1", "--hidden", 0], "--hidden is [0]"),
         (["Pendulum-v1", "--sigma", -1], "sigma is -1"),
         (["Pendulum-v1", "--algorithm", "snes", "--top", 2], "takes no top"),
@@ -185,12 +186,11 @@ def test_an_earlier_runs_folder_that_cannot_be_written_is_one_line(tmp_path, mon
 
 
 @pytest.mark.parametrize("name", ["pendulum", "lake", "cartpole", "cliff"])
-def test_a_run_of_release_0_2_goes_on_as_it_would_have(tmp_path, capsys, name):
+def test_a_run_of_release_0_2_goes_on_as_it_would_have(tmp_path, name):
     shutil.copytree(RELEASED / name, tmp_path, dirs_exist_ok=True)
     expected = json.loads((RELEASED / f"{name}-resumed.json").read_text())
     assert control("--out", tmp_path, "--play") == 0
     assert control("--out", tmp_path, "--resume", "--steps", expected["steps"]) == 0
-    assert "the baseline is measured again" in capsys.readouterr().out
     np.testing.assert_allclose(saved(tmp_path)["curve"], expected["curve"], rtol=1e-4)
     for weight, released in zip(saved(tmp_path)["policy"], expected["policy"], strict=True):
         np.testing.assert_allclose(weight, released, atol=1e-3)
@@ -294,7 +294,7 @@ def test_a_file_gives_an_environment_or_a_vector_one(folder, monkeypatch, name, 
     out = folder / f"out/myenvs-{name}-0"
     assert metrics(out)["after"]["return"] > metrics(out)["before"]["return"] / 4
     monkeypatch.chdir(out)
-    assert control("--play", "--out", ".") == 0
+    assert control(f"../../myenvs.py:{name}", "--play", "--out", ".") == 0
 
 
 def test_a_bare_image_and_a_dict_of_actions_train(folder):

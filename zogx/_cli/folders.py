@@ -18,6 +18,7 @@ from zogx._cli import runs
 from zogx._cli.runs import UsageError
 
 CHECKSUMS = "checksums.json"
+Prepare = Callable[[Path], None] | None
 
 
 @contextlib.contextmanager
@@ -66,20 +67,26 @@ def writing(path: Path) -> Iterator[None]:
         raise UsageError(f"cannot write {path} ({error}); make room, or change --out") from None
 
 
-def write(path: Path, fill: Callable[[IO[bytes]], object]) -> None:
-    """Writes a file atomically: a run that is killed leaves the old one or the new one."""
+def write(path: Path, fill: Callable[[IO[bytes]], object], prepare: Prepare = None) -> None:
+    """Writes a file atomically: a run that is killed leaves the old one or the new one.
+
+    `prepare` gets the folder when the file is whole, just before the file takes its name.
+    """
     partial = path.with_suffix(".partial")
-    with writing(path):
+    with writing(path), contextlib.ExitStack() as stack:
         path.parent.mkdir(parents=True, exist_ok=True)
+        stack.callback(partial.unlink, missing_ok=True)
         with open(partial, "wb") as file:
             fill(file)
             file.flush()
             os.fsync(file.fileno())
+        if prepare:
+            prepare(path.parent)
         os.replace(partial, path)
 
 
-def save(path: Path, value: Any) -> None:
-    write(path, lambda file: torch.save(value, file))
+def save(path: Path, value: Any, prepare: Prepare = None) -> None:
+    write(path, lambda file: torch.save(value, file), prepare)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -14,7 +14,7 @@ from zogx._cli.runs import UsageError
 from zogx.control import Rollouts
 
 CHECKPOINT, POLICY = "checkpoint.pt", "policy.pt"
-FORMAT = 3  # the first has no number
+FORMAT = 4  # the first has no number
 _FILES = CHECKPOINT, POLICY, "metrics.json", "curve.png"
 
 
@@ -33,16 +33,19 @@ def load(folder: Path) -> dict[str, Any]:
         saved = {}
     if (number := saved.setdefault("format", 1)) > FORMAT:
         raise UsageError(f"a newer release wrote the checkpoint in {folder}; upgrade zogx")
-    own = ("rollouts", "best", "before", "settings") if number == FORMAT else ("sums", "normalize")
+    own = ("rollouts", "best", "settings") if number >= 3 else ("sums", "normalize")
     if not {"policy", "optimizer", "curve", *own} <= set(saved):
         raise UsageError(f"{path} is damaged, or no checkpoint of `zogx control`")
     if number == 1:
         saved["settings"] = _settings_of_format_1(saved)
-    if number < FORMAT:
+    if number < 3:
         saved["rollouts"] = {name: saved.pop(name) for name in ("sums", "normalize")}
         saved["settings"] |= {"affine": False, "vectorize": False}
         saved["settings"]["shared_starts"] = saved["settings"]["algorithm"] != "ars"
-        saved |= {"best": None, "before": None}  # they had other held-out episodes
+    # The policies that may be the best. Before format 4, "best" left the last one out.
+    saved["candidates"] = [saved["best"]] if saved.get("best") else []
+    if number < 4 or not saved["candidates"]:
+        saved["candidates"].append({name: saved[name] for name in ("policy", "rollouts")})
     return saved
 
 
@@ -62,7 +65,7 @@ def _settings_of_format_1(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def restore(saved: dict[str, Any], policy: nn.Module, rollouts: Rollouts) -> None:
-    """From a checkpoint, or from its best policy."""
+    """From a checkpoint, or from one of its candidates."""
     rollouts.load_state_dict(saved["rollouts"])
     params = list(policy.parameters())
     if [param.shape for param in params] != [weight.shape for weight in saved["policy"]]:

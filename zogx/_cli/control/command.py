@@ -19,7 +19,7 @@ from zogx._cli import folders, runs
 from zogx._cli.control import checkpoints, scores
 from zogx._cli.control import settings as flags
 from zogx._cli.control.environments import Source
-from zogx._cli.control.policy import policy_for
+from zogx._cli.control.policy import first_start, policy_for
 from zogx._cli.control.training import Training
 from zogx._cli.runs import UsageError
 from zogx.control import Rollouts
@@ -39,13 +39,16 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--play", action="store_true", help="run the policy that is saved in --out")
     parser.add_argument("--video", type=Path, help="with --play, record an episode to this .mp4")
+    parser.add_argument("--onnx", type=Path, help="with --play, write the policy to this ONNX file")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
     runs.require("control", "matplotlib", "tqdm")
-    if options.video and not options.play:
-        raise UsageError("--video records a saved policy; add --play")
+    if (options.video or options.onnx) and not options.play:
+        raise UsageError("--video and --onnx are for a saved policy; add --play")
+    if options.onnx:
+        runs.require("onnx", "onnxscript")
     reads = options.resume or options.play
     if not (options.env or (reads and options.out)):
         raise UsageError("name an environment, such as CartPole-v1, swingup or FILE.py:NAME")
@@ -70,10 +73,11 @@ def _run(options: argparse.Namespace, out: Path, saved: dict[str, Any] | None) -
         settings, policy, rollouts = _prepared(source, given, device, options.compile)
         stack.callback(rollouts.close)
         if saved and options.play:
-            checkpoints.restore(saved, policy, rollouts)
-            checkpoints.restore(scores.better(saved["best"], policy, rollouts), policy, rollouts)
+            checkpoints.restore(scores.best_of(saved, policy, rollouts), policy, rollouts)
             seed = settings.seed if options.seed is None else options.seed
             print(f"held-out return: {scores.reported(rollouts, seed, options.episodes)}")
+            if options.onnx:
+                _write_onnx(source, rollouts, device, options.onnx)
             if options.video:
                 _record(source, policy, rollouts, settings, options.video)
         else:
@@ -119,6 +123,17 @@ def _as_usage_errors(env: str) -> Iterator[None]:
         if isinstance(error, (ValueError, TypeError, ImportError, theirs)):
             raise UsageError(str(error)) from None
         raise
+
+
+def _write_onnx(source: Source, rollouts: Rollouts, device: torch.device, path: Path) -> None:
+    if source.is_simulator:
+        observation = first_start(source.first, 2, device)[1]
+    else:
+        observation = source.spaces[0].sample()
+    with tempfile.TemporaryDirectory() as scratch:
+        rollouts.export().to_onnx(whole := Path(scratch, "policy.onnx"), observation)
+        folders.write(path, lambda file: file.write(whole.read_bytes()))
+    print(f"ONNX: {path}")
 
 
 def _record(

@@ -38,7 +38,7 @@ def policy_for(source: Source, settings: Settings, device: torch.device) -> nn.M
         return x * attribute(affine[0]) + attribute(affine[1])
 
     if source.is_simulator:
-        x, inputs = _joined(observation, _start(source.first, 2, device)[1])
+        x, inputs = _joined(observation, first_start(source.first, 2, device)[1])
         outputs, to_actions = (
             source.first.actions or _action_size(source.first, device.type == "cpu"),
             None,
@@ -131,7 +131,7 @@ def _from_bounds(observations: Any, actions: Any) -> tuple[Affine, Affine]:
     return pytree.tree_map(Tensor.float, (to_inputs, to_actions))
 
 
-def _start(simulator: Simulator, rows: int, device: torch.device) -> tuple[Any, Any]:
+def first_start(simulator: Simulator, rows: int, device: torch.device) -> tuple[Any, Any]:
     return simulator.start(0, torch.arange(rows), slice(0, rows), device)
 
 
@@ -166,7 +166,7 @@ def _action_size(simulator: Simulator, trains_on_cpu: bool) -> int:
 
 def _after_some_steps(simulator: Simulator, action: Tensor) -> Tensor | None:
     """All that the last one returns, or None if the action has changed a shape."""
-    state, observation = _start(simulator, len(action), torch.device("cpu"))
+    state, observation = first_start(simulator, len(action), torch.device("cpu"))
     shapes = [x.shape for x in pytree.tree_leaves((state, observation)) if x is not None]
     torch.manual_seed(0)
     for _ in range(min(simulator.max_steps or 4, 4)):

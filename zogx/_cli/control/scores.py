@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from zogx._cli.control import checkpoints
 from zogx._cli.runs import UsageError
 from zogx.control import Rollouts
 
@@ -76,3 +77,13 @@ def better(best: dict[str, Any] | None, policy: nn.Module, rollouts: Rollouts) -
         return best
     weights = [param.detach().to("cpu", copy=True) for param in policy.parameters()]
     return {"rank": rank, "policy": weights, "rollouts": rollouts.state_dict()}
+
+
+def best_of(saved: dict[str, Any], policy: nn.Module, rollouts: Rollouts) -> dict[str, Any]:
+    """Scores a checkpoint's candidates again, since the environment may have been edited."""
+    best = None
+    for candidate in saved["candidates"]:
+        checkpoints.restore(candidate, policy, rollouts)
+        best = better(best, policy, rollouts)
+    assert best
+    return best

@@ -137,8 +137,11 @@ def given(options: argparse.Namespace, saved: dict[str, Any]) -> dict[str, Any]:
     flags = {name: value for name in names if (value := getattr(options, name, None)) is not None}
     if "env_kwargs" in flags:
         flags["env_kwargs"] = _keywords(flags["env_kwargs"])
-    if found := file_and_name(flags.get("env", "")):
-        flags["env"] = f"{Path(found[0]).resolve()}:{found[1]}"  # to be found from any folder
+    if "env" not in flags and (":" in (env := saved.get("env", "")) or file_and_name(env)):
+        raise UsageError(
+            f"this run used the code in {env!r}, and zogx runs only what its command line names;"
+            " give that name again after `zogx control`, if you trust it"
+        )
     if options.play:
         _check_positive("episodes", flags.get("episodes", 1))
         flags = {name: value for name, value in flags.items() if name not in _OF_PLAY}

@@ -37,17 +37,14 @@ class Training:
         self._optimizer = settings.optimizer(policy.parameters(), group)
         self._leads, self._is_new = group is None or group.rank() == 0, not saved
         self._curve: list[tuple[int, float]] = saved["curve"] if saved else []
-        self._best: dict[str, Any] | None = saved["best"] if saved else None
-        self._before = saved and saved["before"] and scores.Score(*saved["before"])
+        self._best: dict[str, Any] | None = None
         self._failed = self._failures_in_a_row = 0  # members, and whole generations
-        if self._leads and not self._before:
+        if self._leads:
             self._before = scores.reported(rollouts, settings.seed)
+            self._best = scores.best_of(saved, policy, rollouts) if saved else None
         if saved:
             checkpoints.restore(saved, policy, rollouts)
             self._optimizer.load_state_dict(saved["optimizer"])
-        if self._leads and saved and saved["format"] < checkpoints.FORMAT:
-            print("an earlier release held out other episodes, so the baseline is measured again")
-            self._best = scores.better(None, policy, rollouts)
 
     def run(self) -> None:
         from tqdm import tqdm
@@ -67,8 +64,9 @@ class Training:
                     self._save()
                     saved_at = time.monotonic()
         if self._leads:
+            self._best = scores.better(self._best, self._policy, rollouts)
             self._save()
-            self._report()
+            self._report(self._best)
 
     def _generation(self) -> None:
         settings, rollouts, optimizer = self._settings, self._rollouts, self._optimizer
@@ -91,27 +89,25 @@ class Training:
             self._best = scores.better(self._best, self._policy, rollouts)
 
     def _save(self) -> None:
-        if self._is_new:  # only now, so that a mistake leaves the folder as it was
-            checkpoints.set_aside(self._out)
-            self._is_new = False
         state = {
             "format": checkpoints.FORMAT,
             "settings": dataclasses.asdict(self._settings),
             "policy": [param.detach() for param in self._policy.parameters()],
             "optimizer": self._optimizer.state_dict(),
             "rollouts": self._rollouts.state_dict(),
-            "best": self._best,
-            "before": list(self._before or ()),
+            "best": self._best and {name: self._best[name] for name in ("policy", "rollouts")},
             "curve": self._curve,
         }
-        folders.save(self._out / checkpoints.CHECKPOINT, state)
+        # An earlier run's files are only renamed once the new checkpoint is on the disk.
+        set_aside = checkpoints.set_aside if self._is_new else None
+        folders.save(self._out / checkpoints.CHECKPOINT, state, set_aside)
+        self._is_new = False
 
-    def _report(self) -> None:
+    def _report(self, best: dict[str, Any]) -> None:
         policy, rollouts, steps = self._policy, self._rollouts, self._rollouts.steps
-        checkpoints.restore(scores.better(self._best, policy, rollouts), policy, rollouts)
+        checkpoints.restore(best, policy, rollouts)
         folders.save(self._out / checkpoints.POLICY, rollouts.export().cpu())
         before, after = self._before, scores.reported(rollouts, self._settings.seed)
-        assert before
         print(f"held-out return: {after}, {before.number(before.mean)} before")
         print(f"policy: {self._out / checkpoints.POLICY} (the best, from step {rollouts.steps})")
         if self._failed:
