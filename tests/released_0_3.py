@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import zogx
-from tests import released_0_2
+from tests import released, released_0_2
 from tests.helpers import ROOT
 from zogx.control import Rollouts, Simulator
 
@@ -87,3 +87,81 @@ def rollouts(policy):
 class Reader(nn.Linear):
     def forward(self, observation):
         return super().forward(observation["place"]) * observation["side"][:, None]
+
+
+def best_one(scores):
+    return nn.functional.one_hot(scores.argmax(-1), 3)
+
+
+def loss_and_gradient(loss):
+    torch.manual_seed(0)
+    scores = torch.tensor([[0.0, 0.5, 1.0]], requires_grad=True)
+    value = loss(scores, torch.tensor([[1, 0, 0]]))
+    return value.detach(), *torch.autograd.grad(value, scores)
+
+
+def guided_steps(pair):
+    train_guided(*pair, 0, 4)
+    return pair[0].state_dict()
+
+
+def with_policy(kind, environment, inputs):
+    policy = nn.Sequential(nn.Linear(inputs, 1))
+    return policy, kind(environment, policy, max_steps=5)
+
+
+def gymnasiums_rollouts():
+    from zogx.integrations.gymnasium import Rollouts
+
+    return with_policy(Rollouts, "Pendulum-v1", 3)
+
+
+def generation(pair):
+    optimizer = optim.SGD(pair[0].parameters(), 0.1, sigma=0.1, maximize=True, seed=0)
+    return pair[1](optimizer.ask()), pair[1].steps
+
+
+def scheduled():
+    optimizer = optim.SGD([nn.Parameter(torch.ones(2))], 0.1, sigma=0.1, seed=0)
+    return optimizer, optim.SigmaScheduler(optimizer, lambda_for_sigma)
+
+
+def lambda_for_sigma(step):
+    return 0.5**step
+
+
+def scheduled_step(pair):
+    released_0_2.train(pair[0], 0, 1)
+    pair[1].step()
+    return pair[0].param_groups[0]["sigma"], pair[0].param_groups[0]["params"]
+
+
+def records():
+    optimizer = scheduled()[0]
+    released_0_2.train(optimizer, 0, 1)
+    searched(found := search("cma"), 2)
+    return optimizer.stats, found.result
+
+
+# name: what makes the value that was pickled after one use, and what uses it
+PICKLED = {
+    "module": (released.Quantiser, released.gradient_of),
+    "loss": (
+        lambda: zogx.nn.FenchelYoungLoss(best_one, sigma=1.0, num_samples=16),
+        loss_and_gradient,
+    ),
+    "guided": (guided, guided_steps),
+    "rollouts": (lambda: with_policy(Rollouts, zogx.control.swingup(), 5), generation),
+    "gymnasium": (gymnasiums_rollouts, generation),
+    "scheduler": (scheduled, scheduled_step),
+    "records": (records, lambda pair: (pair[0].mean, pair[0].directions, pair[1].fun, pair[1].x)),
+    "functions": (
+        lambda: (zogx.noise, zogx.flatten, zogx.hook.zero_nan_hook, zogx.minimize, zogx.replay),
+        lambda functions: [len(function.__name__) for function in functions],
+    ),
+    **{
+        f"search-{name}": (lambda name=name: search(name), lambda search: searched(search, 5))
+        for name in SEARCHES
+        if name != "restarted"
+    },
+}
