@@ -23,7 +23,7 @@ from bench import (
     updates,
     zero_order,
 )
-from zogx._kernels import native
+from zogx.kernels import library
 
 SUBJECTS = (kernels, updates, zero_order, evolution, rollouts, members, language, llama)
 
@@ -34,7 +34,7 @@ def hardware(device: torch.device) -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     name = model[1] if model else platform.machine()
-    return f"{name}, {native.library.instruction_set()}, {torch.get_num_threads()} threads"
+    return f"{name}, {library.instruction_set()}, {torch.get_num_threads()} threads"
 
 
 def main() -> None:

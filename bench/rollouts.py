@@ -21,7 +21,7 @@ from bench.harness import Case, Config, Run, Setup
 from bench.peers import release
 from bench.peers import rollouts as peers
 from bench.peers.rollouts import RATE, SIGMA, Job
-from zogx._kernels import native
+from zogx import kernels
 from zogx.control import Rollouts, Simulator
 
 SWINGUP = Job(simulators.swingup, 4, (5, 32, 1), starts=4, ticks=240)
@@ -167,7 +167,7 @@ def on_vector_environment(name: str, mode: str, members: int, by_hand: bool) -> 
 
 
 def _against_evosax() -> Iterator[Case]:
-    narrow = 4 if native.library.instruction_set() == "avx512" else 3
+    narrow = 4 if kernels.library.instruction_set() == "avx512" else 3
     jobs = [("swing-up", SWINGUP._replace(starts=starts), narrow) for starts in (4, 1)]
     jobs += [
         ("drone", _drone(width, starts), narrow if width <= 32 else 2)

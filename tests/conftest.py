@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from zogx._kernels import native
+from zogx import kernels
 
 LEFT_OUT = "left out for want of "
 
@@ -79,7 +79,7 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def need_gpu():
-    problem = native.cuda_problem or (not torch.cuda.is_available() and "there is no GPU")
+    problem = kernels.cuda_problem or (not torch.cuda.is_available() and "there is no GPU")
     if problem:
         pytest.skip(problem)
 
@@ -97,17 +97,17 @@ def cuda():
     return torch.device("cuda")
 
 
-@pytest.fixture(params=[*native.library.instruction_sets(), "cuda"])
+@pytest.fixture(params=[*kernels.library.instruction_sets(), "cuda"])
 def backend(request):
     """A device, once for each instruction set that this processor runs."""
     if request.param == "cuda":
         need_gpu()
         yield torch.device("cuda")
         return
-    before = native.library.instruction_set()
-    assert native.library.select_instruction_set(request.param)
+    before = kernels.library.instruction_set()
+    assert kernels.library.select_instruction_set(request.param)
     yield torch.device("cpu")
-    native.library.select_instruction_set(before)
+    kernels.library.select_instruction_set(before)
 
 
 @pytest.fixture

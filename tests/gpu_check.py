@@ -26,12 +26,12 @@ FIRST_TESTS = [
     "tests/kernels/test_cuda.py",
     "tests/kernels/test_noise.py",
     "tests/kernels/test_stream.py",
-    "tests/algorithms/test_kernels.py",
-    "tests/search/test_shaping.py",
+    "tests/optim/test_kernels.py",
+    "tests/optim/test_shaping.py",
     "tests/optim/test_launches.py",
-    "tests/formats/test_released.py",
-    "tests/guide/test_step.py",
-    "tests/autograd/test_calling_thread.py",
+    "tests/optim/test_released.py",
+    "tests/language/test_step.py",
+    "tests/estimators/test_calling_thread.py",
 ]
 WORKERS = 12
 PYTHON = sys.executable

@@ -216,7 +216,7 @@ def test_the_check_passes_without_the_extras_and_names_what_it_leaves_out(tmp_pa
     for line in (
         "left out for want of hypothesis: tests/test_properties.py",
         "left out for want of accelerate: tests/integrations/test_transformers.py",
-        "left out for want of torchopt: tests/autograd/test_torchopt.py",
+        "left out for want of torchopt: tests/estimators/test_torchopt.py",
     ):
         assert line in summary and line in result.stdout
     # The files that test the kernels and the optimizers need no extra.

@@ -11,13 +11,12 @@ from scipy import stats
 
 import zogx
 from tests import reference
-from tests.formats.test_replay import FIXTURE
-from tests.formats.test_state import fixture_parameters
 from tests.helpers import METHODS, assert_bits, randn
 from tests.kernels.test_noise import check_all
-from zogx._formats import framing
-from zogx._search import shaping
-from zogx._search.options import Options
+from tests.optim.test_replay import FIXTURE
+from tests.optim.test_state import fixture_parameters
+from zogx.directions import Options
+from zogx.optim import framing, shaping
 
 NAN, INF = math.nan, math.inf
 

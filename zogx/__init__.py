@@ -1,15 +1,13 @@
 """Training without backpropagation, on fused kernels whose noise is never stored."""
 
+from zogx import _pickles as _pickles
 from zogx import control, diff, hook, nn, optim
-from zogx._autograd.function import zero_order
-from zogx._autograd.settings import Samplable
-from zogx._drivers.calibrate import calibrate
-from zogx._drivers.replay import replay
-from zogx._kernels.noise import accumulate, noise, perturb
 from zogx._minimize.loop import minimize
 from zogx._minimize.search import Search
-from zogx._utilities.backward_graph import make_backward_graph
-from zogx._utilities.flat import (
+from zogx.backward_graph import make_backward_graph
+from zogx.estimators.function import zero_order
+from zogx.estimators.settings import Samplable
+from zogx.gradients import (
     apply_update,
     compute_gradient,
     flat_grad,
@@ -18,7 +16,10 @@ from zogx._utilities.flat import (
     get_flat_params,
     set_flat_params,
 )
-from zogx._utilities.hooks import register_hook
+from zogx.hook import register_hook
+from zogx.kernels import accumulate, noise, perturb
+from zogx.optim.calibrate import calibrate
+from zogx.optim.replay import replay
 
 __version__ = "0.3.0"
 

@@ -1,6 +1,6 @@
 """Modules with estimated gradients."""
 
-from zogx._autograd.fenchel_young import FenchelYoungLoss
-from zogx._autograd.module import ZeroOrderGradientModule
+from zogx.estimators.fenchel_young import FenchelYoungLoss
+from zogx.estimators.module import ZeroOrderGradientModule
 
 __all__ = ["FenchelYoungLoss", "ZeroOrderGradientModule"]

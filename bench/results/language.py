@@ -23,7 +23,7 @@ from zogx._cli.finetune import tables, task
 from zogx._cli.finetune.pretrained import Pretrained
 from zogx._cli.finetune.scoring import Scorer
 from zogx._cli.finetune.settings import Settings
-from zogx._cli.main import main as command
+from zogx.cli.main import main as command
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
 PYTHIA, BERT = "EleutherAI/pythia-70m", "distilbert/distilbert-base-uncased"

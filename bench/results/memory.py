@@ -23,7 +23,7 @@ from zogx._cli.finetune.batches import with_fewer_targets
 from zogx._cli.finetune.labels import UNSCORED
 from zogx._cli.finetune.scoring import Scorer
 from zogx._cli.finetune.settings import Settings
-from zogx._cli.main import main as command
+from zogx.cli.main import main as command
 
 WORDS = "the a red old cat dog sees finds near under tree house river and then".split()  # noqa: SIM905
 # The model, the rows of a batch, and the tokens of a prompt and of its completion or label.

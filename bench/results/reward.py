@@ -14,7 +14,7 @@ import torch
 
 from bench.results.language import SMOL
 from zogx._cli.finetune import rewards
-from zogx._cli.main import main as command
+from zogx.cli.main import main as command
 
 STEPS, FRESH, PAIRS = 40, 500, 90 * 89 // 2
 

@@ -1,4 +1,4 @@
-// What an episode kernel is called with. zogx/_control/kernel/program.py writes it, as int64s.
+// What an episode kernel is called with. zogx/control/kernel/program.py writes it, as int64s.
 //
 // The printed source defines these before it includes a header of this folder:
 //   ZOGX_PACK     the episodes of one member that are played side by side, to reuse its weights

@@ -6,7 +6,7 @@ from tests import tiny
 from zogx._cli.finetune import layout, tables, task
 from zogx._cli.finetune.encoding import Encoder
 from zogx._cli.finetune.settings import Settings
-from zogx._cli.main import main
+from zogx.cli.main import main
 
 
 def write(path, content):

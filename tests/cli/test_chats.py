@@ -10,7 +10,7 @@ from tests.cli.common import encoded, examples_of, table, turns
 from zogx._cli.finetune import chats
 from zogx._cli.finetune.encoding import Encoder
 from zogx._cli.finetune.labels import Choices
-from zogx._cli.runs import UsageError
+from zogx.cli.runs import UsageError
 
 # As thinking models' templates do, it keeps the thoughts of the last turn alone, and lays them out.
 THINKS = """{% if tools %}<s>tools {{ tools | tojson }}</s>{% endif %}{% for m in messages -%}

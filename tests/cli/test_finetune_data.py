@@ -12,7 +12,7 @@ from zogx._cli.finetune.encoding import Encoder
 from zogx._cli.finetune.examples import Example, keys_of, split, without
 from zogx._cli.finetune.labels import UNSCORED, Choices, label_words
 from zogx._cli.finetune.settings import Settings
-from zogx._cli.runs import UsageError
+from zogx.cli.runs import UsageError
 
 AS_CHAT, AS_PLAIN = "<s>user\nq</s>\n<s>assistant\n[a</s>]", "User: q\nAssistant:[ a</s>]"
 SHARE_GPT = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]

@@ -7,9 +7,9 @@ import torch
 
 from tests import tiny
 from tests.tiny import transformers
-from zogx._cli import runs
 from zogx._cli.finetune import tables, training
-from zogx._cli.main import main
+from zogx.cli import runs
+from zogx.cli.main import main
 
 
 @pytest.fixture

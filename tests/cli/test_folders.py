@@ -12,7 +12,7 @@ import pytest
 from tests import tiny
 from tests.cli.common import assert_one_line, finetune, metrics, write, zogx
 from tests.helpers import ROOT
-from zogx._cli import folders, runs
+from zogx.cli import folders, runs
 
 ROWS = [{"text": f"{i}{'xo'[i % 2] * 3}", "label": ("bad", "good")[i % 2]} for i in range(40)]
 

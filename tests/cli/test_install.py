@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from tests.helpers import ROOT, python
-from zogx._kernels import native
+from zogx import kernels
 
 
 def test_the_report_checks_every_instruction_set():
     report = python("-m", "zogx", ZOGX_CPU="scalar").stdout
     assert "instruction set: scalar" in report and "CUDA architectures: " in report
-    for name in native.library.instruction_sets():
+    for name in kernels.library.instruction_sets():
         assert f"known answers on cpu ({name}): 36 ok" in report
 
 
@@ -62,7 +62,7 @@ def test_an_unusable_nvcc_gives_a_cpu_build_that_says_why(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="CUDA is built on Linux only")
 def test_where_there_is_nvcc_the_library_is_built_and_loads_without_a_gpu():
-    assert "sm_90" in native.library.cuda_architectures, native.library.cuda_problem
+    assert "sm_90" in kernels.library.cuda_architectures, kernels.library.cuda_problem
     entries = re.findall(r"\b(zogx_cuda_\w+)\(", (ROOT / "csrc/cuda/launch.h").read_text())
-    library = ctypes.CDLL(str(Path(native.library.__file__).with_name("libzogx_cuda.so")))
+    library = ctypes.CDLL(str(Path(kernels.library.__file__).with_name("libzogx_cuda.so")))
     assert entries and all(hasattr(library, name) for name in entries)

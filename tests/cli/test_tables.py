@@ -8,7 +8,7 @@ import pytest
 
 from tests.cli.common import examples_of, table
 from zogx._cli.finetune import tables
-from zogx._cli.runs import UsageError
+from zogx.cli.runs import UsageError
 
 TEXTS = "007", 'é, "b"; c', 'He said "no"', "two\nlines"
 ROWS = [{"text": text, "label": label} for text, label in zip(TEXTS, ("NA", "None") * 2)]

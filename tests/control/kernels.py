@@ -11,11 +11,11 @@ import pytest
 import torch
 from torch import Tensor, distributions, nn
 
-from zogx._base.torch_private import pytree
-from zogx._control.draws import Draws
-from zogx._control.episodes import Batch
-from zogx._control.kernel import cpu, schedule
-from zogx._control.kernel.program import Flat, Program
+from zogx._utils.torch_private import pytree
+from zogx.control.draws import Draws
+from zogx.control.episodes import Batch
+from zogx.control.kernel import cpu, schedule
+from zogx.control.kernel.program import Flat, Program
 
 TRACED_ROWS = 7
 NAMES = {"torch": torch, "nn": nn, "F": nn.functional, "L": torch.linalg, "D": distributions}

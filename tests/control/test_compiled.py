@@ -17,8 +17,8 @@ import zogx
 from tests.control import common
 from tests.control.common import Recording, Recurrent, assert_plays_as_by_hand, make, perceptron
 from tests.helpers import assert_bits, python
-from zogx._control.kernel import cache, cpu, program
 from zogx.control import Rollouts, Simulator
+from zogx.control.kernel import cache, cpu, program
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

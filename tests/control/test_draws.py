@@ -13,9 +13,9 @@ import zogx
 from tests import reference
 from tests.control import common
 from tests.helpers import SIGMAS, assert_bits
-from zogx._control.draws import Draws, Probe
-from zogx._control.simulator import seed_of_draws
 from zogx.control import Rollouts, Simulator
+from zogx.control.draws import Draws, Probe
+from zogx.control.simulator import seed_of_draws
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 WEIGHTS = [0.1, 0.0, 0.6, 0.3]

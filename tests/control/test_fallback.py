@@ -15,8 +15,8 @@ from torch import nn
 from tests.control import common
 from tests.control.common import Recording, Recurrent, make, perceptron
 from tests.helpers import assert_bits
-from zogx._control.kernel import rules
 from zogx.control import Rollouts
+from zogx.control.kernel import rules
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

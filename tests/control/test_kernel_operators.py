@@ -9,7 +9,7 @@ from torch import nn
 from tests.control import operator_cases as cases
 from tests.control.kernels import Step, accepted, assert_same, evaluated, use_layout
 from tests.control.kernels import quick_compiler as quick_compiler
-from zogx._control.kernel.graph import UnsupportedError
+from zogx.control.kernel.graph import UnsupportedError
 
 DTYPES = torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool
 NARROW, WIDE, ROWS = 5, 19, 37

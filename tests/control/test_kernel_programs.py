@@ -10,7 +10,7 @@ from torch import nn
 from tests.control import random_programs
 from tests.control.kernels import Step, cases, evaluated, use_layout
 from tests.control.kernels import quick_compiler as quick_compiler
-from zogx._control.kernel.graph import UnsupportedError
+from zogx.control.kernel.graph import UnsupportedError
 
 
 def check_random_programs(seeds, monkeypatch):

@@ -9,7 +9,7 @@ import torch
 
 from tests import reference
 from tests.helpers import assert_bits
-from zogx._cli import check
+from zogx.cli import check
 
 
 @pytest.mark.parametrize(

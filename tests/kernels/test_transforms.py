@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import zogx
-from tests.autograd.test_nn import Net, gradients
+from tests.estimators.test_nn import Net, gradients
 from tests.helpers import assert_bits, each_method, randn
 
 ops = torch.ops.zogx

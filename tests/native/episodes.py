@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import zogx
-from zogx._base.torch_private import pytree
-from zogx._control.kernel import program
+from zogx._utils.torch_private import pytree
 from zogx.control import Rollouts, Simulator, swingup
+from zogx.control.kernel import program
 
 PRICES = torch.linspace(1, 3, 40).view(8, 5)
 

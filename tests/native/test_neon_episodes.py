@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.native import episodes, test_backends
-from zogx._control.kernel import cpu
+from zogx.control.kernel import cpu
 
 pytestmark = test_backends.pytestmark
 

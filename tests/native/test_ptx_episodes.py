@@ -11,9 +11,9 @@ import torch
 from tests.helpers import ROOT
 from tests.native import episodes, test_ptx
 from tests.native.ptx.driver import Driver
-from zogx._control.kernel import cuda
-from zogx._control.kernel.graph import UnsupportedError
 from zogx.control import Rollouts, Simulator
+from zogx.control.kernel import cuda
+from zogx.control.kernel.graph import UnsupportedError
 
 pytestmark = test_ptx.pytestmark
 

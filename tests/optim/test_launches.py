@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import zogx
 from tests.optim.common import parameters
 from tests.waits import counting_waits
-from zogx._kernels import operators
+from zogx import kernels
 
 
 class Recording(TorchDispatchMode):
@@ -68,12 +68,12 @@ def test_a_generation_of_lmma_waits_once(device, dtype, bounds):
 
 
 def test_pgpe_sorts_its_losses_once(monkeypatch):
-    def weigh(*args, plain=operators.weigh, **keywords):
+    def weigh(*args, plain=kernels.weigh, **keywords):
         shapings.append(keywords["shaping"])
         return plain(*args, **keywords)
 
     shapings = []
-    monkeypatch.setattr(operators, "weigh", weigh)
+    monkeypatch.setattr(kernels, "weigh", weigh)
     optimizer = zogx.optim.PGPE(parameters("cpu"), 0.1, sigma=0.1, num_samples=8)
     generations(optimizer, torch.randn(16), 1)
     assert shapings == [None]

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tests.waits import AsOnGpu
-from zogx._search.resolution import coarsest
+from zogx._utils.resolution import coarsest
 from zogx.optim import SGD, SigmaScheduler
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -23,19 +23,19 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from zogx._base import checks, interrupts, torch_private
 from zogx._guide import layers as found
 from zogx._guide import rates, rounding
 from zogx._guide.layers import Layer, Move
 from zogx._guide.output_layer import Traced
 from zogx._guide.recording import Recorder, Sample, Top
-from zogx._kernels.operators import compute_dtype
-from zogx._members.evaluator import Draw
-from zogx._optim import losses
-from zogx._optim.algorithm import Algorithm, Settings
-from zogx._optim.diagnostics import Stats
-from zogx._optim.optimizer import Optimizer, refuse_accelerates_accumulation
-from zogx._optim.run import Run, checked
+from zogx._utils import checks, signals, torch_private
+from zogx.kernels import compute_dtype
+from zogx.optim import losses
+from zogx.optim.algorithm import Algorithm, Settings
+from zogx.optim.diagnostics import Stats
+from zogx.optim.optimizer import Optimizer, refuse_accelerates_accumulation
+from zogx.optim.run import Run, checked
+from zogx.population.evaluator import Draw
 
 Closure = Callable[[], Any]
 
@@ -143,7 +143,7 @@ class _Step:
             for layer, move in moves.items():
                 hook = functools.partial(shift, move, iter(self._are_recorded))
                 hooks.enter_context(layer.module.register_forward_hook(hook, with_kwargs=True))
-            results = map(interrupts.allow_interrupts, self._closures)
+            results = map(signals.allow_interrupts, self._closures)
             return sum(float(losses.one_loss(loss)) for loss in results)
 
     def apply(self, moves: dict[Layer, Move], rate: float) -> None:
@@ -278,7 +278,7 @@ class Guided(Optimizer):
             )
         refuse_accelerates_accumulation()
         work = functools.partial(self._take_step, closures, hints)
-        return interrupts.defer_interrupts(self._run.asking, work)
+        return signals.defer_interrupts(self._run.asking, work)
 
     def _take_step(self, closures: list[Closure], hints: list[Tensor | None]) -> Tensor:
         run = self._run
@@ -305,7 +305,7 @@ class Guided(Optimizer):
         kept = result.new_full((), is_finite)
         if run.diagnostics:
             run.diagnostics.check_losses(run.summarise(result[None], kept, result), False)
-        interrupts.allow_interrupts()
+        signals.allow_interrupts()
 
         for own, group, band, rate in zip(self.param_groups, groups, bands, steps):
             own.update({name: group[name] for name in rates.UNMEASURED})

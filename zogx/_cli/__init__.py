@@ -1,1 +1,1 @@
-"""The command line."""
+"""Command lines."""

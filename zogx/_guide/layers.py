@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from zogx._base import checks, shards, tensors
-from zogx._kernels.operators import compute_dtype
+from zogx._utils import checks, shards, tensors
+from zogx.kernels import compute_dtype
 
 # What transformers' models call the last layer of an attention or an MLP.
 _NAMES = {"o_proj", "out_proj", "c_proj", "dense", "out_lin", "o", "wo", "Wo", "output_linear"}

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from zogx._base import torch_private
+from zogx._utils import torch_private
 
 
 class Positions:

@@ -17,11 +17,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from zogx._base import checks, interrupts, random_state
 from zogx._guide import output_layer
 from zogx._guide.layers import Layer
 from zogx._guide.output_layer import Positions, Traced
-from zogx._kernels.operators import compute_dtype
+from zogx._utils import checks, random_state, signals
+from zogx.kernels import compute_dtype
 
 _FP16_SCALE = 1024.0  # of the loss, or the errors of a large batch would underflow
 
@@ -115,7 +115,7 @@ class Recorder:
         try:
             with contextlib.ExitStack() as hooks, torch.enable_grad():
                 self._attach(hooks)
-                loss = interrupts.allow_interrupts(closure)
+                loss = signals.allow_interrupts(closure)
             errors = self._errors(loss)
         finally:
             output_layer.current.reset(token)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from zogx._kernels.operators import Kernel, RuleId, mark_written
-from zogx._search.directions import Directions, Group
+from zogx.directions import Directions, Group
+from zogx.kernels import Kernel, RuleId, mark_written
 
 
 def add(noise: Directions, leaf: int, param: Tensor, change: Tensor, rate: float) -> None:

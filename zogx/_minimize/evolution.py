@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._algorithms import cma
-from zogx._algorithms.lmma import LMMA
-from zogx._algorithms.pgpe import PGPE
-from zogx._algorithms.sep_cma import SepCMA
-from zogx._algorithms.snes import SNES
-from zogx._kernels.operators import step_seeds
 from zogx._minimize.space import Fold, Space
-from zogx._optim.optimizer import Optimizer, silence
-from zogx._search.directions import Directions
-from zogx._search.methods import METHODS
+from zogx.directions import METHODS, Directions
+from zogx.kernels import step_seeds
+from zogx.optim import cma
+from zogx.optim.lmma import LMMA
+from zogx.optim.optimizer import Optimizer, silence
+from zogx.optim.pgpe import PGPE
+from zogx.optim.sep_cma import SepCMA
+from zogx.optim.snes import SNES
 
 _SIGMA_PER_SPEED = 15  # the length of PGPE's sigma, in its longest steps
 _LEAST_SIGMA = 1e-290  # so that it never becomes 0

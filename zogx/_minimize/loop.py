@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from zogx._base import checks
 from zogx._minimize.search import Result, Search, stop
+from zogx._utils import checks
 
 
 def minimize(

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._algorithms import cma
 from zogx._minimize.evolution import Evolution, FullCovariance, LinearMemory
 from zogx._minimize.quasi_newton import QuasiNewton
 from zogx._minimize.space import Space
-from zogx._optim.strategy import default_members
+from zogx.optim import cma
+from zogx.optim.strategy import default_members
 
 METHODS = "auto", "cma", "lm-ma", "sep-cma", "snes", "pgpe"
 Run = QuasiNewton | Evolution

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._base import checks, interrupts
-from zogx._base.torch_private import pytree
-from zogx._formats import schema
-from zogx._kernels.noise import draw_seed
 from zogx._minimize.evolution import Evolution
 from zogx._minimize.plan import METHODS, Plan, Run
 from zogx._minimize.space import Space
-from zogx._optim import losses
+from zogx._utils import checks, signals
+from zogx._utils.torch_private import pytree
+from zogx.kernels import draw_seed
+from zogx.optim import losses, schema
 
 _FORMAT = 1
 _MOST_REPEATS = 200  # of a noisy function's final point
@@ -191,7 +190,7 @@ class Search:
         if self._asked is None:
             raise RuntimeError("tell() needs an ask() first, and each ask() takes one tell()")
         numbers = _numbers(values, len(self._asked[1]))
-        interrupts.defer_interrupts(_outside_inference_mode, self._tell, *self._asked, numbers)
+        signals.defer_interrupts(_outside_inference_mode, self._tell, *self._asked, numbers)
 
     def _tell(self, purpose: str, points: Tensor, values: list[float]) -> None:
         state, self._asked = self._state, None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._base import checks
+from zogx._utils import checks
 
 _FORMS = "(low, high) as two arrays or tensors, or scipy.optimize.Bounds(low, high)"
 

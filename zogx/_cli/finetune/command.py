@@ -14,12 +14,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zogx._cli import folders, runs
 from zogx._cli.finetune import progress, rewards, settings, stored, task
 from zogx._cli.finetune.divergence import DivergedError
 from zogx._cli.finetune.progress import Progress
 from zogx._cli.finetune.settings import Settings
-from zogx._cli.runs import UsageError
+from zogx.cli import folders, runs
+from zogx.cli.runs import UsageError
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:

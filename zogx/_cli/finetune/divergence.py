@@ -8,9 +8,9 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from zogx._base import shards
 from zogx._cli.finetune.progress import Metrics
-from zogx._members.sharded import reshard
+from zogx._utils import shards
+from zogx.population.sharded import reshard
 
 
 class DivergedError(Exception):

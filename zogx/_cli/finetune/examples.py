@@ -12,7 +12,7 @@ from zogx._cli.finetune.layout import FIELD, Layout
 from zogx._cli.finetune.messages import Messages, functions, messages_in, refuse_media
 from zogx._cli.finetune.rows import UnusableRowError, text_in, usable
 from zogx._cli.finetune.tables import Row, Table
-from zogx._cli.runs import UsageError
+from zogx.cli.runs import UsageError
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zogx._cli.runs import UsageError
+from zogx.cli.runs import UsageError
 
 UNSCORED = -1
 _MAX_CLASSES, _LONGEST_WORD = 1000, 200

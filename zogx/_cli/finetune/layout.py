@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from zogx._cli.finetune.settings import Settings
 from zogx._cli.finetune.tables import Table
-from zogx._cli.runs import UsageError
+from zogx.cli.runs import UsageError
 
 FIELD = r"\{([\w .-]+)\}"
 _PROMPTS = "prompt", "instruction", "question", "text", "input"

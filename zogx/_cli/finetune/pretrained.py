@@ -10,7 +10,7 @@ import torch
 
 from zogx._cli.finetune.encoding import Encoder
 from zogx._cli.finetune.settings import Settings
-from zogx._cli.runs import UsageError
+from zogx.cli.runs import UsageError
 
 
 def _load(kind: Any, name: str, **keywords: Any) -> Any:

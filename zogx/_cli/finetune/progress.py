@@ -9,11 +9,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from zogx._cli import folders, runs
 from zogx._cli.finetune import stored
 from zogx._cli.finetune.settings import BUILT_IN, Settings
 from zogx._cli.finetune.stored import CARD, FORMAT, MODEL, RECORD
 from zogx._cli.finetune.task import Task, with_columns
+from zogx.cli import folders, runs
 
 Metrics = dict[str, float]
 _EDITED = ".json", ".jinja", ".md"

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from zogx._cli import runs
 from zogx._cli.finetune.encoding import Encoder
 from zogx._cli.finetune.examples import Converter, Example
 from zogx._cli.finetune.layout import Layout
@@ -19,7 +18,8 @@ from zogx._cli.finetune.messages import messages_in
 from zogx._cli.finetune.rows import UnusableRowError, usable
 from zogx._cli.finetune.settings import BUILT_IN, Settings
 from zogx._cli.finetune.tables import Row, Table
-from zogx._cli.runs import UsageError
+from zogx.cli import runs
+from zogx.cli.runs import UsageError
 
 
 def new_tokens(settings: Settings) -> int:

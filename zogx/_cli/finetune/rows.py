@@ -6,9 +6,9 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from zogx._cli import runs
 from zogx._cli.finetune.tables import Decimal, Row
-from zogx._cli.runs import UsageError
+from zogx.cli import runs
+from zogx.cli.runs import UsageError
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from zogx._cli import runs
 from zogx._cli.finetune.batches import collate
 from zogx._cli.finetune.labels import Choices
+from zogx.cli import runs
 
 _LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 27}
 # On a GPU, attention builds a plan for each new length of a batch.

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from zogx._cli.runs import UsageError
+from zogx.cli.runs import UsageError
 
 BUILT_IN = "built-in"
 # The files may move, since their rows are compared.

@@ -14,9 +14,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from zogx._cli import folders
 from zogx._cli.finetune.settings import Settings
-from zogx._cli.runs import UsageError
+from zogx.cli import folders
+from zogx.cli.runs import UsageError
 
 RECORD, MODEL, CARD, FORMAT = "run.json", "model", "zogx.json", 2
 _FIELDS = {"format", "settings", "rows", "curve", "best"}

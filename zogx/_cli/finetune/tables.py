@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from zogx._cli import runs
-from zogx._cli.runs import UsageError
+from zogx.cli import runs
+from zogx.cli.runs import UsageError
 
 Row = dict[str, Any]
 MAX_ROWS, MAX_BYTES = 1_000_000, 1 << 30

@@ -15,7 +15,7 @@ from zogx._cli.finetune.layout import Layout
 from zogx._cli.finetune.pretrained import Pretrained
 from zogx._cli.finetune.settings import Settings
 from zogx._cli.finetune.tables import Table
-from zogx._cli.runs import UsageError
+from zogx.cli.runs import UsageError
 
 _NAME_THE_ANSWER = "; to learn one as the answer, give --completion-column, or --label-column"
 EVALUATION_SPLITS = "validation", "test", "train"

@@ -11,7 +11,6 @@ import torch
 import transformers
 from torch import Tensor
 
-from zogx._cli import folders, runs
 from zogx._cli.finetune import rewards
 from zogx._cli.finetune.batches import with_fewer_targets
 from zogx._cli.finetune.divergence import DivergenceCheck
@@ -20,7 +19,8 @@ from zogx._cli.finetune.progress import Metrics, Progress, described
 from zogx._cli.finetune.scoring import Scorer
 from zogx._cli.finetune.settings import Settings
 from zogx._cli.finetune.task import Task
-from zogx._cli.runs import UsageError
+from zogx.cli import folders, runs
+from zogx.cli.runs import UsageError
 from zogx.integrations.transformers import RewardTrainer, Trainer
 
 _NOISE = {"distribution": "rademacher", "nonfinite": "skip"}

@@ -12,12 +12,12 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from zogx._cli import runs
 from zogx._cli.finetune import rewards
 from zogx._cli.finetune.examples import Example
 from zogx._cli.finetune.scoring import Scorer
-from zogx._cli.runs import UsageError
 from zogx._cli.use import answers, tuned
+from zogx.cli import runs
+from zogx.cli.runs import UsageError
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:

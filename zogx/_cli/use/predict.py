@@ -8,9 +8,9 @@ import json
 import sys
 from typing import Any
 
-from zogx._cli import runs
 from zogx._cli.finetune.rows import UnusableRowError
 from zogx._cli.use import answers, tuned
+from zogx.cli import runs
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:

@@ -7,13 +7,13 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from zogx._cli import runs
 from zogx._cli.finetune import layout, rewards, settings, stored, task
 from zogx._cli.finetune.labels import label_words
 from zogx._cli.finetune.pretrained import Pretrained
 from zogx._cli.finetune.settings import Settings
 from zogx._cli.finetune.tables import Table
-from zogx._cli.runs import UsageError
+from zogx.cli import runs
+from zogx.cli.runs import UsageError
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:

@@ -1,1 +1,0 @@
-"""Functions that drive optimizers from outside: calibrate and replay."""

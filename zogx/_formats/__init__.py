@@ -1,1 +1,0 @@
-"""What users store: state dicts and logs. Every release must keep reading them."""

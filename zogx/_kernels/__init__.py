@@ -1,1 +1,0 @@
-"""The compiled operators, and their public wrappers: `noise`, `perturb` and `accumulate`."""

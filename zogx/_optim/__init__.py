@@ -1,1 +1,0 @@
-"""What all optimizers share: ask and tell, and the ranks, log and warnings that attach to them."""

@@ -1,0 +1,60 @@
+"""Lets pickles from earlier releases find the classes and functions that they name.
+
+A pickle names each class by its module. So when a class or a public function moves, its old module
+goes into the table here.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+# For each module of today, the old ones whose names it has, without the leading "zogx.".
+_HOMES = {
+    "zogx": """
+        _backward_graph _flat _noise _optim.calibrate _optim.replay _kernels.noise
+        _autograd.function _autograd.settings _drivers.calibrate _drivers.replay
+        _utilities.backward_graph _utilities.flat
+    """,
+    "zogx.optim": """
+        _optim.adam _optim.adaptive _optim.algorithms _optim.sgd _optim.zero_order _optim.scheduler
+        _algorithms.adam _algorithms.cma _algorithms.lmma _algorithms.pgpe _algorithms.sep_cma
+        _algorithms.sgd _algorithms.snes _algorithms.zero_order
+    """,
+    "zogx.optim.diagnostics": "_optim.stats _optim.diagnostics",
+    "zogx.hook": "_hooks _utilities.hooks",
+    "zogx._utils.resolution": "_resolution _search.resolution",
+    "zogx.nn": "_autograd.fenchel_young _autograd.module",
+    "zogx.estimators.symmetry": "_autograd.symmetry",
+    "zogx.control.actor": "_control.actor",
+    "zogx.control.compiled": "_control.compiled",
+    "zogx.control.normalizer": "_control.normalizer",
+    "zogx.control.rollouts": "_control.rollouts",
+    "zogx.control.simulator": "_control.simulator",
+    "zogx.control.swing_up": "_control.swingup",
+    "zogx.control.environments": "integrations._environments",
+    "zogx._minimize.loop": "_optim.minimize",
+    # Parts of release 0.1's optimizers, of which only the attributes are read.
+    None: "_optim.keeper _optim.options _optim.ranks _optim.scratch",
+}
+
+
+class _Moved(ModuleType):
+    def __init__(self, name: str, home: str | None) -> None:
+        super().__init__(name)
+        self._home = home
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(importlib.import_module(self._home), name) if self._home else SimpleNamespace
+
+
+for _home, _names in _HOMES.items():
+    for _name in _names.split():
+        sys.modules[f"zogx.{_name}"] = _Moved(f"zogx.{_name}", _home)
+        _package = f"zogx.{_name}".rpartition(".")[0]
+        if "._" in _package:  # which pickle imports first
+            sys.modules.setdefault(_package, ModuleType(_package))

@@ -1,1 +1,0 @@
-"""Gradient utilities, which use no kernel."""

@@ -1,0 +1,352 @@
+"""One traced step with its kernel, and the tensors that go into that kernel and come out of it."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zogx import kernels
+from zogx._utils import trees
+from zogx._utils.torch_private import pytree
+from zogx.control.episodes import Batch
+from zogx.control.kernel import cpu, cuda
+from zogx.control.kernel.graph import (
+    ALL_ROWS,
+    WIDE,
+    Level,
+    Node,
+    UnsupportedError,
+    Value,
+    coded,
+    ids_of,
+    kind_of,
+)
+from zogx.control.kernel.masks import Selections
+from zogx.control.kernel.printer import Leaf, Printer
+from zogx.control.kernel.recording import Recorder, by_memory
+from zogx.control.kernel.tracer import Tracer, is_by_rows
+
+MOST_STATEMENTS = 6_000  # which take the compiler some seconds
+KERNELS: dict[str, Any] = {"cpu": cpu.Kernel, "cuda": cuda.Kernel}
+
+# Takes a batch through one step, with the second argument entered around its operators.
+Tick = Callable[[Batch, Any], Batch]
+
+
+class Flat(NamedTuple):
+    """A batch's tensors, and all else about it, which a kernel is compiled for."""
+
+    tensors: list[Tensor]
+    axes: list[int | None]  # of each tensor's rows
+    ended: int  # the place of the batch's `ended` among the tensors
+    structure: Any
+    others: list[Any]  # for each leaf: a tensor's dtype and a row's shape, or else the leaf
+
+    @staticmethod
+    def of(batch: Batch) -> Flat:
+        leaves: list[Any] = []
+        structure = trees.outline_of(batch, leaves)
+        rows, tensors, axes, others = len(batch.ended), [], [], []
+        for leaf in leaves:
+            if isinstance(leaf, Tensor):
+                shape = list(leaf.shape)
+                axes.append(axis := shape.index(rows) if rows in shape else None)
+                tensors.append(leaf)
+                if axis is not None:
+                    shape[axis] = -1
+                leaf = _Row(leaf.dtype, shape)
+            others.append(leaf)
+        ended = next(place for place, x in enumerate(tensors) if x is batch.ended)
+        return Flat(tensors, axes, ended, structure, others)
+
+    def is_like(self, other: Flat) -> bool:
+        return self.others == other.others and self.structure == other.structure
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> Batch:
+        given = iter(tensors)
+        leaves = (next(given) if type(x) is _Row else x for x in self.others)
+        return trees.filled(self.structure, leaves)
+
+    def rows(self) -> list[_Row]:
+        """Returns one row of each of a kernel's tensors, the last of which flags a failed check."""
+        own = [
+            _Row(x.dtype, [n for n in x.shape if n >= 0]) for x in self.others if type(x) is _Row
+        ]
+        return [*own, _Row(torch.bool, [])]
+
+    def rows_first(self, rows: int) -> list[Tensor]:
+        """Returns the tensors as a kernel has them: each row's own, contiguous, on axis 0."""
+        return [
+            x.contiguous().expand(rows, *x.shape) if axis is None else _rows_first(x, axis)
+            for x, axis in zip(self.tensors, self.axes)
+        ]
+
+
+class _Row(NamedTuple):
+    dtype: torch.dtype
+    shape: list[int]  # with -1 for the rows
+
+
+def _rows_first(x: Tensor, axis: int) -> Tensor:
+    return (x.movedim(axis, 0) if axis else x).contiguous()
+
+
+@contextlib.contextmanager
+def _inference(mode: Any, rows: int) -> Iterator[None]:
+    with torch.inference_mode(), torch.jit.optimized_execution(False), Selections(rows), mode:
+        yield
+
+
+class Program:
+    """Traces a step from a batch of a few rows. `result` is that batch after the step.
+
+    If the step gives a batch like the one that it takes, it `is_steady`, and the kernel can repeat
+    it. After the batch's tensors, the kernel has one more, which says where a check has failed.
+    """
+
+    def __init__(
+        self, tick: Tick, batch: Batch, params: Sequence[Tensor], changed: Collection[int]
+    ) -> None:
+        self.before, self._rows = Flat.of(batch), len(batch.ended)
+        self._params, self._device = params, batch.ended.device
+        tensors = [x.clone(memory_format=torch.contiguous_format) for x in self.before.tensors]
+        tracer = Tracer(tensors, params, by_memory(params), self._rows, changed)
+        inputs = [_carried(tracer, number, x) for number, x in enumerate(self.before.rows())]
+        with torch.device("cpu"):  # the twins are there, whatever the default device
+            for x, axis, leaf in zip(tensors, self.before.axes, inputs):
+                tracer.assign(x, self._value_of(tracer, leaf, x, axis))
+        start = self.before.with_tensors(tensors)
+        self.result = tick(start, _inference(tracer.tracing(), self._rows))
+        self.after = Flat.of(self.result)
+        self._results = self.after.rows()
+        self.is_steady = self.after.is_like(self.before)
+        self._plan, self._fixed, self._places = tracer.needs, tracer.fixed, tracer.places
+        self._operands, self.has_checks = tracer.operands, bool(tracer.graph.checks)
+        self._writes = any(id(tracer.memory(x).codes) in tracer.written for x in tensors)
+        with torch.device("cpu"):
+            self._printer = self._printed(tracer, inputs, start)
+        if self._printer.statements > MOST_STATEMENTS:
+            raise UnsupportedError(
+                f"the step has {self._printer.statements:,} operations in a row, and the most that"
+                f" are compiled is {MOST_STATEMENTS:,}"
+            )
+        self.work = self._printer.work
+        self._entries = (first := self.record(tick)).entries
+        self._refuse_differences(first, self.record(tick))
+
+    def _value_of(self, tracer: Tracer, leaf: Leaf, x: Tensor, axis: int | None) -> Value:
+        ids = torch.tensor([n.first + i for n in leaf.carries for i in range(n.size or 1)]).long()
+        if axis is None:
+            return Value(tracer.graph, coded(ids, ALL_ROWS).view(x.shape), x.dtype)
+        codes = coded(ids, torch.arange(self._rows)[:, None]).view(x.movedim(axis, 0).shape)
+        return Value(tracer.graph, codes.movedim(0, axis), x.dtype)
+
+    def _printed(self, tracer: Tracer, inputs: list[Leaf], start: Batch) -> Printer:
+        graph, after, outputs = tracer.graph, self.after, inputs
+        if not self.is_steady:
+            rows = after.rows()
+            outputs = [_carried(tracer, number, x) for number, x in enumerate(rows, len(inputs))]
+        for x in after.tensors:  # the step may return a tensor from outside as it is
+            tracer.described(x)
+        _refuse_shared_writes(tracer, start, self.result)
+        found = []
+        for x, axis in zip(after.tensors, after.axes):
+            codes = tracer.value(x).codes
+            codes = codes.expand(2, *x.shape) if axis is None else codes.movedim(axis, 0)
+            if not is_by_rows(codes):
+                raise UnsupportedError(
+                    f"{tracer.suspect or 'the step'} mixes the rows, or tells them by their place"
+                )
+            found.append(ids_of(codes[0]).reshape(-1).tolist())
+
+        def flag(node: Node) -> Value:
+            return Value(graph, coded(torch.tensor(node.first), ALL_ROWS), torch.bool)
+
+        failed, had_ended = flag(inputs[-1].carries[0]), inputs[self.before.ended].carries[0]
+        for check in graph.checks:  # a row that has ended may hold anything
+            failed = failed | ~(flag(check) | flag(had_ended))
+        found.append([int(ids_of(failed.codes))])
+
+        updates: dict[Node, Node] = {}
+        for ids, (carries, _) in zip(found, outputs):
+            if len(ids) < WIDE:
+                updates |= {carry: graph.single(id).node for carry, id in zip(carries, ids)}
+            else:
+                node, *place = graph.array(ids)
+                is_whole = node.size == len(ids) and place == [0, 1]
+                updates[carries[0]] = node if is_whole else graph.joined(ids)
+        return Printer(graph, inputs, outputs, updates, outputs[after.ended].carries[0])
+
+    def record(self, tick: Tick, batch: Flat | None = None) -> Recorder:
+        """Records the step as it is now, on the rows that were traced or on another batch."""
+        flat = batch or self.before
+        tensors = [x.clone() for x in flat.tensors] if self._writes or batch else flat.tensors
+        recorder = Recorder(self._plan, tensors, by_memory(self._params))
+        leaves, structure = pytree.tree_flatten(
+            tick(flat.with_tensors(tensors), _inference(recorder, len(tensors[flat.ended])))
+        )
+        recorder.entries.append((None, structure, *map(recorder.described, leaves)))
+        return recorder
+
+    def differences(self, record: Recorder) -> set[int] | None:
+        """Returns the positions of the operators that differ from the traced step's.
+
+        It is None if the two do not even have the same operators.
+        """
+        if record.entries == self._entries:
+            return set()
+        if [entry[0] for entry in record.entries] != [entry[0] for entry in self._entries]:
+            return None
+        return {
+            i for i, pair in enumerate(zip(record.entries, self._entries)) if pair[0] != pair[1]
+        }
+
+    def _place(self, positions: Collection[int] | None) -> str:
+        return (*self._places, "the step")[min(positions) if positions else -1]
+
+    def _refuse_differences(self, first: Recorder, second: Recorder) -> None:
+        """Refuses a step that takes other numbers each time, from a place that is not watched."""
+        if (positions := self.differences(second)) == set():
+            positions = _other_sources(first, second)
+        if positions != set():
+            raise UnsupportedError(f"{self._place(positions)} gets other numbers at each step")
+
+    def refuse_counting(self, tick: Tick, batch: Batch) -> None:
+        """Refuses a step that computes with the number of its rows, given a batch of more."""
+        record = self.record(tick, Flat.of(batch))
+        if (positions := self.differences(record)) is not None:
+            positions = {
+                i
+                for i in positions & self._operands
+                if _numbers(record.entries[i]) != _numbers(self._entries[i])
+            }
+            positions |= _other_sources(self.record(tick), record)
+        if positions != set():
+            raise UnsupportedError(f"{self._place(positions)} depends on the number of rows")
+
+    def compile(self, episodes: int) -> None:
+        if self._device.type not in KERNELS:
+            raise UnsupportedError(f"there is no kernel for the {self._device.type} device")
+        self.kernel = KERNELS[self._device.type](self._printer, episodes, self._device)
+        self._sources = [node.detail for node in self._printer.sources]
+        self._fixed = {key: x.to(self._device) for key, x in self._fixed.items()}
+        del self._printer
+
+    def arguments(self, record: Recorder) -> list[Tensor | int]:
+        """Returns what the kernel reads besides the batch: tensors, and parameters by number."""
+        found: list[Tensor | int] = []
+        for key, dtype in self._sources:
+            if key[0] == "param":
+                found.append(key[1])
+            elif key[0] == "number":
+                found.append(torch.full((), record.sources[key], dtype=dtype, device=self._device))
+            else:
+                x = self._fixed[key] if key[0] == "fixed" else record.sources[key]
+                found.append(x if x.device == self._device else _moved(x, self._device))
+        return found
+
+    def strided(self, argument: Tensor | int, weights: Sequence[Tensor]) -> tuple[Tensor, int]:
+        """Returns an argument's tensor, and its stride from one member to the next."""
+        if isinstance(argument, Tensor):
+            return argument, 0
+        x, param = weights[argument], self._params[argument]
+        return x.contiguous().to(self._device), param.numel() if x.ndim > param.ndim else 0
+
+    def empty_results(self, rows: int) -> list[Tensor]:
+        return [
+            torch.empty((rows, *x.shape), dtype=x.dtype, device=self._device) for x in self._results
+        ]
+
+    def launch(
+        self,
+        tensors: Sequence[Tensor],
+        arguments: Sequence[tuple[Tensor, int]],
+        rows: range,
+        episodes: int,
+        steps: range,
+        draws: tuple[int, Tensor],
+    ) -> None:
+        """Plays some steps of some rows, which begin with a member's first.
+
+        `tensors` are the batch's before those steps and after them. Each argument comes with its
+        stride from one member to the next, and `draws` has the seed and each row's start.
+        """
+        seed, starts = draws
+        job = [len(rows), episodes, steps.start, steps.stop, kernels.signed(seed)]
+        job.append(starts.data_ptr() + 8 * rows.start)
+        for x in tensors:
+            stride = x.stride(0)
+            job += x.data_ptr() + rows.start * stride * x.itemsize, stride
+        for x, stride in arguments:
+            job += x.data_ptr(), stride
+        packs = -(-len(rows) // episodes) * -(-episodes // self.kernel.pack)
+        self.kernel.launch(array.array("q", job), packs)
+
+
+def _carried(tracer: Tracer, number: int, row: _Row) -> Leaf:
+    """Makes the nodes that hold one row of a tensor from step to step."""
+    try:
+        kind, count = kind_of(row.dtype), math.prod(row.shape)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"the kernel {error}") from None
+    sizes = [count] if count >= WIDE else [0] * count
+    add = tracer.graph.add
+    nodes = [add("carry", kind, size, (), (number, i), Level.STEP) for i, size in enumerate(sizes)]
+    return Leaf(nodes, row.dtype)
+
+
+def _refuse_shared_writes(tracer: Tracer, before: Batch, after: Batch) -> None:
+    """A kernel keeps the batch's tensors apart, so a write to one would not show in another."""
+    held = [
+        [x for x in pytree.tree_leaves((batch.state, batch.memory)) if isinstance(x, Tensor)]
+        for batch in (before, after)
+    ]
+    if not any(id(tracer.memory(x).codes) in tracer.written for x in held[0]):
+        return
+    uses: dict[int, Tensor] = {}
+    for x in held[1]:
+        codes, offset, is_outside = tracer.memory(x)
+        counts = uses.setdefault(id(codes), torch.full_like(codes, int(is_outside)))
+        places = torch.arange(len(codes)).as_strided(
+            x.shape, x.stride(), x.storage_offset() - offset
+        )
+        counts += places.reshape(-1).bincount(minlength=len(codes))
+    for x, old in zip(held[1], held[0] if len(held[0]) == len(held[1]) else [None] * len(held[1])):
+        is_written = old is None or id(tracer.memory(old).codes) in tracer.written
+        if is_written and (uses[id(tracer.memory(x).codes)] > 1).any():
+            raise UnsupportedError(
+                "the step writes in place to a tensor of its state that shares memory with another;"
+                " return a clone"
+            )
+
+
+def _moved(x: Tensor, device: torch.device) -> Tensor:
+    """Copies a tensor with its strides, which the kernel has built in."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+    return x.as_strided((span,), (1,)).to(device)
+
+
+def _other_sources(first: Recorder, second: Recorder) -> set[int]:
+    """Returns the operators whose numbers, or whose tensors of one shape, differ in two records."""
+    return {
+        first.first_uses[key[1]] if key[0] == "tensor" else key[1]
+        for key, a in first.sources.items()
+        if getattr(a, "shape", ()) == getattr(b := second.sources.get(key, a), "shape", ())
+        and not _are_equal(a, b)
+    }
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    if a is b or not isinstance(a, Tensor):
+        return a is b or repr(a) == repr(b)
+    return bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def _numbers(entry: tuple[Any, ...]) -> list[str]:
+    return [part for part in entry if isinstance(part, str)]

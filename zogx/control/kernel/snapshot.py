@@ -1,0 +1,208 @@
+"""Remembers all of Python's objects that a step can reach, to tell cheaply if one has changed."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dis
+import functools
+import gc
+import itertools
+import operator
+import random
+import sys
+import types
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zogx._utils import torch_private
+from zogx._utils.checks import is_library
+
+_MOST_OBJECTS = 100_000  # the nearest to the step come first
+_MOST_BYTES = 4 << 20  # of an array or a tensor whose values are remembered
+# Nothing in these changes, or nothing that a call reads.
+_VALUES: tuple[type, ...] = (
+    *(int, float, complex, str, bytes, range, slice, type(None), type(...)),
+    *(types.CodeType, types.GenericAlias, types.UnionType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType),
+    *(torch.dtype, torch.device, torch.Size, torch.fx.Graph, torch.jit.ScriptFunction),
+)
+_MACHINERY = "_abc_data", "_tuplegetter"  # of abstract classes and named tuples
+_CONTAINERS = list, dict, set, frozenset, tuple, collections.deque
+# Classes written in C whose objects hold nothing but other objects.
+_TRANSPARENT = {*_CONTAINERS, object, collections.OrderedDict, collections.defaultdict, property}
+_TRANSPARENT |= {types.CellType, types.MethodType, types.SimpleNamespace, types.MappingProxyType}
+_TRANSPARENT |= {functools.partial, staticmethod, classmethod}
+_IMMUTABLE_TYPE = 1 << 8  # a flag of Python's own classes
+
+# The libraries whose functions depend on their arguments alone, and the built-ins that do not.
+_PURE = {
+    *("torch", "numpy", "zogx"),
+    *("abc", "argparse", "builtins", "collections", "_collections", "copy", "dataclasses", "enum"),
+    *("functools", "itertools", "math", "operator", "_operator", "types", "typing"),
+}
+_IMPURE_NAMES = {"open", "input", "eval", "exec", "globals", "__import__", "load", "loadtxt"}
+
+
+def _is_impure(module: Any) -> bool:
+    return is_library(module) and str(module).partition(".")[0] not in _PURE
+
+
+def _is_written_in_c(kind: type) -> bool:
+    has_own_constructor = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+    return has_own_constructor or bool(kind.__flags__ & _IMMUTABLE_TYPE)
+
+
+def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes_in(constant)
+
+
+def _reader_of(value: Any) -> Callable[[], Any] | None:
+    """Returns a function for the state that a generator or an array keeps in C."""
+    numpy, draws = sys.modules.get("numpy"), sys.modules.get("numpy.random")
+    if isinstance(value, torch.Generator):
+        return lambda: value.get_state().tolist()
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return value.getstate
+    if isinstance(value, itertools.count):
+        return value.__repr__
+    if numpy and isinstance(value, (numpy.ndarray, numpy.generic)) and value.nbytes <= _MOST_BYTES:
+        return None if value.dtype.hasobject else value.tobytes
+    if draws and isinstance(value, draws.BitGenerator):
+        return lambda: repr(value.state)
+    if draws and isinstance(value, draws.RandomState):
+        return lambda: [x.tobytes() if hasattr(x, "tobytes") else x for x in value.get_state()]
+    return None
+
+
+class Snapshot:
+    """Walks from the roots, through attributes, containers, closures and the globals in use.
+
+    If it `is_whole`, nothing that it met can read anything else, such as a clock, a file or an
+    extension's memory. The values of the tensors in `but` may change. So may zogx's own records of
+    the step, whose classes have the attribute `is_hidden_from_snapshots`.
+    """
+
+    def __init__(self, *roots: Any, but: Collection[Tensor] = ()) -> None:
+        self.is_whole = True
+        self.has_iterator = False  # whose position it cannot see
+        self._but = set(map(id, but))
+        self._holders: list[Any] = []  # the objects that hold others
+        self._spaces: list[dict[str, Any]] = []  # of modules, each beside a name that is read
+        self._names: list[str] = []
+        self._readers: list[Callable[[], Any]] = []
+        self._tensors: list[Tensor] = []
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        queue, seen = list(roots), set()
+        with torch_private.without_torch_function():
+            for value in itertools.islice(queue, _MOST_OBJECTS):
+                is_fixed = isinstance(value, _VALUES) or type(value).__name__ in _MACHINERY
+                is_fixed = is_fixed or hasattr(type(value), "is_hidden_from_snapshots")
+                if not is_fixed and id(value) not in seen:
+                    seen.add(id(value))
+                    queue += self._visit(value)
+            self.is_whole &= len(queue) <= _MOST_OBJECTS
+            self._sized = [
+                x for x in self._holders if type(x) in _TRANSPARENT.intersection(_CONTAINERS)
+            ]
+            self._dicts = [x for x in self._holders if type(x) in (dict, collections.OrderedDict)]
+            self._objects, self._values = self._read()
+
+    def _read(self) -> tuple[list[Any], list[Any]]:
+        """Returns what must stay the same object, and what must stay equal."""
+        objects = gc.get_referents(*self._holders)
+        objects += map(dict.get, self._spaces, self._names)
+        objects += itertools.chain.from_iterable(self._dicts)
+        values = [*map(len, self._sized), *(read() for read in self._readers)]
+        return objects, values + [(x.shape, x.dtype) for x in self._tensors]
+
+    def has_changed(self) -> bool:
+        with torch_private.without_torch_function():
+            objects, values = self._read()
+            if len(objects) != len(self._objects) or values != self._values:
+                return True
+            if any(map(operator.is_not, objects, self._objects)):
+                return True
+            pairs = [(x, copy) for x, copy in self._copies if not (x.is_cpu and x.equal(copy))]
+            flags = [((x != copy) & ((x == x) | (copy == copy))).any() for x, copy in pairs]
+            return bool(functools.reduce(operator.or_, flags, False))  # one wait for a GPU
+
+    def _visit(self, value: Any) -> list[Any]:
+        """Remembers an object, and returns those that it leads to."""
+        kind = type(value)
+        if isinstance(value, Tensor):
+            self._visit_tensor(value)
+            return []
+        if isinstance(value, types.ModuleType):  # any name in it may be read
+            self.is_whole &= value.__name__.partition(".")[0] in _PURE
+            return []
+        if isinstance(value, types.FunctionType):
+            self._holders.append(value)
+            held = value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
+            return [*held, *self._globals_of(value)]
+        if isinstance(value, type):
+            self.is_whole &= not _is_impure(value.__module__)
+            if is_library(value.__module__):
+                return []
+            return [*gc.get_referents(vars(value)), *value.__bases__]
+        if hasattr(kind, "cache_info"):  # filling a cache changes no result, but emptying it may
+            self.is_whole = False
+            return [getattr(value, "__wrapped__", None)]
+        if read := _reader_of(value):
+            self._readers.append(read)
+            return []
+        if isinstance(value, types.BuiltinFunctionType) and value.__module__:
+            self.is_whole &= is_library(value.__module__) and not _is_impure(value.__module__)
+            return []
+        if isinstance(value, types.FrameType):
+            self.is_whole = False
+            return []
+        self.has_iterator |= isinstance(value, Iterator)
+        if isinstance(value, weakref.ref):
+            return [value()]
+        is_bound = isinstance(value, (types.BuiltinFunctionType, types.MethodDescriptorType))
+        in_c = {base for base in kind.__mro__ if _is_written_in_c(base)}
+        self.is_whole &= is_bound or in_c <= _TRANSPARENT
+        with contextlib.suppress(Exception):  # this makes the dict, which changes the referents
+            vars(value)
+        self._holders.append(value)
+        return [*gc.get_referents(value), kind]
+
+    def _visit_tensor(self, x: Tensor) -> None:
+        self._tensors.append(x)
+        if id(x) in self._but:
+            return
+        is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
+        if is_plain and x.nbytes <= _MOST_BYTES and not x.is_meta:
+            self._copies.append((x, x.detach().clone()))  # a write through `.data` has no version
+            self._readers.append(x.data_ptr)
+        else:
+            self.is_whole = False
+        if not x.is_inference():
+            self._readers.append(functools.partial(torch_private.version, x))
+
+    def _globals_of(self, function: types.FunctionType) -> list[Any]:
+        """Returns the globals that a function names, and what it names in the user's modules."""
+        if is_library(module := function.__globals__.get("__name__")):
+            self.is_whole &= not _is_impure(module)
+            return []
+        codes = list(_codes_in(function.__code__))
+        names = list({name: None for code in codes for name in code.co_names})
+        imports = any(dis.opmap["IMPORT_NAME"] in code.co_code[::2] for code in codes)
+        self.is_whole &= not imports and _IMPURE_NAMES.isdisjoint(names)
+        found, spaces = [], [function.__globals__]
+        for space in spaces:
+            self._spaces += [space] * len(names)
+            self._names += names
+            found += (own := list(map(space.get, names)))
+            modules = (x for x in own if isinstance(x, types.ModuleType))
+            inner = (vars(x) for x in modules if not is_library(x.__name__))
+            spaces += [x for x in inner if not any(x is known for known in spaces)]
+        return found

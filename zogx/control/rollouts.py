@@ -1,0 +1,324 @@
+"""Rollouts: plays a population's episodes, compiled, batched or one member at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from zogx._utils import checks
+from zogx._utils.torch_private import pytree
+from zogx.control import actor, compiled, exported, turns
+from zogx.control.episodes import Episodes, Loop
+from zogx.control.normalizer import Normalizer
+from zogx.control.simulator import Simulator, masks_of
+from zogx.control.turns import Outcome, Turn
+from zogx.control.watch import Watch
+from zogx.population.batched import RefusalError
+from zogx.population.population import Population
+
+_HELD_OUT_EPISODES = 1 << 20
+_FIXED = {"normalize", "episodes", "alive_bonus", "shared_starts", "process_group", "compile"}
+
+
+class Rollouts:
+    """Plays episodes with all members of a population at once, and gives their returns.
+
+    The policy maps a batch of observations to a batch of actions, in ``eval()`` mode. A recurrent
+    one returns ``(outputs, state)``, and gets that state as its second argument at the next step.
+    If it has a ``reset()`` method, that is called before each batch of episodes.
+
+    Args:
+        normalize: Standardise the observations by those of all earlier generations. Masks of 0
+            and 1 stay as they are. For a dict of observations, a list of keys chooses among them.
+        episodes: For each member. Its return is their mean.
+        alive_bonus: Taken off each reward in training, so that standing still does not pay.
+        max_steps: Of an episode. By default the simulator's own limit. Without either, an episode
+            that passes 10,000 steps is an error. It is an attribute too, which you may assign.
+        shared_starts: All members start alike, and not only the two of a pair.
+        process_group: The optimizer's, if that is not the default one.
+        compile: Play whole episodes in one kernel, which is compiled at the first call. What it
+            cannot take runs eagerly, with a warning that says why.
+
+    Example:
+        >>> from zogx.control import Rollouts, Simulator
+        >>> def step(x, action):
+        ...     error = (action - x).square().sum(1)
+        ...     return x, x, -error, error < 0
+        >>> simulator = Simulator(lambda count: (torch.randn(count, 2),) * 2, step)
+        >>> policy = torch.nn.Linear(2, 2)
+        >>> rollouts = Rollouts(simulator, policy, episodes=4, max_steps=5)
+        >>> optimizer = zogx.optim.SNES(policy.parameters(), sigma=0.5, maximize=True)
+        >>> mean_return = optimizer.tell(rollouts(optimizer.ask()))
+        >>> rollouts.steps  # 9 members, 4 episodes, 5 steps
+        180
+    """
+
+    def __init__(
+        self,
+        simulator: Simulator,
+        policy: nn.Module,
+        *,
+        normalize: bool | Iterable[Any] = True,
+        episodes: int = 1,
+        alive_bonus: float = 0.0,
+        max_steps: int | None = None,
+        shared_starts: bool = False,
+        process_group: Any = None,
+        compile: bool = False,
+    ) -> None:
+        if not isinstance(simulator, Simulator):
+            raise TypeError(
+                f"simulator is {checks.describe(simulator)}; pass a Simulator(reset, step), or use"
+                " zogx.integrations.gymnasium.Rollouts for Gymnasium's environments"
+            )
+        if not isinstance(policy, nn.Module):
+            raise TypeError(f"policy must be a torch.nn.Module, but is {checks.describe(policy)}")
+        self._alive_bonus = checks.real("alive_bonus", alive_bonus)
+        if not math.isfinite(self._alive_bonus):
+            raise ValueError(f"alive_bonus is {alive_bonus!r}; it must be a finite number")
+        self._episodes = checks.integer("episodes", episodes, 1)
+        self._max_steps = checks.optional_count("max_steps", max_steps)
+        if isinstance(normalize, str):
+            raise TypeError(f"normalize is {normalize!r}; pass True, False or a list of keys")
+        self._normalize = list(normalize) if isinstance(normalize, Iterable) else bool(normalize)
+        self._simulator, self._actor, self._group = simulator, actor.Actor(policy), process_group
+        self._shared_starts = bool(shared_starts)
+        self._normalizer: Normalizer | None = None  # made from the first observation
+        self._compiled = compiled.Compiled(self._actor) if compile else None
+        self._batches = 0  # of episodes, so far
+        self._one_at_a_time = False
+        self._members = actor.MembersCheck(self._actor)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED:
+            raise ValueError(
+                f"rollouts.{name} = {value!r} would have no effect; pass it to a new Rollouts, and"
+                " load this one's state dict there"
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def max_steps(self) -> int | None:
+        """The step at which episodes are cut. Assign it for a curriculum, or None to lift it."""
+        return self._max_steps or self._simulator.max_steps
+
+    @max_steps.setter
+    def max_steps(self, value: int | None) -> None:
+        self._set_max_steps(checks.optional_count("max_steps", value))
+
+    def _set_max_steps(self, value: int | None) -> None:
+        self._max_steps = value
+
+    @property
+    def steps(self) -> int:
+        """The environments' steps in training so far, on all ranks."""
+        return int(self._normalizer.steps) if self._normalizer else 0
+
+    @property
+    def compiled(self) -> bool:
+        """Whether a kernel played the last episodes. It is False before the first ones."""
+        return bool(self._compiled and self._compiled.is_ready)
+
+    def __call__(self, population: Population) -> Tensor:
+        """Returns the returns of ``population.local``, for an optimizer with ``maximize=True``.
+
+        A member gets NaN if one of its episodes has a reward or an observation that is not finite.
+        The optimizer's ``nonfinite`` deals with that, and the normaliser leaves the episode out.
+        """
+        if not isinstance(population, Population):
+            raise TypeError(f"population is a {type(population).__name__}; pass optimizer.ask()")
+        if not population.maximize:
+            raise ValueError(
+                "this optimizer minimises, so it would train the worst policy; give it"
+                " maximize=True"
+            )
+        if len(population) == 1 and not population.local:  # its owner would see no other rank
+            raise ValueError("ranks cannot share out one member; raise num_samples")
+        with self._inference():
+            own = self._generation(population)
+        self._warn_if_eager()
+        self._learn(own, population)
+        if own is None:
+            return self._statistics().steps.new_empty(0, dtype=torch.float64)
+        returns = own.returns - self._alive_bonus * own.lengths.double()
+        return returns.view(-1, self._episodes).mean(1)
+
+    def play(self, episodes: int = 20, first: int = 0) -> tuple[Tensor, Tensor]:
+        """Returns the return and the length of each of so many held-out episodes.
+
+        The policy plays with its own weights, from starts that training never uses. Another
+        ``first`` gives other starts. Nothing changes, and the steps are not counted.
+        """
+        first, count = checks.integer("first", first), checks.integer("episodes", episodes, 1)
+        if first + count > _HELD_OUT_EPISODES:
+            raise ValueError(
+                f"first is {first} and episodes is {count}; together they can be at most"
+                f" {_HELD_OUT_EPISODES:,}, the number of held-out starts"
+            )
+        with self._inference():
+            batches = turns.held_out(first, count, self._simulator.capacity)
+            outcome = turns.joined([self._play(turn, None, Episodes.play) for turn in batches])
+        self._warn_if_eager()
+        return outcome.returns, outcome.lengths
+
+    def evaluate(self, episodes: int = 20) -> float:
+        """Returns the mean return of :meth:`play`. The rewards are the environment's own."""
+        return self.play(episodes)[0].mean().item()
+
+    def export(self) -> exported.Policy:
+        """Returns a copy of the policy with its normaliser, as a module.
+
+        Call it on a batch of observations for the policy's outputs. Its ``act(observation)`` takes
+        what the environment gives and returns what it takes, and ``reset()`` starts an episode.
+        Its state dict loads without running code, and ``to_onnx(path, observation)`` writes ``act``
+        as an ONNX file. Its pickle needs no zogx.
+        """
+        normalizer, device = self._statistics(), self._actor.like().device
+        scalings = _moved(normalizer.scalings(), device)
+        self._actor.begin()
+        policy, needs_state = copy.deepcopy(self._actor.policy), self._actor.needs_state
+        codec = self._simulator.codec
+        return exported.Policy(policy, normalizer.tensors, scalings, needs_state, codec).eval()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the normaliser's statistics and the count of steps. The policy is not in it."""
+        return self._statistics().state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes what ``state_dict`` returned, in this release or an earlier one."""
+        self._statistics().load_state_dict(state_dict)
+
+    def close(self) -> None:
+        """Closes the environments and frees the kernels. Both are made again if they are needed."""
+        if self._compiled:
+            self._compiled = compiled.Compiled(self._actor)
+        self._simulator.close()
+
+    @functools.cached_property
+    def _watch(self) -> Watch:
+        return Watch()
+
+    def _generation(self, population: Population) -> Outcome | None:
+        """Plays this rank's episodes in the quickest way that gives each member's own result."""
+        if not (local := population.local):
+            return None
+
+        def play(way: Callable[[Population, Episodes], Outcome], *parts: range) -> Outcome:
+            plan = self._episodes, self._shared_starts, self._simulator.capacity
+            batches = (t for part in parts for t in turns.of_members(population, part, *plan))
+            eagerly = functools.partial(way, population)
+            return turns.joined([self._play(turn, population, eagerly) for turn in batches])
+
+        outcome = why_alone = None
+        if not self._one_at_a_time:
+            try:
+                outcome = play(self._together, local)
+            except actor.UnsuitedError as error:
+                why_alone = str(error)
+        outcome = outcome or play(_alone, *(range(i, i + 1) for i in local))
+        if why_alone and not self.compiled:
+            self._one_at_a_time = True
+            _warn(f"the members play one at a time, which is slower: {why_alone}")
+        return outcome
+
+    def _warn_if_eager(self) -> None:
+        if self._compiled and (why := self._compiled.why_eager):
+            self._compiled = None
+            _warn(f"compile=True is ignored, and the episodes run eagerly: {why}")
+
+    def _together(self, population: Population, episodes: Episodes) -> Outcome:
+        members, rows = episodes.turn.members, len(episodes.turn.numbers)
+        self._members(population, episodes.first_inputs, 2)
+        try:
+            with population.members(members.start, members.stop, rows=rows // len(members)):
+                outcome = episodes.play()
+        except RefusalError as error:  # as when the simulator reads a trained parameter
+            raise actor.UnsuitedError(str(error)) from None
+        # A policy with a memory may take another path at a later step.
+        self._members(population, episodes.first_inputs, episodes.steps_with_memory)
+        return outcome
+
+    def _play(
+        self, turn: Turn, population: Population | None, way: Callable[[Episodes], Outcome]
+    ) -> Outcome:
+        if self._compiled:
+            way = functools.partial(
+                self._compiled.play, self._watch, population, self._episodes, way
+            )
+        else:
+            way = functools.partial(self._watch.play, way)
+        like = self._actor.like()
+        start = self._simulator.start(turn.seed, turn.starts, turn.rows, like.device)
+        normalizer = self._statistics(start[1])
+        loop = Loop(self._simulator, normalizer.structure, like)
+        episodes = Episodes(turn, start, loop, self._actor, normalizer, self.max_steps)
+        self._batches += 1
+        if (
+            turn.seed is None or self._batches.bit_count() == 1
+        ):  # again at each power of two, since initial zero weights can hide a state
+            check = actor.check_for_leftover_state(self._actor, episodes.first_inputs)
+        if self._batches > 1:
+            return way(episodes)
+        try:  # some state only shows after many steps
+            outcome = way(episodes)
+        except actor.UnsuitedError:
+            check()
+            raise
+        check()
+        return outcome
+
+    def _learn(self, own: Outcome | None, population: Population) -> None:
+        """Updates the normaliser with all ranks' episodes, in one order for any number of ranks."""
+        normalizer, every = self._statistics(), own
+        if len(population.local) < len(population):
+            parts: list[Any] = [None] * dist.get_world_size(self._group)
+            dist.all_gather_object(parts, _moved(own, "cpu"), self._group)
+            every = _moved(turns.joined(list(filter(None, parts))), normalizer.steps.device)
+        assert every is not None
+        lengths, is_finite = every.lengths, every.returns == every.returns
+        if population.nonfinite == "raise":  # if `tell` refuses these returns, nothing changes here
+            is_finite = is_finite.all().expand_as(lengths)
+            lengths = lengths * is_finite
+        normalizer.update(every.sums, lengths, is_finite)
+
+    def _statistics(self, observation: Any = None) -> Normalizer:
+        if self._normalizer is None:
+            if observation is None:
+                (turn,), device = turns.held_out(0, 1, None), self._actor.like().device
+                _, observation = self._simulator.start(None, turn.starts, turn.rows, device)
+            masks = masks_of(self._simulator, observation, self._normalize)
+            self._normalizer = Normalizer(observation, masks, bool(self._normalize))
+        return self._normalizer
+
+    @contextlib.contextmanager
+    def _inference(self) -> Iterator[None]:
+        flags = {module: module.training for module in self._actor.policy.modules()}
+        try:
+            self._actor.policy.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            for module, training in flags.items():
+                module.training = training
+
+
+def _alone(population: Population, episodes: Episodes) -> Outcome:
+    with population.member(episodes.turn.members.start):
+        return episodes.play()
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+def _moved(tree: Any, device: torch.device | str) -> Any:
+    return pytree.tree_map_only(Tensor, lambda x: x.to(device), tree)

@@ -1,0 +1,243 @@
+"""What Rollouts needs of a simulator, and the checks of what it returns."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zogx._utils import checks, random_state, trees
+from zogx._utils.torch_private import pytree
+from zogx.control.draws import Draws, Probe
+from zogx.kernels import step_seeds
+
+_HELD_OUT_SEED = 0x5EED_0000
+
+
+class Simulator:
+    """Many environments as one batch of tensors, with a row for each on axis 0.
+
+    Args:
+        reset: ``reset(count)`` returns ``(state, observation)`` for so many random starts. It draws
+            from torch's generator, which ``Rollouts`` seeds. Both are pytrees of tensors.
+        step: ``step(state, action)`` returns ``(state, observation, reward, done)``. The action is
+            the policy's output. A row that is done is still stepped, and its values are ignored.
+        actions: How many numbers an action has. Only ``zogx control`` reads it, to size its policy.
+        max_steps: Of an episode, unless ``Rollouts`` is given another number.
+
+    The other methods are for a subclass that adapts another library's environments.
+
+    Example:
+        >>> def reset(count):
+        ...     position = torch.randn(count, 1)
+        ...     return position, position
+        >>> def step(position, action):
+        ...     position = position + 0.1 * action
+        ...     distance = position[:, 0].abs()
+        ...     return position, position, -distance, distance > 9
+        >>> simulator = zogx.control.Simulator(reset, step, actions=1, max_steps=20)
+        >>> zogx.control.Rollouts(simulator, torch.nn.Linear(1, 1)).evaluate() < 0
+        True
+    """
+
+    #: The most rows that it can hold at once, if there is a limit. More go in turns.
+    capacity: int | None = None
+    #: Without ``max_steps``, an episode that passes so many steps is an error.
+    step_limit = 10_000
+    #: Why ``step`` cannot be compiled, if that is known beforehand.
+    why_eager: str | None = None
+    #: An object with ``encode(observation)`` and ``decode(outputs, observation)``, which an export
+    #: pickles. Its ``act`` calls them before and after the policy.
+    codec: Any = None
+    _has_rows_first = False  # as a reset with another count has shown
+
+    def __init__(
+        self,
+        reset: Callable[[int], tuple[Any, Any]],
+        step: Callable[[Any, Any], tuple[Any, Any, Tensor, Tensor]],
+        *,
+        actions: int | None = None,
+        max_steps: int | None = None,
+    ) -> None:
+        for name, function in (("reset", reset), ("step", step)):
+            if not callable(function):
+                raise TypeError(f"{name} must be a function, but is {checks.describe(function)}")
+        self.reset, self.step = reset, step
+        self.actions = checks.optional_count("actions", actions)
+        self.max_steps = checks.optional_count("max_steps", max_steps)
+
+    def start(
+        self, seed: int | None, starts: Tensor, rows: slice, device: torch.device
+    ) -> tuple[Any, Any]:
+        """Returns the first state and observation of some rows of a batch.
+
+        Args:
+            seed: The generation's, or None for the starts that are held out of training.
+            starts: A number for each row of the batch. Rows with the same number start alike.
+            rows: Those of the batch that this process plays now.
+            device: The policy's.
+        """
+        first, last = map(int, starts.aminmax())
+        count, own = last + 1 - first, (starts[rows] - first).to(device, non_blocking=True)
+        torchs_seed = ((_HELD_OUT_SEED if seed is None else seed) + first) % (1 << 64)
+
+        def reset(count: int, draws: Draws | None = None) -> tuple[Any, Any]:
+            with (
+                random_state.forked(random_state.generators_for([own]), torchs_seed),
+                device if device != torch.get_default_device() else contextlib.nullcontext(),
+                draws.replacing_torchs() if draws else contextlib.nullcontext(),
+            ):
+                return _checked_reset(self.reset, count)
+
+        def draws_of(count: int, probe: Probe | None) -> Draws:
+            own_starts = torch.arange(first, first + count, device="cpu")
+            return Draws(seed_of_draws(None, 1), own_starts, device, probe)
+
+        # Another count tells the rows from any other axis. The real call comes last, since the
+        # simulator may keep something of it.
+        other = count - 1 if count > 2 else min(count + 1, self.capacity or 3)
+        if seed is None:  # each start has its own draws, so it is the same in a batch of any size
+            reset(other, listed := draws_of(other, None))
+            result = reset(count, draws_of(count, Probe(other, listed.shapes, shares_others=False)))
+        else:
+            result = reset(count)
+            is_unclear = count > 1 and any(count in x.shape[1:] for x in _tensors(result))
+            if is_unclear and not self._has_rows_first:
+                reset(other)
+                result, self._has_rows_first = reset(count), True
+        leaves: list[Any] = []
+        outline = trees.outline_of(result, leaves)
+        return trees.filled(outline, (_rows_of(leaf, own) for leaf in leaves))
+
+    def is_over(self, state: Any) -> bool:
+        """Whether every row is known to be done. It runs at each step, so it must not sync."""
+        return False
+
+    def standardized(self, leaf: Tensor) -> Tensor:
+        """Which elements of a tensor of the observation are normalised, as a mask for one row."""
+        is_image = leaf.ndim > 3
+        return torch.full(leaf.shape[1:], leaf.is_floating_point() and not is_image, device="cpu")
+
+    def by_key(self, masks: Any) -> Any:
+        """Returns views of the observation's masks, under the keys that ``normalize`` may name."""
+        return masks._asdict() if hasattr(masks, "_asdict") else masks
+
+    def close(self) -> None:
+        """Frees what the environments hold."""
+
+
+def masks_of(simulator: Simulator, observation: Any, keys: bool | list[Any]) -> list[Tensor]:
+    """Returns the elements to normalise in each tensor of the observation. `keys` narrows them."""
+    leaves, structure = pytree.tree_flatten(observation)
+    masks = [simulator.standardized(leaf).clone() for leaf in leaves]
+    if isinstance(keys, bool):
+        return masks
+    parts = simulator.by_key(structure.unflatten(masks))
+    if not isinstance(parts, dict):
+        raise ValueError(f"normalize is {keys}, but the observation is no dict; pass True or False")
+    usable = [key for key, part in parts.items() if any(mask.any() for mask in _tensors(part))]
+    if unusable := [key for key in keys if key not in usable]:
+        raise ValueError(
+            f"normalize names {unusable[0]!r}; choose among {usable}, the observation's keys with"
+            " real numbers that are no image"
+        )
+    for mask in _tensors([part for key, part in parts.items() if key not in keys]):
+        mask.fill_(False)
+    return masks
+
+
+def seed_of_draws(seed: int | None, purpose: int = 0) -> int:
+    """Returns the seed of the steps' draws, from a generation's, or None for held-out episodes.
+
+    Purpose 1 is the draws of the held-out starts.
+    """
+    return step_seeds(_HELD_OUT_SEED if seed is None else seed, purpose, 0)[0]
+
+
+def _leaves(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    trees.outline_of(tree, leaves)
+    return leaves
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in _leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _rows_of(leaf: Tensor | None, rows: Tensor) -> Tensor | None:
+    if leaf is None or not leaf.ndim:
+        return leaf if leaf is None else leaf.to(rows.device, copy=True)
+    return leaf.to(rows.device).index_select(0, rows)
+
+
+def _checked_reset(reset: Callable[[int], Any], count: int) -> tuple[Any, Any]:
+    result = reset(count)
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise TypeError(f"reset returned {_summary(result)}; return (state, observation)")
+    _check_rows(f"reset({count})", *result, count)
+    for whole, part in itertools.permutations(_tensors(result[0]), 2):
+        if _is_slice_of(part, whole):  # repeating the rows would part them
+            raise ValueError(
+                f"the state from reset holds a tensor of shape {list(whole.shape)} and a view of it"
+                f" of shape {list(part.shape)}; keep only the first, and slice it in step"
+            )
+    return result
+
+
+def _is_slice_of(part: Tensor, whole: Tensor) -> bool:
+    if part.shape == whole.shape or part.untyped_storage() is not whole.untyped_storage():
+        return False
+    offset = part.storage_offset() - whole.storage_offset()
+    for stride, size in sorted(zip(whole.stride(), whole.shape), reverse=True):
+        if stride and offset > 0:
+            offset -= stride * min(offset // stride, size - 1)
+    return offset == 0
+
+
+def _check_rows(source: str, state: Any, observation: Any, count: int) -> None:
+    """Raises unless each tensor of a state has the rows on axis 0, or has no axes at all."""
+    for name, tree in (("state", state), ("observation", observation)):
+        for place, leaf in enumerate(_leaves(tree)):
+            shape = leaf.shape if isinstance(leaf, Tensor) else None
+            if shape and shape[0] == count:
+                continue
+            if name == "state" and (leaf is None or shape == ()):
+                continue
+            path = pytree.keystr(pytree.tree_leaves_with_path(tree)[place][0])
+            where = f"{source} returned {checks.describe(leaf)} as {name}{path}"
+            if shape is None:
+                raise TypeError(f"{where}; the {name} must be a tensor, or a pytree of tensors")
+            raise ValueError(f"{where}; give each tensor the {count} rows on axis 0")
+
+
+def check_first_step(state: Any, observation: Any, count: int, shapes: list[list[int]]) -> None:
+    """Checks a first step fully. `shapes` are those of one row of the first observation."""
+    _check_rows("step", state, observation, count)
+    if sorted(found := [list(x.shape[1:]) for x in _tensors(observation)]) != sorted(shapes):
+        raise ValueError(
+            f"step returned an observation whose rows have the shapes {found}, and reset one with"
+            f" {shapes}; let both return the same"
+        )
+
+
+def checked_step(result: Any, rows: torch.Size) -> tuple[Any, Any, Tensor, Tensor]:
+    """Returns the result of `step`, after the checks that are cheap enough for every step."""
+    if not (isinstance(result, tuple) and len(result) == 4):
+        raise TypeError(
+            f"step returned {_summary(result)}; return (state, observation, reward, done)"
+        )
+    for name, value in (("reward", result[2]), ("done", result[3])):
+        if not (isinstance(value, Tensor) and value.shape == rows):
+            raise ValueError(
+                f"step returned {checks.describe(value)} as {name}; return a tensor of shape"
+                f" {list(rows)}, with one value for each row"
+            )
+    return result
+
+
+def _summary(result: Any) -> str:
+    return f"{len(result)} values" if isinstance(result, tuple) else checks.describe(result)

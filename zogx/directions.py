@@ -1,0 +1,372 @@
+"""The finite-difference methods: which points to evaluate, and how losses become slopes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zogx import kernels
+from zogx._utils import checks, shards
+from zogx.bounds import Bounds, run_of
+from zogx.kernels import DISTRIBUTIONS, NONFINITE, SHAPINGS, Purpose
+
+
+@dataclass(frozen=True)
+class Method:
+    """The layout of a population: the baseline, if any, and then each direction's points."""
+
+    baseline: int  # 1 if member 0 is the unperturbed point
+    sides: int  # points for each direction: +z, and then perhaps -z
+
+    def members(self, directions: int) -> int:
+        return self.baseline + self.sides * directions
+
+    def directions(self, members: int) -> int:
+        """Returns how many directions have all their points among the first `members` members."""
+        return max(members - self.baseline, 0) // self.sides
+
+    def locate(self, member: int) -> tuple[int, int]:
+        """Returns the direction and the sign of a member other than the baseline."""
+        direction, side = divmod(member - self.baseline, self.sides)
+        return direction, -1 if side else 1
+
+    def by_direction(self, values: Tensor) -> Tensor:
+        """Views the members' values as [direction, side], without the baseline's."""
+        return values[self.baseline :].unflatten(0, (-1, self.sides))
+
+    def slopes(self, losses: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
+        """Returns the finite difference of each direction in [start, stop), undivided by sigma."""
+        points = self.by_direction(losses)[start:stop]
+        if self.sides == 2:
+            return (points[:, 0] - points[:, 1]) * 0.5
+        return points[:, 0] - losses[0] if self.baseline else points[:, 0]
+
+
+METHODS = {"naive": Method(0, 1), "forward": Method(1, 1), "antithetic": Method(0, 2)}
+
+
+def method_named(name: str) -> Method:
+    return METHODS[checks.choice("method", name, METHODS)]
+
+
+# MERGED: Writes perturbed parameters and weighted sums of directions, from the noise's seed.
+#
+# These methods raise no version counter: call `mark_written` after writing to a user's tensor.
+
+
+class Group(NamedTuple):
+    """Trained parameters that share a sigma, with their leaf numbers, which select their noise."""
+
+    params: list[Tensor]
+    leaves: list[int]
+    sigma: float
+
+
+@dataclass
+class Directions:
+    """One step's random directions. It stores their seed, and draws them again when needed."""
+
+    method: Method
+    seed: int
+    distribution: str
+    # By leaf. Each element's own sigma, if there are such, replaces its group's.
+    sigmas: Mapping[int, Tensor] = field(default_factory=dict, kw_only=True)
+    bounds: Mapping[int, Bounds] = field(default_factory=dict, kw_only=True)
+    low_rank = 0
+
+    @property
+    def largest_draw(self) -> int:
+        """An upper bound on the size of any element of a direction."""
+        return 7
+
+    def has_factors(self, tensor: Tensor) -> bool:
+        return False
+
+    def factors(self, tensor: Tensor, leaf: int, start: int, count: int) -> list[Tensor]:
+        """Returns the low-rank factors that `write_part` needs for `count` members from `start`."""
+        return []
+
+    def write(self, out: Sequence[Tensor], group: Group, start: int) -> None:
+        """Fills the rows of each of `out` with the members from `start` on."""
+        if start < self.method.baseline:
+            self.write_one([rows[0] for rows in out], group, 0)
+            out, start = [rows[1:] for rows in out], 1
+        if out and (rows := out[0].shape[0]):
+            self._write(out, group, start, rows)
+
+    def write_one(
+        self, out: Sequence[Tensor], group: Group, member: int, offsets: Sequence[int] = ()
+    ) -> None:
+        """Writes one member's values of the group's parameters into `out`.
+
+        `offsets` counts only for the unperturbed baseline; for other members, use `write_part`.
+        """
+        if member < self.method.baseline:
+            with torch.no_grad():
+                for target, source in zip(out, group.params):
+                    shards.local(target).copy_(shards.local(source))
+            self.clip(out, group, offsets)
+        elif out:
+            self._write(out, group, member, 0)
+
+    def maker(self, member: int) -> Callable[[Tensor, int, float], Tensor]:
+        """Returns a function of (param, leaf, sigma) that gives this member's value of it."""
+        is_plain = member >= self.method.baseline and not (self.sigmas or self.bounds)
+        sample, sign = self.method.locate(member)
+        seed, distribution = kernels.signed(self.seed), kernels.DISTRIBUTIONS[self.distribution]
+
+        def make(param: Tensor, leaf: int, sigma: float) -> Tensor:
+            out = torch.empty_like(param)
+            if not is_plain or self.has_factors(param):
+                self.write_one([out], Group([param], [leaf], sigma), member)
+            else:
+                kernels.perturb_one(out, param, seed, sign * sigma, sample, distribution, leaf)
+            return out
+
+        return make
+
+    def write_part(
+        self,
+        out: Sequence[Tensor],
+        group: Group,
+        member: int,
+        *,
+        rows: int = 0,
+        offsets: Sequence[int] = (),
+        factors: Sequence[Tensor] = (),
+    ) -> None:
+        """Writes `rows` members from `member` on. With `rows` = 0, one without an axis for it.
+
+        With `offsets`, the group holds contiguous slices of parameters that begin at those
+        elements.
+        """
+        sigmas = [self.sigmas[leaf] for leaf in group.leaves] if self.sigmas else ()
+        kernels.points(
+            out,
+            group.params,
+            seed=self.seed,
+            distribution=self.distribution,
+            leaves=group.leaves,
+            scale=group.sigma,
+            first=member - self.method.baseline,
+            rows=rows,
+            mirrored=self.method.sides == 2,
+            offsets=offsets,
+            factors=factors,
+            sigmas=list(map(run_of, sigmas, group.params, offsets)) if offsets else sigmas,
+        )
+        self.clip(out, group, offsets)
+
+    def clip(self, out: Sequence[Tensor], group: Group, offsets: Sequence[int] = ()) -> None:
+        for i, leaf in enumerate(group.leaves if self.bounds else ()):
+            if leaf in self.bounds:
+                self.bounds[leaf].clip(out[i], *((group.params[i], offsets[i]) if offsets else ()))
+
+    def _write(self, out: Sequence[Tensor], group: Group, start: int, rows: int) -> None:
+        self.write_part(out, group, start, rows=rows)
+
+    def write_noise(self, out: Tensor, leaf: int, start: int) -> None:
+        """Fills the rows of `out` with the full-rank directions from `start` on."""
+        source: dict[str, Any] = {"seed": self.seed, "distribution": self.distribution}
+        kernels.points(
+            [out],
+            [],
+            leaves=[leaf],
+            scale=1.0,
+            first=start,
+            rows=len(out),
+            mirrored=False,
+            **source,
+        )
+
+    def write_sum(self, out: Sequence[Tensor], leaves: Sequence[int], coefficients: Tensor) -> None:
+        """Writes the sum of the full-rank directions, each times its coefficient."""
+        kernels.sums(
+            out, coefficients, seed=self.seed, distribution=self.distribution, leaves=leaves
+        )
+
+    def write_both_sums(
+        self,
+        out: tuple[Sequence[Tensor], Sequence[Tensor]],
+        leaves: Sequence[int],
+        coefficients: tuple[list[float], list[float]],
+    ) -> None:
+        """Writes weighted sums of the directions and of their squares, in one pass."""
+        kernels.both_sums(
+            *out, coefficients, seed=self.seed, distribution=self.distribution, leaves=leaves
+        )
+
+    def update(
+        self,
+        group: Group,
+        originals: Sequence[Tensor],
+        moments: Sequence[Tensor],
+        kernel: kernels.Kernel,
+        slopes: Tensor,
+        enabled: Tensor | None,
+    ) -> None:
+        """Applies the update rule `kernel` to the parameters, with the estimate from `slopes`.
+
+        It starts from `originals` if they are given. If `enabled` holds 0, the step is skipped.
+        """
+        kernels.update(
+            group.params,
+            originals,
+            moments,
+            kernel,
+            seed=self.seed,
+            distribution=self.distribution,
+            low_rank=self.low_rank,
+            leaves=group.leaves,
+            slopes=slopes,
+            scale=1 / group.sigma,
+            enabled=enabled,
+        )
+
+
+# MERGED: Directions in which each matrix moves by A @ B.T / sqrt(low_rank), and the rest as usual.
+
+
+@dataclass
+class LowRankDirections(Directions):
+    """Directions that are products of two factors, each held as [direction, rank, length]."""
+
+    low_rank: int = 1
+
+    @property
+    def largest_draw(self) -> int:
+        return super().largest_draw ** 2 * self.low_rank
+
+    def has_factors(self, tensor: Tensor) -> bool:
+        return tensor.ndim == 2
+
+    def factors(self, tensor: Tensor, leaf: int, start: int, count: int) -> list[Tensor]:
+        if not self.has_factors(tensor):
+            return []
+        (first, _), (last, _) = self.method.locate(start), self.method.locate(start + count - 1)
+        shapes = [(last + 1 - first, self.low_rank, length) for length in tensor.shape]
+        left, right = (torch.empty(s, dtype=torch.float32, device=tensor.device) for s in shapes)
+        self._draw([left], Purpose.LEFT_FACTOR, [leaf], first)
+        self._draw([right], Purpose.RIGHT_FACTOR, [leaf], first)
+        return [left, right]
+
+    def write_member_factors(
+        self, lefts: list[Tensor], rights: list[Tensor], group: Group, start: int
+    ) -> None:
+        """Writes the factors of the members from `start` on.
+
+        left.T @ right is a member's change.
+        """
+        first, sides, leaves = start - self.method.baseline, self.method.sides, group.leaves
+        if first < 0:
+            for factor in (*lefts, *rights):
+                factor[0] = 0
+            lefts, rights, first = [f[1:] for f in lefts], [f[1:] for f in rights], 0
+        scale = group.sigma / math.sqrt(self.low_rank)
+        self._draw(lefts, Purpose.LEFT_FACTOR, leaves, first, scale, mirrored=sides == 2)
+        self._draw([f[::sides] for f in rights], Purpose.RIGHT_FACTOR, leaves, first // sides)
+        if sides == 2:  # both members of a pair have the same right factor
+            self._draw([f[1::2] for f in rights], Purpose.RIGHT_FACTOR, leaves, (first + 1) // 2)
+
+    def _draw(
+        self,
+        out: list[Tensor],
+        purpose: Purpose,
+        leaves: list[int],
+        first: int,
+        scale: float = 1.0,
+        mirrored: bool = False,
+    ) -> None:
+        if rows := out[0].shape[0]:
+            kernels.points(
+                out,
+                [],
+                seed=self.seed,
+                distribution=self.distribution,
+                leaves=leaves,
+                scale=scale,
+                first=first,
+                rows=rows,
+                mirrored=mirrored,
+                purpose=purpose,
+            )
+
+    def _write(self, out: Sequence[Tensor], group: Group, start: int, rows: int) -> None:
+        full, full_out = Group([], [], group.sigma), []
+        for target, param, leaf in zip(out, group.params, group.leaves):
+            if factors := self.factors(param, leaf, start, max(rows, 1)):
+                matrix = Group([param], [leaf], group.sigma)
+                self.write_part([target], matrix, start, rows=rows, factors=factors)
+            else:
+                full.params.append(param)
+                full.leaves.append(leaf)
+                full_out.append(target)
+        if full_out:
+            self.write_part(full_out, full, start, rows=rows)
+
+
+def directions_for(
+    method: Method,
+    seed: int,
+    distribution: str,
+    low_rank: int | None,
+    bounds: Mapping[int, Bounds],
+) -> Directions:
+    if low_rank is None:
+        return Directions(method, seed, distribution, bounds=bounds)
+    if bounds:
+        refuse_bounds(low_rank)
+    return LowRankDirections(method, seed, distribution, low_rank)
+
+
+def refuse_bounds(low_rank: int | None) -> None:
+    if low_rank is not None:
+        raise ValueError(
+            f"bounds cannot be combined with low_rank={low_rank}, since a clipped matrix is no"
+            " product of factors; leave out one of them"
+        )
+
+
+# MERGED: The settings that hold for a whole optimizer, and that its state dict restores.
+
+
+@dataclass
+class Options:
+    num_samples: int
+    method: str
+    distribution: str
+    maximize: bool
+    nonfinite: str
+    top: int | None
+    shaping: str | None
+    low_rank: int | None
+
+    def __post_init__(self) -> None:
+        self.num_samples = checks.integer("num_samples", self.num_samples, 1, bits=24)
+        method = method_named(self.method)
+        checks.choice("distribution", self.distribution, DISTRIBUTIONS)
+        checks.flag("maximize", self.maximize)
+        checks.choice("nonfinite", self.nonfinite, NONFINITE)
+        checks.choice("shaping", self.shaping, SHAPINGS)
+        self.top = checks.optional_count("top", self.top)
+        self.low_rank = checks.optional_count("low_rank", self.low_rank, bits=16)
+        if self.top is not None and self.top > self.num_samples:
+            raise ValueError(f"top is {self.top}; it cannot pass num_samples={self.num_samples}")
+        if self.shaping and method.members(self.top or self.num_samples) == 1:
+            raise ValueError(
+                f"shaping={self.shaping!r} compares members, and these settings keep only one;"
+                " raise num_samples or top, or choose another method"
+            )
+
+    @property
+    def estimator(self) -> Method:
+        return METHODS[self.method]
+
+    @property
+    def members(self) -> int:
+        return self.estimator.members(self.num_samples)

@@ -1,0 +1,196 @@
+"""Evaluates the user's function so that every evaluation starts from the same state.
+
+The unperturbed evaluation comes first, and only its side effects are kept. Whatever it changed in
+the arguments, the modules and torch's generators is rewound for each perturbed one.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from zogx._utils import checks, random_state, signals, torch_private
+from zogx.estimators import snapshot
+from zogx.estimators.arguments import Arguments, Slot, put
+from zogx.estimators.snapshot import Saved, SavedMapping, SavedSequence, SavedTensor
+
+Result = TypeVar("Result")
+
+
+def name_of(function: Any) -> str:
+    return getattr(function, "__qualname__", None) or type(function).__name__
+
+
+def refuse_nan(outputs: Tensor, name: str) -> None:
+    if outputs.is_floating_point() and outputs.isnan().any():
+        raise ValueError(
+            f"{name} returned NaN, which would spread to the whole result. Check its inputs for"
+            " NaN, and let it return a number at every point."
+        )
+
+
+class Objective:
+    """A function with its arguments, for the time of one call. Ctrl-C must be deferred."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        tensors: Sequence[Tensor],
+        module_state: list[Saved],
+        pre_hooks: Callable[..., None] | None,
+    ) -> None:
+        """Takes the variables and then the other tensors, without the wrappers of torch.func.
+
+        `pre_hooks` repeats what has happened to the modules since `module_state` was saved.
+        """
+        self.name, self.leaves = name_of(function), arguments.leaves
+        self.is_parameter = [id(x) in arguments.parameters for x in arguments.variables]
+        self.variables = list(tensors[: len(self.leaves)])  # around which the points are made
+        self.generators = random_state.generators_for(tensors)
+        self._call = functools.partial(arguments.call, function)
+        self._arguments = arguments
+        self._pre_hooks = pre_hooks
+        self._given = list(self.variables)
+
+        others = [x.detach() for x in tensors[len(self.leaves) :]]
+        self._frozen = _frozen_parameters(arguments, others)
+        put(arguments.variable_slots, self.variables)
+        put(arguments.other_slots, others)
+        skipped = set(map(id, [*self.variables, *(x for x, _ in self._frozen), *arguments.modules]))
+        self._unchanged = module_state + snapshot.save([arguments.values, *others], skipped)
+        self._before: list[Saved] = []  # what the objective changes, as the call found it
+        self._after: list[Saved] = []  # the same, as the unperturbed evaluation left it
+
+    def evaluate_unperturbed(self, as_a_stack: bool) -> Any:
+        """Evaluates at the variables' own values, and notes what that changes.
+
+        The function gets copies of the variables, except for parameters, so a write to one is kept.
+        """
+        pairs = zip(self.variables, self.is_parameter)
+        point = [x.detach() if is_parameter else _copy_with_strides(x) for x, is_parameter in pairs]
+        parameters = {i: SavedTensor(x) for i, x in enumerate(point) if self.is_parameter[i]}
+        self._random = random_state.RandomState(self.generators)
+        put(self._arguments.variable_slots, [x[None] for x in point] if as_a_stack else point)
+        output = signals.allow_interrupts(self._call)
+        self.reset()
+
+        for i, parameter in parameters.items():
+            if parameter.has_changed():
+                self.variables[i] = parameter.old
+        # On a GPU only versions are compared, and buffers are often written without raising theirs.
+        modules = self._arguments.modules
+        on_gpu = [x for x in _buffers(modules) if not x.is_cpu]
+        self._before = self._take_changed(assumed=set(map(id, on_gpu + _statistics(modules))))
+        self._after = [type(saved)(saved.target) for saved in self._before]
+        return output
+
+    def evaluate(self, point: Sequence[Tensor]) -> Any:
+        """Evaluates at a perturbed point, inside `with_side_effects_undone`."""
+        self._random.restore()
+        for saved in self._before:
+            saved.restore()
+        if self._before and torch_private.functorch.is_batchedtensor(point[0]):
+            self._batch_changed_tensors(point[0])
+        put(self._arguments.variable_slots, point)
+        if self._pre_hooks:
+            self._arguments.call(self._pre_hooks)
+        return self._call()
+
+    def reset(self) -> None:
+        """Puts everything back as the unperturbed evaluation left it."""
+        for saved in self._after:
+            saved.restore()
+        put(self._arguments.variable_slots, self._given)
+
+    def with_side_effects_undone(self, evaluate_points: Callable[[], Result]) -> Result:
+        """Runs the perturbed evaluations, and again if they change something new."""
+        while True:
+            try:
+                result = evaluate_points()
+            finally:
+                self.reset()
+                changed = self._take_changed(assumed=set())
+                self._before += changed
+                self._after += changed
+                self.reset()
+            self._refuse_writes_to_frozen_parameters()
+            if not changed:
+                return result
+
+    def _take_changed(self, assumed: set[int]) -> list[Saved]:
+        """Takes from `_unchanged` what has changed after all, and what is `assumed` to have."""
+        changed: list[Saved] = []
+        unchanged: list[Saved] = []
+        for saved in self._unchanged:
+            is_changed = id(saved.target) in assumed or saved.has_changed()
+            (changed if is_changed else unchanged).append(saved)
+        self._unchanged = unchanged
+        return changed
+
+    def _batch_changed_tensors(self, batched: Tensor) -> None:
+        """Gives each point of a vmap its own copy of the floating tensors that are written to."""
+        modules = self._arguments.modules
+        shared = set(map(id, _buffers(modules))).difference(map(id, _statistics(modules)))
+        tensors = [saved.target for saved in self._before if isinstance(saved, SavedTensor)]
+        tensors = [x for x in tensors if x.is_floating_point() and id(x) not in shared]
+        index_of = {id(x): index for index, x in enumerate(tensors)}
+        slots: list[Slot] = []
+        for saved in self._before + self._unchanged:
+            if isinstance(saved, (SavedMapping, SavedSequence)):
+                items = saved.old.items() if isinstance(saved.old, dict) else enumerate(saved.old)
+                own = [
+                    (saved.target, key, index_of[id(x)]) for key, x in items if id(x) in index_of
+                ]
+                if own and saved not in self._before:
+                    self._before.append(saved)
+                    self._after.append(saved)
+                slots += own
+        put(slots, [batched.new_zeros(x.shape).to(x).copy_(x) for x in tensors])
+
+    def _refuse_writes_to_frozen_parameters(self) -> None:
+        for parameter, version in self._frozen:
+            if torch_private.version(parameter) != version:
+                raise RuntimeError(
+                    f"the objective wrote to a parameter that is not perturbed,"
+                    f" {checks.describe(parameter)}, so its evaluations did not all start from the"
+                    " same values; make it a buffer or a plain tensor, or write to a .clone()"
+                )
+
+
+def _frozen_parameters(arguments: Arguments, others: list[Tensor]) -> list[tuple[Tensor, int]]:
+    """Returns the other tensors that are parameters, each with its version.
+
+    They are not copied, since they may be most of a large model. The exception is an embedding
+    with `max_norm`, which writes to its weight.
+    """
+    embeddings = [m for m in arguments.modules if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
+    written = {id(m.weight) for m in embeddings if m.max_norm is not None}
+    return [
+        (tensor, torch_private.version(tensor))
+        for given, tensor in zip(arguments.others, others)
+        if isinstance(given, nn.Parameter) or id(given) in arguments.parameters
+        if id(given) not in written and not given.is_inference()
+    ]
+
+
+def _buffers(modules: Sequence[nn.Module]) -> list[Tensor]:
+    buffers = (x for module in modules for _, x in torch_private.buffer_table(module).items())
+    return [x for x in buffers if x is not None and snapshot.is_dense(x)]
+
+
+def _statistics(modules: Sequence[nn.Module]) -> list[Tensor]:
+    """Returns the running statistics of BatchNorm and similar layers."""
+    return _buffers([module for module in modules if hasattr(module, "track_running_stats")])
+
+
+def _copy_with_strides(x: Tensor) -> Tensor:
+    """Copies a tensor with any gaps that it has, since a sum's rounding depends on the layout."""
+    copy = x.clone()
+    if copy.stride() == x.stride() or not x.numel():
+        return copy
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+    return x.as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride())

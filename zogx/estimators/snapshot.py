@@ -1,0 +1,192 @@
+"""Saves the state that an objective may change, detects changes, and restores it in place.
+
+The state is every tensor, NumPy array, container, module and object that can be reached from the
+arguments. Other objects of Python's, torch's or NumPy's own classes, such as files, loggers and
+functions, are not looked into.
+"""
+
+from __future__ import annotations
+
+import collections
+import operator
+import sys
+from collections.abc import Container, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zogx._utils import checks, torch_private
+from zogx._utils.torch_private import functorch
+from zogx.estimators.arguments import fields_of, is_record
+
+_IMMUTABLE = {float, int, bool, str, type(None)}
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))  # its tables of parameters, hooks and so on
+
+
+class Saved:
+    """One mutable object, with what it held when this was made."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+        self.old = self._read()
+
+    def _read(self) -> Any:
+        raise NotImplementedError
+
+    def has_changed(self) -> bool:
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        raise NotImplementedError
+
+
+class SavedTensor(Saved):
+    def __init__(self, target: Tensor) -> None:
+        self._plain = target  # without the wrappers of torch.func
+        while functorch.is_functorch_wrapped_tensor(self._plain):
+            self._plain = functorch.get_unwrapped(self._plain)
+        self._version = torch_private.version(self._plain)
+        super().__init__(target)
+
+    def _read(self) -> Tensor:
+        with torch_private.outside_transforms():
+            return self._plain.detach().clone()
+
+    def has_changed(self) -> bool:
+        """Compares values too on the CPU, since writes through NumPy or `.data` raise no version.
+
+        Comparing on a GPU would wait for it.
+        """
+        now, old = self._plain, self.old
+        if torch_private.version(now) != self._version:
+            return True
+        if not (now.is_cpu and type(old) is Tensor and is_dense(old)) or torch.equal(now, old):
+            return False
+        return now.shape != old.shape or bool(((now != old) & (old == old)).any())  # NaNs aside
+
+    def restore(self) -> None:
+        if not is_dense(self.old):
+            self._plain.copy_(self.old)
+        elif self._plain.shape == self.old.shape:
+            self._plain.data.copy_(self.old)
+        else:
+            self._plain.data = self.old.clone()
+
+
+class SavedArray(Saved):
+    def _read(self) -> Any:
+        return self.target.copy()
+
+    def has_changed(self) -> bool:
+        return bool(self.target.tobytes() != self.old.tobytes())
+
+    def restore(self) -> None:
+        self.target[...] = self.old
+
+
+class SavedSequence(Saved):
+    def _read(self) -> list[Any]:
+        return list(self.target)
+
+    def has_changed(self) -> bool:
+        return not _are_identical(self._read(), self.old)
+
+    def restore(self) -> None:
+        self.target.clear()
+        self.target.extend(self.old)
+
+
+class SavedSet(Saved):
+    def _read(self) -> set[Any]:
+        return set(self.target)
+
+    def has_changed(self) -> bool:
+        return bool(self.target != self.old)
+
+    def restore(self) -> None:
+        self.target.clear()
+        self.target.update(self.old)
+
+
+class SavedMapping(Saved):
+    def _read(self) -> dict[Any, Any]:
+        return dict(self.target.items())
+
+    def has_changed(self) -> bool:
+        now = self._read()
+        return now.keys() != self.old.keys() or not _are_identical(now.values(), self.old.values())
+
+    def restore(self) -> None:
+        for key in self._read().keys() - self.old.keys():
+            del self.target[key]
+        for key, value in self.old.items():
+            self.target[key] = value
+
+
+class _Fields:
+    """An object's attributes as a mapping. It may be frozen, or have no `__dict__`."""
+
+    def __init__(self, record: Any) -> None:
+        self._record = record
+
+    def items(self) -> Iterable[tuple[str, Any]]:
+        return fields_of(self._record).items()
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._record, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self._record, name)
+
+
+def save(values: Iterable[Any], skipped: Container[int] = ()) -> list[Saved]:
+    """Saves all state in the values, except parameters and objects whose id is in `skipped`."""
+    array = getattr(sys.modules.get("numpy"), "ndarray", None)
+    saved: list[Saved] = []
+    pending, seen = list(values), set()
+    while pending:
+        value = pending.pop()
+        if type(value) in _IMMUTABLE or id(value) in seen or id(value) in skipped:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Tensor):
+            if not isinstance(value, nn.Parameter) and _is_writable(value):
+                saved.append(SavedTensor(value))
+        elif type(value) is array and value.flags.writeable:
+            saved.append(SavedArray(value))
+        elif isinstance(value, tuple):
+            pending += value
+        elif isinstance(value, (list, collections.deque)):
+            saved.append(SavedSequence(value))
+            pending += value
+        elif isinstance(value, set):
+            saved.append(SavedSet(value))
+        elif isinstance(value, nn.Module):
+            attributes = SavedMapping(vars(value))
+            buffers = SavedMapping(torch_private.buffer_table(value))
+            saved += attributes, buffers
+            pending += [x for name, x in attributes.old.items() if name not in _MODULE_INTERNALS]
+            pending += *buffers.old.values(), *value.children()
+        elif isinstance(value, dict) or _has_attributes_to_save(type(value)):
+            saved.append(SavedMapping(value if isinstance(value, dict) else _Fields(value)))
+            pending += saved[-1].old.values()
+    return saved
+
+
+def _has_attributes_to_save(kind: type) -> bool:
+    return is_record(kind) or not (checks.is_library(kind.__module__) or issubclass(kind, type))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _is_writable(tensor: Tensor) -> bool:
+    """Returns false for inference tensors and expanded ones, to which torch refuses to write."""
+    axes = zip(tensor.shape, tensor.stride()) if is_dense(tensor) else ()
+    return not (tensor.is_inference() or any(size > 1 and not stride for size, stride in axes))
+
+
+def _are_identical(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))

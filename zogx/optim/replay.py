@@ -1,0 +1,157 @@
+"""Rebuilds trained weights from the initial ones and a log."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zogx import bounds
+from zogx._utils import checks, signals
+from zogx.directions import METHODS, Directions, Group, directions_for
+from zogx.kernels import check_writable, step_seeds
+from zogx.optim import log as records
+from zogx.optim.adam import AdamAlgorithm
+from zogx.optim.algorithm import State, Step
+from zogx.optim.backup import restored_on_error
+from zogx.optim.fingerprint import describe, fingerprint
+from zogx.optim.parameters import tensors_of
+from zogx.optim.sgd import SgdAlgorithm
+from zogx.optim.shaping import Weighed
+from zogx.population.sharded import ShardedModules
+
+_ALGORITHMS = {algorithm.name: algorithm for algorithm in (SgdAlgorithm(), AdamAlgorithm())}
+
+
+def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | None = None) -> int:
+    """Turns a run's initial weights into its trained ones, in place and bit for bit.
+
+    It needs no data and no forward pass. If it refuses the weights or the file, or finds that the
+    run's weights were edited, the parameters are left as they were. A torn last record, as a
+    killed run leaves, is dropped with a warning.
+
+    Args:
+        params: The parameters, or groups of them, in the optimizer's order and on any device.
+        path: The file that the optimizer's ``log`` named.
+        steps: Stop after so many. A log whose end is damaged needs it.
+
+    Returns:
+        The number of steps applied.
+
+    Example:
+        >>> x, again = torch.nn.Parameter(torch.ones(3)), torch.ones(3)
+        >>> optimizer = zogx.optim.Adam([x], lr=0.1, sigma=0.1, log="run.log")
+        >>> for _ in range(5):
+        ...     loss = optimizer.step(x.norm)
+        >>> zogx.replay([again], "run.log"), torch.equal(again, x)
+        (5, True)
+    """
+    tensors, path = tensors_of(params), Path(path)
+    log = records.read(path)
+    ShardedModules(tensors)  # which drops FSDP2's gathers, as they would hide the new weights
+    history = log.entries[-1].history()
+    first, total = history[0].step, history[-1].step - history[0].step
+    if steps is not None and (steps := checks.integer("steps", steps)) > total:
+        raise ValueError(f"steps is {steps}, but {path} holds {total}; ask for at most so many")
+    if steps is None and log.ending == "damaged":
+        raise ValueError(
+            f"{path} is damaged after {total} steps, from byte {len(log.valid)} on, and the run may"
+            f" have been longer. Restore it from a copy, or pass steps={total} to replay those."
+        )
+    _check_parameters(tensors, history, path)
+    for entry in {id(entry.settings): entry for entry in history}.values():
+        try:
+            for group in records.named_settings(log.optimizer, entry.settings):
+                _ALGORITHMS[log.optimizer].check(group)
+            _directions(entry.layout, tensors, 0)
+        except (ValueError, TypeError) as error:
+            raise records.damaged(path, entry.number, error) from None
+    if log.ending == "torn":
+        message = f"{path} ends in a torn record, as a killed run leaves; {total} steps are whole"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    if steps is not None:
+        history = history[: [entry.step for entry in history].index(first + steps) + 1]
+    state: State = {}
+    # Whether a checkpoint's fingerprint matches is only known once the steps before it are applied.
+    undoable = _trained(tensors, history) if any(map(_is_mark, history)) else []
+    with restored_on_error(undoable):
+        for entry in history:
+            if entry.slopes is not None:
+                _apply(log, entry, tensors, state)
+            elif _is_mark(entry):
+                _check_mark(entry, tensors, entry.step - first)
+    return history[-1].step - first
+
+
+def _is_mark(entry: records.Entry) -> bool:
+    """Returns whether an entry is a checkpoint's fingerprint of the weights."""
+    return entry.added is None and entry.fingerprint is not None
+
+
+def _check_mark(entry: records.Entry, tensors: list[Tensor], done: int) -> None:
+    if fingerprint(tensors[: sum(entry.layout.groups)]) != entry.fingerprint:
+        raise RuntimeError(
+            f"after {done} steps, the run's weights were not those that its log gives:"
+            " something other than the optimizer edited them. The parameters are unchanged. Start"
+            f" from a checkpoint, or pass steps={done} to replay those steps without the edit."
+        )
+
+
+def _trained(tensors: list[Tensor], history: list[records.Entry]) -> list[Tensor]:
+    """Returns the tensors that are not frozen throughout the history."""
+    layouts = [entry.layout for entry in history if entry.added is not None]
+    leaves = {leaf for layout in layouts for group in _leaves(layout) for leaf in group}
+    return [tensors[leaf] for leaf in sorted(leaves)]
+
+
+def _check_parameters(tensors: list[Tensor], history: list[records.Entry], path: Path) -> None:
+    """Raises unless the tensors are the run's initial weights, and can be written."""
+    layouts = [entry for entry in history if entry.added is not None]
+    expected = [text for entry in layouts for text in entry.added or ()]
+    remedy = "pass the run's initial weights, in the optimizer's order"
+    if len(tensors) != len(expected):
+        raise ValueError(f"{path} is of {len(expected)} parameters, not {len(tensors)}; {remedy}")
+    for leaf, (tensor, text) in enumerate(zip(tensors, expected)):
+        if describe(tensor) != text:
+            raise ValueError(f"parameter {leaf} is {describe(tensor)}, not {text}; {remedy}")
+    if trained := _trained(tensors, history):
+        check_writable(trained)
+    for entry in layouts:
+        stop = sum(entry.layout.groups)
+        if fingerprint(tensors[stop - len(entry.added or ()) : stop]) != entry.fingerprint:
+            raise ValueError(f"the run of {path} began from other weights than these; {remedy}")
+
+
+def _leaves(layout: records.Layout) -> list[list[int]]:
+    """Returns the positions of each group's trained parameters."""
+    frozen, edges = set(layout.frozen), itertools.accumulate(layout.groups, initial=0)
+    return [[i for i in range(*edge) if i not in frozen] for edge in itertools.pairwise(edges)]
+
+
+def _directions(layout: records.Layout, tensors: list[Tensor], seed: int) -> Directions:
+    groups = [([tensors[leaf] for leaf in leaves], leaves, 1.0) for leaves in _leaves(layout)]
+    given = zip(layout.bounds or (), groups)
+    limits = bounds.by_leaf([pair and bounds.checked(pair, g[0]) for pair, g in given], groups)
+    return directions_for(METHODS["naive"], seed, layout.distribution, layout.low_rank, limits)
+
+
+def _apply(log: records.Log, entry: records.Entry, tensors: list[Tensor], state: State) -> None:
+    settings = records.named_settings(log.optimizer, entry.settings)
+    groups = [
+        Group([tensors[leaf] for leaf in leaves], leaves, own["sigma"])
+        for leaves, own in zip(_leaves(entry.layout), settings)
+    ]
+    directions = _directions(entry.layout, tensors, step_seeds(log.seed, entry.step - 1, 0)[0])
+    slopes = torch.tensor(entry.slopes or [0.0], dtype=torch.float64, device="cpu")
+    kept = slopes.new_tensor(bool(entry.slopes))
+    if groups:
+        update = _ALGORITHMS[log.optimizer].update(Step(directions, groups, settings, state, {}))
+        update.use(Weighed(slopes, kept, mean=kept * torch.nan))
+        signals.defer_interrupts(update.apply)

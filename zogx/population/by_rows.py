@@ -1,0 +1,372 @@
+"""Layers on a batch whose rows belong to many members, in equal runs along axis 0.
+
+Each rule takes the batch's `Rows`, and then a torch function with its arguments. It returns None
+where it does not apply.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zogx._utils import torch_private
+from zogx._utils.torch_private import pytree
+from zogx.population import layer_kernel
+from zogx.population.stand_ins import Reader, Weight, first_of, replaced
+
+Operand = Tensor | Weight
+
+
+class UnsuitedError(Exception):
+    """Says why a function cannot run by rows."""
+
+
+class Rows(Reader):
+    """The layout of a batch: how many members it holds, and how many rows in all."""
+
+    def __init__(self, members: int, rows: int) -> None:
+        self.members, self.total = members, members * rows
+
+    def checked(self, x: Tensor, inner_axes: int) -> Tensor:
+        """The input with a shared row expanded. Raises if its axis 0 cannot be the rows."""
+        shape = x.shape
+        if len(shape) > inner_axes and shape[0] % self.total == 0:
+            return x
+        if len(shape) > inner_axes and shape[0] == 1:
+            return x.expand(self.total, *shape[1:])
+        raise UnsuitedError(
+            f"its input has shape {list(shape)}, whose first axis cannot be the {self.total} rows"
+            f" of {self.members} members. Give each input all the rows on axis 0, or one shared row"
+        )
+
+    def split(self, x: Tensor, inner_axes: int = 0) -> Tensor:
+        """The input, viewed as [member, its rows, ...]."""
+        x = self.checked(x, inner_axes)
+        shape = x.shape
+        return x.view(self.members, shape[0] // self.members, *shape[1:])
+
+    def vectors(self, x: Tensor) -> tuple[Tensor, list[int]]:
+        """The input as [member, vector, element], and the shape of all its axes but the last."""
+        x = self.checked(x, 1)
+        *shape, width = x.shape
+        return x.reshape(self.members, math.prod(shape) // self.members, width), shape
+
+    def indices(self, x: Tensor) -> tuple[Tensor, torch.Size]:
+        x = self.checked(x, 0)
+        return x.reshape(self.members, x.numel() // self.members), x.shape
+
+    def weight_of(self, stacked: Tensor, base: Tensor | None = None) -> RowsWeight:
+        return _Kept(self, stacked[0] if base is None else base, stacked)
+
+    def linear(self, x: Tensor, weight: Operand, bias: Operand | None) -> Tensor:
+        if isinstance(weight, RowsWeight):
+            return weight.linear(x, bias)
+        assert isinstance(weight, Tensor)
+        if isinstance(bias, Weight):
+            return bias.add_to(F.linear(x, weight))
+        return F.linear(x, weight, bias)
+
+
+class RowsWeight(Weight):
+    """A weight with a whole value for each member, so that its products are batched ones."""
+
+    reader: Rows
+
+    def stacked(self) -> Tensor:
+        """The members' values along a new axis 0."""
+        raise NotImplementedError
+
+    def value(self) -> NoReturn:
+        raise RuntimeError(
+            "inside members() a parameter has a value for each member, and cannot be read as one"
+            " tensor; use population.member() or population.stack()"
+        )
+
+    def aligned(self, ndim: int, trailing: int = 0) -> Tensor:
+        """The members' values, viewed to broadcast with an input of `ndim` axes after `split`.
+
+        The parameter's axes come before the input's last `trailing` ones.
+        """
+        shape = self.base.shape
+        leading = ndim - trailing - len(shape)
+        if leading < 0 or (leading == 0 and shape[0] != 1):
+            raise UnsuitedError(
+                f"a parameter of shape {list(shape)} meets an input of {ndim} axes, which leaves no"
+                " axis for the rows"
+            )
+        return self.stacked().view(self.reader.members, *[1] * leading, *shape, *[1] * trailing)
+
+    def by_parts(self, compute: Callable[[slice, Tensor], Tensor]) -> Tensor:
+        """Calls `compute(members, their values)` on chunks of members, and joins the results."""
+        return compute(slice(None), self.stacked())
+
+    def linear(self, x: Tensor, bias: Operand | None) -> Tensor:
+        x, shape = self.reader.vectors(x)
+        out = self._product(x, bias.aligned(2) if isinstance(bias, RowsWeight) else bias)
+        return out.view(*shape, out.shape[2])
+
+    def _product(self, x: Tensor, bias: Any) -> Tensor:
+        out = self.by_parts(lambda part, matrices: torch.bmm(x[part], matrices.mT))
+        return out if bias is None else out.add_(bias)
+
+    def lookup(self, indices: Tensor) -> Tensor:
+        indices, shape = self.reader.indices(indices)
+        places = indices.long().unsqueeze(2).expand(-1, -1, self.base.shape[1])
+        out = self.by_parts(lambda part, tables: tables.gather(1, places[part]))
+        return out.view(*shape, out.shape[2])
+
+    def add_to(self, x: Tensor) -> Tensor:
+        return (self.reader.split(x) + self.aligned(x.ndim)).flatten(0, 1).to(x.dtype)
+
+    def transposed(self) -> Weight:
+        return self.reader.weight_of(self.stacked().mT)
+
+
+class _Kept(RowsWeight):
+    """A weight whose members' values are kept. It caches its views, for a rollout's steps."""
+
+    def __init__(self, reader: Rows, base: Tensor, stacked: Tensor) -> None:
+        self.reader, self.base, self._stacked = reader, base, stacked
+        self._aligned: dict[tuple[int, int], Tensor] = {}
+        self._columns: Tensor | None = None
+        self._laid_out: Tensor | None = None
+        self._transposed: Weight | None = None
+        self.results: dict[Any, tuple[list[Any], Any]] = {}  # by function, with its other arguments
+
+    def stacked(self) -> Tensor:
+        return self._stacked
+
+    def transposed(self) -> Weight:
+        self._transposed = self._transposed or super().transposed()
+        return self._transposed
+
+    def aligned(self, ndim: int, trailing: int = 0) -> Tensor:
+        if (view := self._aligned.get((ndim, trailing))) is None:
+            view = self._aligned[ndim, trailing] = super().aligned(ndim, trailing)
+        return view
+
+    def _product(self, x: Tensor, bias: Any) -> Tensor:
+        if self._columns is None:
+            self._columns = self._stacked.mT
+        if layer_kernel.suits(x, self._columns) and _is_plain_inference(x):
+            if self._laid_out is None:
+                self._laid_out = layer_kernel.laid_out(self._stacked).mT
+            bias = bias if bias is None or bias.ndim == 3 else bias.view(1, 1, -1)
+            return layer_kernel.apply(x, self._laid_out, bias)
+        return (
+            torch.bmm(x, self._columns) if bias is None else torch.baddbmm(bias, x, self._columns)
+        )
+
+
+def _is_plain_inference(x: Tensor) -> bool:
+    """Whether the layer kernel may run, which has no derivative and ignores autocast."""
+    differentiates = torch.is_grad_enabled() or torch_private.is_transforming()
+    return not (differentiates or torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda"))
+
+
+def derived(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Applies a function of parameters alone, such as a view or `exp`, and returns a weight."""
+    leaves, spec = pytree.tree_flatten((args, kwargs))
+    if any(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves) and func not in _LENT_DTYPE:
+        return None
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, RowsWeight)]
+
+    def of_one_member(*values: Tensor) -> Any:
+        own = dict(zip(places, values))
+        args, kwargs = spec.unflatten([own.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return func(*args, **kwargs)
+
+    results = torch.vmap(of_one_member)(*(leaves[i].stacked() for i in places))
+    return pytree.tree_map(lambda stacked: rows.weight_of(stacked).stand_in(), results)
+
+
+_LENT_DTYPE = Tensor.to, Tensor.type_as
+
+
+def elementwise(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """An elementwise function of weights and tensors. Those with the most axes have the rows."""
+    values = (*args, *kwargs.values()) if kwargs else args
+    ndim = max([x.ndim for x in values if isinstance(x, Tensor)], default=0)
+    if not ndim:
+        return _of_weights_alone(rows, func, args, kwargs)
+
+    def arranged(x: Any) -> Any:
+        if not isinstance(x, RowsWeight):
+            return rows.split(x) if isinstance(x, Tensor) and x.ndim == ndim else x
+        if x.base.ndim:
+            return x.aligned(ndim)
+        # A scalar takes the input's dtype, which with the members' axis it would not do by itself.
+        others = (y for y in values if isinstance(y, Tensor) and y.ndim and y.is_floating_point())
+        return x.aligned(ndim).to(next(others, x.base).dtype)
+
+    result = func(*map(arranged, args), **{name: arranged(x) for name, x in kwargs.items()})
+    if isinstance(result, Tensor):
+        return result.flatten(0, 1)
+    return tuple(x.flatten(0, 1) for x in result)
+
+
+def _of_weights_alone(rows: Rows, func: Any, args: Any, kwargs: Any) -> Any:
+    """As `derived`, but caches the last result: a rollout repeats `log_std.exp()` each step."""
+    weight, *others = args or [None]
+    is_plain = not kwargs and all(isinstance(x, (_Kept, float)) for x in others)
+    if not (isinstance(weight, _Kept) and is_plain):
+        return derived(rows, func, *args, **kwargs)
+    if func not in weight.results or weight.results[func][0] != others:
+        weight.results[func] = others, derived(rows, func, *args)
+    return weight.results[func][1]
+
+
+def in_place(rows: Rows, func: Any, input: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    if isinstance(input, Weight):
+        raise UnsuitedError("it would write to a parameter")
+    if rows.checked(input, 0) is not input:
+        raise UnsuitedError("it would write each member's values into one shared row")
+    others, kwargs = replaced(RowsWeight, lambda x: x.aligned(input.ndim), args, kwargs)
+    func(rows.split(input), *others, **kwargs)
+    return input
+
+
+def expand(rows: Rows, func: Any, weight: RowsWeight, *sizes: Any, **kwargs: Any) -> Any:
+    """Expands a class token or a first state over the rows, which gives a plain tensor."""
+    own = weight.base.shape
+    shape = func(weight.base, *sizes, **kwargs).shape
+    keeps_first_axis = len(shape) == len(own) and shape[:1] == own[:1]
+    if not shape or (keeps_first_axis and shape[0] != 1):
+        return derived(rows, func, weight, *sizes, **kwargs)
+    like = rows.split(weight.base.new_empty(()).expand(shape))
+    # Always a copy, as a state that is then written to would else change the members' weights.
+    repeated = weight.aligned(len(shape)).expand_as(like)
+    return repeated.clone(memory_format=torch.contiguous_format).flatten(0, 1)
+
+
+def repeat(rows: Rows, func: Any, weight: RowsWeight, *sizes: Any) -> Any:
+    """`weight.repeat(...)`, where it repeats only axes of length one and so equals `expand`."""
+    own, shape = weight.base.shape, func(weight.base.to("meta"), *sizes).shape
+    grows_only_ones = all(size in (1, new) for size, new in zip(reversed(own), reversed(shape)))
+    return expand(rows, Tensor.expand, weight, shape) if grows_only_ones else None
+
+
+def expand_as(rows: Rows, _: Any, weight: RowsWeight, other: Operand) -> Any:
+    shape = (other.base if isinstance(other, Weight) else other).shape
+    return expand(rows, Tensor.expand, weight, shape)
+
+
+def linear(rows: Rows, _: Any, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
+    """`F.linear` with a frozen matrix and a trained bias, or with a trained vector."""
+    if isinstance(input, Weight):
+        return None
+    if isinstance(weight, Tensor):
+        return rows.linear(input, weight, bias)
+    return matmul(rows, None, input, weight) if bias is None else None
+
+
+def addmm(rows: Rows, _: Any, input: Any, mat1: Any, mat2: Any, **scales: Any) -> Tensor | None:
+    """`input + mat1 @ mat2`, where only the added tensor is trained."""
+    return None if scales or first_of(Weight, (mat1, mat2)) else input.add_to(mat1 @ mat2)
+
+
+def matmul(rows: Rows, _: Any, input: Any = None, other: Any = None, **options: Any) -> Any:
+    """`input @ other`, where the second operand is a trained vector."""
+    if options or not isinstance(input, Tensor) or other.base.ndim != 1:
+        return None
+    return rows.weight_of(other.stacked().unsqueeze(1)).linear(input, None).squeeze(-1)
+
+
+def _affine(rows: Rows, x: Tensor, weight: Any, bias: Any, trailing: int = 0) -> Tensor:
+    split, ndim = rows.split(x), x.ndim
+    scale, shift = _aligned(weight, ndim, trailing), _aligned(bias, ndim, trailing)
+    if scale is None or shift is None:
+        out = split + shift if scale is None else split * scale
+    else:
+        out = torch.addcmul(shift, split, scale)
+    return out.flatten(0, 1) if out.dtype == x.dtype else out.flatten(0, 1).to(x.dtype)
+
+
+def _aligned(value: Any, ndim: int, trailing: int) -> Any:
+    if isinstance(value, RowsWeight):
+        return value.aligned(ndim, trailing)
+    return value if value is None else value.view(*value.shape, *[1] * trailing)
+
+
+def layer_norm(
+    rows: Rows,
+    _: Any,
+    input: Any,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor | None:
+    if isinstance(input, Weight):
+        return None
+    return _affine(rows, torch.layer_norm(input, normalized_shape, None, None, eps), weight, bias)
+
+
+def rms_norm(
+    rows: Rows, _: Any, input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None
+) -> Tensor | None:
+    if isinstance(input, Weight):
+        return None
+    return _affine(rows, torch.rms_norm(input, normalized_shape, None, eps), weight, None)
+
+
+def channel_norm(
+    rows: Rows, func: Any, input: Any, *args: Any, weight: Any, bias: Any, **options: Any
+) -> Tensor | None:
+    if first_of(Weight, (input, *args, *options.values())):
+        return None
+    if options.get("training"):
+        normalized = _batch_norm_of_each_member(rows, input, *args, **options)
+    else:
+        normalized = func(input, *args, **options)
+    if weight is None and bias is None:
+        return normalized
+    return _affine(rows, normalized, weight, bias, input.ndim - 2)
+
+
+def _batch_norm_of_each_member(rows: Rows, x: Tensor, *running: Any, **options: Any) -> Tensor:
+    """Normalises each member's rows by their own statistics. The running ones take their mean."""
+    side_by_side = rows.split(x, 1).transpose(0, 1).flatten(1, 2)  # the members as more channels
+    own: list[Any] = [None if stat is None else stat.repeat(rows.members) for stat in running]
+    out = F.batch_norm(side_by_side, *own, **options)
+    for stat, moved in zip(running, own):
+        if moved is not None:
+            stat.copy_(moved.view(rows.members, -1).mean(0))
+    return out.unflatten(1, (rows.members, -1)).transpose(0, 1).flatten(0, 1).contiguous()
+
+
+def prelu(rows: Rows, _: Any, input: Any, weight: Any) -> Tensor | None:
+    if isinstance(input, Weight):
+        return None
+    negative = _affine(rows, input, weight, None, max(input.ndim - 2, 0))
+    return torch.where(input > 0, input, negative)
+
+
+def convolution(
+    rows: Rows, func: Any, input: Any, weight: Any, bias: Any = None, *args: Any, **options: Any
+) -> Tensor | None:
+    """A convolution of all members as one grouped convolution, with a group for each."""
+    if isinstance(input, Weight):
+        return None
+    own = weight.base if isinstance(weight, Weight) else weight
+    split = rows.split(input, own.ndim - 1)
+    if not isinstance(weight, RowsWeight):
+        return _affine(rows, func(input, own, None, *args, **options), None, bias, own.ndim - 2)
+    last = ("output_padding", "groups", "dilation")
+    names = "stride", "padding", *(last if "transpose" in func.__name__ else ("dilation", "groups"))
+    options |= dict(zip(names, args))
+    groups = options.pop("groups", 1)
+
+    def convolve(part: slice, kernels: Tensor) -> Tensor:
+        x = split[part].transpose(0, 1).flatten(1, 2)
+        out = func(x, kernels.flatten(0, 1), groups=groups * len(kernels), **options)
+        return out.unflatten(1, (len(kernels), -1)).transpose(0, 1)
+
+    out = weight.by_parts(convolve).flatten(0, 1).contiguous()
+    return out if bias is None else _affine(rows, out, None, bias, own.ndim - 2)
