@@ -5,12 +5,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
 from tests import tiny
 from tests.helpers import assert_bits
 from tests.integrations.test_transformers import ROWS, InOrder, arguments
 from tests.tiny import transformers
-from zogx.integrations import _sharding, _trainer
+from zogx.integrations import _safe_shards, _sharding, _trainer
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 CPU, TOKENS = torch.device("cpu"), torch.tensor([[3, 4, 5]])
@@ -55,6 +56,24 @@ def test_a_checkpoint_has_buffers_and_layers_that_are_frozen_by_now(tmp_path):
     _sharding.save_checkpoint(model, {"state": {}}, tmp_path)
     _sharding.load_weights(fresh, tmp_path)
     assert_bits(list(fresh.state_dict().values()), expected)
+
+
+class Marks:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_plain_values_load_from_shards_and_no_pickle_runs(tmp_path):
+    dcp.save({"value": 3}, checkpoint_id=tmp_path / "plain")
+    _safe_shards.load(places := {"value": 0}, tmp_path / "plain")
+    assert places == {"value": 3}
+    dcp.save({"value": Marks(tmp_path / "ran")}, checkpoint_id=tmp_path / "sent")
+    with pytest.raises(dcp.CheckpointException, match="Weights only load failed"):
+        _safe_shards.load(places, tmp_path / "sent")
+    assert not (tmp_path / "ran").exists()
 
 
 def test_sharing_weights_writes_only_those_that_differ():

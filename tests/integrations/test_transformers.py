@@ -121,6 +121,30 @@ def test_a_resume_is_exact_and_does_not_calibrate_again(device, tmp_path, capsys
     assert_bits(*results)
 
 
+def test_experts_are_loaded_from_the_best_checkpoint(tmp_path):
+    args = arguments(
+        tmp_path,
+        max_steps=4,
+        save_strategy="steps",
+        save_steps=2,
+        eval_strategy="steps",
+        eval_steps=2,
+        load_best_model_at_end=True,
+    )
+    trainer = Trainer(
+        tiny.model("mixtral"),
+        args,
+        train_dataset=ROWS,
+        eval_dataset=ROWS,
+        zogx_args={"sigma": 0.01},
+    )
+    trainer.train()
+    trainer.state.best_model_checkpoint = first = str(tmp_path / "checkpoint-2")
+    trainer._load_best_model()
+    saved = transformers.AutoModelForCausalLM.from_pretrained(first)
+    assert_bits(list(trainer.model.parameters()), list(saved.parameters()))
+
+
 def test_guided_steps_are_a_plain_loops(device, tmp_path):
     args, keywords = arguments(tmp_path, device=device), {"lr": 0.03}
     found = trained(tiny.model("gpt2"), args, keywords, method="guided")

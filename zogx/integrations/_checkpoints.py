@@ -47,7 +47,16 @@ class ShardedCheckpoints(transformers.Trainer):
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, "scheduler.pt"))
         return None
 
+    def _issue_warnings_after_load(self, result: Any) -> None:
+        """Loads the weights that transformers saves under other names, such as those of experts."""
+        model = self.model
+        if not (result.unexpected_keys and isinstance(model, transformers.PreTrainedModel)):
+            return super()._issue_warnings_after_load(result)
+        saved = type(model).from_pretrained(self._loading, dtype=model.dtype)
+        return super()._issue_warnings_after_load(model.load_state_dict(saved.state_dict(), False))
+
     def _load_from_checkpoint(self, folder: str, model: Any = None) -> None:
+        self._loading = folder
         if _sharding.has_shards(folder):
             return _sharding.load_weights(self.model, folder)
         if _sharding.is_sharded(self.model):
@@ -64,6 +73,7 @@ class ShardedCheckpoints(transformers.Trainer):
         return self.lr_scheduler.load_state_dict(schedule)
 
     def _load_best_model(self) -> None:
+        self._loading = self.state.best_model_checkpoint
         if not _sharding.is_sharded(self.model):
             return super()._load_best_model()
         return self._load_from_checkpoint(self.state.best_model_checkpoint)

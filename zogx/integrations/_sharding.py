@@ -19,6 +19,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
+from zogx.integrations import _safe_shards
+
 _SHARDS = "shards"
 _FILE_BYTES = 2 << 30
 
@@ -154,11 +156,11 @@ def save_checkpoint(model: nn.Module, state: dict[str, Any], folder: str | Path)
 
 
 def load_weights(model: nn.Module, folder: str | Path) -> None:
-    dcp.load({"weights": _weights(model)}, checkpoint_id=Path(folder, _SHARDS))
+    _safe_shards.load({"weights": _weights(model)}, Path(folder, _SHARDS))
 
 
 def load_optimizer(optimizer: torch.optim.Optimizer, folder: str | Path) -> None:
     saved = torch.load(Path(folder, "optimizer.pt"), map_location="cpu", weights_only=True)
     places = {"state": optimizer.state_dict()["state"]}
-    dcp.load(places, checkpoint_id=Path(folder, _SHARDS))
+    _safe_shards.load(places, Path(folder, _SHARDS))
     optimizer.load_state_dict(saved | places)
