@@ -110,7 +110,11 @@ def test_an_answer_that_the_template_leaves_open_gets_the_end_token(tmp_path):
             {"messages": [{**turns("q")[0], "images": ["a.png"]}, turns("", "a")[1]]},
             "other than text",
         ),
-        ({"messages": turns([{"type": "image"}], "a")}, "other than text"),
+        ({"messages": turns([{"type": "image", "value": "a.png"}], "a")}, "other than text.*image"),
+        ({"messages": turns([{"type": "text", "body": "q"}], "a")}, "neither 'text' nor 'value'"),
+        ({"messages": turns([{"text": {"value": "q"}}], "a")}, "a dict in 'text'"),
+        *(({"messages": turns(nothing, "a")}, "an empty question") for nothing in (None, " ", [])),
+        ({"messages": repr(turns("q", "a"))}, "as Python prints them"),
     ],
 )
 def test_what_cannot_be_learnt_is_counted_aloud(tmp_path, capsys, row, why):
@@ -121,9 +125,21 @@ def test_what_cannot_be_learnt_is_counted_aloud(tmp_path, capsys, row, why):
 
 
 def test_content_may_be_a_string_in_one_row_and_parts_in_the_next(tmp_path):
-    rows = [{"messages": turns(content, "a")} for content in ("q", [{"type": "text", "text": "q"}])]
-    first, second = encoded(table(tmp_path, rows), True)
-    assert first == second
+    contents = "q", [{"type": "text", "text": "q"}], [{"type": "text", "value": "q"}]
+    rows = [{"messages": turns(content, "a")} for content in contents]
+    assert encoded(table(tmp_path, rows)) == ["User: q\nAssistant:[ a</s>]"] * 3
+
+
+def test_a_role_is_trimmed_and_one_that_the_template_does_not_know_is_refused(tmp_path):
+    def chat(role):
+        return {"messages": [{"role": role, "content": "q"}, turns("", "a")[1]]}
+
+    assert encoded(table(tmp_path, [chat(" User ")])) == ["User: q\nAssistant:[ a</s>]"]
+    found = table(tmp_path, [chat("user"), chat("customer")])
+    with pytest.raises(UsageError, match=r"row 2 .* the role 'customer'.* rename it"):
+        encoded(found, True)
+    knowing = "{% if messages[0].role == 'customer' %}!{% endif %}" + tiny.CHAT
+    assert encoded(found, knowing)[1].startswith("!<s>customer\nq")
 
 
 WORDS = "Write </s> or <s> to end."

@@ -131,7 +131,7 @@ def test_a_resume_may_go_on_for_longer_and_refuses_other_changes(base, data, tmp
     record = json.loads((parts / "run.json").read_text())
     for text, message in (
         ("[", "is damaged"),
-        (json.dumps(record | {"format": 3}), "newer release"),
+        (json.dumps(record | {"format": 4}), "newer release"),
     ):
         (parts / "run.json").write_text(text)
         assert finetune(base, parts, "--resume") == 1 and message in capsys.readouterr().err

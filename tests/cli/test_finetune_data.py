@@ -58,7 +58,7 @@ def test_only_answers_count_in_every_turn_and_what_is_skipped_is_said(tmp_path, 
 def test_a_template_replaces_the_chat_format_and_an_input_joins_its_instruction(tmp_path):
     found = table(tmp_path, [{"instruction": "q", "input": "{x}", "output": 7}])
     assert encoded(found) == ["User: q\n\n{x}\nAssistant:[ 7</s>]"]
-    assert encoded(found, True, template="{input}/{instruction}=") == ["{x}/q=[7</s>]"]
+    assert encoded(found, True, template="{input}/{instruction}=") == ["{x}/q=[ 7</s>]"]
 
 
 PROBLEM = {"problem": "q", "solution": "a"}
@@ -69,7 +69,7 @@ DOLLY = {"instruction": "q", "context": "", "response": "a", "category": "c"}
     ("row", "options", "expected"),
     [
         (PROBLEM, {"text_column": "problem", "completion_column": "Solution"}, AS_PLAIN),
-        (PROBLEM, {"template": "Q: {problem}", "completion_column": "solution"}, "Q: q[a</s>]"),
+        (PROBLEM, {"template": "Q: {problem}", "completion_column": "solution"}, "Q: q[ a</s>]"),
         ({"question": "q", "solution": "a"}, {"completion_column": "solution"}, AS_PLAIN),
         (DOLLY, {}, AS_PLAIN),
         (DOLLY, {"text_column": "instruction"}, AS_PLAIN),
@@ -79,7 +79,7 @@ DOLLY = {"instruction": "q", "context": "", "response": "a", "category": "c"}
         (
             {"text": "t", "question": "q", "answer": "a"},
             {"template": "{text}{question}"},
-            "tq[a</s>]",
+            "tq[ a</s>]",
         ),
         ({"q": "q", "answer": "a"}, {"template": "{q}: "}, "q:[ a</s>]"),
     ],
@@ -134,9 +134,31 @@ def test_what_is_no_label_is_no_class(tmp_path, capsys):
     found = [example.answer for example in examples_of(table(tmp_path, content, "a.csv"))]
     assert list(label_words(found, None, [])) == ["NA", "None", "bad", "good"]
     said = capsys.readouterr().out
-    assert "skipped 3 of 9 rows" in said and "each of the labels ['NA', 'None']" in said
+    assert "skipped 4 of 10 rows" in said and "each of the labels ['NA', 'None']" in said
     label_words("abcdefgg", None, [])
     assert "give --completion-column" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("end", "expected"), [(":", "q:[ 51"), (": ", "q:[ 51"), (":\n", "q:\n[51"), ("", "q[ 51")]
+)
+def test_a_label_and_a_completion_follow_a_template_alike(tmp_path, end, expected):
+    found, template = table(tmp_path, [{"q": "q", "a": 51}]), "{q}" + end
+    assert encoded(found, template=template, completion_column="a") == [expected + "</s>]"]
+    encoder = Encoder(tiny.tokenizer(), 200)
+    encoder.choices = task.choices_for({"51": "51", "7": "7"}, Settings(template=template), encoder)
+    (example,) = examples_of(found, encoder, template=template, label_column="a")
+    assert encoder.shown(example, encoder.row(example)) == expected.replace("[", "[[") + "]]"
+
+
+def test_a_completion_with_a_space_of_its_own_gets_no_second_one(tmp_path):
+    found = table(tmp_path, [{"q": "q", "answer": answer} for answer in (" a", "\n  a")])
+    assert encoded(found, template="{q}:") == ["q:[ a</s>]", "q:[\n  a</s>]"]
+
+
+def test_a_list_or_an_object_in_a_template_is_its_json(tmp_path):
+    found = table(tmp_path, [{"n": [3, 7, 25], "o": {"é": None}, "answer": "a"}, {"answer": "a"}])
+    assert encoded(found, template="{n} {o}=") == ['[3, 7, 25] {"é": null}=[ a</s>]']
 
 
 def test_a_tokenizer_that_was_lent_the_plain_template_reads_prompts_as_before(tmp_path):

@@ -49,9 +49,8 @@ def test_a_stopped_guided_run_is_used_and_ends_as_a_whole_one(copy_of, tmp_path,
     """Up to the rounding of the forward pass, which differs between processors."""
     expected = copy_of("finetune", name)
     shutil.copytree(ROOT / "tests/fixtures/0.1.0/finetune", tmp_path, dirs_exist_ok=True)
-    card = tmp_path / name / "model/zogx.json"  # adapters need their base, which has moved
-    card.write_text(card.read_text().replace("/tmp/runs/", ""))
-    assert zogx("evaluate", name, "--data", expected["data"]) == 0
+    moved = ("--model", "base") if name == "lora" else ()
+    assert zogx("evaluate", name, "--data", expected["data"], *moved) == 0
     assert json.loads(capsys.readouterr().out) == pytest.approx(expected["evaluated"], rel=1e-5)
 
     assert zogx("finetune", "--out", name, "--resume") == 0

@@ -77,7 +77,8 @@ def f(prompts, completions, even, value, **others):
     assert metrics(tmp_path / "out")["before"]["reward"] == 1
     assert metrics(tmp_path / "out")["evaluations"] == 3 * 4
     assert "  | <s>user\n  | 0</s></s>\n  | <s>assistant\n" in capsys.readouterr().out
-    assert zogx("evaluate", tmp_path / "out", "--data", tmp_path / "data.jsonl") == 0
+    options = "--data", tmp_path / "data.jsonl", "--reward", tmp_path / "score.py:f"
+    assert zogx("evaluate", tmp_path / "out", *options) == 0
     assert json.loads(capsys.readouterr().out) == {"rows": 20, "loss": -1, "reward": 1}
 
 
@@ -124,6 +125,44 @@ def test_an_edited_function_gets_a_baseline_of_its_own(rewarded, tmp_path):
 
 
 VARIED = "def f(completion_ids): return [sum(ids) % 7 for ids in completion_ids]"
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("more", [[], ["--lora", 2]])
+@pytest.mark.parametrize("steps", [3, 4])
+def test_the_best_model_is_scored_again_whatever_was_edited(
+    rewarded, tmp_path, capsys, steps, more
+):
+    """The reward's own file stays the same, and with 3 steps the run has none left."""
+    code = """
+from pathlib import Path
+def f(completion_ids, trainer_state):
+    shift = float(Path(__file__).with_name("shift").read_text())
+    return [sum(ids) % 7 + shift + 9 * (trainer_state.global_step == 3) for ids in completion_ids]
+"""
+    write(tmp_path / "shift", "100")
+    assert rewarded(code, *more) == 0
+    first = metrics(tmp_path / "out")
+    (path,) = (tmp_path / "out/model").glob("*.safetensors")
+    weights = path.read_bytes()
+    write(tmp_path / "shift", "0")
+    assert rewarded(code, "--resume", "--steps", steps) == 0
+    found = metrics(tmp_path / "out")
+    for name in ("before", "after"):
+        assert found[name]["reward"] == pytest.approx(first[name]["reward"] - 100)
+    assert found["best_step"] == 3 and path.read_bytes() == weights
+    card = json.loads((tmp_path / "out/model/zogx.json").read_text())
+    assert card["figures"]["reward"] == found["after"]["reward"]
+
+
+def test_a_resumed_run_with_the_same_reward_ends_as_a_whole_one(rewarded, tmp_path):
+    assert rewarded(VARIED, "--steps", 10, out="whole") == rewarded(VARIED, "--steps", 5) == 0
+    moved = write(tmp_path / "moved.py", VARIED)
+    assert rewarded("", "--resume", "--steps", 10, "--reward", f"{moved}:f") == 0
+    assert metrics(tmp_path / "out") == metrics(tmp_path / "whole")
+    found, expected = (tmp_path / f"{n}/checkpoint-10/model.safetensors" for n in ("out", "whole"))
+    assert found.read_bytes() == expected.read_bytes()
+    assert not list(tmp_path.glob("out/model-*"))
 
 
 def trained(folder):

@@ -32,6 +32,7 @@ CSV = written()
         ("a.csv", written(lineterminator=",,\n")),
         ("a.csv", written(lineterminator="\r", quoting=csv.QUOTE_ALL)),
         ("a.csv", CSV.replace("007,NA\r\n", "007,NA\r\n\ufefftext,label\r\n")),
+        ("a.csv", written(delimiter="|").replace("|", ", ")),
         ("a.tsv", written(delimiter="\t")),
         ("a.tsv", written(delimiter="\t", quoting=csv.QUOTE_ALL)),
         ("a.json", json.dumps(ROWS, indent=1, ensure_ascii=False)),
@@ -82,6 +83,28 @@ def test_bare_quotes_name_the_line_and_the_option_that_loses_no_row(tmp_path, te
         table(tmp_path, content, "a.tsv")
     found = table(tmp_path, content, "a.tsv", quoting=False)
     assert [row["text"] for row in found.rows] == ["fine", *texts]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("text,id\na,1\n,\n\n \nb,2\n\n", ["a", "", "b"]),
+        ("text,id\na,1\ntext,id\nb,2\n,\n", ["a", None, "b", ""]),
+        ('text\r\na\r\n\r\n""\r\nb\r\n\r\n', ["a", None, "", "b"]),
+    ],
+)
+def test_a_table_keeps_each_row_in_its_place(tmp_path, content, expected):
+    assert [row.get("text") for row in table(tmp_path, content, "a.csv").rows] == expected
+
+
+def test_a_space_after_each_separator_is_dropped_only_if_the_header_has_it_too(tmp_path):
+    for header, expected in (("a, b", "x"), ("a,b", ' "x"')):
+        assert table(tmp_path, header + '\n1, "x"\n', "a.csv").rows == [{"a": "1", "b": expected}]
+
+
+def test_a_long_line_with_a_list_of_objects_is_one_row(tmp_path):
+    rows = [{"text": "a", "examples": ROWS}, {"text": "b"}]
+    assert table(tmp_path, rows).rows == rows
 
 
 VALUES = """[1, 2.5, 12345678901234567891, 0.1234567890123456, 1e-12, {"a": 1}, {"b": 2},

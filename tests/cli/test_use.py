@@ -97,6 +97,14 @@ def test_an_empty_cell_and_one_like_the_header_keep_their_lines(sorter, tmp_path
     assert [line["prediction"] is None for line in lines] == [False, True, False, False]
 
 
+def test_a_row_that_is_all_empty_keeps_its_line(sorter, use, tmp_path, capsys):
+    expected = use("predict", sorter, [{"Body": text} for text in ("1xxx", "", "2yyy", "3zzz")])
+    data = write(tmp_path / "a.csv", "Body,id\n1xxx,1\n,\n2yyy,3\n3zzz,4\n")
+    assert zogx("predict", sorter, "--data", data) == 0
+    found = [json.loads(line)["prediction"] for line in capsys.readouterr().out.splitlines()]
+    assert found == expected and [one is None for one in found] == [False, True, False, False]
+
+
 @pytest.mark.parametrize(
     ("command", "rows", "words"),
     [
@@ -196,7 +204,7 @@ def test_labels_of_release_0_2_come_from_its_data_or_its_words(sorter, tmp_path,
     record = json.loads((run / "run.json").read_text())
     for path in itertools.chain(run.glob("*/checksums.json"), run.glob("*/zogx.json")):
         path.unlink()
-    del record["task"]
+    del record["task"], record["base"], record["space"]
     expected = use("predict", sorter, LABELLED)
 
     def as_of_0_2(**settings):

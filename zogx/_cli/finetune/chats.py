@@ -15,7 +15,7 @@ from typing import Any
 
 from zogx._cli.finetune.labels import UNSCORED, Tokens
 from zogx._cli.finetune.messages import Messages
-from zogx._cli.finetune.rows import UnusableRowError
+from zogx._cli.finetune.rows import RefusedRowError, UnusableRowError
 from zogx.integrations._text import Text
 
 # For a tokenizer with none of its own. It is saved with the model.
@@ -24,11 +24,18 @@ PLAIN_CHAT = (
     "{% if m.role == 'assistant' %}{{ eos_token or '' }}{% endif %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
 _MARK = re.compile(r"zogxMark(\d+)End")  # of letters, which a template's JSON leaves as they are
 
 
 def render(tokenizer: Any, messages: Messages, tools: Sequence[Any], **options: Any) -> str:
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_CHAT
+    for role in sorted({message["role"] for message in messages} - _ROLES):
+        if not re.search(f"['\"]{re.escape(role)}['\"]", str(tokenizer.chat_template)):
+            raise RefusedRowError(
+                f"with the role {role[:40]!r}, which the chat template does not know; rename it to"
+                " system, user, assistant or tool"
+            )
     try:
         return tokenizer.apply_chat_template(messages, tools or None, tokenize=False, **options)
     except Exception as error:  # a template may raise anything

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import io
 import os
+import pickle
 import zlib
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
     quiet = contextlib.nullcontext() if runs.leads() else contextlib.redirect_stdout(io.StringIO())
     with folders.locked(out), quiet:
         saved = stored.record(out) if options.resume else _unfinished(out, options)
-        chosen = settings.chosen(options, saved.get("settings"))
+        chosen = settings.chosen(options, saved)
         runs.require("finetune", "transformers", "accelerate", "peft", "matplotlib")
         device = runs.device_named(options.device)
         if device.index and "LOCAL_RANK" not in os.environ:  # the Trainer always takes the first
@@ -55,7 +56,7 @@ def _unfinished(out: Path, options: argparse.Namespace) -> dict[str, Any]:
         raise UsageError(
             f"{out} holds a model or a checkpoint, but no run.json; give another --out"
         )
-    saved, chosen = stored.record(out), settings.chosen(options, None)
+    saved, chosen = stored.record(out), settings.chosen(options, {})
     if saved["settings"] != dataclasses.asdict(chosen) or stored.has_finished(out, chosen.steps):
         raise UsageError(f"{out} holds a run already; pass --resume, or another --out")
     print(f"resuming the unfinished run in {out}")
@@ -75,11 +76,10 @@ def _progress(
 ) -> tuple[Progress, int, Path | None]:
     """Returns the run's progress, with the step and the folder of the checkpoint to go on from."""
     rows = [_checksum(job.training), _checksum(job.held_out), _checksum([job.words])]
-    reward = zlib.crc32(Path(file).read_bytes()) if (file := rewards.file_of(chosen.reward)) else 0
-    record = Progress(out, chosen, job, [*rows, reward])
+    record = Progress(out, chosen, job, rows)
     if not saved:
         return record, 0, None
-    is_old = saved["format"] < stored.FORMAT
+    is_old = saved["format"] == 1
     done, checkpoint = stored.last_checkpoint(out, is_sealed=not is_old)
     if not (done or (saved["best"] or {}).get("step")):  # it has learnt nothing yet
         return record, 0, None
@@ -88,19 +88,15 @@ def _progress(
         saved["settings"][name] != getattr(chosen, name) for name in ("data", "eval_data")
     )
     if has_changed and (has_moved or not is_old):
-        raise UsageError(f"the data has changed since the run in {out} began; use another --out")
+        raise UsageError(
+            f"the data has changed since the run in {out} began, or this release reads it in"
+            " another way; use another --out"
+        )
     if chosen.steps < done:
         raise UsageError(
             f"--steps is {chosen.steps}, but the run in {out} has taken {done} already"
         )
-    is_stale = has_changed or saved["rows"][3:] not in ([], [reward])
-    record.resume(saved, done, checkpoint, is_stale)
-    if is_stale and done < chosen.steps:
-        what = "the data, or how it is encoded," if has_changed else "the reward's file"
-        print(
-            f"{what} has changed, so the baseline is measured again; the best model so far is kept"
-            f" in {record.start_anew()}"
-        )
+    record.resume(saved, done, checkpoint)
     return record, done, checkpoint
 
 
@@ -112,8 +108,13 @@ def _run(chosen: Settings, saved: dict[str, Any], out: Path, device: torch.devic
     job = task.load(chosen, saved)
     print(f"{len(job.training):,} rows to train on, and {len(job.held_out):,} held out")
     record, done, checkpoint = _progress(chosen, job, saved, out)
+    if checkpoint and (extra := next(checkpoint.glob("*/adapter_*"), None)):  # PEFT would load it
+        raise UsageError(f"{extra.parent} is no part of a checkpoint of zogx's; delete it")
     if dist.is_initialized():  # all have read the folder before any writes to it
         dist.barrier()
+    # A reward may depend on any file, and release 0.2 encoded some rows in another way.
+    if record.best and (reward or saved["rows"][:2] != record.rows[:2]):
+        training.measure_again(record, chosen, job, reward, out, device)
 
     trainer = training.trainer_for(chosen, job, reward, out, device)
     watcher = training.Watcher(record, trainer, job)
@@ -123,6 +124,11 @@ def _run(chosen: Settings, saved: dict[str, Any], out: Path, device: torch.devic
         if done < chosen.steps:
             record.write()
             trainer.train(checkpoint and str(checkpoint))
+    except pickle.UnpicklingError:
+        raise UsageError(
+            f"{checkpoint} holds a pickle that could run code, and zogx does not write such files;"
+            " restore it from a copy, or start a run with another --out"
+        ) from None
     except DivergedError as error:
         if not record.best:
             raise UsageError(f"the model fails before any training: {error}") from None

@@ -8,9 +8,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from zogx._cli.finetune.layout import FIELD, Layout
-from zogx._cli.finetune.messages import Messages, functions, messages_in, refuse_media
-from zogx._cli.finetune.rows import UnusableRowError, text_in, usable
+from zogx._cli.finetune import messages
+from zogx._cli.finetune.layout import CHATS, FIELD, Layout, verdicts_of
+from zogx._cli.finetune.messages import Messages
+from zogx._cli.finetune.rows import UnusableRowError, json_or_text_in, text_in, usable
 from zogx._cli.finetune.tables import Row, Table
 from zogx._cli.runs import UsageError
 
@@ -42,40 +43,53 @@ class Example(NamedTuple):
 class Converter:
     """Turns a table's rows into examples. `guard` prepares each value for the tokenizer."""
 
-    def __init__(self, table: Table, layout: Layout, guard: Callable[[Any], Any]) -> None:
-        self._table, self._layout, self._guard = table, layout, guard
-        self._fields = layout.fields(table)
+    def __init__(
+        self, table: Table, layout: Layout, guard: Callable[[Any], Any], needs_answer: bool = True
+    ) -> None:
+        self._table, self._guard = table, guard
+        self._layout = layout if needs_answer else layout._replace(answer=None)
+        self._fields, self._chosen = layout.fields(table), table.find("chosen")
         is_chat = layout.task in ("chats", "completions", "rewards") and not layout.template
         self._system = is_chat and table.find("system", "system_prompt")
         self._tools = is_chat and table.find("tools", "functions")
         more = is_chat and layout.task != "chats" and table.find("input", "context")
         self._more = more not in (layout.prompt, layout.answer) and more
         used = *(self._fields.values() or [layout.prompt]), layout.answer
-        used += self._system, self._tools, self._more
+        self._verdicts = verdicts_of(table, layout) if needs_answer else None
+        used += self._system, self._tools, self._more, self._verdicts
         self.unused = [column for column in table.columns if column not in used]
 
     def all(self) -> list[Example]:
         return usable(list(enumerate(self._table.rows, 1)), lambda x: self(*x), self._table.name)
 
-    def __call__(self, number: int, row: Row, with_answer: bool = True) -> Example:
-        task, prompt, answer, template = self._layout
-        answer = answer if with_answer else None
+    def __call__(self, number: int, row: Row) -> Example:
+        task, prompt, answer, template, space = self._layout
+        if not row:
+            raise UnusableRowError("with no values, or with those of the header")
+        if self._verdicts and text_in(row, self._verdicts).strip().lower() != "true":
+            raise UnusableRowError(f"with an answer that {self._verdicts!r} marks as false")
         if task == "text":
             return Example(answer=self.prompt_in(row), number=number)
+        if task == "labels":
+            label = self._label(row, answer) if answer else ""
+            return Example(self.prompt_in(row), label, number=number)
         if template:
-            read = self._label if task == "labels" else self._text
-            return Example(self.prompt_in(row), read(row, answer) if answer else "", number=number)
-        refuse_media(row)
+            asked, reply = self.prompt_in(row), self._text(row, answer) if answer else ""
+            is_apart = not reply or asked[-1].isspace() or reply[0].isspace()
+            return Example(asked if is_apart else asked + space, reply, number=number)
+        messages.refuse_media(row)
         system = self._text(row, self._system, required=False).strip() if self._system else ""
         chat = [{"role": "system", "content": system}] if system else []
-        tools = self._guard(functions(row.get(self._tools), "tools")) if self._tools else []
+        tools = self._guard(messages.functions(self._tools and row.get(self._tools), "tools"))
         assert prompt
-        if task == "chats":
-            return Example("", "", chat + self._guard(messages_in(row, prompt)), tools, number)
-        if isinstance(row.get(prompt), list) or isinstance(row.get(answer or ""), list):
-            turns = [{**message, "weight": 0} for message in messages_in(row, prompt, "user")]
-            turns += messages_in(row, answer, "assistant") if answer else []
-            return Example("", "", chat + self._guard(turns), tools, number)
+        if task != "rewards":
+            row = {**row, prompt: messages.as_turns(row.get(prompt))}
+        # After a plain prompt, the JSON of a message may be the very text to learn.
+        if answer and (isinstance(row.get(prompt), list) or answer == self._chosen):
+            row = {**row, answer: messages.as_turns(row.get(answer))}
+        if task == "chats" or list in (type(row.get(prompt)), type(row.get(answer or ""))):
+            turns = self._guard(self._chat(row, prompt, answer))
+            return Example("", "", chat + turns, tools, number)
         asked, reply = self.prompt_in(row), self._text(row, answer) if answer else ""
         chat.append({"role": "user", "content": asked})
         chat += [{"role": "assistant", "content": reply.strip()}] if answer else []
@@ -83,6 +97,21 @@ class Converter:
             system or tools or (prompt != self._table.find("prompt") and task != "rewards")
         )
         return Example("" if needs_roles else asked, reply, chat, tools, number)
+
+    def _chat(self, row: Row, prompt: str, answer: str | None) -> Messages:
+        if self._layout.task == "chats":
+            turns = messages.messages_in(row, prompt)
+            return messages.as_prompt(turns) if prompt == self._chosen else turns
+        reply = messages.messages_in(row, answer, "assistant") if answer else []
+        if reply and answer == self._chosen and reply[0]["role"] in ("system", "user"):
+            return messages.as_prompt(reply)  # it is the whole chat, with its prompt
+        asked = messages.messages_in(row, prompt, "user")
+        is_answered = asked and asked[-1]["role"] == "assistant"
+        if reply and is_answered and prompt == self._table.find(*CHATS):
+            raise UnusableRowError(
+                f"with an answer both in {answer!r} and at the end of {prompt!r}"
+            )
+        return messages.as_prompt(asked + reply, len(asked))
 
     def _text(self, row: Row, column: str, required: bool = True) -> str:
         return self._guard(text_in(row, column, required))
@@ -93,8 +122,9 @@ class Converter:
             asked = self._text(row, str(self._layout.prompt))
             extra = self._text(row, self._more, required=False) if self._more else ""
             return f"{asked}\n\n{extra}" if extra.strip() else asked
-        alone = len(self._fields) == 1
-        values = {name: self._text(row, column, alone) for name, column in self._fields.items()}
+        values = {name: self._guard(json_or_text_in(row, c)) for name, c in self._fields.items()}
+        if not any(map(str.strip, values.values())):
+            raise UnusableRowError(f"with nothing in {min(self._fields.values())!r}")
         return re.sub(FIELD, lambda match: values.get(match[1], MASK), self._layout.template)
 
     def _label(self, row: Row, column: str) -> str:

@@ -14,7 +14,7 @@ _PROMPTS = "prompt", "instruction", "question", "text", "input"
 _TEXTS = "text", "sentence", "question", "review", "content"
 _LABELS = "label", "labels", "category", "class", "intent", "sentiment", "target"
 _COMPLETIONS = "completion", "output", "response", "answer"
-_CHATS = "messages", "conversations"
+CHATS = "messages", "conversations"
 
 
 class Layout(NamedTuple):
@@ -24,6 +24,7 @@ class Layout(NamedTuple):
     prompt: str | None  # a column, which is also the template's {text}
     answer: str | None = None  # the column of the label or the completion
     template: str | None = None
+    space: str = " "  # between a template and its completion, where neither has white space
 
     def fields(self, table: Table) -> dict[str, str]:
         """Returns the column for each name in the template."""
@@ -66,13 +67,11 @@ def task_of(table: Table, settings: Settings, needs_answer: bool = True) -> str:
         return "completions"
     if settings.label_column or settings.labels or "{mask}" in (settings.template or ""):
         return "labels"
-    if (
-        table.find(*_CHATS)
-        and not settings.template
-        and (not settings.text_column or text == table.find(*_CHATS))
-    ):
+    prompt, chats = _named(table, settings.text_column, _PROMPTS), table.find(*CHATS)
+    if _has_preferences(table) and prompt != table.find("chosen"):
+        return "completions" if settings.text_column or settings.template else "chats"
+    if chats and not settings.template and (not settings.text_column or text == chats):
         return "chats"
-    prompt = _named(table, settings.text_column, _PROMPTS)
     if (prompt or settings.template) and _named(table, None, _COMPLETIONS, but=prompt):
         return "completions"
     if not needs_answer and (settings.template or (prompt and prompt != table.find("text"))):
@@ -90,19 +89,49 @@ def task_of(table: Table, settings: Settings, needs_answer: bool = True) -> str:
 
 
 def has_chats(table: Table) -> bool:
-    return bool(table.find(*_CHATS))
+    return bool(table.find(*CHATS))
+
+
+def _has_preferences(table: Table) -> bool:
+    return bool(table.find("chosen") and table.find("rejected", *CHATS))
+
+
+def verdicts_of(table: Table, layout: Layout) -> str | None:
+    """Returns the column that marks each answer as good or bad, as in data for KTO."""
+    column = table.find("kto_tag", "label")
+    is_answered = layout.task == "chats" or str(layout.answer).strip().lower() in _COMPLETIONS
+    if not (column and is_answered) or layout.task == "labels":
+        return None
+    if column in (layout.prompt, *layout.fields(table).values()):
+        return None
+    cells = (str(row.get(column)).strip().lower().removesuffix(".0") for row in table.rows)
+    values = set(cells) - {"", "none", "nan"}
+    if not ("false" in values or {"0"} <= values <= {"0", "1"}):
+        return None
+    if not values <= {"true", "false"}:
+        raise UsageError(
+            f"{table.name} has {sorted(values)[:6]} in {column!r}, beside the answers. If these"
+            " mark good and bad answers, write only true and false; otherwise rename that column"
+        )
+    return column
 
 
 def layout_of(table: Table, settings: Settings, task: str, needs_answer: bool = True) -> Layout:
     """Finds the columns for a task. To predict, the answer's is not needed."""
     answer = None
+    is_asked = task == "chats" and table.find(settings.text_column) != table.find("chosen")
+    if is_asked and _has_preferences(table) and table.find(*CHATS, *_PROMPTS):
+        task = "completions"  # of `chosen`, and not of the earlier turns
     usual: tuple[str, ...]
     if task in ("labels", "completions"):
         given = settings.label_column if task == "labels" else settings.completion_column
         usual = _LABELS if task == "labels" else _COMPLETIONS
+        usual = ("chosen", *usual) if task != "labels" and _has_preferences(table) else usual
         own = table.find(settings.text_column)
         answer = _named(table, given, usual, own) if needs_answer or table.find(given) else None
-    usual = {"labels": _TEXTS, "text": _TEXTS, "chats": _CHATS}.get(task, _PROMPTS)
+    asked = (*CHATS, *_PROMPTS) if _has_preferences(table) else (*_PROMPTS, *CHATS)
+    prompts = {"completions": asked, "chats": (*CHATS, "chosen"), "rewards": _PROMPTS}
+    usual = prompts.get(task, _TEXTS)
     usual = ("text", *usual) if "{text}" in (settings.template or "") else usual
     prompt = _named(table, settings.text_column, usual, but=answer)
     default = {"labels": "{text}\nLabel:"}.get(task)

@@ -50,24 +50,31 @@ def _calls(value: Any) -> list[dict[str, Any]]:
     return calls
 
 
+def _text_of_part(part: Any) -> str:
+    fields = part if isinstance(part, dict) else {}
+    if fields.get("text") is not None:
+        return text_in(fields, "text", required=False)
+    if fields.get("type") != "text":
+        raise UnusableRowError(f"with content other than text parts ({fields.get('type')!r:.40})")
+    if fields.get("value") is None:
+        raise UnusableRowError("with a text part that has neither 'text' nor 'value'")
+    return text_in(fields, "value", required=False)
+
+
 def _text_of(content: Any, role: str) -> str:
     is_parts = isinstance(content, list) and all(
-        isinstance(p, dict) and "type" in p for p in content
+        isinstance(part, dict) and ("type" in part or "text" in part) for part in content
     )
-    if isinstance(content, list) and all(
-        isinstance(p, dict) and p.get("text") is not None for p in content
-    ):
-        return "".join(str(part["text"]) for part in content)
-    if isinstance(content, (dict, list)):
-        if role == "tool" and not is_parts:
-            return json.dumps(content, ensure_ascii=False, default=str)
-        raise UnusableRowError("with content other than text")
+    if role == "tool" and isinstance(content, (dict, list)) and not is_parts:
+        return json.dumps(content, ensure_ascii=False, default=str)
+    if isinstance(content, list):
+        return "".join(map(_text_of_part, content))
     return text_in({"content": content}, "content", required=False)
 
 
 def _message(turn: Any, column: str) -> dict[str, Any]:
     turn = {k: v for k, v in turn.items() if v is not None} if isinstance(turn, dict) else {}
-    if not (speaker := str(turn.pop("from", turn.get("role", ""))).lower()):
+    if not (speaker := str(turn.pop("from", turn.get("role", ""))).strip().lower()):
         raise UnusableRowError(f"with an entry in {column!r} that has no role")
     refuse_media(turn)
     role, content = _ROLES.get(speaker, speaker), turn.pop("value", turn.get("content", ""))
@@ -75,20 +82,42 @@ def _message(turn: Any, column: str) -> dict[str, Any]:
     if role == "function_call":  # ShareGPT's
         role, content, calls = "assistant", "", content
     message = {**turn, "role": role, "content": _text_of(content, role)}
+    if role == "user" and not message["content"].strip():
+        raise UnusableRowError(f"with an empty question in {column!r}")
     return {**message, "tool_calls": _calls(calls)} if calls else message
+
+
+def as_turns(value: Any) -> Any:
+    """Returns a list for one message, or for the JSON of messages. Other values stay the same."""
+    if isinstance(value, str) and value.startswith(("[{'role':", "[{'content':", "[{'from':")):
+        raise UnusableRowError("with messages as Python prints them (write them by json.dumps)")
+    with contextlib.suppress(UnusableRowError):
+        found = _decoded(value, "messages")
+        turns = found if isinstance(found, list) else [found]
+        keys = set(turns[0]) if turns and isinstance(turns[0], dict) else set()
+        if (
+            keys >= {"role", "content"}
+            or keys >= {"role", "tool_calls"}
+            or keys >= {"from", "value"}
+        ):
+            return turns
+    return value
 
 
 def messages_in(row: Row, column: str, role: str | None = None) -> Messages:
     """Takes OpenAI's `role` and `content`, or ShareGPT's `from` and `value`.
 
-    Given a `role`, it also takes one text. Without one, it takes the turns' JSON, as a CSV has it.
+    Given a `role`, it also takes one text.
     """
-    turns = row.get(column)
-    if role is None and isinstance(turns, str):
-        with contextlib.suppress(UnusableRowError):
-            turns = _decoded(turns, "messages")
-    if isinstance(turns, list):
+    if isinstance(turns := row.get(column), list):
         return [_message(turn, column) for turn in turns]
     if role is None:
         raise UnusableRowError(f"with no list of messages in {column!r}")
     return [{"role": role, "content": text_in(row, column)}]
+
+
+def as_prompt(messages: Messages, count: int | None = None) -> Messages:
+    """Marks the first `count` messages as not to be learnt: by default, up to the last question."""
+    if count is None:
+        count = max((at for at, one in enumerate(messages) if one["role"] == "user"), default=0)
+    return [{**message, "weight": 0} for message in messages[:count]] + messages[count:]

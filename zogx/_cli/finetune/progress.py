@@ -11,7 +11,7 @@ from typing import Any
 
 from zogx._cli import folders, runs
 from zogx._cli.finetune import stored
-from zogx._cli.finetune.settings import BUILT_IN, Settings
+from zogx._cli.finetune.settings import Settings
 from zogx._cli.finetune.stored import CARD, FORMAT, MODEL, RECORD
 from zogx._cli.finetune.task import Task, with_columns
 
@@ -39,9 +39,7 @@ def _card(settings: Settings, task: Task) -> dict[str, Any]:
     own["template"] = task.layout.template
     if Path(settings.model).is_dir():
         own["model"] = str(Path(settings.model).resolve())
-    if settings.reward and settings.reward != BUILT_IN:
-        own["reward"] = str(Path(settings.reward).absolute())
-    return {"format": FORMAT, "task": task.layout.task, "settings": own, "labels": task.words}
+    return {"settings": own, "labels": task.words}
 
 
 class Progress:
@@ -49,47 +47,48 @@ class Progress:
 
     def __init__(self, folder: Path, settings: Settings, task: Task, rows: list[int]) -> None:
         self._folder, self._task, self._card = folder, task, _card(settings, task)
-        self._record = {"format": FORMAT, "task": task.layout.task, "rows": rows}
-        self._record["settings"] = dataclasses.asdict(settings)
+        self.rows, self._settings = rows, dataclasses.asdict(settings)
         self.curve: list[Metrics] = []
         self.best: Metrics = {}
 
-    def resume(
-        self, saved: dict[str, Any], step: int, checkpoint: Path | None, is_stale: bool
-    ) -> None:
-        """Goes back to a checkpoint that has been checked, and seals a folder of release 0.2.
-
-        If its figures are stale, that model gets no card, which would describe other rows.
-        """
+    def resume(self, saved: dict[str, Any], step: int, checkpoint: Path | None) -> None:
+        """Goes back to a checkpoint that has been checked, and seals a folder of release 0.2."""
         self.curve = [point for point in saved["curve"] if point["step"] <= step]
         if not saved["best"]:
             return
         stored.check_model(model := stored.best_model(self._folder))
-        is_old = saved["format"] < FORMAT
+        is_old = saved["format"] == 1
         # The card is written with the weights, so it is right even if the record was not reached.
         self.best = stored.card(model)["figures"] if (model / CARD).exists() else saved["best"]
         if runs.leads():
             model = model.rename(self._folder / MODEL)
-            if is_old and not is_stale:
-                self._seal_model(model)
+            if is_old:
+                self._seal_model(model, self.best)
             if is_old and checkpoint:
                 folders.seal(checkpoint)
 
-    def start_anew(self) -> Path:
-        """Drops figures that are of other held-out rows, and keeps their best model aside."""
-        self.curve, self.best, partial = [], {}, self._folder / f"{MODEL}.partial"
+    def start_anew(self, best: Metrics) -> Path:
+        """Drops stale figures, gives the best model its new ones, and keeps a copy of it."""
+        self.curve, self.best, partial = [], best, self._folder / f"{MODEL}.partial"
         names = (f"{MODEL}-earlier-{number}" for number in itertools.count(1))
         aside = next(path for name in names if not (path := self._folder / name).exists())
         if runs.leads():
             with folders.writing(aside):
                 shutil.rmtree(partial, ignore_errors=True)
                 shutil.copytree(self._folder / MODEL, partial).rename(aside)
+            self._seal_model(self._folder / MODEL, best)
+            self.write()
         return aside
+
+    def _write_json(self, path: Path, fields: dict[str, Any]) -> None:
+        layout, base = self._task.layout, self._task.model.base
+        shared = {"format": FORMAT, "task": layout.task, "space": layout.space, "base": base}
+        folders.write_json(path, shared | fields)
 
     def write(self) -> None:
         if runs.leads():
-            record = {**self._record, "curve": self.curve, "best": self.best or None}
-            folders.write_json(self._folder / RECORD, record)
+            record = {"rows": self.rows, "settings": self._settings, "curve": self.curve}
+            self._write_json(self._folder / RECORD, {**record, "best": self.best or None})
 
     def add(self, point: Metrics, model: Any) -> None:
         """Saves the model if it is the best so far. The record exists before any model does."""
@@ -97,16 +96,16 @@ class Progress:
             self.write()
         self.curve.append(point)
         if not self.best or _badness(point) < _badness(self.best):
-            self.best = point
             with folders.writing(self._folder / MODEL):
-                self._save_model(model)
+                self._save_model(model, point)
+            self.best = point
         self.write()
 
-    def _seal_model(self, model: Path) -> None:
-        folders.write_json(model / CARD, {**self._card, "figures": self.best})
+    def _seal_model(self, model: Path, figures: Metrics) -> None:
+        self._write_json(model / CARD, {**self._card, "figures": figures})
         folders.seal(model, _EDITED)
 
-    def _save_model(self, model: Any) -> None:
+    def _save_model(self, model: Any, figures: Metrics) -> None:
         """Replaces the best model once the new one is written. With FSDP, all ranks take part."""
         from zogx.integrations import _sharding
 
@@ -119,7 +118,7 @@ class Progress:
         elif runs.leads():
             model.save_pretrained(new)
         if runs.leads():
-            self._seal_model(new)
+            self._seal_model(new, figures)
             if best.exists():
                 shutil.rmtree(old, ignore_errors=True)
                 best.rename(old)

@@ -42,10 +42,6 @@ def first_number_is_right(completions: list[str], answer: list[Any], **_: Any) -
     return [float(found == [str(right)]) for found, right in zip(numbers, answer)]
 
 
-def file_of(name: str | None) -> str:
-    return "" if name in (None, BUILT_IN) else str(name).rpartition(":")[0]
-
-
 def function_named(name: str) -> Callable[..., Any]:
     if name == BUILT_IN:
         return first_number_is_right
@@ -66,7 +62,7 @@ def function_named(name: str) -> Callable[..., Any]:
 def as_usage_errors(name: str) -> Iterator[None]:
     """A block that calls the reward function. Its errors become one line, with their place."""
     try:
-        with runs.naming_lines_of(file_of(name)):
+        with runs.naming_lines_of(name.rpartition(":")[0]):
             yield
     except (TypeError, ValueError) as error:  # in the call itself, or in what it returned
         raise UsageError(f"--reward {name}: {error}") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import json
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -17,15 +18,22 @@ class UnusableRowError(Exception):
     """Its text is the reason."""
 
 
+class RefusedRowError(UnusableRowError):
+    """A fault that the user has to mend, since skipping such rows would leave out real data."""
+
+
 def usable(rows: Sequence[Any], convert: Callable[[Any], T], name: str) -> list[T]:
     """Converts what it can, and says how many rows it left out, and why."""
     kept, reasons = [], collections.defaultdict[str, list[int]](list)
     for number, row in enumerate(rows, 1):
         runs.tick(f"{name}: preparing rows", number, len(rows))
+        place = getattr(row, "number", number)
         try:
             kept.append(convert(row))
+        except RefusedRowError as error:
+            raise UsageError(f"{name}, row {place} is a row {error}") from None
         except UnusableRowError as error:
-            reasons[str(error)].append(getattr(row, "number", number))
+            reasons[str(error)].append(place)
     commonest = sorted(reasons.items(), key=lambda pair: -len(pair[1]))[:5]
     why = "; ".join(f"{len(own)} {reason} (first: row {own[0]})" for reason, own in commonest)
     if not kept:
@@ -47,3 +55,12 @@ def text_in(row: Row, column: str, required: bool = True) -> str:
     if required and (not text or text.isspace()):
         raise UnusableRowError(f"with nothing in {column!r}")
     return text
+
+
+def json_or_text_in(row: Row, column: str) -> str:
+    if not isinstance(value := row.get(column), (list, dict)):
+        return text_in(row, column, required=False)
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError as error:
+        raise UnusableRowError(f"with a value in {column!r} that is no text ({error})") from None

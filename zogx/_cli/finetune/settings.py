@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import shlex
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from zogx._cli.runs import UsageError
 
 BUILT_IN = "built-in"
-# The files may move, since their rows are compared.
-MAY_CHANGE = "steps", "data", "eval_data", "no_quoting", "report_to"
+# The files may move, since their rows are compared and the reward is measured again.
+MAY_CHANGE = "steps", "data", "eval_data", "no_quoting", "report_to", "reward"
 
 
 @dataclasses.dataclass
@@ -99,19 +100,34 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def chosen(options: argparse.Namespace, saved: Mapping[str, Any] | None) -> Settings:
+def check_reward(given: str | None, recorded: str | None) -> None:
+    """Asks for a run's reward again, since only the command line may name Python to run."""
+    if recorded in (None, BUILT_IN) and given not in (None, recorded):
+        raise UsageError(f"--reward is {given}, but this run used no such file; leave it out")
+    if recorded not in (None, BUILT_IN) and not given:
+        raise UsageError(
+            "this run used a reward function, and zogx runs only the Python that you name. If you"
+            f" trust the one that the run recorded, add --reward {shlex.quote(str(recorded))}"
+        )
+
+
+def chosen(options: argparse.Namespace, record: Mapping[str, Any]) -> Settings:
+    """Returns the given options, over the settings in the record of a run that is resumed."""
+    if saved := record.get("settings", {}):
+        check_reward(options.reward, saved["reward"])
+    may_change = (*MAY_CHANGE, "model") if record.get("base") else MAY_CHANGE
     names = [field.name for field in dataclasses.fields(Settings)]
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
     if "template" in given:  # a shell passes \n as two characters
         given["template"] = given["template"].replace("\\n", "\n")
     for name, value in given.items():
-        if saved and name not in MAY_CHANGE and value != saved[name]:
+        if saved and name not in may_change and value != saved[name]:
             raise UsageError(
                 f"{_flag(name)} is {value}, but this run began with {saved[name]}; leave it out,"
                 " or start a new run with another --out"
             )
     defaults = {"steps": 100, "batch": 8} if "reward" in given else {}
-    settings = Settings(**{**defaults, **(saved or {}), **given})
+    settings = Settings(**{**defaults, **saved, **given})
     _check(settings)
     return settings
 

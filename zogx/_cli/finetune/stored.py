@@ -4,7 +4,8 @@
     model/           the best model, with its card: how it is to be used, and its figures
     checkpoint-N/    the Trainer's checkpoint
 
-Format 2 seals the last two with checksums, and adds the card and the task.
+Format 2 seals the last two with checksums, and adds the card and the task. Format 3 adds the
+fingerprint of the adapters' base, and the space between a template and its completion.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from zogx._cli import folders
 from zogx._cli.finetune.settings import Settings
 from zogx._cli.runs import UsageError
 
-RECORD, MODEL, CARD, FORMAT = "run.json", "model", "zogx.json", 2
+RECORD, MODEL, CARD, FORMAT = "run.json", "model", "zogx.json", 3
 _FIELDS = {"format", "settings", "rows", "curve", "best"}
 
 
@@ -32,8 +33,10 @@ def _json(path: Path, fields: set[str]) -> dict[str, Any]:
             is_tsv = str(found["settings"]["data"]).lower().endswith(".tsv")
             found["settings"] |= {"method": "noise", "no_quoting": is_tsv}
             found["task"] = "labels" if "accuracy" in found["curve"][0] else None
+        if found["format"] < 3:
+            found |= {"base": None, "space": ""}
         found["settings"] = dataclasses.asdict(Settings(**found["settings"]))
-        if set(found) == {*fields, "task"}:
+        if set(found) == {*fields, "task", "base", "space"}:
             return found
     except (OSError, ValueError, LookupError, TypeError):
         pass

@@ -99,7 +99,10 @@ def _table(name: str, found: Iterable[Row]) -> Table:
 
 
 def _delimited(name: str, file: Iterable[str], separators: str, quoting: bool) -> Iterator[Row]:
-    """Reads a table whose separator is the one that splits its header into the most cells."""
+    """Reads a table whose separator is the one that splits its header into the most cells.
+
+    An empty row and a repeated header are rows too, so that each later row keeps its number.
+    """
     lines = itertools.dropwhile(lambda pair: not pair[1].strip("\r\n ,;\t"), enumerate(file, 1))
     number, first = next(lines, (1, ""))
     if declared := re.fullmatch(r'"?sep=(.)"?\r?\n', first):  # Excel's own way to say it
@@ -107,13 +110,15 @@ def _delimited(name: str, file: Iterable[str], separators: str, quoting: bool) -
     csv.field_size_limit(MAX_BYTES)
     separator = max(separators, key=re.sub('"[^"]*"', "", first).count)
     rest = itertools.chain([first], (line for _, line in lines))
-    records = _records(name, rest, number, separator, quoting)
+    is_spaced = 0 < first.count(separator) == first.count(f"{separator} ")  # as in "text, label"
+    records = _records(name, rest, number, separator, quoting, is_spaced)
 
     header = [cell.strip() for cell in next(records, (1, []))[1]]
     if repeated := [cell for cell in header if cell and header.count(cell) > 1]:
         raise UsageError(
             f"{name}, line {number}: two columns are named {repeated[0]!r}; rename one"
         )
+    gaps = 0
     for line, cells in records:
         if any(map(str.strip, cells[len(header) :])):
             raise UsageError(
@@ -123,17 +128,20 @@ def _delimited(name: str, file: Iterable[str], separators: str, quoting: bool) -
             )
         plain = [cell[:200].strip("\ufeff \t").lower() for cell in cells[: len(header)]]
         is_header = len(header) > 1 and plain == [cell.lower() for cell in header]
-        is_lone_value = len(cells) == len(header) == 1  # which may be ""
-        is_blank = not (is_lone_value or any(map(str.strip, cells)))
-        if not (is_blank or is_header):
-            yield {column: cell for column, cell in itertools.zip_longest(header, cells) if column}
+        if len(cells) < min(len(header), 2) and not any(plain):
+            gaps += len(header) == 1  # a spreadsheet writes the empty cell of a lone column so
+            continue
+        yield from [{}] * gaps
+        gaps, pairs = 0, itertools.zip_longest(header, cells)
+        yield {} if is_header else {column: cell for column, cell in pairs if column}
 
 
 def _records(
-    name: str, lines: Iterable[str], first: int, separator: str, quoting: bool
+    name: str, lines: Iterable[str], first: int, separator: str, quoting: bool, is_spaced: bool
 ) -> Iterator[tuple[int, list[str]]]:
     """Yields each record's cells, with the line in which it begins."""
     options: dict[str, Any] = {"quoting": csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE}
+    options["skipinitialspace"] = is_spaced
     reader, line = csv.reader(lines, delimiter=separator, strict=True, **options), first
     spanning = 0
     try:
@@ -156,15 +164,15 @@ def _records(
 
 def _objects(name: str, text: str, floats: Callable[[str], float]) -> Iterator[Row]:
     """Reads JSON Lines, a list of objects, or such a list under one key."""
-    decoder, at = json.JSONDecoder(parse_float=floats), _SPACE.match(text).end()  # type: ignore[union-attr]
+    decoder = json.JSONDecoder(parse_float=floats)
+    at = first = _SPACE.match(text).end()  # type: ignore[union-attr]
     while at < len(text):
         try:
             value, end = decoder.raw_decode(text, at)
             if isinstance(value, dict):
                 inner = (value.get(key) for key in _WRAPPERS)
-                value = (
-                    next(filter(_is_rows, inner), [value]) if end - at > len(text) / 2 else [value]
-                )
+                is_alone = at == first and _SPACE.fullmatch(text, end)
+                value = next(filter(_is_rows, inner), [value]) if is_alone else [value]
             if value != [] and not _is_rows(value):
                 raise ValueError("it is no object, and no list of objects")
         except (ValueError, RecursionError) as error:

@@ -39,9 +39,12 @@ def read(name: str, settings: Settings, splits: tuple[str, ...] = ("train",)) ->
     return tables.read(name, splits, not settings.no_quoting, floats)
 
 
-def converter_for(table: Table, found: Layout, encoder: Encoder) -> Converter:
+def converter_for(
+    table: Table, found: Layout, encoder: Encoder, needs_answer: bool = True
+) -> Converter:
     """Only plain text keeps its control tokens, since it may hold chats that are written out."""
-    return Converter(table, found, encoder.shortened if found.task == "text" else encoder.guard)
+    guard = encoder.shortened if found.task == "text" else encoder.guard
+    return Converter(table, found, guard, needs_answer)
 
 
 def choices_for(words: dict[str, str], settings: Settings, encoder: Encoder) -> Choices:
@@ -55,8 +58,9 @@ def load(settings: Settings, saved: dict[str, Any] | None = None) -> Task:
     if settings.eval_data:
         found.append(read(settings.eval_data, settings, EVALUATION_SPLITS))
     task = (saved and saved["task"]) or layout.task_of(found[0], settings)
-    layouts = [layout.layout_of(table, settings, task) for table in found]
-    model = Pretrained(settings)
+    space = (saved or {}).get("space", " ")
+    layouts = [layout.layout_of(table, settings, task)._replace(space=space) for table in found]
+    model = Pretrained(settings, base=(saved or {}).get("base"))
     encoder = model.encoder
     if model.is_masked and task != "labels":
         raise found[0].lacks(

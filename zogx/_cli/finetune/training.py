@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ import transformers
 from torch import Tensor
 
 from zogx._cli import folders, runs
-from zogx._cli.finetune import rewards
+from zogx._cli.finetune import rewards, stored
 from zogx._cli.finetune.batches import with_fewer_targets
 from zogx._cli.finetune.divergence import DivergenceCheck
 from zogx._cli.finetune.labels import UNSCORED
@@ -155,13 +156,18 @@ def _arguments(settings: Settings, out: Path, device: torch.device) -> OnOneDevi
 
 
 def trainer_for(
-    settings: Settings, task: Task, reward: Any, out: Path, device: torch.device
+    settings: Settings,
+    task: Task,
+    reward: Any,
+    out: Path,
+    device: torch.device,
+    tuned: Path | None = None,
 ) -> Any:
     keywords: dict[str, Any] = {"num_samples": settings.pairs} if settings.pairs else {}
     if settings.lr:
         is_guided = settings.method == "guided"
         keywords |= {"lr": settings.lr} if is_guided else {"sigma": settings.sigma or 1e-3}
-    trained, plain = task.model.for_training(device)
+    trained, plain = task.model.loaded(device, tuned)
     shared: dict[str, Any] = {"args": _arguments(settings, out, device), "zogx_args": keywords}
     shared |= {"model": trained, "train_dataset": task.training}
     shared["args"].use_cache = getattr(plain.config, "use_cache", False)  # it goes to the model
@@ -178,6 +184,28 @@ def trainer_for(
         trainer.scorer = scorer
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
+
+
+def measure_again(
+    progress: Progress, settings: Settings, task: Task, reward: Any, out: Path, device: torch.device
+) -> None:
+    """Scores the best model and the first one again. If either differs, the figures start anew."""
+    quiet = dataclasses.replace(settings, report_to=None)
+
+    def again(point: Metrics, tuned: Path | None) -> Metrics:
+        trainer = trainer_for(quiet, task, reward, out, device, tuned)
+        if point["step"]:  # a reward may read these
+            trainer.state.global_step = point["step"]
+            trainer.state.max_steps = settings.steps
+        kept = {name: point[name] for name in ("step", "evaluations")}
+        return kept | trainer.measure(task.held_out)
+
+    best = again(progress.best, out / stored.MODEL)
+    if best != progress.best or any(again(first, None) != first for first in progress.curve[:1]):
+        print(
+            "the held-out figures have changed, so the baseline is measured again; a copy of the"
+            f" best model so far is in {progress.start_anew(best)}"
+        )
 
 
 class Watcher(transformers.TrainerCallback):

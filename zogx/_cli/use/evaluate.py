@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from zogx._cli import runs
-from zogx._cli.finetune import rewards
+from zogx._cli.finetune import rewards, settings
 from zogx._cli.finetune.examples import Example
 from zogx._cli.finetune.scoring import Scorer
 from zogx._cli.runs import UsageError
@@ -22,14 +22,19 @@ from zogx._cli.use import answers, tuned
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     tuned.add_to(parser)
+    parser.add_argument("--reward", metavar="FILE.py:FUNCTION", help="for a run that used one")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):
         job = tuned.Tuned(options, needs_answer=True)
+        settings.check_reward(options.reward, job.settings.reward)
         examples = job.converter.all()
-        metrics = (_rewarded if job.layout.task == "rewards" else _supervised)(job, examples)
+        if job.layout.task == "rewards":
+            metrics = _rewarded(job, examples, options.reward or settings.BUILT_IN)
+        else:
+            metrics = _supervised(job, examples)
     print(json.dumps({name: v if math.isfinite(v) else None for name, v in metrics.items()}))
     return 0
 
@@ -88,12 +93,12 @@ def _after_thoughts(text: str) -> str:
     return text.rpartition("</think>")[2].strip()
 
 
-def _rewarded(job: tuned.Tuned, examples: list[Example]) -> dict[str, float]:
+def _rewarded(job: tuned.Tuned, examples: list[Example], name: str) -> dict[str, float]:
     import transformers
 
     from zogx.integrations._rewards import Rewards
 
-    name, encoder = str(job.settings.reward), job.encoder
+    encoder = job.encoder
     score = Rewards(rewards.function_named(name), encoder.tokenizer)
     _, rows = rewards.rows_of(
         examples, job.table, job.layout, encoder, encoder.longest - job.new_tokens

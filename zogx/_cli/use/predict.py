@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
             ready = {}
             for number, row in enumerate(rows[start : start + job.batch], start + 1):
                 try:
-                    ready[number] = answer.prepared(job.converter(number, row, with_answer=False))
+                    ready[number] = answer.prepared(job.converter(number, row))
                 except UnusableRowError as error:
                     lines[number] = {"prediction": None, "error": f"a row {error}"}
             failed += len(lines)

@@ -21,6 +21,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("folder", type=Path, metavar="RUN_FOLDER", help="the run's --out, or its model/ alone")
     add("--data", required=True, help="a file or a name, as for `zogx finetune`")
     settings.add_no_quoting(parser)
+    add("--model", help="the base of a --lora run, if it has moved")
     add("--batch", type=count, default=16, help="rows in a forward pass; 16 by default")
     add("--max-new-tokens", type=count, help="the longest completion; 256, or that of --reward")
     runs.add_device(parser)
@@ -55,15 +56,19 @@ class Tuned:
         if as_turns := kind == "chats" and not self.table.find(own.text_column or "messages"):
             own = dataclasses.replace(own, text_column=None)
             kind = "chats" if layout.has_chats(self.table) else "completions"
-        self.layout = layout.layout_of(self.table, own, kind, needs_answer)
+        self.layout = layout.layout_of(self.table, own, kind, needs_answer)._replace(
+            space=card["space"]
+        )
 
-        source = own if own.lora else dataclasses.replace(own, model=str(self._folder))
-        self.pretrained = Pretrained(source, tokenizer_from=self._folder)
+        source = dataclasses.replace(own, model=self._source(options.model), fsdp=False)
+        self.pretrained = Pretrained(source, self._folder, card["base"])
         self.encoder = self.pretrained.encoder
-        self.encoder.has_chats |= as_turns
+        # The plain template is saved only if the run has used it, as for chats in `chosen`.
+        has_used_chats = self.encoder.tokenizer.chat_template and own.completion_column == "chosen"
+        self.encoder.has_chats |= as_turns or bool(has_used_chats)
         if own.reward and card["format"] == 1:  # that release gave a plain prompt as it was
             self.encoder.has_chats = False
-        self.converter = task.converter_for(self.table, self.layout, self.encoder)
+        self.converter = task.converter_for(self.table, self.layout, self.encoder, needs_answer)
         self.words: dict[str, str] = card["labels"] or {}
         if kind == "labels":
             self.words = self.words or self._words_of_release_0_2()
@@ -75,6 +80,18 @@ class Tuned:
             raise UsageError(
                 f"--max-new-tokens is {self.new_tokens}; the model takes {limit} in all"
             )
+
+    def _source(self, given: str | None) -> str:
+        """Returns the name of the model that has the weights, apart from any adapters."""
+        if not self.settings.lora:
+            if given:
+                raise UsageError(
+                    f"--model is {given}, but only a --lora run has a base; leave it out"
+                )
+            return str(self._folder)
+        if (base := Path(given or self.settings.model)).is_absolute() and not base.exists():
+            raise UsageError(f"the adapters' base is not in {base}; give its place as --model")
+        return given or self.settings.model
 
     def _words_of_release_0_2(self) -> dict[str, str]:
         """That release recorded the words of --labels, but not the values that they stand for."""
@@ -105,11 +122,4 @@ class Tuned:
 
     def model(self) -> Any:
         """Loads transformers' model, with any adapters inside of it."""
-        model = self.pretrained.weights()
-        if self.settings.lora:
-            import peft
-
-            model = peft.PeftModel.from_pretrained(
-                model, self._folder, torch_device="cpu"
-            ).get_base_model()
-        return model.to(self.device).eval()
+        return self.pretrained.loaded(self.device, self._folder)[1]
