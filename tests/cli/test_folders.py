@@ -33,7 +33,7 @@ def finished(tmp_path_factory):
 HOLDER = """
 import sys, time
 from pathlib import Path
-from zogx._cli import folders
+from zogx.cli import folders
 with folders.locked(Path(sys.argv[1])):
     print("locked", flush=True)
     time.sleep(600)
