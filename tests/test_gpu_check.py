@@ -215,7 +215,7 @@ def test_the_check_passes_without_the_extras_and_names_what_it_leaves_out(tmp_pa
     summary = (tmp_path / "summary.txt").read_text()
     for line in (
         "left out for want of hypothesis: tests/test_properties.py",
-        "left out for want of accelerate: tests/integrations/test_transformers.py",
+        "left out for want of accelerate: tests/language/test_transformers.py",
         "left out for want of torchopt: tests/estimators/test_torchopt.py",
     ):
         assert line in summary and line in result.stdout

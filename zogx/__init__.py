@@ -17,9 +17,12 @@ from zogx.gradients import (
     set_flat_params,
 )
 from zogx.hook import register_hook
+from zogx.language.guided import Guided as _Guided
 from zogx.kernels import accumulate, noise, perturb
 from zogx.optim.calibrate import calibrate
 from zogx.optim.replay import replay
+
+optim.Guided = _Guided  # type: ignore[misc]
 
 __version__ = "0.3.0"
 

@@ -35,6 +35,10 @@ _HOMES = {
     "zogx.control.simulator": "_control.simulator",
     "zogx.control.swing_up": "_control.swingup",
     "zogx.control.environments": "integrations._environments",
+    "zogx.language.guided": "_algorithms.guided",
+    "zogx.language.layers": "_guide.layers",
+    "zogx.language.recording": "_guide.recording",
+    "zogx.language.command.training": "_cli.finetune.training",
     "zogx._minimize.loop": "_optim.minimize",
     # Parts of release 0.1's optimizers, of which only the attributes are read.
     None: "_optim.keeper _optim.options _optim.ranks _optim.scratch",
@@ -55,6 +59,3 @@ class _Moved(ModuleType):
 for _home, _names in _HOMES.items():
     for _name in _names.split():
         sys.modules[f"zogx.{_name}"] = _Moved(f"zogx.{_name}", _home)
-        _package = f"zogx.{_name}".rpartition(".")[0]
-        if "._" in _package:  # which pickle imports first
-            sys.modules.setdefault(_package, ModuleType(_package))

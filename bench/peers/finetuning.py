@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from bench.peers.mezo import mezo
-from zogx._cli.finetune.scoring import Scorer
-from zogx._cli.finetune.settings import Settings
-from zogx._cli.finetune.task import Task
-from zogx._guide.layers import blocks_of
+from zogx.language.command.scoring import Scorer
+from zogx.language.command.settings import Settings
+from zogx.language.command.task import Task
+from zogx.language.layers import blocks_of
 
 SIGMA, RANK = 1e-3, 8
 Prepare = Callable[[Any], None]

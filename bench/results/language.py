@@ -19,11 +19,11 @@ import torch
 
 from bench.harness import resident
 from bench.peers import finetuning
-from zogx._cli.finetune import tables, task
-from zogx._cli.finetune.pretrained import Pretrained
-from zogx._cli.finetune.scoring import Scorer
-from zogx._cli.finetune.settings import Settings
 from zogx.cli.main import main as command
+from zogx.language.command import tables, task
+from zogx.language.command.pretrained import Pretrained
+from zogx.language.command.scoring import Scorer
+from zogx.language.command.settings import Settings
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
 PYTHIA, BERT = "EleutherAI/pythia-70m", "distilbert/distilbert-base-uncased"

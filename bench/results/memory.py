@@ -18,12 +18,12 @@ import torch
 import zogx
 from bench.harness import resident
 from bench.results.language import GPT2, SMOL
-from zogx._cli.finetune import task
-from zogx._cli.finetune.batches import with_fewer_targets
-from zogx._cli.finetune.labels import UNSCORED
-from zogx._cli.finetune.scoring import Scorer
-from zogx._cli.finetune.settings import Settings
 from zogx.cli.main import main as command
+from zogx.language.command import task
+from zogx.language.command.batches import with_fewer_targets
+from zogx.language.command.labels import UNSCORED
+from zogx.language.command.scoring import Scorer
+from zogx.language.command.settings import Settings
 
 WORDS = "the a red old cat dog sees finds near under tree house river and then".split()  # noqa: SIM905
 # The model, the rows of a batch, and the tokens of a prompt and of its completion or label.

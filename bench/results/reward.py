@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from bench.results.language import SMOL
-from zogx._cli.finetune import rewards
 from zogx.cli.main import main as command
+from zogx.language.command import rewards
 
 STEPS, FRESH, PAIRS = 40, 500, 90 * 89 // 2
 

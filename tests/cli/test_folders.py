@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from tests.cli.common import assert_one_line, finetune, metrics, write, zogx
+from tests.language.common import assert_one_line, finetune, metrics, write, zogx
 from tests.helpers import ROOT
 from zogx.cli import folders, runs
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.cli.common import metrics, zogx
+from tests.language.common import metrics, zogx
 from tests.helpers import ROOT
 from tests.released_0_3 import FOLDER
 

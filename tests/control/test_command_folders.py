@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.cli.common import assert_one_line, metrics
+from tests.language.common import assert_one_line, metrics
 from tests.control.test_command import control, folder, gym, saved  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("folder")

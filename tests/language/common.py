@@ -1,34 +1,57 @@
-import torch
-import torch.nn.functional as F
-from torch import nn
+"""What the tests of `zogx finetune`, `evaluate` and `predict` share."""
 
-from zogx.optim import Guided
+import json
 
-
-class Residual(nn.Module):
-    """Blocks that add `sign * out(tanh(into(x)))` to a stream, under a norm and an output layer."""
-
-    def __init__(self, depth=3, width=8, classes=5, sign=1):
-        super().__init__()
-        self.into = nn.ModuleList(nn.Linear(width, 12) for _ in range(depth))
-        self.out = nn.ModuleList(nn.Linear(12, width) for _ in range(depth))
-        self.norm, self.classes, self.sign = nn.LayerNorm(width), nn.Linear(width, classes), sign
-
-    def forward(self, x):
-        for into, out in zip(self.into, self.out):
-            x = x + self.sign * out(into(x).tanh())
-        return self.classes(self.norm(x))
+from tests import tiny
+from zogx.cli.main import main
+from zogx.language.command import layout, tables, task
+from zogx.language.command.encoding import Encoder
+from zogx.language.command.settings import Settings
 
 
-def guided(model, lr=None, **keywords):
-    return Guided(model, lr, **{"layers": model.out, "head": model.norm, "seed": 0, **keywords})
+def write(path, content):
+    """Takes rows, text or bytes."""
+    if isinstance(content, list):
+        content = "\n".join(map(json.dumps, content))
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
 
 
-def problem(rows=24, dtype=torch.float64, device="cpu", **keywords):
-    torch.manual_seed(0)
-    model, x = Residual(**keywords).to(device, dtype), torch.randn(rows, 8).to(device, dtype)
-    return model, x, x[:, :5].argmax(1)
+def table(folder, content, name="data.jsonl", **keywords):
+    return tables.read(str(write(folder / name, content)), **keywords)
 
 
-def loss_of(model, x, y):
-    return lambda: F.cross_entropy(model(x).to(torch.promote_types(x.dtype, torch.float32)), y)
+def examples_of(found, encoder=None, **options):
+    settings, encoder = Settings(**options), encoder or Encoder(tiny.tokenizer(), 200)
+    columns = layout.layout_of(found, settings, layout.task_of(found, settings))
+    return task.converter_for(found, columns, encoder).all()
+
+
+def encoded(found, chat=False, longest=200, **options):
+    """Each row as text, with what is learnt in brackets. `chat` may be a template."""
+    encoder = Encoder(tiny.tokenizer(chat), longest)
+    pairs = zip(*encoder.all(examples_of(found, encoder, **options), "data"))
+    return [encoder.shown(*pair).replace("[[", "[").replace("]]", "]") for pair in pairs]
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
+
+
+def zogx(command, *arguments):
+    return main([command, "--device", "cpu", *map(str, arguments)])
+
+
+def finetune(model, out, *arguments):
+    return zogx("finetune", "--model", model, "--out", out, *arguments)
+
+
+def metrics(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def assert_one_line(status, capsys, *words):
+    said = capsys.readouterr().err
+    error = said[said.rindex("\nzogx") + 1 :] if "\nzogx" in said else said  # after any progress
+    assert status != 0 and error.startswith("zogx") and error.count("\n") == 1
+    assert all(str(word) in error for word in words), error

@@ -15,12 +15,12 @@ from torch import nn
 
 import zogx
 from tests.helpers import SIGMAS, assert_bits, snapshot, torchrun
-from tests.language.common import guided, loss_of, problem
+from tests.language.guided_common import guided, loss_of, problem
 from tests.optim.test_launches import Recording
 from tests.waits import counting_waits
-from zogx._algorithms import guided as module
-from zogx._guide import layers, rates, rounding
 from zogx.directions import METHODS, Directions
+from zogx.language import guided as module
+from zogx.language import layers, rates, rounding
 
 
 def reference(model, x, y):

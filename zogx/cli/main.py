@@ -8,11 +8,10 @@ import os
 import sys
 from typing import NoReturn
 
-from zogx._cli.finetune import command as finetune
-from zogx._cli.use import evaluate, predict
 from zogx.cli import check
 from zogx.cli.runs import UsageError
 from zogx.control.command import command as control
+from zogx.language.command import evaluate, finetune, predict
 
 _COMMANDS = {"control": control, "finetune": finetune, "evaluate": evaluate, "predict": predict}
 

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zogx.integrations._evaluation import in_eval_mode, losses_of
 from zogx.optim import Optimizer, Population
+from zogx.population.evaluation import in_eval_mode, losses_of
 
 try:
     importlib.import_module(

@@ -1,6 +1,7 @@
 """Optimizers that need only losses."""
 
-from zogx._algorithms.guided import Guided
+from typing import TYPE_CHECKING
+
 from zogx.optim.adam import Adam
 from zogx.optim.cma import CMA
 from zogx.optim.lmma import LMMA
@@ -12,6 +13,9 @@ from zogx.optim.sgd import SGD
 from zogx.optim.snes import SNES
 from zogx.optim.zero_order import ZeroOrder
 from zogx.population.population import Population
+
+if TYPE_CHECKING:  # the core imports no application, so zogx/__init__.py puts this name here
+    from zogx.language.guided import Guided
 
 __all__ = [
     "CMA",

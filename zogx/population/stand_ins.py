@@ -75,7 +75,7 @@ class StandIn(Tensor):
 
     @classmethod
     @signals.defers_interrupts
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         reader, kwargs = _reader_of(args, kwargs), kwargs or {}
         # Under torch.inference_mode, operators such as linear and reshape arrive whole.
         if decomposed := torch_private.decomposition(func):

@@ -1,1 +1,0 @@
-"""The commands that use a fine-tuned model: evaluate and predict."""

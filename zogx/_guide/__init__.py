@@ -1,1 +1,0 @@
-"""The parts of the guided direction: its layers, what a forward pass records, and its rate."""

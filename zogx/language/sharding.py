@@ -1,0 +1,166 @@
+"""A transformers model under FSDP2. No process ever gathers more than a part of it.
+
+An integration uses only zogx's public names, so this has its own `reshard` and `_whole`.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
+
+from zogx.language import safe_shards
+
+_SHARDS = "shards"
+_FILE_BYTES = 2 << 30
+
+
+def is_sharded(model: Any) -> bool:
+    return isinstance(model, nn.Module) and any(isinstance(m, FSDPModule) for m in model.modules())
+
+
+def reshard(model: nn.Module) -> None:
+    """Frees the gathered copies that the root keeps in its parameters' place after a pass."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def _blocks(root: Any, classes: list[str] | None) -> list[nn.Module]:
+    """Returns the modules to shard on their own.
+
+    Those that share a parameter with the rest, as a tied embedding does, stay with the root.
+    """
+    names = classes or getattr(root, "_no_split_modules", None) or []
+    found = [module for module in root.modules() if type(module).__name__ in names]
+    if not found and not classes:
+        stacks = [module for module in root.modules() if isinstance(module, nn.ModuleList)]
+        found = list(max(stacks, key=lambda s: sum(map(Tensor.numel, s.parameters())), default=[]))
+    if classes and not found:
+        raise ValueError(
+            f"{type(root).__name__} has no blocks of the classes {list(classes)}; name its own in"
+            " fsdp_config['transformer_layer_cls_to_wrap']"
+        )
+
+    def uses(module: nn.Module) -> Counter[Tensor]:
+        return Counter(param for _, param in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(root)
+    return [b for b in found if all(everywhere[param] == n for param, n in uses(b).items())]
+
+
+def shard(model: Any, device: torch.device, blocks: list[str] | None = None) -> None:
+    """Applies FSDP2, so that each of the `blocks`, named by its class, is gathered on its own."""
+    root = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not (units := _blocks(root, blocks)):
+        raise ValueError(
+            f"{type(root).__name__} has no stack of layers with weights of their own, so each"
+            " process would gather all of it; train it without FSDP"
+        )
+    mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
+    for unit in (*reversed(units), root):
+        if not isinstance(unit, FSDPModule):
+            fully_shard(unit, mesh=mesh)
+    if hasattr(root, "generate"):
+        dist.fsdp.register_fsdp_forward_method(root, "generate")
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def _weights(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict, with tied tensors once, and without the frozen base under PEFT's adapters."""
+    reshard(model)
+    tied = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    tied -= {name for name, _ in model.named_parameters()}
+    adapters = set(getattr(model, "peft_config", ()))
+    return {
+        name: tensor.detach()
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if name not in tied
+        and (not adapters or tensor.requires_grad or adapters.intersection(name.split(".")))
+    }
+
+
+def _files(tensors: dict[str, Tensor]) -> Iterator[list[str]]:
+    """Groups the tensors' names into files, each about as large as one process's shard."""
+    most = min(sum(t.nbytes for t in tensors.values()) // dist.get_world_size(), _FILE_BYTES)
+    names: list[str] = []
+    size = 0
+    for name, tensor in tensors.items():
+        if names and size + tensor.nbytes > most:
+            yield names
+            names, size = [], 0
+        names.append(name)
+        size += tensor.nbytes
+    yield names
+
+
+def save_pretrained(model: Any, folder: str | Path) -> None:
+    """Saves a sharded model. All processes call it, and the first one writes."""
+    leads, folder = dist.get_rank() == 0, Path(folder)
+    if hasattr(model, "peft_config"):
+        adapters = {name: _whole(tensor) for name, tensor in _weights(model).items()}
+        if leads:
+            model.save_pretrained(folder, state_dict=adapters, save_embedding_layers=False)
+        return
+    tensors, places = _weights(model), {}
+    if leads:
+        folder.mkdir(parents=True, exist_ok=True)
+    for number, names in enumerate(files := list(_files(tensors)), 1):
+        file, part = f"model-{number:05}-of-{len(files):05}.safetensors", {}
+        for name in names:
+            whole, places[name] = _whole(tensors[name]), file
+            if leads:
+                part[name] = whole.cpu().contiguous()
+        if leads:
+            save_file(part, folder / file, {"format": "pt"})
+    if leads:
+        index = {"metadata": {"total_size": sum(t.nbytes for t in tensors.values())}}
+        text = json.dumps({**index, "weight_map": places}, indent=2)
+        (folder / "model.safetensors.index.json").write_text(text)
+        (folder / "model.safetensors").unlink(missing_ok=True)  # an older one would be preferred
+        if hasattr(model, "config"):  # as its own save_pretrained does
+            model.config.dtype = model.dtype
+            model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
+        for config in (getattr(model, name, None) for name in ("config", "generation_config")):
+            if config is not None:
+                config.save_pretrained(folder)
+
+
+def has_shards(folder: str | Path) -> bool:
+    return Path(folder, _SHARDS).is_dir()
+
+
+def save_checkpoint(model: nn.Module, state: dict[str, Any], folder: str | Path) -> None:
+    """Saves a sharded model with its optimizer.
+
+    `state` is the optimizer's. Its settings go where transformers has them, without moments.
+    """
+    dcp.save(
+        {"weights": _weights(model), "state": state["state"]}, checkpoint_id=Path(folder, _SHARDS)
+    )
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        torch.save({**state, "state": {}}, Path(folder, "optimizer.pt"))
+
+
+def load_weights(model: nn.Module, folder: str | Path) -> None:
+    safe_shards.load({"weights": _weights(model)}, Path(folder, _SHARDS))
+
+
+def load_optimizer(optimizer: torch.optim.Optimizer, folder: str | Path) -> None:
+    saved = torch.load(Path(folder, "optimizer.pt"), map_location="cpu", weights_only=True)
+    places = {"state": optimizer.state_dict()["state"]}
+    safe_shards.load(places, Path(folder, _SHARDS))
+    optimizer.load_state_dict(saved | places)

@@ -1,0 +1,349 @@
+"""transformers' training loop, with each backward pass replaced by forward passes."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
+
+import zogx
+from zogx.language import adapters, guided_steps, sharding
+from zogx.language.checkpoints import ShardedCheckpoints, last_whole
+from zogx.population.evaluation import in_eval_mode, losses_of
+
+Groups = list[dict[str, Any]]
+
+
+class _Telling(AcceleratedOptimizer):
+    """Makes the `step()` that the loop calls after its micro-batches tell their summed losses."""
+
+    losses: Any = 0
+
+    def step(self, closure: None = None) -> None:
+        losses, self.losses = self.losses, 0
+        self.optimizer.tell(losses)
+
+
+def _refuse_what_cannot_work(args: Any) -> None:
+    optim = getattr(args.optim, "value", args.optim)
+    reasons = {
+        "deepspeed": "it is built around the backward pass",
+        "fp16": "it scales gradients, so use bf16, or load the model in float16",
+        "neftune_noise_alpha": "members run in eval() mode, where it does nothing",
+    }
+    for name, reason in reasons.items():
+        if value := getattr(args, name, None):
+            raise ValueError(f"{name}={value!r} does not work without gradients: {reason}")
+    if optim not in ("adamw_torch", "adamw_torch_fused", "sgd"):
+        raise ValueError(
+            f"optim={optim!r} would have no effect, as zogx.optim.SGD is used; omit it"
+        )
+
+
+def _share_first_ranks_weights(model: nn.Module, device: torch.device) -> None:
+    """Broadcasts rank 0's weights as DDP does, since each rank may have drawn its own head."""
+    for param in model.parameters():
+        if param.requires_grad and not hasattr(param, "to_local"):
+            dist.broadcast(values := param.detach().to(device, copy=True), 0)
+            if not torch.equal(values.to(param.device), param):  # a write would copy a mapped file
+                param.detach().copy_(values)
+
+
+def _without_fsdp(args: Any) -> Any:
+    """Hides the FSDP settings from accelerate.
+
+    accelerate would shard after the optimizer is made, and gather the whole model to save it.
+    """
+    if args.world_size < 2 and not dist.is_initialized():
+        raise ValueError("fsdp needs several processes; launch with torchrun")
+    for name in ("cpu_offload", "cpu_ram_efficient_loading", "min_num_params", "xla"):
+        if args.fsdp_config.get(name):
+            raise ValueError(
+                f"fsdp_config has {name}; leave out fsdp, and call fully_shard yourself"
+            )
+    args = copy.copy(args)
+    args.fsdp = args.fsdp_plugin_args = None
+    return args
+
+
+class Trainer(ShardedCheckpoints):
+    """transformers' ``Trainer``, with forward passes only.
+
+    The model runs in ``eval()`` mode. Schedules, evaluation, callbacks, PEFT, ``torchrun`` and
+    checkpoints work as they always do. So does FSDP2 with noise in the weights, whether
+    ``args.fsdp`` asks for it or ``fully_shard`` has wrapped the model.
+
+    Args:
+        method: ``"guided"`` trains by :class:`zogx.optim.Guided`, and ``"noise"`` by
+            :class:`zogx.optim.SGD`. ``"auto"`` is guided if the model suits it and there are no
+            ``zogx_args``. It prints its choice, and a resumed run keeps the one that it began with.
+        zogx_args: Keywords of that optimizer, where ``seed`` is ``args.seed`` by default. For
+            noise, ``memory`` is ``"inference"`` by default. With a ``sigma``, the rate is
+            ``args.learning_rate``. Without one, :func:`zogx.calibrate` chooses both on the first
+            batch. For another of zogx's optimizers, pass ``optimizers=(optimizer, None)`` instead.
+
+    Example:
+        >>> import transformers
+        >>> from zogx.integrations.transformers import Trainer
+        >>> config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1)
+        >>> rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 8
+        >>> args = transformers.TrainingArguments("out", max_steps=3, use_cpu=True)
+        >>> model = transformers.GPT2LMHeadModel(config)
+        >>> trainer = Trainer(model, args, train_dataset=rows)
+        >>> trainer.train().global_step  # doctest: +ELLIPSIS
+        zogx trains by the guided method...
+        3
+    """
+
+    _DEFAULTS: Mapping[str, Any] = {"memory": "inference"}
+    _GUIDED_DEFAULTS: Mapping[str, Any] = {}
+    optimizer: Any
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        args: Any = None,
+        *others: Any,
+        method: str = "auto",
+        zogx_args: Mapping[str, Any] | None = None,
+        **keywords: Any,
+    ) -> None:
+        args = args or transformers.TrainingArguments("tmp_trainer")
+        if method not in ("auto", "guided", "noise"):
+            raise ValueError(f"method is {method!r}; choose 'auto', 'guided' or 'noise'")
+        _refuse_what_cannot_work(args)
+        if args.fsdp:
+            blocks, args = (
+                args.fsdp_config.get("transformer_layer_cls_to_wrap"),
+                _without_fsdp(args),
+            )
+            if model is None:
+                raise TypeError("fsdp does not work with model_init; pass the model")
+            _share_first_ranks_weights(model, args.device)
+            sharding.shard(model, args.device, blocks)
+        super().__init__(model, args, *others, **keywords)
+        self._method, self._given = method, dict(zogx_args or {})
+        of_noise = {} if method == "guided" else self._given
+        self._keywords = {"seed": args.seed, **self._DEFAULTS, **of_noise}
+        self._checkpoint: Any = None
+        self._check(bool(zogx_args))
+        adapters.bring_to(self.args.device, self.model)
+        # DDP would keep a buffer for each gradient. In this mode accelerate leaves it out.
+        prepare = self.accelerator.prepare_model
+        self.accelerator.prepare_model = functools.partial(prepare, evaluation_mode=True)
+
+    def _check(self, has_keywords: bool) -> None:
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.accelerator.scaler:
+            raise ValueError("accelerate is set up for DeepSpeed, FSDP or fp16; use plain torchrun")
+        if self.args.n_gpu > 1:
+            raise ValueError(
+                f"one process would spread each batch over {self.args.n_gpu} GPUs; launch with"
+                " torchrun, or pick one with CUDA_VISIBLE_DEVICES"
+            )
+        needs_shards = self.args.load_best_model_at_end and sharding.is_sharded(self.model)
+        if needs_shards and self.args.save_only_model:
+            raise ValueError("under FSDP, load_best_model_at_end needs save_only_model=False")
+        given = self.optimizer or self.optimizer_cls_and_kwargs
+        if given and (has_keywords or not isinstance(given, zogx.optim.Optimizer)):
+            raise TypeError("pass either zogx_args, or one of zogx.optim in `optimizers`")
+        if own := sorted({"lr", "weight_decay", "process_group", "parallel"} & set(self._keywords)):
+            raise TypeError(f"{own[0]} comes from the TrainingArguments; take it out of zogx_args")
+        zogx.optim.SGD([torch.ones(1)], 0, **{"sigma": 1, **self._keywords, "log": None})  # checks
+        if "sigma" not in self._keywords:
+            for name in ("shaping", "momentum"):
+                if (
+                    self._keywords.get(name) != self._DEFAULTS.get(name)
+                    and self._keywords[name] != 0
+                ):
+                    raise ValueError(
+                        f"calibration does not allow for {name}={self._keywords[name]!r}; give a"
+                        " sigma in zogx_args too, and a learning_rate"
+                    )
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True and (last := last_whole(self.args.output_dir)[1]):
+            resume_from_checkpoint = str(last)
+        self._checkpoint = resume_from_checkpoint
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def create_optimizer(self, model: nn.Module | None = None) -> Any:
+        if self.optimizer is None:
+            sharding.reshard(self.model)
+            if self._group is not None:
+                _share_first_ranks_weights(self.model, self.args.device)
+            self.optimizer = self._guided_optimizer() or self._noise_optimizer()
+        if isinstance(self.optimizer, zogx.optim.Optimizer):
+            self._own = self.optimizer
+        self._stepper: Any = (
+            guided_steps.GuidedSteps(self._own)
+            if isinstance(self._own, zogx.optim.Guided)
+            else _Telling(self._own, device_placement=False)
+        )
+        self.optimizer = self._stepper
+        return self.optimizer
+
+    @property
+    def _group(self) -> Any:
+        has_ranks = self.args.world_size > 1 or sharding.is_sharded(self.model)
+        return dist.group.WORLD if has_ranks else None
+
+    def _say(self, line: str) -> None:
+        if self.is_world_process_zero():
+            print(line, flush=True)
+
+    def _saved_state(self) -> dict[str, Any]:
+        """Returns the optimizer's state in the checkpoint that the loop is about to load."""
+        if not self._checkpoint or not (path := Path(self._checkpoint, "optimizer.pt")).exists():
+            return {}
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+    def _guided_optimizer(self) -> zogx.optim.Guided | None:
+        """Returns None if the run takes noise in the weights. For "auto" it says why."""
+        began_with = self._saved_state().get("zogx", {}).get("optimizer")
+        wants_noise = self._method == "noise" or (self._method == "auto" and self._given)
+        if began_with == "Guided" and wants_noise:
+            raise ValueError(f"the run in {self._checkpoint} began as guided; pass method='guided'")
+        if self._method == "noise":
+            return None
+        try:
+            if self._method == "auto" and self._given:
+                raise ValueError(f"its settings are given: {', '.join(self._given)}")
+            if began_with not in (None, "Guided"):
+                raise ValueError("this run began with noise in the weights")
+            keywords = {"seed": self.args.seed, **self._GUIDED_DEFAULTS, **self._given}
+            optimizer = zogx.optim.Guided(self.model, process_group=self._group, **keywords)
+            self._max_positions = optimizer.max_positions
+            if not began_with:
+                batches, items = self._first_batches()
+                parts = [self._guided_part(self.model, x, items, len(batches)) for x in batches]
+                with in_eval_mode(self.model):
+                    guided_steps.try_out(optimizer, *map(list, zip(*parts)))
+        except ValueError as error:
+            if self._method == "guided" or began_with == "Guided":
+                raise
+            self._say(f"zogx trains by noise in the weights, since {str(error).split('; ')[0]}")
+            return None
+        count = sum(len(group["params"]) for group in optimizer.param_groups)
+        rate = "the rate that is given" if self._given.get("lr") else "rates that it measures"
+        decay = ", with no weight decay" if self.args.weight_decay else ""
+        self._say(
+            f"zogx trains by the guided method, at {rate}: {count} matrices in the upper blocks,"
+            f" and neither the head nor the embeddings{decay}"
+        )
+        return optimizer
+
+    def _noise_optimizer(self) -> zogx.optim.SGD:
+        keywords = dict(self._keywords)
+        if self._group is not None:
+            keywords |= {"process_group": self._group, "parallel": "data"}
+        if "sigma" in keywords:
+            groups: Groups = [{"params": list(self.model.parameters())}]
+        else:
+            groups, keywords["sigma"] = self._saved_groups() or self._calibrated_groups(), 1.0
+        return zogx.optim.SGD(self._with_decay(groups), self.args.learning_rate, **keywords)
+
+    def _with_decay(self, groups: Groups) -> Groups:
+        """Groups the parameters by weight decay. Biases and norms have none, as in transformers."""
+        if not self.args.weight_decay:
+            return groups
+        names = {param: name for name, param in self.model.named_parameters()}
+        decayed, parts = set(self.get_decay_parameter_names(self.model)), []
+        for group in groups:
+            for decay in (self.args.weight_decay, 0.0):
+                if params := [p for p in group["params"] if (names[p] in decayed) == bool(decay)]:
+                    own = {"params": params, "names": [names[p] for p in params]}
+                    parts.append({**group, **own, "weight_decay": decay})
+        return parts
+
+    def _saved_groups(self) -> Groups:
+        """Returns the parameter groups of the checkpoint whose rates the loop is about to load."""
+        folder, saved = self._checkpoint, self._saved_state().get("param_groups", [])
+        params = dict(self.model.named_parameters())
+        if not all("names" in group and params.keys() >= set(group["names"]) for group in saved):
+            raise ValueError(f"{folder} is not from a calibrated run of this model; give its sigma")
+        return [{"params": [params[name] for name in group["names"]]} for group in saved]
+
+    def _first_batches(self) -> tuple[list[Any], Any]:
+        """Returns the micro-batches of a step, and the number of their labels."""
+        count, device = self.args.gradient_accumulation_steps, self.args.device
+        return self.get_batch_samples(iter(self.get_train_dataloader()), count, device)
+
+    def _calibrated_groups(self) -> Groups:
+        if not self.state.max_steps:
+            raise RuntimeError("calibration needs the run's length; let train() make the optimizer")
+        first = self._first_batches()
+        with in_eval_mode(self.model), self.accelerator.autocast():
+            groups = self._calibrate(*first)
+        self._say(f"zogx chose these rates for {self.state.max_steps} steps:")
+        for group in groups:
+            self._say(f"  lr {group['lr']:.1e}  sigma {group['sigma']:.1e}  {group['kind']}")
+        return groups
+
+    def _calibrate(self, batches: list[Any], items: Any) -> Groups:
+        losses = [self._loss(self.model, inputs, items, len(batches)) for inputs in batches]
+        shared = {k: v for k, v in self._keywords.items() if k in ("num_samples", "method")}
+        return self._calibrate_on(lambda: sum(loss().double() for loss in losses), **shared)
+
+    def _calibrate_on(self, loss: Callable[[], Any], **keywords: Any) -> Groups:
+        def closure() -> Tensor:
+            return self.accelerator.reduce(loss(), "mean")
+
+        steps, seed = self.state.max_steps, self.args.seed
+        return zogx.calibrate(self.model, closure, steps=steps, seed=seed, **keywords)
+
+    def _loss(self, model: nn.Module, inputs: Any, items: Any, parts: int) -> Callable[[], Tensor]:
+        """One micro-batch's share of a step's loss."""
+        inputs = self._prepare_inputs(inputs)
+        is_shared_out = getattr(self, "loss_is_scaled_for_ga", None)
+        counts_items = self.model_accepts_loss_kwargs and items is not None
+        if is_shared_out is None:
+            is_shared_out = counts_items or self.compute_loss_func is not None
+
+        def loss() -> Tensor:
+            with self.compute_loss_context_manager():  # a copy, since the labels may be popped
+                whole = self.compute_loss(model, dict(inputs), num_items_in_batch=items)
+            if counts_items:  # a step with no label at all would give 0 / 0
+                whole = torch.where(torch.as_tensor(items) > 0, whole, 0.0)
+            return whole if is_shared_out else whole.double() / parts
+
+        return loss
+
+    def _guided_part(
+        self, model: nn.Module, inputs: Any, items: Any, parts: int
+    ) -> tuple[Callable[[], Tensor], Tensor | None]:
+        """Returns a micro-batch's closure, and the positions that have a loss."""
+        return self._loss(model, inputs, items, parts), guided_steps.labelled_positions(
+            model, inputs
+        )
+
+    def training_step(
+        self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
+    ) -> Tensor:
+        stepper, parts = self._stepper, self.current_gradient_accumulation_steps
+        with in_eval_mode(model):
+            if isinstance(stepper, guided_steps.GuidedSteps):
+                losses = stepper.add(
+                    *self._guided_part(model, inputs, num_items_in_batch, parts), parts
+                )
+            else:
+                losses = self._member_losses(self._own.ask(), model, inputs, num_items_in_batch)
+                stepper.losses += losses
+        return losses.mean().to(self.args.device, torch.float32)
+
+    def _member_losses(
+        self, population: zogx.optim.Population, model: nn.Module, inputs: Any, items: Any
+    ) -> Tensor:
+        parts = self.current_gradient_accumulation_steps
+        return losses_of(population, self._loss(model, inputs, items, parts))
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        logs.pop("grad_norm", None)  # it would always be 0
+        super().log(logs, *args, **kwargs)
