@@ -17,8 +17,8 @@ from zogx.gradients import (
     set_flat_params,
 )
 from zogx.hook import register_hook
-from zogx.language.guided import Guided as _Guided
 from zogx.kernels import accumulate, noise, perturb
+from zogx.language.guided import Guided as _Guided
 from zogx.optim.calibrate import calibrate
 from zogx.optim.replay import replay
 

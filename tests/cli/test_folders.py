@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from tests.language.common import assert_one_line, finetune, metrics, write, zogx
 from tests.helpers import ROOT
+from tests.language.common import assert_one_line, finetune, metrics, write, zogx
 from zogx.cli import folders, runs
 
 ROWS = [{"text": f"{i}{'xo'[i % 2] * 3}", "label": ("bad", "good")[i % 2]} for i in range(40)]

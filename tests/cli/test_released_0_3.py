@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.language.common import metrics, zogx
 from tests.helpers import ROOT
+from tests.language.common import metrics, zogx
 from tests.released_0_3 import FOLDER
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.language.common import assert_one_line, metrics
 from tests.control.test_command import control, folder, gym, saved  # noqa: F401
+from tests.language.common import assert_one_line, metrics
 
 pytestmark = pytest.mark.usefixtures("folder")
 

@@ -7,8 +7,8 @@ import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from tests import tiny
-from tests.language.common import finetune, metrics, write
 from tests.helpers import assert_bits, torchrun
+from tests.language.common import finetune, metrics, write
 from tests.tiny import transformers
 from zogx.language.command import examples, progress, scoring
 from zogx.language.command.divergence import DivergedError, DivergenceCheck

@@ -9,8 +9,8 @@ import torch
 from sklearn.metrics import f1_score
 
 from tests import tiny
-from tests.language.common import assert_one_line, finetune, metrics, turns, write, zogx
 from tests.helpers import ROOT
+from tests.language.common import assert_one_line, finetune, metrics, turns, write, zogx
 from tests.tiny import transformers
 
 WORDS = {"0": "ab", "1": "ac", "2": "b"}

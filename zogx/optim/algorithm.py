@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from zogx._utils import checks
-from zogx.bounds import Bounds
-from zogx.directions import Directions, Group, Options, directions_for
+from zogx.directions import Bounds, Directions, Group, Options, directions_for
 from zogx.optim.shaping import Weighed
 
 State = MutableMapping[Tensor, dict[str, Any]]

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zogx.bounds import Bounds
-from zogx.directions import Directions, Group, Options
+from zogx.directions import Bounds, Directions, Group, Options
 from zogx.optim.algorithm import Settings, State, Step, Update
 from zogx.optim.strategy import (
     LARGEST_EXPONENT,

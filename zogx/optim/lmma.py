@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx.bounds import Bounds, run_of
-from zogx.directions import Directions, Group, Options
+from zogx.directions import Bounds, Directions, Group, Options, run_of
 from zogx.optim.algorithm import Settings, State
 from zogx.optim.strategy import (
     LARGEST_EXPONENT,

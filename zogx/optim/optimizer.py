@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from zogx._utils import checks, shards, signals, torch_private
-from zogx.bounds import checked as checked_bounds
 from zogx.directions import Options, refuse_bounds
+from zogx.directions import checked as checked_bounds
 from zogx.kernels import draw_seed
 from zogx.optim import pickles
 from zogx.optim import state_dict as stored

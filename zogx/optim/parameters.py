@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from zogx import bounds
+from zogx import directions
 from zogx._utils import checks, shards, tensors
 from zogx.directions import Group
 
@@ -87,7 +87,7 @@ def bounds_of(param_groups: ParamGroups) -> list[Any]:
     return [
         None
         if group.get("bounds") is None
-        else bounds.checked(group["bounds"], [p for p in group["params"] if p.requires_grad])
+        else directions.checked(group["bounds"], [p for p in group["params"] if p.requires_grad])
         for group in param_groups
     ]
 

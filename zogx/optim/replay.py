@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx import bounds
+from zogx import directions
 from zogx._utils import checks, signals
 from zogx.directions import METHODS, Directions, Group, directions_for
 from zogx.kernels import check_writable, step_seeds
@@ -138,7 +138,9 @@ def _leaves(layout: records.Layout) -> list[list[int]]:
 def _directions(layout: records.Layout, tensors: list[Tensor], seed: int) -> Directions:
     groups = [([tensors[leaf] for leaf in leaves], leaves, 1.0) for leaves in _leaves(layout)]
     given = zip(layout.bounds or (), groups)
-    limits = bounds.by_leaf([pair and bounds.checked(pair, g[0]) for pair, g in given], groups)
+    limits = directions.by_leaf(
+        [pair and directions.checked(pair, g[0]) for pair, g in given], groups
+    )
     return directions_for(METHODS["naive"], seed, layout.distribution, layout.low_rank, limits)
 
 

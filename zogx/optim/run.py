@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx import bounds
+from zogx import directions as bounds
 from zogx._utils import checks, signals
 from zogx.directions import Options
 from zogx.kernels import check_writable, step_seeds

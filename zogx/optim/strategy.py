@@ -17,8 +17,7 @@ import torch
 from torch import Tensor
 
 from zogx._utils import checks, shards, torch_private
-from zogx.bounds import Bounds
-from zogx.directions import Directions, Group, Options
+from zogx.directions import Bounds, Directions, Group, Options
 from zogx.kernels import compute_dtype, mark_written
 from zogx.optim import shaping
 from zogx.optim.algorithm import Algorithm, Settings, State, Step, Update
