@@ -42,3 +42,18 @@ def forked(generators: list[torch.Generator], seed: int | None = None) -> Iterat
         yield
     finally:
         state.restore()
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    """A block in which the model is in eval mode, without gradients."""
+    flags = {module: module.training for module in model.modules()}
+    try:
+        if any(flags.values()):
+            model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in flags.items():
+            if module.training != training:
+                module.training = training

@@ -16,8 +16,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from zogx._utils.random_state import in_eval_mode
 from zogx.optim import Optimizer, Population
-from zogx.population.evaluation import in_eval_mode, losses_of
+from zogx.population.evaluation import losses_of
 
 try:
     importlib.import_module(

@@ -14,12 +14,12 @@ import transformers
 from torch import Tensor, nn
 
 import zogx
+from zogx._utils.random_state import in_eval_mode
 from zogx.language import sharding
 from zogx.language.generation import Generator
 from zogx.language.rewards import Reward, Rewards
 from zogx.language.text import Text
 from zogx.language.trainer import Groups, Trainer
-from zogx.population.evaluation import in_eval_mode
 
 _TIED_STEPS = 3  # if the members tie in so many first steps, it warns
 # In calibrate's sigmas. Greedy completions differ only under more noise than a loss needs.

@@ -2,28 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from zogx.population.population import Population
-
-
-@contextlib.contextmanager
-def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """A block in which the model is in eval mode, without gradients."""
-    flags = {module: module.training for module in model.modules()}
-    try:
-        if any(flags.values()):
-            model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in flags.items():
-            if module.training != training:
-                module.training = training
 
 
 def losses_of(population: Population, loss: Callable[[], Tensor]) -> Tensor:
