@@ -7,7 +7,6 @@ symmetry.py   checks a user's own noise
 function.py   the `zero_order` decorator, and the autograd Function
 module.py     `ZeroOrderGradientModule`
 objective.py  evaluates the user's function, each time from the same state
-snapshot.py   saves and restores that state
 arguments.py  finds the tensors to perturb
 settings.py   checks the settings
 locks.py      lets threads share a module

@@ -8,7 +8,6 @@ A *record* is a dataclass or a SimpleNamespace.
 from __future__ import annotations
 
 import copy
-import dataclasses
 import enum
 import itertools
 import numbers
@@ -21,6 +20,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from zogx._utils import checks, torch_private, trees
+from zogx._utils.snapshot import fields_of, is_record
 from zogx._utils.torch_private import functorch
 
 Slot = tuple[Any, Any, int]  # container[key] takes the tensor at this index of a list
@@ -145,19 +145,6 @@ def _requires_grad(tensor: Tensor) -> bool:
     while not tensor.requires_grad and functorch.is_functorch_wrapped_tensor(tensor):
         tensor = functorch.get_unwrapped(tensor)
     return tensor.requires_grad
-
-
-def is_record(kind: type) -> bool:
-    is_plain_dataclass = dataclasses.is_dataclass(kind) and not issubclass(kind, nn.Module)
-    return is_plain_dataclass or issubclass(kind, types.SimpleNamespace)
-
-
-def fields_of(record: Any) -> dict[str, Any]:
-    names = [*getattr(record, "__dict__", ()), *getattr(record, "__dataclass_fields__", ())]
-    for space in map(vars, type(record).__mro__):
-        if "__slots__" in space:
-            names += [name for name, x in space.items() if type(x) is types.MemberDescriptorType]
-    return {name: getattr(record, name) for name in names if hasattr(record, name)}
 
 
 def flatten(

@@ -10,9 +10,9 @@ from typing import Any, NoReturn, ParamSpec
 import torch
 from torch import Tensor
 
-from zogx._utils import checks, random_state, signals, torch_private
+from zogx._utils import checks, random_state, signals, snapshot, torch_private
 from zogx._utils.resolution import ResolutionCheck
-from zogx.estimators import locks, snapshot
+from zogx.estimators import locks
 from zogx.estimators.arguments import (
     Arguments,
     modules_in,

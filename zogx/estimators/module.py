@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zogx._utils import random_state, signals, torch_private, trees
+from zogx._utils import random_state, signals, snapshot, torch_private, trees
 from zogx._utils.resolution import ResolutionCheck
-from zogx.estimators import locks, snapshot
+from zogx.estimators import locks
 from zogx.estimators.arguments import Arguments
 from zogx.estimators.function import call, rewound_if_interrupted
 from zogx.estimators.objective import name_of

@@ -12,10 +12,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from zogx._utils import checks, random_state, signals, torch_private
-from zogx.estimators import snapshot
+from zogx._utils import checks, random_state, signals, snapshot, torch_private
+from zogx._utils.snapshot import Saved, SavedMapping, SavedSequence, SavedTensor
 from zogx.estimators.arguments import Arguments, Slot, put
-from zogx.estimators.snapshot import Saved, SavedMapping, SavedSequence, SavedTensor
 
 Result = TypeVar("Result")
 

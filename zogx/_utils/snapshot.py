@@ -8,8 +8,10 @@ functions, are not looked into.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import operator
 import sys
+import types
 from collections.abc import Container, Iterable
 from typing import Any
 
@@ -18,7 +20,6 @@ from torch import Tensor, nn
 
 from zogx._utils import checks, torch_private
 from zogx._utils.torch_private import functorch
-from zogx.estimators.arguments import fields_of, is_record
 
 _IMMUTABLE = {float, int, bool, str, type(None)}
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))  # its tables of parameters, hooks and so on
@@ -172,6 +173,21 @@ def save(values: Iterable[Any], skipped: Container[int] = ()) -> list[Saved]:
             saved.append(SavedMapping(value if isinstance(value, dict) else _Fields(value)))
             pending += saved[-1].old.values()
     return saved
+
+
+def is_record(kind: type) -> bool:
+    """Returns whether a class is a dataclass, other than a module, or a SimpleNamespace."""
+    is_plain_dataclass = dataclasses.is_dataclass(kind) and not issubclass(kind, nn.Module)
+    return is_plain_dataclass or issubclass(kind, types.SimpleNamespace)
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """Returns an object's attributes by name, those in slots included."""
+    names = [*getattr(record, "__dict__", ()), *getattr(record, "__dataclass_fields__", ())]
+    for space in map(vars, type(record).__mro__):
+        if "__slots__" in space:
+            names += [name for name, x in space.items() if type(x) is types.MemberDescriptorType]
+    return {name: getattr(record, name) for name in names if hasattr(record, name)}
 
 
 def _has_attributes_to_save(kind: type) -> bool:
