@@ -8,7 +8,7 @@ from torch import nn
 
 import zogx
 from tests.helpers import assert_bits
-from zogx.population import layer_kernel
+from zogx.population import by_rows
 
 EPS = torch.finfo(torch.float32).eps
 
@@ -31,23 +31,23 @@ def test_each_shape_agrees_to_rounding(backend, transposed):
         for shift in (None, bias, bias[:1]):
             exact = x.double() @ weight.double() + (0 if shift is None else shift)
             bound = (inputs + 4) * EPS * (x.abs() @ weight.abs() + bias.abs().amax() + 1)
-            found = layer_kernel.apply(x, weight, shift)
+            found = by_rows.layer_kernel(x, weight, shift)
             assert found.shape == exact.shape and ((found - exact).abs() <= bound).all()
 
 
 def test_a_members_result_is_the_same_for_any_members_and_threads(backend):
     x, weight, bias = operands(700, 4, 33, 33, False, backend)
-    expected = layer_kernel.apply(x, weight, bias)
+    expected = by_rows.layer_kernel(x, weight, bias)
     for threads, part in ((1, slice(None)), (2, slice(None)), (1, slice(3, 4))):
         torch.set_num_threads(threads)
-        assert_bits(layer_kernel.apply(x[part], weight[part], bias[part]), expected[part])
+        assert_bits(by_rows.layer_kernel(x[part], weight[part], bias[part]), expected[part])
 
 
 def test_inputs_and_biases_may_have_any_strides(backend):
     x, weight, _ = operands(3, 5, 40, 40, True, backend)
     bias = torch.randn(3, 40, 5, device=backend).mT
     for inputs, matrices in ((x.mT.contiguous().mT, weight), (x[:1].expand_as(x), weight.mT)):
-        found = layer_kernel.apply(inputs, matrices, bias)
+        found = by_rows.layer_kernel(inputs, matrices, bias)
         torch.testing.assert_close(found, inputs @ matrices + bias, rtol=1e-4, atol=1e-4)
 
 
@@ -62,13 +62,13 @@ def test_inputs_and_biases_may_have_any_strides(backend):
 )
 def test_what_does_not_fit_is_refused(x, weight, bias):
     with pytest.raises((ValueError, RuntimeError), match="Nothing was written"):
-        layer_kernel.apply(torch.ones(x), torch.ones(weight), bias and torch.ones(bias))
+        by_rows.layer_kernel(torch.ones(x), torch.ones(weight), bias and torch.ones(bias))
 
 
 @pytest.mark.parametrize(("rows", "calls"), [(4, 2), (17, 0)])
 def test_members_uses_it_for_small_layers(device, monkeypatch, rows, calls):
-    seen, apply = [], layer_kernel.apply
-    monkeypatch.setattr(layer_kernel, "apply", lambda *given: seen.append(1) or apply(*given))
+    seen, apply = [], by_rows.layer_kernel
+    monkeypatch.setattr(by_rows, "layer_kernel", lambda *given: seen.append(1) or apply(*given))
     model = nn.Sequential(nn.Linear(5, 32), nn.Linear(32, 1)).to(device)
     population = zogx.optim.SGD(model.parameters(), 0.1, sigma=0.1, num_samples=2).ask()
     x = torch.randn(4 * rows, 5, device=device)

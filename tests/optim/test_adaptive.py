@@ -17,7 +17,7 @@ from tests import reference
 from tests.helpers import assert_bits, each_dtype, randn, snapshot
 from tests.population.common import one_by_one
 from zogx.optim import CMA, LMMA, PGPE, SNES, SepCMA
-from zogx.population import tiles
+from zogx.population import inference
 
 KINDS = {
     "PGPE": lambda params, **more: PGPE(params, 0.05, **{"num_samples": 4, **more}),
@@ -240,8 +240,8 @@ def everything(optimizer):
 @each_kind
 @pytest.mark.parametrize("bounds", [None, (-0.25, torch.tensor(0.5))])
 def test_every_way_to_evaluate_gives_the_same_members(device, kind, bounds, monkeypatch):
-    monkeypatch.setattr(tiles, "TILE_ELEMENTS", {"cpu": 100, "cuda": 100})
-    monkeypatch.setattr(tiles, "_ROW_COST", 10)
+    monkeypatch.setattr(inference, "TILE_ELEMENTS", {"cpu": 100, "cuda": 100})
+    monkeypatch.setattr(inference, "_ROW_COST", 10)
     outputs = []
     for memory in ("copy", "inference"):
         model, tokens, optimizer, _ = problem(kind, device, memory=memory, bounds=bounds)

@@ -17,14 +17,14 @@ import zogx
 from tests.helpers import assert_bits, randn, snapshot
 from tests.population.common import language_model, population_of
 from zogx.directions import Directions
-from zogx.population import tiles, weights
-from zogx.population.weights import MemberWeights
+from zogx.population import inference
+from zogx.population.inference import MemberWeights
 
 
 @pytest.fixture(autouse=True)
 def _small_tiles(monkeypatch):
-    monkeypatch.setattr(tiles, "TILE_ELEMENTS", {"cpu": 100, "cuda": 100})
-    monkeypatch.setattr(tiles, "_ROW_COST", 10)
+    monkeypatch.setattr(inference, "TILE_ELEMENTS", {"cpu": 100, "cuda": 100})
+    monkeypatch.setattr(inference, "_ROW_COST", 10)
 
 
 def both(params, run, mode=torch.no_grad, **keywords):
@@ -339,7 +339,7 @@ def test_a_large_weight_under_transforms(device, name, mode):
 
 @pytest.mark.parametrize("order", ["forward", "backward", "strided", "repeated"])
 def test_small_weights_may_be_read_in_any_order(order, monkeypatch):
-    monkeypatch.setattr(weights, "BUNDLE_ELEMENTS", 12)
+    monkeypatch.setattr(inference, "BUNDLE_ELEMENTS", 12)
     params, drawn = [nn.Parameter(torch.randn(3)) for _ in range(20)], []
     reads = {
         "forward": list(range(20)) * 3,

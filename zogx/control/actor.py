@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from zogx._utils import random_state
 from zogx._utils.torch_private import pytree
-from zogx.population.population import Population
+from zogx.population import Population
 
 _LEFTOVER = (
     "the policy keeps state from one episode to the next: its first action on the same observation"

@@ -22,8 +22,8 @@ from zogx.control.kernel.schedule import Job, Weights, play
 from zogx.control.kernel.snapshot import Snapshot
 from zogx.control.turns import Outcome
 from zogx.control.watch import Watch, probe_of
+from zogx.population import Population
 from zogx.population.batched import RefusalError
-from zogx.population.population import Population
 
 _MOST_PROGRAMS = 3  # for an episode's first steps, which may differ, and for all later ones
 _MOST_COUNTED_ROWS = 4096

@@ -22,8 +22,8 @@ from zogx.control.normalizer import Normalizer
 from zogx.control.simulator import Simulator, masks_of
 from zogx.control.turns import Outcome, Turn
 from zogx.control.watch import Watch
+from zogx.population import Population
 from zogx.population.batched import RefusalError
-from zogx.population.population import Population
 
 _HELD_OUT_EPISODES = 1 << 20
 _FIXED = {"normalize", "episodes", "alive_bonus", "shared_starts", "process_group", "compile"}

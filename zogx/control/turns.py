@@ -11,7 +11,7 @@ from torch import Tensor
 
 from zogx._utils.torch_private import pytree
 from zogx.control.normalizer import Sums
-from zogx.population.population import Population
+from zogx.population import Population
 
 
 class Turn(NamedTuple):

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from zogx._utils.random_state import in_eval_mode
 from zogx.optim import Optimizer, Population
-from zogx.population.evaluation import losses_of
+from zogx.population import losses_of
 
 try:
     importlib.import_module(

@@ -18,7 +18,7 @@ import zogx
 from zogx._utils.random_state import in_eval_mode
 from zogx.language import adapters, guided_steps, sharding
 from zogx.language.checkpoints import ShardedCheckpoints, last_whole
-from zogx.population.evaluation import losses_of
+from zogx.population import losses_of
 
 Groups = list[dict[str, Any]]
 

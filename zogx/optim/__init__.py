@@ -12,7 +12,7 @@ from zogx.optim.sep_cma import SepCMA
 from zogx.optim.sgd import SGD
 from zogx.optim.snes import SNES
 from zogx.optim.zero_order import ZeroOrder
-from zogx.population.population import Population
+from zogx.population import Population
 
 if TYPE_CHECKING:  # the core imports no application, so zogx/__init__.py puts this name here
     from zogx.language.guided import Guided

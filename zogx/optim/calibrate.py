@@ -33,7 +33,7 @@ from zogx.directions import METHODS, Directions, Group, method_named
 from zogx.kernels import draw_seed, step_seeds
 from zogx.optim import losses, parameters
 from zogx.population.evaluator import Draw
-from zogx.population.on_read import OnReadEvaluator
+from zogx.population.inference import OnReadEvaluator
 from zogx.population.sharded import InGathersEvaluator, reshard
 
 # How far weights are moved, relative to their kind's scale.

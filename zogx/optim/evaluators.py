@@ -6,9 +6,8 @@ from torch import Tensor
 
 from zogx._utils import checks, shards
 from zogx.optim.distributed import OneRank, Ranks
-from zogx.population.copied import CopyingEvaluator
-from zogx.population.evaluator import Evaluator
-from zogx.population.on_read import OnReadEvaluator
+from zogx.population.evaluator import CopyingEvaluator, Evaluator
+from zogx.population.inference import OnReadEvaluator
 from zogx.population.sharded import InGathersEvaluator, InShardsEvaluator, ShardedModules
 
 _PLAIN = {"copy": CopyingEvaluator, "inference": OnReadEvaluator}

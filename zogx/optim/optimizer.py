@@ -22,7 +22,7 @@ from zogx.optim.algorithm import Algorithm
 from zogx.optim.diagnostics import Stats
 from zogx.optim.parameters import all_of, bounds_of, checked_group, tensors_of
 from zogx.optim.run import KEYWORDS, Run
-from zogx.population.population import Population
+from zogx.population import Population
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 

@@ -25,8 +25,8 @@ from zogx.optim.distributed import OneRank, OtherRankError, Ranks
 from zogx.optim.evaluators import evaluator_for
 from zogx.optim.state_dict import Header
 from zogx.optim.step_log import StepLog
+from zogx.population import Population
 from zogx.population.evaluator import Draw
-from zogx.population.population import Population
 
 KEYWORDS = {*Options.__annotations__, "seed", "memory", "parallel", "process_group", "log"}
 

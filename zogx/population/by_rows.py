@@ -7,17 +7,17 @@ where it does not apply.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from zogx import kernels  # noqa: F401  (it loads the operator)
 from zogx._utils import torch_private
 from zogx._utils.torch_private import pytree
-from zogx.population import layer_kernel
-from zogx.population.stand_ins import Reader, Weight, first_of, replaced
+from zogx.population.interception import Reader, Weight, first_of, replaced
 
 Operand = Tensor | Weight
 
@@ -153,11 +153,11 @@ class _Kept(RowsWeight):
     def _product(self, x: Tensor, bias: Any) -> Tensor:
         if self._columns is None:
             self._columns = self._stacked.mT
-        if layer_kernel.suits(x, self._columns) and _is_plain_inference(x):
+        if suits(x, self._columns) and _is_plain_inference(x):
             if self._laid_out is None:
-                self._laid_out = layer_kernel.laid_out(self._stacked).mT
+                self._laid_out = laid_out(self._stacked).mT
             bias = bias if bias is None or bias.ndim == 3 else bias.view(1, 1, -1)
-            return layer_kernel.apply(x, self._laid_out, bias)
+            return layer_kernel(x, self._laid_out, bias)
         return (
             torch.bmm(x, self._columns) if bias is None else torch.baddbmm(bias, x, self._columns)
         )
@@ -363,10 +363,156 @@ def convolution(
     options |= dict(zip(names, args))
     groups = options.pop("groups", 1)
 
-    def convolve(part: slice, kernels: Tensor) -> Tensor:
+    def convolve(part: slice, filters: Tensor) -> Tensor:
         x = split[part].transpose(0, 1).flatten(1, 2)
-        out = func(x, kernels.flatten(0, 1), groups=groups * len(kernels), **options)
-        return out.unflatten(1, (len(kernels), -1)).transpose(0, 1)
+        out = func(x, filters.flatten(0, 1), groups=groups * len(filters), **options)
+        return out.unflatten(1, (len(filters), -1)).transpose(0, 1)
 
     out = weight.by_parts(convolve).flatten(0, 1).contiguous()
     return out if bias is None else _affine(rows, out, None, bias, own.ndim - 2)
+
+
+# Recurrent layers and attention.
+
+State = list[Tensor]  # the output, and for an LSTM the cell too
+
+
+def _lstm(from_input: Tensor, from_state: Tensor, state: State) -> State:
+    enter, forget, candidate, leave = (from_input + from_state).chunk(4, -1)
+    cell = forget.sigmoid() * state[1] + enter.sigmoid() * candidate.tanh()
+    return [leave.sigmoid() * cell.tanh(), cell]
+
+
+def _gru(from_input: Tensor, from_state: Tensor, state: State) -> State:
+    (reset, keep, new), old = from_input.chunk(3, -1), from_state.chunk(3, -1)
+    new = (new + (reset + old[0]).sigmoid() * old[2]).tanh()
+    return [new + (keep + old[1]).sigmoid() * (state[0] - new)]
+
+
+_STEPS: dict[str, Callable[[Tensor, Tensor, State], State]] = {
+    "lstm": _lstm,
+    "gru": _gru,
+    "rnn_tanh": lambda from_input, from_state, _: [(from_input + from_state).tanh()],
+    "rnn_relu": lambda from_input, from_state, _: [(from_input + from_state).relu()],
+}
+CELLS = {getattr(torch, f"{name}_cell"): step for name, step in _STEPS.items()}
+
+
+def cell(
+    rows: Rows, func: Any, x: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
+) -> Any:
+    """One step of a recurrent cell."""
+    if first_of(Weight, (x, hx)):
+        return None
+    state = [hx] if isinstance(hx, Tensor) else list(hx)
+    state = CELLS[func](rows.linear(x, w_ih, b_ih), rows.linear(state[0], w_hh, b_hh), state)
+    return state[0] if isinstance(hx, Tensor) else tuple(state)
+
+
+def recurrent(rows: Rows, func: Any, x: Any, hx: Any, params: Any, *options: Any) -> Any:
+    if isinstance(hx, Tensor) and not hx.is_floating_point():
+        raise UnsuitedError("a PackedSequence does not keep its rows in order. Pass a padded batch")
+    if first_of(Weight, (x, hx)):
+        return None
+    has_biases, layers, dropout, training, both_ways, batch_first = options
+    x = rows.checked(x if batch_first else x.transpose(0, 1), 2)
+    first = [hx] if isinstance(hx, Tensor) else hx
+    ways, finals = 1 + both_ways, []
+    size = len(params) // (layers * ways)
+
+    def run(x: Tensor, number: int) -> Iterator[Tensor]:
+        w_ih, w_hh, *rest = params[number * size : (number + 1) * size]
+        b_ih, b_hh = rest[:2] if has_biases else (None, None)
+        projection = rest[2:] if has_biases else rest
+        state = [part[number] for part in first]
+        for from_input in rows.linear(x, w_ih, b_ih).unbind(1):
+            state = _STEPS[func.__name__](from_input, rows.linear(state[0], w_hh, b_hh), state)
+            if projection:
+                state[0] = rows.linear(state[0], projection[0], None)
+            yield state[0]
+        finals.append(state)
+
+    for layer in range(layers):
+        x = F.dropout(x, dropout, training) if layer else x
+        out = torch.stack(list(run(x, layer * ways)), 1)
+        if both_ways:
+            backward = torch.stack(list(run(x.flip(1), layer * ways + 1)), 1).flip(1)
+            out = torch.cat([out, backward], 2)
+        x = out
+    return x if batch_first else x.transpose(0, 1).contiguous(), *map(torch.stack, zip(*finals))
+
+
+def attention(rows: Rows, func: Any, *args: Any, **options: Any) -> Any:
+    """Computes multi-head attention, with each member's projections for its own rows.
+
+    Torch's own function does the rest, and is given identity matrices as its projections.
+    """
+    inputs, (width, heads, packed, biases, *appended, zeros, dropout, out_w, out_b) = (
+        args[:3],
+        args[3:],
+    )
+    if first_of(Weight, inputs):
+        return None
+    names = "q_proj_weight", "k_proj_weight", "v_proj_weight"
+    matrices = [options[n] for n in names] if packed is None else [packed] * 3
+    projected: dict[tuple[int, int], Tensor] = {}
+
+    def project(i: int) -> Tensor:
+        x, matrix = inputs[i], matrices[i]
+        if (key := (id(x), id(matrix))) not in projected:
+            x = rows.checked(x.transpose(0, 1) if x.ndim == 3 else x, 2)
+            projected[key] = rows.linear(x, matrix, None)
+        out = projected[key] if packed is None else projected[key].chunk(3, -1)[i]
+        out = out if biases is None else _plus(out, _third(rows, biases, i))
+        if i and appended[i - 1] is not None:
+            out = torch.cat([out, _plus(torch.zeros_like(out[:, :1]), appended[i - 1])], 1)
+        return out.transpose(0, 1)
+
+    query, key, value = map(project, range(3))
+    for name in ("key_padding_mask", "attn_mask"):
+        if appended[0] is not None and options[name] is not None:
+            options[name] = F.pad(options[name], (0, 1))
+    identity = torch.eye(width, dtype=query.dtype, device=query.device)
+    options |= {"use_separate_proj_weight": True, **dict.fromkeys(names, identity)}
+    settings = width, heads, None, None, None, None, zeros, dropout, identity, None
+    out, scores = func(query, key, value, *settings, **options)
+    return rows.linear(out.transpose(0, 1), out_w, out_b).transpose(0, 1), scores
+
+
+def _third(rows: Rows, vector: Any, i: int) -> Tensor | Weight:
+    if isinstance(vector, RowsWeight):
+        return rows.weight_of(vector.stacked().chunk(3, 1)[i])
+    return vector.chunk(3)[i]
+
+
+def _plus(x: Tensor, bias: Tensor | Weight) -> Tensor:
+    return bias.add_to(x) if isinstance(bias, Weight) else x + bias.to(x.dtype)
+
+
+# The kernel for small linear layers.
+
+_MOST_ROWS, _MOST_WEIGHTS = 16, 128 * 128  # for each member
+
+# From (x, weight, bias or None) to bmm(x, weight) + bias.
+layer_kernel = torch.ops.zogx.layer.default
+
+
+def suits(x: Tensor, weight: Tensor) -> bool:
+    """Takes [member, row, input] and [member, input, output].
+
+    The number of members plays no part, so a member's result does not depend on the ranks.
+    """
+    _, inputs, outputs = weight.shape
+    is_small = x.shape[1] <= _MOST_ROWS and inputs * outputs <= _MOST_WEIGHTS
+    return is_small and x.dtype == weight.dtype == torch.float32
+
+
+def laid_out(stack: Tensor) -> Tensor:
+    """Makes the longer axis of the members' matrices contiguous, as the kernel reads them.
+
+    A square one gets its first axis contiguous, which in a `Linear` is the outputs'. Anything but
+    a small matrix is returned as it is.
+    """
+    if stack.ndim != 3 or stack[0].numel() > _MOST_WEIGHTS:
+        return stack
+    return stack.mT.contiguous().mT if stack.shape[1] >= stack.shape[2] else stack.contiguous()

@@ -12,10 +12,9 @@ from torch import Tensor
 
 from zogx._utils import torch_private
 from zogx._utils.torch_private import functorch, pytree
-from zogx.population import operators, stand_ins
+from zogx.population import interception, operators
 from zogx.population.factors import Factored
-from zogx.population.interception import Interceptor
-from zogx.population.stand_ins import Args, Keywords, Reader, Weight
+from zogx.population.interception import Args, Interceptor, Keywords, Reader, Weight
 
 
 class Matrix(Weight):
@@ -106,13 +105,13 @@ class VmappedReader(Reader):
         return self._interceptor.answer(self, self._read, func, args, kwargs)
 
     def _read(self, func: Any, args: Args, kwargs: Keywords) -> Any:
-        first = stand_ins.first_of(Weight, (*args, *kwargs.values()))
+        first = interception.first_of(Weight, (*args, *kwargs.values()))
         if isinstance(first, Unreachable) and threading.get_ident() != self._thread:
-            return stand_ins.on_bases(func, args, kwargs)  # it is no part of the call
+            return interception.on_bases(func, args, kwargs)  # it is no part of the call
         try:
             result = operators.thin(func, args, kwargs)
             if result is None:
-                result = stand_ins.on_values(func, args, kwargs)
+                result = interception.on_values(func, args, kwargs)
             for matrix, whole in self.built.items():
                 if _may_change(whole, result):
                     matrix.keep(whole)
@@ -121,9 +120,9 @@ class VmappedReader(Reader):
             self.built = {}
 
     def operator(self, func: Any, args: Args, kwargs: Keywords) -> Any:
-        if stand_ins.reads_no_element(func):
-            return stand_ins.on_bases(func, args, kwargs)
-        weight = stand_ins.first_of(Weight, (*args, *kwargs.values()))
+        if interception.reads_no_element(func):
+            return interception.on_bases(func, args, kwargs)
+        weight = interception.first_of(Weight, (*args, *kwargs.values()))
         if isinstance(weight, Unreachable):
             weight.value()
         raise RuntimeError(

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zogx.population import by_rows, sequences
-from zogx.population.stand_ins import Args, Keywords, Weight, on_bases
+from zogx.population import by_rows
+from zogx.population.interception import Args, Keywords, Weight, on_bases
 
 aten = torch.ops.aten
 Operand = Tensor | Weight
@@ -164,10 +164,8 @@ HANDLERS: dict[Any, Handlers] = {
     **_for(Handlers(by_rows=by_rows.convolution), "conv1d conv2d conv3d", torch),
     **_for(Handlers(by_rows=by_rows.convolution), "conv_transpose1d conv_transpose2d", torch),
     **_for(Handlers(by_rows=by_rows.convolution), "conv_transpose3d", torch),
-    **_for(
-        Handlers(by_rows=sequences.cell), "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", torch
-    ),
-    **_for(Handlers(by_rows=sequences.recurrent), "lstm gru rnn_tanh rnn_relu", torch),
-    F.multi_head_attention_forward: Handlers(by_rows=sequences.attention),
+    **_for(Handlers(by_rows=by_rows.cell), "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", torch),
+    **_for(Handlers(by_rows=by_rows.recurrent), "lstm gru rnn_tanh rnn_relu", torch),
+    F.multi_head_attention_forward: Handlers(by_rows=by_rows.attention),
 }
 ONLY_READ = {func for func, handlers in HANDLERS.items() if handlers.only_reads}

@@ -21,8 +21,7 @@ from torch import Tensor, nn
 
 from zogx._utils import shards, torch_private
 from zogx.directions import Group
-from zogx.population.copied import CopyingEvaluator
-from zogx.population.evaluator import Draw, Evaluator
+from zogx.population.evaluator import CopyingEvaluator, Draw, Evaluator
 
 
 def units_among(objects: Iterable[Any]) -> list[Any]:

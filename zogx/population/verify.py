@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from zogx._utils import checks, random_state
 from zogx._utils.torch_private import pytree
-from zogx.population import mixing
+from zogx.population import batched
 from zogx.population.evaluator import Draw, Evaluator
 
 Block = AbstractContextManager[None]
@@ -89,7 +89,7 @@ def _agree(batched: Tensor, alone: Tensor, place: int, count: int, eps: float) -
 
 class _Comparison:
     def __init__(self, model: nn.Module, draw: Draw) -> None:
-        self._model, self._draw, self._eps = model, draw, mixing.coarsest_eps(draw)
+        self._model, self._draw, self._eps = model, draw, batched.coarsest_eps(draw)
         self._modules = dict(model.named_modules())
         self._trained = {param for group in draw.groups for param in group.params}
         if self._trained.isdisjoint(model.parameters()):
@@ -127,7 +127,7 @@ class _Comparison:
         if any(self._matters(*found) for found in differing):
             name, after_a_draw = differing[0]
             found = f"member {member} first differs from member()"
-            raise mixing.unsuited(self._modules, name, found, _RANDOM if after_a_draw else "")
+            raise batched.unsuited(self._modules, name, found, _RANDOM if after_a_draw else "")
 
     def _has_moved_the_rows(self, name: str, batched: Tensor, alone: Tensor) -> bool:
         """Whether a trained layer's output has grown along another axis than the first."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from zogx.control.kernel.graph import UnsupportedError
-from zogx.population.sequences import CELLS
+from zogx.population.by_rows import CELLS
 
 State = Sequence[Tensor]
 
