@@ -1,6 +1,11 @@
 compiler: str
 cuda_architectures: str
 cuda_problem: str
+DISTRIBUTIONS: dict[str, int]
+NONFINITE: dict[str, int]
+SHAPINGS: dict[str | None, int]
+PURPOSES: dict[str, int]
+RULES: dict[str, int]
 
 def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...

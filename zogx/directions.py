@@ -1,4 +1,8 @@
-"""The finite-difference methods: which points to evaluate, and how losses become slopes."""
+"""Search directions: the finite-difference methods, full-rank and low-rank noise, and bounds.
+
+`Directions` writes perturbed parameters and weighted sums of directions from a seed. It raises no
+version counter, so call `mark_written` after writing to a user's tensor.
+"""
 
 from __future__ import annotations
 
@@ -51,11 +55,6 @@ METHODS = {"naive": Method(0, 1), "forward": Method(1, 1), "antithetic": Method(
 
 def method_named(name: str) -> Method:
     return METHODS[checks.choice("method", name, METHODS)]
-
-
-# MERGED: Writes perturbed parameters and weighted sums of directions, from the noise's seed.
-#
-# These methods raise no version counter: call `mark_written` after writing to a user's tensor.
 
 
 class Group(NamedTuple):
@@ -117,7 +116,7 @@ class Directions:
         """Returns a function of (param, leaf, sigma) that gives this member's value of it."""
         is_plain = member >= self.method.baseline and not (self.sigmas or self.bounds)
         sample, sign = self.method.locate(member)
-        seed, distribution = kernels.signed(self.seed), kernels.DISTRIBUTIONS[self.distribution]
+        seed, distribution = kernels.signed(self.seed), DISTRIBUTIONS[self.distribution]
 
         def make(param: Tensor, leaf: int, sigma: float) -> Tensor:
             out = torch.empty_like(param)
@@ -185,9 +184,8 @@ class Directions:
 
     def write_sum(self, out: Sequence[Tensor], leaves: Sequence[int], coefficients: Tensor) -> None:
         """Writes the sum of the full-rank directions, each times its coefficient."""
-        kernels.sums(
-            out, coefficients, seed=self.seed, distribution=self.distribution, leaves=leaves
-        )
+        seed, distribution = kernels.signed(self.seed), DISTRIBUTIONS[self.distribution]
+        kernels.sums(out, seed, None, [], coefficients, 0, distribution, leaves, (), True)
 
     def write_both_sums(
         self,
@@ -196,9 +194,8 @@ class Directions:
         coefficients: tuple[list[float], list[float]],
     ) -> None:
         """Writes weighted sums of the directions and of their squares, in one pass."""
-        kernels.both_sums(
-            *out, coefficients, seed=self.seed, distribution=self.distribution, leaves=leaves
-        )
+        seed, distribution = kernels.signed(self.seed), DISTRIBUTIONS[self.distribution]
+        kernels.both_sums(*out, seed, coefficients[0] + coefficients[1], distribution, leaves)
 
     def update(
         self,
@@ -213,27 +210,24 @@ class Directions:
 
         It starts from `originals` if they are given. If `enabled` holds 0, the step is skipped.
         """
-        kernels.update(
-            group.params,
-            originals,
-            moments,
-            kernel,
-            seed=self.seed,
-            distribution=self.distribution,
-            low_rank=self.low_rank,
-            leaves=group.leaves,
-            slopes=slopes,
-            scale=1 / group.sigma,
-            enabled=enabled,
-        )
-
-
-# MERGED: Directions in which each matrix moves by A @ B.T / sqrt(low_rank), and the rest as usual.
+        out: Sequence[Tensor] = group.params
+        offsets: Sequence[int] = ()
+        heights: Sequence[int] = ()
+        if shards.any_in(out):
+            offsets = shards.offsets(out)
+            heights = [whole.shape[0] if whole.ndim else 0 for whole in out]
+            out, originals, moments = map(shards.all_local, (out, originals, moments))
+        estimate = kernels.signed(self.seed), slopes, 1 / group.sigma, enabled
+        source = DISTRIBUTIONS[self.distribution], self.low_rank, group.leaves, offsets, heights
+        kernels.update(out, originals, moments, *estimate, *kernel, *source)
 
 
 @dataclass
 class LowRankDirections(Directions):
-    """Directions that are products of two factors, each held as [direction, rank, length]."""
+    """Directions in which each matrix moves by A @ B.T / sqrt(low_rank), and the rest as usual.
+
+    A factor is held as [direction, rank, length].
+    """
 
     low_rank: int = 1
 
@@ -275,7 +269,7 @@ class LowRankDirections(Directions):
     def _draw(
         self,
         out: list[Tensor],
-        purpose: Purpose,
+        purpose: int,
         leaves: list[int],
         first: int,
         scale: float = 1.0,
@@ -331,11 +325,10 @@ def refuse_bounds(low_rank: int | None) -> None:
         )
 
 
-# MERGED: The settings that hold for a whole optimizer, and that its state dict restores.
-
-
 @dataclass
 class Options:
+    """The settings that hold for a whole optimizer, and that its state dict restores."""
+
     num_samples: int
     method: str
     distribution: str
@@ -371,9 +364,7 @@ class Options:
         return self.estimator.members(self.num_samples)
 
 
-# MERGED: A group's `bounds`: the least and the greatest value of its parameters' elements.
-
-Side = float | Tensor
+Side = float | Tensor  # of a group's bounds
 
 
 def checked(bounds: Any, params: Sequence[Tensor]) -> tuple[Side, Side]:

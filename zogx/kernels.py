@@ -7,11 +7,11 @@ to a user's tensor must call `mark_written`.
 
 from __future__ import annotations
 
-import enum
 import importlib
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
@@ -106,29 +106,27 @@ for _name, _fake in _FAKES.items():
     _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 
 
-# Each in the order of its enum in csrc/core/.
-DISTRIBUTIONS = {"normal": 0, "rademacher": 1, "uniform": 2}
-NONFINITE = {"raise": 0, "skip": 1, "worst": 2}
-SHAPINGS = {None: 0, "rank": 1, "std": 2}
-Purpose = enum.IntEnum("Purpose", ["NOISE", "LEFT_FACTOR", "RIGHT_FACTOR"], start=0)
-RuleId = enum.IntEnum("RuleId", ["ASSIGN", "ADD", "SGD", "MOMENTUM", "ADAM"], start=0)
+DISTRIBUTIONS, NONFINITE, SHAPINGS = library.DISTRIBUTIONS, library.NONFINITE, library.SHAPINGS
+Purpose: Any = SimpleNamespace(**library.PURPOSES)
+RuleId: Any = SimpleNamespace(**library.RULES)
 
 mark_written = torch.autograd.graph.increment_version
 
+# csrc/ops/operators.cpp describes these operators.
 # out = x + scale * z, from (out, x, signed seed, scale, sample, distribution's number, leaf).
 perturb_one = torch.ops.zogx.perturb_one.default
-_accumulate = torch.ops.zogx.accumulate.default
-_both_sums = torch.ops.zogx.both_sums.default
+sums = torch.ops.zogx.accumulate.default
+both_sums = torch.ops.zogx.both_sums.default
 _check_writable = torch.ops.zogx.check_writable.default
 _stack = torch.ops.zogx.stack.default
-_update = torch.ops.zogx.update.default
+update = torch.ops.zogx.update.default
 _weigh = torch.ops.zogx.weigh.default
 
 
 class Kernel(NamedTuple):
     """An update rule of csrc/core/rules.h, such as SGD or Adam, with its coefficients."""
 
-    rule: RuleId
+    rule: int  # one of RuleId
     coefficients: list[float]
 
 
@@ -181,7 +179,7 @@ def points(
     first: int,
     rows: int,
     mirrored: bool,
-    purpose: Purpose = Purpose.NOISE,
+    purpose: int = Purpose.NOISE,
     offsets: Sequence[int] = (),
     factors: Sequence[Tensor] = (),
     sigmas: Sequence[Tensor] = (),
@@ -195,59 +193,6 @@ def points(
         offsets, out, x = shards.offsets(x, offsets), shards.all_local(out), shards.all_local(x)
     source = DISTRIBUTIONS[distribution], purpose, leaves, offsets, factors, sigmas
     _stack(out, x, signed(seed), scale, first, rows, mirrored, *source)
-
-
-def sums(
-    out: Sequence[Tensor],
-    coefficients: Tensor,
-    *,
-    seed: int,
-    distribution: str,
-    leaves: Sequence[int],
-) -> None:
-    """Overwrites `out` with the sum of coefficients[k] * z[k]."""
-    source = DISTRIBUTIONS[distribution], leaves, ()
-    _accumulate(out, signed(seed), None, [], coefficients, 0, *source, True)
-
-
-def both_sums(
-    first: Sequence[Tensor],
-    second: Sequence[Tensor],
-    coefficients: tuple[list[float], list[float]],
-    *,
-    seed: int,
-    distribution: str,
-    leaves: Sequence[int],
-) -> None:
-    """Writes the sums of a[k] * z[k] and of b[k] * z[k]**2, for the coefficients a and b."""
-    a, b = coefficients
-    _both_sums(first, second, signed(seed), a + b, DISTRIBUTIONS[distribution], leaves)
-
-
-def update(
-    out: Sequence[Tensor],
-    x: Sequence[Tensor],
-    moments: Sequence[Tensor],
-    kernel: Kernel,
-    *,
-    seed: int,
-    distribution: str,
-    low_rank: int,
-    leaves: Sequence[int],
-    slopes: Tensor,
-    scale: float,
-    enabled: Tensor | None,
-) -> None:
-    """Applies an update rule: out = rule(x, the sum of scale * slopes[k] * z[k]).
-
-    It works in place if `x` is empty. If `enabled` holds 0, the step is skipped and out = x.
-    """
-    place: tuple[Sequence[int], Sequence[int]] = (), ()
-    if shards.any_in(out):
-        place = shards.offsets(out), [whole.shape[0] if whole.ndim else 0 for whole in out]
-        out, x, moments = map(shards.all_local, (out, x, moments))
-    source = DISTRIBUTIONS[distribution], low_rank, leaves, *place
-    _update(out, x, moments, signed(seed), slopes, scale, enabled, *kernel, *source)
 
 
 def weigh(
@@ -501,7 +446,7 @@ def accumulate(
             parts, address = _local(tensors, address)
     try:
         if tensors:
-            _accumulate(parts, *key, *factors, *address, False)
+            sums(parts, *key, *factors, *address, False)
     except Exception as error:
         checks.kernel_operands("out", parts)
         raise_refusal(error)

@@ -50,13 +50,20 @@ constexpr int32_t kContiguous = -1;
 struct Piece {
   const void* in;  // null where the job reads nothing
   void* out;
-  void* moment[kMaxMoments];  // contiguous, in the compute type; or sigmas, or a second sum
+  // The rule's state, such as Adam's two moments: contiguous, and in the compute type. A job that
+  // has no rule uses the first place for `sigmas` or `squares`, which keeps a launch's table small.
+  void* moment[kMaxMoments];
   int64_t size;
   int64_t first;         // the stream's number for its first element
   int64_t point_stride;  // from one point's row of `out` to the next
   uint32_t leaf;
   int32_t shape;          // an index into the batch's shapes, or kContiguous
   int32_t rows, columns;  // for low-rank sums: the matrix, of which the piece is whole rows
+
+  // Each element's scale, in a points job that is `by_element`.
+  ZOGX_INLINE const void* sigmas() const { return moment[0]; }
+  // Where a sums job with `squares` writes its second sum.
+  ZOGX_INLINE void* squares() const { return moment[0]; }
 };
 
 // Pieces of one dtype on one device, none of them empty.
@@ -114,7 +121,7 @@ struct PointsJob {
   int64_t points = 1;
   bool mirrored = false;
   int32_t skipped = 0;
-  bool by_element = false;  // each element's scale is its own, in the piece's first moment
+  bool by_element = false;  // the piece's `sigmas` replace the scale
 
   // The row of `out` for the job's k-th sample with a plus (side 0) or a minus, or -1 if none.
   ZOGX_INLINE int64_t row(int64_t k, int side) const {
@@ -143,7 +150,7 @@ struct SumsJob {
   Number<double> enabled{1};  // a zero turns the rule into a copy
   RuleId rule = RuleId::kAdd;
   double coefficients[kMaxCoefficients] = {};
-  // Then there is no rule. out = sum of weight(k) * z[k], and the piece's first moment is the sum
+  // Then there is no rule. out = sum of weight(k) * z[k], and the piece's `squares` is the sum
   // of weight(samples + k) * z[k]^2. Both are in the compute type.
   bool squares = false;
 

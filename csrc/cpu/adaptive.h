@@ -16,7 +16,7 @@ void points_by_element(const PointsJob& job, int64_t k, const Tile<T>& tile) {
   alignas(64) float z[kTile];
   alignas(64) C inputs[kTile], outputs[kTile];
   spill(draws, 0, skip + count, z);
-  const C* sigma = static_cast<const C*>(tile.piece.moment[0]) + tile.start;
+  const C* sigma = static_cast<const C*>(tile.piece.sigmas()) + tile.start;
   const C* x = tile.read(inputs);
   for (int side = 0; side < 2; ++side) {
     const int64_t row = job.row(k, side);
@@ -36,7 +36,7 @@ void both_sums(const SumsJob& job, const Tile<C>& tile) {
   const int64_t samples = job.noise.samples;
   alignas(64) float z[kTile];
   alignas(64) C total[kTile], first[kTile], second[kTile];
-  C* squares = static_cast<C*>(tile.piece.moment[0]) + tile.start;
+  C* squares = static_cast<C*>(tile.piece.squares()) + tile.start;
   for (int64_t begin = 0; begin < samples; begin += kSampleBlock) {
     for (int i = 0; i < count; ++i) first[i] = second[i] = 0;
     for (int64_t k = begin; k < smaller(begin + kSampleBlock, samples); ++k) {

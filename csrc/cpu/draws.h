@@ -95,7 +95,7 @@ class Draws<Factors> {
     const float* left = f.left + k * f.rank * f.rows;
     const float* right = f.right + k * f.rank * f.columns;
     int64_t row = first / f.columns, column = first % f.columns;
-    for (int done = 0; done < count; ++row, column = 0) {
+    for (int done = 0; done < count; ++row) {
       const int n = int(smaller(count - done, f.columns - column));
       float* __restrict z = z_ + done;
       for (int i = 0; i < n; ++i) z[i] = left[row] * right[column + i];
@@ -105,6 +105,7 @@ class Draws<Factors> {
         for (int i = 0; i < n; ++i) z[i] = fused(a, b[i], z[i]);
       }
       done += n;
+      column = 0;
     }
     memset(z_ + count, 0, kStep * sizeof(float));
     scale_ = f.scale;

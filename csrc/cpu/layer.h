@@ -25,7 +25,7 @@ ZOGX_INLINE void across_outputs(const LayerJob& job, const LayerRows& at, int64_
   constexpr int kLanes = sizeof(V) / sizeof(float);
   V sums[kRows][kVectors] = {};
   const float *x = at.x, *weight = at.weight + j * job.weight.column;
-  for (int64_t i = 0; i < job.inputs; ++i, x += job.x.column, weight += job.weight.row) {
+  for (int64_t i = 0; i < job.inputs; ++i) {
     if constexpr (kRows == 1 && kVectors > 1) {  // each weight is read once, so memory is the limit
       ZOGX_UNROLL
       for (int at = 0; at < kVectors * kLanes; at += 16) prefetch_a_page_on(weight + at);
@@ -38,6 +38,8 @@ ZOGX_INLINE void across_outputs(const LayerJob& job, const LayerRows& at, int64_
         sums[r][v] = L::fma(input, load_unaligned<V>(weight + v * kLanes), sums[r][v]);
       }
     }
+    x += job.x.column;
+    weight += job.weight.row;
   }
   ZOGX_UNROLL
   for (int r = 0; r < kRows; ++r) {

@@ -51,7 +51,8 @@ class Panel {
  public:
   Panel(const SumsJob& job, const Piece& piece, int64_t number) : job_(job), piece_(piece) {
     const int64_t across = ceil_div(piece.columns, kSide);
-    row_ = number / across * kSide, column_ = number % across * kSide;
+    row_ = number / across * kSide;
+    column_ = number % across * kSide;
     rows_ = int(smaller(kSide, piece.size / piece.columns - row_));
     columns_ = int(smaller(kSide, piece.columns - column_));
   }
@@ -102,7 +103,10 @@ class Panel {
   template <class Body>
   static ZOGX_INLINE void each(const Body& body) {
     ZOGX_UNROLL
-    for (int r = 0; r < kRows; ++r) body(r, 0), body(r, 1);
+    for (int r = 0; r < kRows; ++r) {
+      body(r, 0);
+      body(r, 1);
+    }
   }
 
   // Adds the drawn terms to kRows rows of two vectors.
@@ -113,7 +117,8 @@ class Panel {
     const int64_t rank = kRankOne ? 1 : job_.low_rank;
     if (!kRankOne && done_ > 0) {
       each([&](int r, int v) {
-        sums[r][v] = load_unaligned<Sums<C>>(at(sums_, r, v)), z[r][v] = load(at(z_, r, v));
+        sums[r][v] = load_unaligned<Sums<C>>(at(sums_, r, v));
+        z[r][v] = load(at(z_, r, v));
       });
     }
     const int terms = count();
@@ -138,7 +143,8 @@ class Panel {
     }
     if (!kRankOne && done_ + terms < terms_) {
       return each([&](int r, int v) {
-        store_unaligned(at(sums_, r, v), sums[r][v]), store(at(z_, r, v), z[r][v]);
+        store_unaligned(at(sums_, r, v), sums[r][v]);
+        store(at(z_, r, v), z[r][v]);
       });
     }
     each([&](int r, int v) {

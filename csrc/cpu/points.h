@@ -75,7 +75,11 @@ void points(const PointsJob& job, int64_t k, Tile<T> tile) {
   int64_t row = job.row(k, 0), mirror = job.row(k, 1);
   C scale = C(job.scale.get());
   if (scale != scale) scale = __builtin_nanf("");
-  if (row < 0) row = mirror, mirror = -1, scale = -scale;
+  if (row < 0) {
+    row = mirror;
+    mirror = -1;
+    scale = -scale;
+  }
 
   const int skip = int(tile.element() % Draws<D>::kAlign), end = skip + tile.count;
   const Draws<D> draws(job, k, tile.piece.leaf, tile.element() - skip, end, tile.prefetch(row));

@@ -79,7 +79,9 @@ class Staging {
     for (void*& moment : part.moment) {
       if (moment) moment = static_cast<char*>(moment) + start * (kWidth == 8 ? 8 : 4);
     }
-    part.first += start, part.size = count, part.shape = kContiguous;
+    part.first += start;
+    part.size = count;
+    part.shape = kContiguous;
     return part;
   }
 

@@ -50,14 +50,16 @@ __global__ void __launch_bounds__(kThreads)
   if (k >= job.noise.samples) return;
   const Place place(piece, number - k * groups);
   const T* in = static_cast<const T*>(piece.in);
-  const C* sigmas = static_cast<const C*>(piece.moment[0]);
+  const C* sigmas = static_cast<const C*>(piece.sigmas());
 
   Eight<C> x{}, sigma{};
   if (place.whole) {
-    x = widen_all(load(in + place.start)), sigma = load(sigmas + place.start);
+    x = widen_all(load(in + place.start));
+    sigma = load(sigmas + place.start);
   } else {
     each_inside(piece, place, [&](int i, int64_t index) {
-      x.at[i] = widen(in[share.locate(kIn, index)]), sigma.at[i] = sigmas[index];
+      x.at[i] = widen(in[share.locate(kIn, index)]);
+      sigma.at[i] = sigmas[index];
     });
   }
   const Eight<float> z = draw_group(job.noise, job.noise.seed.get(), k, piece, place);
@@ -104,12 +106,14 @@ __global__ void __launch_bounds__(kThreads)
     squares = begin ? squares + second : second;
   }
 
-  C *out = static_cast<C*>(piece.out), *other = static_cast<C*>(piece.moment[0]);
+  C *out = static_cast<C*>(piece.out), *other = static_cast<C*>(piece.squares());
   if (place.whole) {
-    store(out + place.start, total), store(other + place.start, squares);
+    store(out + place.start, total);
+    store(other + place.start, squares);
   } else {
     each_inside(piece, place, [&](int i, int64_t index) {
-      out[share.locate(kOut, index)] = total.at[i], other[index] = squares.at[i];
+      out[share.locate(kOut, index)] = total.at[i];
+      other[index] = squares.at[i];
     });
   }
 }

@@ -24,7 +24,10 @@ ZOGX_DEVICE Eight<float> multiply_factors(const Factors& f, int64_t k, uint64_t 
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) {
       z.at[i] = fused(left[r], right[c], z.at[i]);
-      if (++c == f.columns) c = 0, r += r + 1 < f.rows;
+      if (++c == f.columns) {
+        c = 0;
+        r += r + 1 < f.rows;
+      }
     }
   }
   return group_of([&](int i) { return z.at[i] * f.scale; });

@@ -29,7 +29,10 @@ struct Block {
         each(size / 2, [=](int64_t pair) {
           const int64_t low = 2 * pair - (pair & (gap - 1));
           const double a = values[low], b = values[low + gap];
-          if (low & run ? a < b : b < a) values[low] = b, values[low + gap] = a;
+          if (low & run ? a < b : b < a) {
+            values[low] = b;
+            values[low + gap] = a;
+          }
         });
       }
     }

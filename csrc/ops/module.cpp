@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "build_facts.h"
+#include "core/job.h"
+#include "core/weighing.h"
 #include "cpu/work.h"
 #include "ops/backend.h"
 #include "ops/refusal.h"
@@ -14,6 +16,27 @@ PYBIND11_MODULE(_C, m) {
   m.attr("cuda_architectures") = zogx::kCudaArchitectures;
   m.attr("cuda_problem") = zogx::kCudaProblem;
   m.attr("compiler") = zogx::kCompiler;
+
+  // The numbers that the operators take for each choice.
+  using namespace pybind11::literals;
+  using pybind11::dict;
+  using zogx::Nonfinite, zogx::Purpose, zogx::RuleId, zogx::Shaping;
+  m.attr("DISTRIBUTIONS") =
+      dict("normal"_a = zogx::Normal::kId, "rademacher"_a = zogx::Rademacher::kId,
+           "uniform"_a = zogx::Uniform::kId);
+  m.attr("NONFINITE") = dict("raise"_a = int(Nonfinite::kRaise), "skip"_a = int(Nonfinite::kSkip),
+                             "worst"_a = int(Nonfinite::kWorst));
+  dict shapings;
+  shapings[pybind11::none()] = int(Shaping::kNone);
+  shapings["rank"] = int(Shaping::kRank);
+  shapings["std"] = int(Shaping::kStd);
+  m.attr("SHAPINGS") = shapings;
+  m.attr("PURPOSES") =
+      dict("NOISE"_a = int(Purpose::kNoise), "LEFT_FACTOR"_a = int(Purpose::kLeftFactor),
+           "RIGHT_FACTOR"_a = int(Purpose::kRightFactor));
+  m.attr("RULES") = dict("ASSIGN"_a = int(RuleId::kAssign), "ADD"_a = int(RuleId::kAdd),
+                         "SGD"_a = int(RuleId::kSgd), "MOMENTUM"_a = int(RuleId::kMomentum),
+                         "ADAM"_a = int(RuleId::kAdam));
 
   m.def("instruction_sets", &zogx::cpu::instruction_sets);
   m.def("instruction_set", &zogx::cpu::instruction_set);

@@ -49,7 +49,8 @@ Operand::Operand(const Tensor& tensor, Name name, bool written) : name(name), wr
   sizes = get(aoti_torch_get_sizes, tensor, name);
   strides = get(aoti_torch_get_strides, tensor, name);
 
-  size = 1, contiguous = true;
+  size = 1;
+  contiguous = true;
   int64_t last = 0;
   for (int64_t axis = dims - 1; axis >= 0; --axis) {
     contiguous &= sizes[axis] == 1 || strides[axis] == size;
@@ -57,7 +58,9 @@ Operand::Operand(const Tensor& tensor, Name name, bool written) : name(name), wr
     last += (sizes[axis] - 1) * strides[axis];
   }
   if (size == 0) {
-    data = nullptr, extent = 0, contiguous = true;
+    data = nullptr;
+    extent = 0;
+    contiguous = true;
     return;
   }
   extent = (last + 1) * width;

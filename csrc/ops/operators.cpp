@@ -18,8 +18,12 @@ constexpr int64_t kLowRankLimit = 1 << 26;  // the kernels count a block's terms
 void noise(Tensors out, int64_t seed, MaybeTensor seed_at, int64_t sample, int64_t distribution,
            Integers leaves, Integers offsets) {
   PointsCall call;
-  call.job.noise = noise_at(seed, distribution, sample, 1), call.seed = std::move(seed_at);
-  call.out = &out, call.out_name = "like", call.leaves = &leaves, call.offsets = &offsets;
+  call.job.noise = noise_at(seed, distribution, sample, 1);
+  call.seed = std::move(seed_at);
+  call.out = &out;
+  call.out_name = "like";
+  call.leaves = &leaves;
+  call.offsets = &offsets;
   run(call);
 }
 
@@ -28,9 +32,13 @@ void perturb(Tensors out, Tensors x, int64_t seed, MaybeTensor seed_at, double s
              MaybeTensor scale_at, int64_t sample, int64_t distribution, Integers leaves,
              Integers offsets) {
   PointsCall call;
-  call.job.noise = noise_at(seed, distribution, sample, 1), call.seed = std::move(seed_at);
+  call.job.noise = noise_at(seed, distribution, sample, 1);
+  call.seed = std::move(seed_at);
   call.job.scale = {scale}, call.scale = std::move(scale_at);
-  call.out = &out, call.in = &x, call.leaves = &leaves, call.offsets = &offsets;
+  call.out = &out;
+  call.in = &x;
+  call.leaves = &leaves;
+  call.offsets = &offsets;
   run(call);
 }
 
@@ -49,10 +57,14 @@ void accumulate(Tensors out, int64_t seed, MaybeTensor seed_at, std::vector<doub
   const int64_t samples = weights_at ? weights_at->numel() : int64_t(weights.size());
   if (assign && samples == 0) refuse("weights is empty; give at least one");
   call.job.noise = noise_at(seed, distribution, first_sample, samples);
-  call.seed = std::move(seed_at), call.job.rule = assign ? RuleId::kAssign : RuleId::kAdd;
-  call.host_weights = std::move(weights), call.weights = std::move(weights_at);
-  call.out = &out, call.in = assign ? nullptr : &in_place;
-  call.leaves = &leaves, call.offsets = &offsets;
+  call.seed = std::move(seed_at);
+  call.job.rule = assign ? RuleId::kAssign : RuleId::kAdd;
+  call.host_weights = std::move(weights);
+  call.weights = std::move(weights_at);
+  call.out = &out;
+  call.in = assign ? nullptr : &in_place;
+  call.leaves = &leaves;
+  call.offsets = &offsets;
   run(call);
 }
 
@@ -70,14 +82,20 @@ void stack(Tensors out, Tensors x, int64_t seed, double scale, int64_t first, in
   }
   PointsCall call;
   PointsJob& job = call.job;
-  job.points = std::max<int64_t>(rows, 1), job.mirrored = mirrored;
+  job.points = std::max<int64_t>(rows, 1);
+  job.mirrored = mirrored;
   job.skipped = mirrored && first % 2, job.scale = {scale};
   job.noise = noise_at(seed, distribution, mirrored ? first / 2 : first,
                        mirrored ? ceil_div(job.skipped + job.points, 2) : job.points);
   job.noise.purpose = Purpose(purpose);
-  call.out = &out, call.rows = rows, call.in = x.empty() ? nullptr : &x;
-  call.leaves = &leaves, call.offsets = &offsets, call.factors = &factors;
-  call.moments = &sigmas, call.has_sigmas = job.by_element = !sigmas.empty();
+  call.out = &out;
+  call.rows = rows;
+  call.in = x.empty() ? nullptr : &x;
+  call.leaves = &leaves;
+  call.offsets = &offsets;
+  call.factors = &factors;
+  call.moments = &sigmas;
+  call.has_sigmas = job.by_element = !sigmas.empty();
   if (job.by_element && (x.empty() || !factors.empty())) refuse("sigmas need x, and full rank");
   run(call);
 }
@@ -96,17 +114,24 @@ void update(Tensors out, Tensors x, Tensors moments, int64_t seed, Tensor weight
   if (weights.numel() == 0) refuse("weights is empty; give at least one");
   SumsCall call;
   SumsJob& job = call.job;
-  job.rule = RuleId(rule), job.low_rank = low_rank, job.weight_scale = weight_scale;
+  job.rule = RuleId(rule);
+  job.low_rank = low_rank;
+  job.weight_scale = weight_scale;
   with_rule<float>(job.rule, job.coefficients, [&](auto chosen) {
     constexpr size_t kCount = decltype(chosen)::kCoefficients;
     if (coefficients.size() != kCount) refuse("this rule needs ", kCount, " coefficients");
   });
   std::copy(coefficients.begin(), coefficients.end(), job.coefficients);
   job.noise = noise_at(seed, distribution, 0, weights.numel());
-  call.weights = std::move(weights), call.enabled = std::move(enabled);
-  call.out = &out, call.out_name = "the parameters", call.moments = &moments;
+  call.weights = std::move(weights);
+  call.enabled = std::move(enabled);
+  call.out = &out;
+  call.out_name = "the parameters";
+  call.moments = &moments;
   call.in = job.rule == RuleId::kAssign && !call.enabled ? nullptr : &x;
-  call.leaves = &leaves, call.offsets = &offsets, call.heights = &heights;
+  call.leaves = &leaves;
+  call.offsets = &offsets;
+  call.heights = &heights;
   run(call);
 }
 
@@ -116,15 +141,20 @@ void both_sums(Tensors first, Tensors second, int64_t seed, std::vector<double> 
   if (weights.empty() || weights.size() % 2) refuse("give two weights for each sample");
   SumsCall call;
   call.job.noise = noise_at(seed, distribution, 0, int64_t(weights.size() / 2));
-  call.job.rule = RuleId::kAssign, call.job.squares = true, call.host_weights = std::move(weights);
-  call.out = &first, call.moments = &second, call.leaves = &leaves;
+  call.job.rule = RuleId::kAssign;
+  call.job.squares = true;
+  call.host_weights = std::move(weights);
+  call.out = &first;
+  call.moments = &second;
+  call.leaves = &leaves;
   run(call);
 }
 
 // Refuses what `update` would, and writes nothing.
 void check_writable(Tensors params) {
   Arguments arguments;
-  arguments.out = &params, arguments.out_name = "the parameters";
+  arguments.out = &params;
+  arguments.out_name = "the parameters";
   Checked(arguments, 0).finish();
 }
 

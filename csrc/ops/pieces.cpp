@@ -15,7 +15,8 @@ void Pieces::add(const Entry& entry) {
   piece.point_stride = entry.stacked ? out.strides[0] : 0;
   piece.leaf = entry.leaf;
   piece.shape = kContiguous;
-  piece.rows = int32_t(entry.factors.rows), piece.columns = int32_t(entry.factors.columns);
+  piece.rows = int32_t(entry.factors.rows);
+  piece.columns = int32_t(entry.factors.columns);
   if (out.contiguous && (!entry.in || entry.in->contiguous)) return pieces_.push_back(piece);
 
   // Innermost first. An axis that continues the one before it, on both sides, is merged into it.
