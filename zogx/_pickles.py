@@ -38,7 +38,7 @@ _HOMES = {
     "zogx.language.guided": "_algorithms.guided",
     "zogx.language.layers": "_guide.layers",
     "zogx.language.recording": "_guide.recording",
-    "zogx.language.command.training": "_cli.finetune.training",
+    "zogx.language.finetune": "_cli.finetune.training",
     "zogx._minimize.loop": "_optim.minimize",
     # Parts of release 0.1's optimizers, of which only the attributes are read.
     None: "_optim.keeper _optim.options _optim.ranks _optim.scratch",

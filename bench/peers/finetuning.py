@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from bench.peers.mezo import mezo
-from zogx.language.command.scoring import Scorer
-from zogx.language.command.settings import Settings
-from zogx.language.command.task import Task
 from zogx.language.layers import blocks_of
+from zogx.language.settings import Settings
+from zogx.language.task import Scorer, Task
 
 SIGMA, RANK = 1e-3, 8
 Prepare = Callable[[Any], None]

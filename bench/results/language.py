@@ -20,10 +20,9 @@ import torch
 from bench.harness import resident
 from bench.peers import finetuning
 from zogx.cli.main import main as command
-from zogx.language.command import tables, task
-from zogx.language.command.pretrained import Pretrained
-from zogx.language.command.scoring import Scorer
-from zogx.language.command.settings import Settings
+from zogx.language import tables, task
+from zogx.language.settings import Settings
+from zogx.language.task import Pretrained, Scorer
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
 PYTHIA, BERT = "EleutherAI/pythia-70m", "distilbert/distilbert-base-uncased"

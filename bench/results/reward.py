@@ -14,7 +14,7 @@ import torch
 
 from bench.results.language import SMOL
 from zogx.cli.main import main as command
-from zogx.language.command import rewards
+from zogx.language import task
 
 STEPS, FRESH, PAIRS = 40, 500, 90 * 89 // 2
 
@@ -25,8 +25,8 @@ def fresh_rows() -> list[dict[str, Any]]:
     def pair(row: dict[str, Any]) -> frozenset[str]:
         return frozenset((row["prompt"][4:6], row["prompt"][8:10]))
 
-    used = set(map(pair, rewards.comparisons().rows))
-    return [row for row in rewards.comparisons(PAIRS, seed=1).rows if pair(row) not in used][:FRESH]
+    used = set(map(pair, task.comparisons().rows))
+    return [row for row in task.comparisons(PAIRS, seed=1).rows if pair(row) not in used][:FRESH]
 
 
 def scores(name: str, rows: list[dict[str, Any]]) -> torch.Tensor:
@@ -37,7 +37,7 @@ def scores(name: str, rows: list[dict[str, Any]]) -> torch.Tensor:
     batch = tokenizer([row["prompt"] for row in rows], return_tensors="pt")  # all of one length
     tokens = model.generate(**batch, max_new_tokens=4, do_sample=False)
     texts = tokenizer.batch_decode(tokens[:, batch["input_ids"].shape[1] :])
-    return torch.tensor(rewards.first_number_is_right(texts, [row["answer"] for row in rows]))
+    return torch.tensor(task.first_number_is_right(texts, [row["answer"] for row in rows]))
 
 
 def run(seeds: list[int], scale: float) -> Iterator[dict[str, Any]]:

@@ -4,9 +4,9 @@ import json
 
 from tests import tiny
 from zogx.cli.main import main
-from zogx.language.command import layout, tables, task
-from zogx.language.command.encoding import Encoder
-from zogx.language.command.settings import Settings
+from zogx.language import examples, tables, task
+from zogx.language.encoding import Encoder
+from zogx.language.settings import Settings
 
 
 def write(path, content):
@@ -23,7 +23,7 @@ def table(folder, content, name="data.jsonl", **keywords):
 
 def examples_of(found, encoder=None, **options):
     settings, encoder = Settings(**options), encoder or Encoder(tiny.tokenizer(), 200)
-    columns = layout.layout_of(found, settings, layout.task_of(found, settings))
+    columns = examples.layout_of(found, settings, examples.task_of(found, settings))
     return task.converter_for(found, columns, encoder).all()
 
 

@@ -8,9 +8,8 @@ import pytest
 from tests import tiny
 from tests.language.common import encoded, examples_of, table, turns
 from zogx.cli.runs import UsageError
-from zogx.language.command import chats
-from zogx.language.command.encoding import Encoder
-from zogx.language.command.labels import Choices
+from zogx.language import encoding
+from zogx.language.encoding import Choices, Encoder
 
 # As thinking models' templates do, it keeps the thoughts of the last turn alone, and lays them out.
 THINKS = """{% if tools %}<s>tools {{ tools | tojson }}</s>{% endif %}{% for m in messages -%}
@@ -171,11 +170,11 @@ def test_a_masked_models_text_and_words_hold_no_control_token(tmp_path):
 
 
 def test_the_work_grows_linearly_with_a_chats_length(tmp_path, monkeypatch):
-    def render(tokenizer, messages, *args, plain=chats.render, **options):
+    def render(tokenizer, messages, *args, plain=encoding.render, **options):
         counts[-1] += len(messages)
         return plain(tokenizer, messages, *args, **options)
 
-    monkeypatch.setattr(chats, "render", render)
+    monkeypatch.setattr(encoding, "render", render)
     counts, found = [], []
     for exchanges in (100, 1000):
         counts.append(0)

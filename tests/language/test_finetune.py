@@ -10,8 +10,8 @@ from tests import tiny
 from tests.helpers import assert_bits, torchrun
 from tests.language.common import finetune, metrics, write
 from tests.tiny import transformers
-from zogx.language.command import examples, progress, scoring
-from zogx.language.command.divergence import DivergedError, DivergenceCheck
+from zogx.language import examples, run_folder, task
+from zogx.language.finetune import DivergedError, DivergenceCheck
 
 load = transformers.AutoModelForCausalLM.from_pretrained
 GIVEN = "--lr", 1e-3, "--sigma", 1e-2
@@ -33,12 +33,12 @@ def data(tmp_path):
 def passes(monkeypatch):
     """The dispatch modes that were on in each pass of training."""
 
-    def loss(self, *args, plain=scoring.Scorer.loss, **keywords):
+    def loss(self, *args, plain=task.Scorer.loss, **keywords):
         modes.append(_get_current_dispatch_mode_stack())
         return plain(self, *args, **keywords)
 
     modes = []
-    monkeypatch.setattr(scoring.Scorer, "loss", loss)
+    monkeypatch.setattr(task.Scorer, "loss", loss)
     return modes
 
 
@@ -90,7 +90,7 @@ def test_labels_are_learnt_on_causal_and_masked_models(tmp_path, kind):
 
 @pytest.mark.parametrize("more", [[], ["--lora", 2], ["--bf16"], ["--method", "noise"]])
 def test_a_stopped_run_resumes_to_the_same_bits(base, data, tmp_path, monkeypatch, capsys, more):
-    def stopped(self, point, *savable, add=progress.Progress.add):
+    def stopped(self, point, *savable, add=run_folder.Progress.add):
         add(self, point, *savable)
         if point["step"] == 10:
             raise KeyboardInterrupt
@@ -102,7 +102,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(base, data, tmp_path, monkeypatc
     )
     assert finetune(base, whole, *options) == 0
     with monkeypatch.context() as patch:
-        patch.setattr(progress.Progress, "add", stopped)
+        patch.setattr(run_folder.Progress, "add", stopped)
         assert finetune(base, parts, *options) == 130
     assert "add --resume" in capsys.readouterr().err
     (parts / "checkpoint-10").mkdir()  # as if it was killed while it wrote one

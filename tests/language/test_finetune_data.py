@@ -7,12 +7,11 @@ import torch.nn.functional as F
 from tests import tiny
 from tests.language.common import encoded, examples_of, table, turns, write
 from zogx.cli.runs import UsageError
-from zogx.language.command import chats, layout, scoring, task
-from zogx.language.command.batches import collate, with_fewer_targets
-from zogx.language.command.encoding import Encoder
-from zogx.language.command.examples import Example, keys_of, split, without
-from zogx.language.command.labels import UNSCORED, Choices, label_words
-from zogx.language.command.settings import Settings
+from zogx.language import encoding, examples, task
+from zogx.language.encoding import UNSCORED, Choices, Encoder, label_words
+from zogx.language.examples import Example, keys_of, split, without
+from zogx.language.settings import Settings
+from zogx.language.task import collate, with_fewer_targets
 
 AS_CHAT, AS_PLAIN = "<s>user\nq</s>\n<s>assistant\n[a</s>]", "User: q\nAssistant:[ a</s>]"
 SHARE_GPT = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]
@@ -109,7 +108,7 @@ def test_a_task_that_is_unclear_is_refused(tmp_path, row, options, message):
 def test_it_shows_the_task_the_unused_columns_and_a_row(tmp_path, capsys):
     data = write(tmp_path / "a.jsonl", [{**PROBLEM, "problem": f"q{i}"} for i in range(3)])
     settings = Settings(str(tiny.folder(tmp_path / "model")), str(data), text_column="problem")
-    assert task.load(settings).layout == layout.Layout("text", "problem")
+    assert task.load(settings).layout == examples.Layout("text", "problem")
     said = capsys.readouterr().out
     assert "task: to write all of the column 'problem'" in said and "  | q[[0</s>]]" in said
     assert "not using the columns ['solution']; to learn one as the answer, give --compl" in said
@@ -163,7 +162,7 @@ def test_a_list_or_an_object_in_a_template_is_its_json(tmp_path):
 
 def test_a_tokenizer_that_was_lent_the_plain_template_reads_prompts_as_before(tmp_path):
     found = table(tmp_path, [{"prompt": "q", "completion": "a"}])
-    assert encoded(found, chats.PLAIN_CHAT) == encoded(found) == ["q[a</s>]"]
+    assert encoded(found, encoding.PLAIN_CHAT) == encoded(found) == ["q[a</s>]"]
 
 
 def test_a_huge_cell_is_cut_before_it_is_tokenized(tmp_path):
@@ -225,7 +224,7 @@ def test_chats_with_one_first_prompt_stay_on_one_side_unless_all_have_it():
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
 def test_the_loss_is_the_models_own_from_few_logits_at_a_time(kind, monkeypatch):
-    monkeypatch.setitem(scoring._LOGITS_AT_ONCE, "cpu", 3 * 259)
+    monkeypatch.setitem(task._LOGITS_AT_ONCE, "cpu", 3 * 259)
     model, sizes = tiny.model(kind).eval(), []
     pairs = [Example("a long prompt " * 9, "yes"), Example("b", "a longer answer")]
     rows = Encoder(tiny.tokenizer(), 200).all(pairs, "data")[1]
@@ -237,7 +236,7 @@ def test_the_loss_is_the_models_own_from_few_logits_at_a_time(kind, monkeypatch)
             for ids, targets in (row.long() for row in rows)
         ]
     ).mean()
-    scorer = scoring.Scorer(model)
+    scorer = task.Scorer(model)
     model.lm_head.register_forward_hook(lambda _, __, out: sizes.append(out.numel() // 259))
     assert scorer.loss(collate(rows)).item() == pytest.approx(expected.item(), rel=1e-5)
     assert sum(sizes) == 21 and max(sizes) == (21 if kind == "gemma2" else 3)
@@ -253,17 +252,17 @@ def test_the_labels_probabilities_sum_to_one_and_one_of_them_is_chosen(kind):
     encoder = Encoder(tokenizer, 200, kind == "bert")
     encoder.choices = choices
     rows = [encoder.row(Example("it is", word)) for word in words]
-    scorer = scoring.Scorer(tiny.model(kind).eval(), choices)
+    scorer = task.Scorer(tiny.model(kind).eval(), choices)
     chances = [scorer.tokens(collate([row]))[0].sum().neg().exp().item() for row in rows]
     assert sum(chances) == pytest.approx(1, rel=1e-5)
     assert scorer.evaluate(rows, 3)["accuracy"] == 1 / 4
 
 
 def test_the_loss_for_a_guided_step_has_the_plain_ones_gradient(monkeypatch):
-    monkeypatch.setitem(scoring._LOGITS_AT_ONCE, "cpu", 3 * 259)
+    monkeypatch.setitem(task._LOGITS_AT_ONCE, "cpu", 3 * 259)
     model, pairs = tiny.model().eval(), [Example("a", "yes"), Example("b", "a longer answer")]
     batch = collate(Encoder(tiny.tokenizer(), 200).all(pairs, "data")[1])
-    losses = [scoring.Scorer(model).loss(batch, for_guided) for for_guided in (True, False)]
+    losses = [task.Scorer(model).loss(batch, for_guided) for for_guided in (True, False)]
     torch.testing.assert_close(*(torch.autograd.grad(x, model.model.norm.weight) for x in losses))
 
 
@@ -277,7 +276,7 @@ def test_a_sample_of_a_batchs_targets_keeps_them_in_their_places():
 
 
 def test_on_a_gpu_lengths_are_rounded_up_to_a_multiple_within_the_models_limit(monkeypatch):
-    monkeypatch.setitem(scoring._LENGTH_STEP, "cpu", scoring._LENGTH_STEP["cuda"])
-    scorer = scoring.Scorer(tiny.model(), longest=200)
+    monkeypatch.setitem(task._LENGTH_STEP, "cpu", task._LENGTH_STEP["cuda"])
+    scorer = task.Scorer(tiny.model(), longest=200)
     batches = (scorer.collate([torch.ones(2, length)]) for length in (3, 64, 65, 195))
     assert [batch["input_ids"].shape[1] for batch in batches] == [64, 64, 128, 200]

@@ -9,7 +9,8 @@ from tests import tiny
 from tests.tiny import transformers
 from zogx.cli import runs
 from zogx.cli.main import main
-from zogx.language.command import tables, training
+from zogx.language import tables
+from zogx.language.finetune import Watcher
 
 
 @pytest.fixture
@@ -19,14 +20,14 @@ def finetune(device, tmp_path, monkeypatch):
     monkeypatch.setattr(runs, "require", lambda *_: None)
     devices = set()
 
-    def look(watcher, step, original=training.Watcher.look):
+    def look(watcher, step, original=Watcher.look):
         devices.update(param.device.type for param in watcher._trainer.model.parameters())
         original(watcher, step)
 
     def run(rows, *options):
         table = tables.Table("rows", list(rows[0]), rows, {})
         monkeypatch.setattr(tables, "read", lambda *_: table)
-        monkeypatch.setattr(training.Watcher, "look", look)
+        monkeypatch.setattr(Watcher, "look", look)
         base, out = tiny.folder(tmp_path / "base", layers=1), tmp_path / "out"
         options = "--device", device, "--model", base, "--data", "rows", "--out", out, *options
         assert main(["finetune", *map(str, options)]) == 0 and devices == {device.type}

@@ -7,7 +7,7 @@ import torch
 
 from tests import tiny
 from tests.language.common import assert_one_line, finetune, metrics, turns, write, zogx
-from zogx.language import generation
+from zogx.language import rewards
 from zogx.language.rewards import Rewards
 
 ROWS = [{"prompt": f"{i}</s>", "even": i % 2 == 0, "value": 2.5} for i in range(40)]
@@ -61,7 +61,7 @@ def test_a_completion_ends_with_its_end_token_and_has_no_padding():
     model, cpu = tiny.model(), torch.device("cpu")
     alone = [model.generate(torch.tensor([[t]]), max_new_tokens=3)[0, 1:].tolist() for t in (5, 6)]
     model.generation_config.repetition_penalty = 0.01  # which greedy completions ignore
-    generator = generation.Generator(model, tiny.tokenizer(), 3, ends=alone[0][:1])
+    generator = rewards.Generator(model, tiny.tokenizer(), 3, ends=alone[0][:1])
     assert generator.all(model, [[5], [6]], cpu) == [alone[0][:1], alone[1]]
 
 
@@ -182,14 +182,14 @@ def test_experts_train_one_member_at_a_time(rewarded, tmp_path, capsys, kind):
 
 
 def test_generation_is_bounded_by_tokens_and_gives_the_same_steps(rewarded, tmp_path, monkeypatch):
-    def tokens(self, model, batch, copies=1, plain=generation.Generator.tokens):
+    def tokens(self, model, batch, copies=1, plain=rewards.Generator.tokens):
         rows, length = batch["input_ids"].shape
         sizes.append(rows * copies * (length + 3))
         return plain(self, model, batch, copies)
 
     sizes = []
     assert rewarded(VARIED) == 0
-    monkeypatch.setitem(generation.TOKENS_AT_ONCE, "cpu", 20)
-    monkeypatch.setattr(generation.Generator, "tokens", tokens)
+    monkeypatch.setitem(rewards.TOKENS_AT_ONCE, "cpu", 20)
+    monkeypatch.setattr(rewards.Generator, "tokens", tokens)
     assert rewarded(VARIED, out="bounded") == 0 and max(sizes) <= 20
     torch.testing.assert_close(trained(tmp_path / "bounded"), trained(tmp_path / "out"))

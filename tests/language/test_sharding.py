@@ -11,7 +11,7 @@ from tests import tiny
 from tests.helpers import assert_bits
 from tests.language.test_transformers import ROWS, InOrder, arguments
 from tests.tiny import transformers
-from zogx.language import safe_shards, sharding, trainer
+from zogx.language import sharding, trainer
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 CPU, TOKENS = torch.device("cpu"), torch.tensor([[3, 4, 5]])
@@ -68,11 +68,11 @@ class Marks:
 
 def test_plain_values_load_from_shards_and_no_pickle_runs(tmp_path):
     dcp.save({"value": 3}, checkpoint_id=tmp_path / "plain")
-    safe_shards.load(places := {"value": 0}, tmp_path / "plain")
+    sharding.load_safely(places := {"value": 0}, tmp_path / "plain")
     assert places == {"value": 3}
     dcp.save({"value": Marks(tmp_path / "ran")}, checkpoint_id=tmp_path / "sent")
     with pytest.raises(dcp.CheckpointException, match="Weights only load failed"):
-        safe_shards.load(places, tmp_path / "sent")
+        sharding.load_safely(places, tmp_path / "sent")
     assert not (tmp_path / "ran").exists()
 
 

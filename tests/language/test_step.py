@@ -20,7 +20,7 @@ from tests.optim.test_launches import Recording
 from tests.waits import counting_waits
 from zogx.directions import METHODS, Directions
 from zogx.language import guided as module
-from zogx.language import layers, rates, rounding
+from zogx.language import layers
 
 
 def reference(model, x, y):
@@ -70,7 +70,7 @@ def test_the_rate_is_a_share_of_the_newton_step_that_autograd_gives():
         optimizer.param_groups, newton, before, weights(model), moves
     ):
         assert group["slope"] == pytest.approx(slope, rel=0.1)  # the probe is no infinitesimal
-        torch.testing.assert_close(new - old, rates.rate(group, 64) * move)
+        torch.testing.assert_close(new - old, layers.rate_of(group, 64) * move)
 
 
 @pytest.mark.parametrize("newton", [0.004, 0.2, 2.0])
@@ -78,11 +78,11 @@ def test_differences_find_a_parabola_from_any_first_probe(newton):
     def both_sides(t):
         return [1 - 3 * s + 1.5 / newton * s**2 for s in (t, -t)]
 
-    group = {"lr": 0.5, "chooses_rate": True, **rates.UNMEASURED}
-    group |= rates.measured(group, 1.0, both_sides)
+    group = {"lr": 0.5, "chooses_rate": True, **layers.UNMEASURED}
+    group |= layers.measure_direction(group, 1.0, both_sides)
     assert (group["slope"], group["curvature"]) == pytest.approx((3, 3 / newton))
     expected = {0.004: 0.001, 0.2: math.sqrt(0.006 * 0.02), 2.0: math.sqrt(0.06 * 0.02)}[newton]
-    assert rates.rate(group, 400) == pytest.approx(0.5 * expected)
+    assert layers.rate_of(group, 400) == pytest.approx(0.5 * expected)
 
 
 def test_it_learns_with_about_one_pass_a_step(device):
@@ -211,7 +211,7 @@ def test_rounding_keeps_the_mean_of_a_step_far_below_the_spacing(device, dtype):
     noise = Directions(METHODS["antithetic"], 7, "uniform")
     for sign in (1, -1):
         param = torch.full((count, 1), sign, dtype=dtype, device=device)
-        rounding.add(noise, 0, param, param.clone(), spacing / 50)
+        layers.add_rounded(noise, 0, param, param.clone(), spacing / 50)
         ups = (sign * param.double() - 1) / spacing
         assert set(ups.unique().tolist()) == {0, 1}
         assert abs(ups.mean() - 0.02) < SIGMAS * math.sqrt(0.02 * 0.98 / count)
@@ -233,7 +233,7 @@ def test_a_large_bf16_layer_moves_in_three_launches(device):
     module = nn.Linear(4096, 1024, dtype=torch.bfloat16, device=device)
     (layer,) = layers.trained_layers(module, [module])
     move = layers.Move(*(module.weight.new_ones(1, size) for size in (1024, 4096)))
-    add = functools.partial(rounding.add, Directions(METHODS["antithetic"], 7, "uniform"), 0)
+    add = functools.partial(layers.add_rounded, Directions(METHODS["antithetic"], 7, "uniform"), 0)
     with torch.no_grad():
         module.weight.zero_()
         with Recording() as recording:

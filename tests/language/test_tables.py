@@ -8,7 +8,7 @@ import pytest
 
 from tests.language.common import examples_of, table
 from zogx.cli.runs import UsageError
-from zogx.language.command import tables
+from zogx.language import tables
 
 TEXTS = "007", 'é, "b"; c', 'He said "no"', "two\nlines"
 ROWS = [{"text": text, "label": label} for text, label in zip(TEXTS, ("NA", "None") * 2)]

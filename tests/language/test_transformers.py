@@ -15,7 +15,8 @@ from tests.tiny import transformers
 
 pytest.importorskip("accelerate")
 from zogx.integrations.transformers import RewardTrainer, Trainer
-from zogx.language.command.training import OnOneDevice
+from zogx.language import rewards
+from zogx.language.finetune import OnOneDevice
 
 TOKENS = torch.randint(3, 259, (32, 10), generator=torch.Generator().manual_seed(0))
 LABELS = TOKENS.masked_fill(torch.arange(10) <= torch.arange(32)[:, None] % 7, -100)
@@ -298,7 +299,7 @@ def rewarded(folder, model, rewards=high_bytes, rows=PROMPTS, steps=2, device="c
 def test_rewards_give_the_weights_of_one_member_and_one_prompt_at_a_time(
     device, tmp_path, monkeypatch
 ):
-    monkeypatch.setitem(zogx.integrations._generation.SEQUENCES_AT_ONCE, device.type, 12)
+    monkeypatch.setitem(rewards.SEQUENCES_AT_ONCE, device.type, 12)
     keywords, tokenizer = {"sigma": 0.02, "num_samples": 4}, tiny.tokenizer()
     found, model = (tiny.model(dtype=torch.float64).to(device).eval() for _ in range(2))
     rewarded(

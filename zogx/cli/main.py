@@ -11,9 +11,7 @@ from typing import NoReturn
 from zogx.cli import check
 from zogx.cli.runs import UsageError
 from zogx.control.command import command as control
-from zogx.language.command import evaluate, finetune, predict
-
-_COMMANDS = {"control": control, "finetune": finetune, "evaluate": evaluate, "predict": predict}
+from zogx.language.settings import add_commands as add_language_commands
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,8 +27,10 @@ def main(arguments: list[str] | None = None) -> int:
     )
     parser.set_defaults(run=lambda _: check.main())
     commands = parser.add_subparsers(title="commands")
-    for name, command in _COMMANDS.items():
-        command.add_to(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+    control.add_to(
+        commands.add_parser("control", help=control.__doc__, description=control.__doc__)
+    )
+    add_language_commands(commands)
     options = parser.parse_args(arguments)
     try:
         return options.run(options)

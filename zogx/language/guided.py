@@ -26,10 +26,8 @@ from torch import Tensor, nn
 from zogx._utils import checks, signals, torch_private
 from zogx.kernels import compute_dtype
 from zogx.language import layers as found
-from zogx.language import rates, rounding
-from zogx.language.layers import Layer, Move
-from zogx.language.output_layer import Traced
-from zogx.language.recording import Recorder, Sample, Top
+from zogx.language.layers import UNMEASURED, Layer, Move, add_rounded, measure_direction, rate_of
+from zogx.language.recording import Recorder, Sample, Top, Traced
 from zogx.optim import losses
 from zogx.optim.algorithm import Algorithm, Settings
 from zogx.optim.diagnostics import Stats
@@ -81,7 +79,7 @@ class GuidedAlgorithm(Algorithm):
     name = "Guided"
 
     def settings(self, group: Settings) -> dict[str, Any]:
-        own = {name: group[name] for name in (*rates.UNMEASURED, "chooses_rate")}
+        own = {name: group[name] for name in (*UNMEASURED, "chooses_rate")}
         return {"lr": checks.setting("lr", group["lr"]), **own}
 
     def sigma(self, group: Settings) -> float:
@@ -150,7 +148,7 @@ class _Step:
         leaves = {param: leaf for leaf, param in enumerate(self._draw.params)}
 
         def add(param: Tensor, change: Tensor, factor: float) -> None:
-            rounding.add(self._draw.directions, leaves[param], param, change, factor)
+            add_rounded(self._draw.directions, leaves[param], param, change, factor)
 
         with torch.no_grad(), _without_autocast(self._draw.params[0]):
             for layer, move in moves.items() if rate else ():
@@ -231,7 +229,7 @@ class Guided(Optimizer):
         self._top = Top(found.blocks_of(model)[-1], False) if head is None else Top(head, True)
         super().__init__(
             [{"params": [p for layer in band for p in layer.params]} for band in self._bands],
-            {"lr": 1.0 if lr is None else lr, "chooses_rate": lr is None, **rates.UNMEASURED},
+            {"lr": 1.0 if lr is None else lr, "chooses_rate": lr is None, **UNMEASURED},
             distribution="uniform",
             memory="inference",
             parallel="data",
@@ -300,7 +298,7 @@ class Guided(Optimizer):
         moves = moves if moves and is_finite else {}
         bands = [{layer: moves[layer] for layer in band if layer in moves} for band in self._bands]
         groups = self._checked_groups(step, bands, loss)
-        steps = [rates.rate(group, count) if band else 0.0 for group, band in zip(groups, bands)]
+        steps = [rate_of(group, count) if band else 0.0 for group, band in zip(groups, bands)]
         result = torch.tensor(loss, dtype=torch.float64, device="cpu")
         kept = result.new_full((), is_finite)
         if run.diagnostics:
@@ -308,7 +306,7 @@ class Guided(Optimizer):
         signals.allow_interrupts()
 
         for own, group, band, rate in zip(self.param_groups, groups, bands, steps):
-            own.update({name: group[name] for name in rates.UNMEASURED})
+            own.update({name: group[name] for name in UNMEASURED})
             step.apply(band, rate)
         torch.clear_autocast_cache()
         run.finish(Stats(result[None], kept, False))
@@ -326,7 +324,7 @@ class Guided(Optimizer):
         is_first = all(group["slope"] is None for group in groups)
         for group, band in zip(groups, bands):
             if band and (is_due or group["slope"] is None):
-                group |= rates.measured(group, loss, functools.partial(step.both_sides, band))
+                group |= measure_direction(group, loss, functools.partial(step.both_sides, band))
         if is_first and any(bands) and not any((group["slope"] or 0) > 0 for group in groups):
             raise ValueError(
                 "the guessed direction does not lead downhill in any layer, so these do not seem to"

@@ -1,8 +1,9 @@
-"""The linear layers that add to a residual stream: how they are found, and how they are moved."""
+"""Finds the linear layers that add to a residual stream, moves them, and chooses how far."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zogx._utils import checks, shards, tensors
-from zogx.kernels import compute_dtype
+from zogx.directions import Directions, Group
+from zogx.kernels import Kernel, RuleId, compute_dtype, mark_written
 
 # What transformers' models call the last layer of an attention or an MLP.
 _NAMES = {"o_proj", "out_proj", "c_proj", "dense", "out_lin", "o", "wo", "Wo", "output_linear"}
@@ -163,3 +165,72 @@ def trained_layers(model: nn.Module, given: Sequence[nn.Module] | None) -> list[
                 " freeze it, and train a LoRA adapter beside it"
             )
     return trained
+
+
+def add_rounded(noise: Directions, leaf: int, param: Tensor, change: Tensor, rate: float) -> None:
+    """Adds `rate` times the change to a parameter of a half type, and rounds stochastically.
+
+    That is one step of the kernel's rule for momentum, with the change as the velocity and an
+    estimate of 0. It rounds by the step's own seed, so all ranks and a resumed run round alike.
+    """
+    rule = Kernel(RuleId.MOMENTUM, [-rate, 0.0, 1.0])  # the rate, the decay and the momentum
+    velocity, slopes = change.float().contiguous(), torch.zeros(1, device="cpu")
+    noise.update(Group([param], [leaf], 1.0), [], [velocity], rule, slopes, None)
+    mark_written([param])
+
+
+# Distances are shares of the size of a layer's output.
+UNMEASURED = {"slope": None, "curvature": None, "probe": 0.05}
+_LONGEST_NEWTON_STEP = 4.0
+_USUAL_RATE = 0.02
+_PROBE = 0.25  # of the Newton step: far above the rounding of bf16, and still nearly quadratic
+_ATTEMPTS = 3
+_SHARE, _LARGEST_SHARE = 0.6, 0.25  # of the Newton step; the first is for a single position
+
+
+def _newton_step(slope: float, curvature: float) -> float:
+    """Returns the distance to the least loss on the parabola, or 0 if the direction is uphill."""
+    return slope / max(curvature, slope / _LONGEST_NEWTON_STEP) if slope > 0 else 0.0
+
+
+def measure_direction(
+    group: Mapping[str, Any], loss: float, both_sides: Callable[[float], list[float]]
+) -> dict[str, float]:
+    """Returns a group's new slope, curvature and probe. Half of the old ones is carried over.
+
+    `both_sides(probe)` gives the losses so far along the direction, and against it. If the probe
+    turns out far too long or too short, it tries another.
+    """
+    probe, slope, curvature = group["probe"], 0.0, 0.0
+    for _ in range(_ATTEMPTS):
+        along, against = both_sides(probe)
+        if math.isfinite(along + against):
+            slope = (against - along) / (2 * probe)
+            curvature = (along + against - 2 * loss) / probe**2
+        wanted = _PROBE * _newton_step(slope, curvature) * math.isfinite(along + against)
+        if along == against == loss:  # rounding hides so short a move
+            wanted = 4 * probe
+        is_near = probe / 4 < wanted < 4 * probe
+        probe = min(max(wanted, probe / 4), 4 * probe)
+        if is_near:
+            break
+    return {
+        "slope": slope + (group["slope"] or 0) / 2,
+        "curvature": curvature + (group["curvature"] or 0) / 2,
+        "probe": probe if slope > 0 else group["probe"],
+    }
+
+
+def rate_of(group: Mapping[str, Any], positions: int) -> float:
+    """Returns how far a group moves in a step whose direction comes from so many positions.
+
+    The Newton step fits those very positions. The more there are, the less of that fit holds for
+    others, so its share falls with their square root. One batch is a rough guide, so the rate is
+    the geometric mean of that and the usual one. The rule is empirical. It was chosen on held-out
+    training rows of TREC, SST-2 and Alpaca, with distilgpt2 and SmolLM2-135M.
+    """
+    newton = _newton_step(group["slope"], group["curvature"])
+    if not group["chooses_rate"]:
+        return group["lr"] if newton else 0.0
+    measured = _SHARE * newton / math.sqrt(max(positions, 16))
+    return group["lr"] * min(math.sqrt(measured * _USUAL_RATE), _LARGEST_SHARE * newton)

@@ -1,11 +1,11 @@
-"""A transformers model under FSDP2. No process ever gathers more than a part of it.
-
-An integration uses only zogx's public names, so this has its own `reshard` and `_whole`.
-"""
+"""Shards a transformers model by FSDP2, and saves and loads it without running any pickle."""
 
 from __future__ import annotations
 
+import io
 import json
+import pickle
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,8 +18,6 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
-
-from zogx.language import safe_shards
 
 _SHARDS = "shards"
 _FILE_BYTES = 2 << 30
@@ -156,11 +154,48 @@ def save_checkpoint(model: nn.Module, state: dict[str, Any], folder: str | Path)
 
 
 def load_weights(model: nn.Module, folder: str | Path) -> None:
-    safe_shards.load({"weights": _weights(model)}, Path(folder, _SHARDS))
+    load_safely({"weights": _weights(model)}, Path(folder, _SHARDS))
 
 
 def load_optimizer(optimizer: torch.optim.Optimizer, folder: str | Path) -> None:
     saved = torch.load(Path(folder, "optimizer.pt"), map_location="cpu", weights_only=True)
     places = {"state": optimizer.state_dict()["state"]}
-    safe_shards.load(places, Path(folder, _SHARDS))
+    load_safely(places, Path(folder, _SHARDS))
     optimizer.load_state_dict(saved | places)
+
+
+_DATA = re.compile(
+    r"torch\.distributed\.checkpoint\.metadata:(\w*Metadata|MetadataIndex|StorageMeta"
+    r"|TensorProperties|_MEM_FORMAT_ENCODING)|torch\.distributed\.checkpoint\.filesystem:_StorageInfo"
+    r"|torch:(Size|bool|(b?float|u?int|complex)\d\w*)|torch\.serialization:_get_layout"
+    r"|pathlib(\._local)?:PosixPath"
+)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if not _DATA.fullmatch(f"{module}:{name}"):
+            raise pickle.UnpicklingError(
+                f"the shards' index names {module}.{name}, which is no data"
+            )
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._index = _Unpickler(io.BytesIO((folder / ".metadata").read_bytes())).load()
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self._index
+
+
+class _Planner(dcp.DefaultLoadPlanner):
+    def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
+        """Passes on a fresh pickle of the value, once that has loaded as plain data."""
+        torch.save(torch.load(value, weights_only=True), plain := io.BytesIO())
+        super().load_bytes(read_item, io.BytesIO(plain.getvalue()))
+
+
+def load_safely(places: dict[str, Any], folder: Path) -> None:
+    dcp.load(places, storage_reader=_Reader(folder), planner=_Planner())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,148 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
+from accelerate.hooks import remove_hook_from_module
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
 import zogx
 from zogx._utils.random_state import in_eval_mode
-from zogx.language import adapters, guided_steps, sharding
-from zogx.language.checkpoints import ShardedCheckpoints, last_whole
+from zogx.language import sharding
 from zogx.population import losses_of
+
+
+def last_whole(folder: str | Path) -> tuple[int, Path | None]:
+    """Returns the step and the folder of the last complete checkpoint.
+
+    Its step and its folder. The Trainer writes its own state last, so that shows a whole one.
+    """
+    found: list[tuple[int, Path | None]] = [(0, None)]
+    for state in Path(folder).glob("checkpoint-*/trainer_state.json"):
+        try:
+            found.append((json.loads(state.read_bytes())["global_step"], state.parent))
+        except ValueError:
+            continue
+    return max(found, key=lambda pair: pair[0])
+
+
+class ShardedCheckpoints(transformers.Trainer):
+    """Shards are saved by torch.distributed.checkpoint, and load on any number of ranks."""
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if not sharding.is_sharded(self.model):
+            return super().save_model(output_dir, _internal_call)
+        if _internal_call and self.is_in_train and not self.args.save_only_model:
+            return None  # the weights are saved with the optimizer
+        sharding.save_pretrained(self.model, folder := output_dir or self.args.output_dir)
+        if self.processing_class is not None and self.args.should_save:
+            self.processing_class.save_pretrained(folder)
+        return self.accelerator.wait_for_everyone()
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not sharding.is_sharded(self.model):
+            return super()._save_optimizer_and_scheduler(output_dir)
+        sharding.save_checkpoint(self.model, self.optimizer.state_dict(), output_dir)
+        if self.args.should_save:
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, "scheduler.pt"))
+        return None
+
+    def _issue_warnings_after_load(self, result: Any) -> None:
+        """Loads the weights that transformers saves under other names, such as those of experts."""
+        model = self.model
+        if not (result.unexpected_keys and isinstance(model, transformers.PreTrainedModel)):
+            return super()._issue_warnings_after_load(result)
+        saved = type(model).from_pretrained(self._loading, dtype=model.dtype)
+        return super()._issue_warnings_after_load(model.load_state_dict(saved.state_dict(), False))
+
+    def _load_from_checkpoint(self, folder: str, model: Any = None) -> None:
+        self._loading = folder
+        if sharding.has_shards(folder):
+            return sharding.load_weights(self.model, folder)
+        if sharding.is_sharded(self.model):
+            raise ValueError(
+                f"{folder} has no shards; resume it without FSDP, or start from its model"
+            )
+        return super()._load_from_checkpoint(folder, model)
+
+    def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
+        if not (folder and sharding.has_shards(folder)):
+            return super()._load_optimizer_and_scheduler(folder)
+        sharding.load_optimizer(self.optimizer, folder)
+        schedule = torch.load(Path(folder, "scheduler.pt"), weights_only=True)
+        return self.lr_scheduler.load_state_dict(schedule)
+
+    def _load_best_model(self) -> None:
+        self._loading = self.state.best_model_checkpoint
+        if not sharding.is_sharded(self.model):
+            return super()._load_best_model()
+        return self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+
+class GuidedSteps(AcceleratedOptimizer):
+    """Collects a step's micro-batches, and takes the step with the last of them.
+
+    The loop wants each loss before it calls `step()`, so that call has nothing left to do.
+    """
+
+    def __init__(self, optimizer: zogx.optim.Guided) -> None:
+        super().__init__(optimizer, device_placement=False)
+        self._waiting: list[tuple[Callable[[], Tensor], Tensor | None]] = []
+
+    def add(self, closure: Callable[[], Tensor], positions: Tensor | None, parts: int) -> Tensor:
+        """Returns the step's whole loss with its last micro-batch, and 0 until then."""
+        self._waiting.append((closure, positions))
+        if len(self._waiting) < parts:
+            return torch.zeros(())
+        waiting, self._waiting = self._waiting, []
+        return self.optimizer.step(*zip(*waiting))
+
+    def step(self, closure: None = None) -> None:
+        pass
+
+
+def labelled_positions(model: Any, inputs: Any) -> Tensor | None:
+    """Marks the tokens whose outputs transformers' loss reads, if there is a label for each."""
+    labels = inputs.get("labels")
+    if not isinstance(labels, Tensor) or labels.ndim != 2:
+        return None
+    generates = getattr(model, "can_generate", bool)()
+    is_causal = generates and not getattr(model.config, "is_encoder_decoder", False)
+    return (labels != -100).roll(-is_causal, 1)
+
+
+def try_out(optimizer: zogx.optim.Guided, closures: list[Any], positions: list[Any]) -> None:
+    """Takes a step at a rate of 0, which raises a ValueError if the model does not suit."""
+    rates = [group["lr"] for group in optimizer.param_groups]
+    for group in optimizer.param_groups:
+        group["lr"] = 0.0
+    optimizer.step(closures, positions)
+    for group, rate in zip(optimizer.param_groups, rates):
+        group["lr"] = rate
+
+
+def _is_away(module: nn.Module) -> bool:
+    return any(param.is_meta and param.requires_grad for param in module.parameters())
+
+
+def bring_adapters_to(device: torch.device, model: Any) -> None:
+    """Moves offloaded LoRA adapters to the device, and initialises those that have no values."""
+    for layer in model.modules():
+        for name in getattr(layer, "lora_A", ()):
+            parts = layer.lora_A[name], layer.lora_B[name]
+            for part in filter(_is_away, parts):
+                with align_module_device(part):
+                    values = part.state_dict()
+                remove_hook_from_module(part)
+                part.load_state_dict(values, assign=True)
+            is_new = any(map(_is_away, parts))
+            if is_new and (how := model.peft_config[name].init_lora_weights) in (True, "gaussian"):
+                for part in parts:
+                    part.to_empty(device=device)
+                layer.reset_lora_parameters(name, how)
+    if hasattr(model, "get_base_model") and any(param.is_meta for param in model.parameters()):
+        model.hf_device_map = {}  # or PEFT would offload anew when it loads a checkpoint
+
 
 Groups = list[dict[str, Any]]
 
@@ -136,7 +271,7 @@ class Trainer(ShardedCheckpoints):
         self._keywords = {"seed": args.seed, **self._DEFAULTS, **of_noise}
         self._checkpoint: Any = None
         self._check(bool(zogx_args))
-        adapters.bring_to(self.args.device, self.model)
+        bring_adapters_to(self.args.device, self.model)
         # DDP would keep a buffer for each gradient. In this mode accelerate leaves it out.
         prepare = self.accelerator.prepare_model
         self.accelerator.prepare_model = functools.partial(prepare, evaluation_mode=True)
@@ -184,7 +319,7 @@ class Trainer(ShardedCheckpoints):
         if isinstance(self.optimizer, zogx.optim.Optimizer):
             self._own = self.optimizer
         self._stepper: Any = (
-            guided_steps.GuidedSteps(self._own)
+            GuidedSteps(self._own)
             if isinstance(self._own, zogx.optim.Guided)
             else _Telling(self._own, device_placement=False)
         )
@@ -226,7 +361,7 @@ class Trainer(ShardedCheckpoints):
                 batches, items = self._first_batches()
                 parts = [self._guided_part(self.model, x, items, len(batches)) for x in batches]
                 with in_eval_mode(self.model):
-                    guided_steps.try_out(optimizer, *map(list, zip(*parts)))
+                    try_out(optimizer, *map(list, zip(*parts)))
         except ValueError as error:
             if self._method == "guided" or began_with == "Guided":
                 raise
@@ -321,16 +456,14 @@ class Trainer(ShardedCheckpoints):
         self, model: nn.Module, inputs: Any, items: Any, parts: int
     ) -> tuple[Callable[[], Tensor], Tensor | None]:
         """Returns a micro-batch's closure, and the positions that have a loss."""
-        return self._loss(model, inputs, items, parts), guided_steps.labelled_positions(
-            model, inputs
-        )
+        return self._loss(model, inputs, items, parts), labelled_positions(model, inputs)
 
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
         stepper, parts = self._stepper, self.current_gradient_accumulation_steps
         with in_eval_mode(model):
-            if isinstance(stepper, guided_steps.GuidedSteps):
+            if isinstance(stepper, GuidedSteps):
                 losses = stepper.add(
                     *self._guided_part(model, inputs, num_items_in_batch, parts), parts
                 )

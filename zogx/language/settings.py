@@ -1,15 +1,28 @@
-"""The options of `zogx finetune`, of which a resumed run keeps its own."""
+"""The options of `zogx finetune`, `evaluate` and `predict`, and the settings that a run stores.
+
+It does not import transformers, so that `zogx --help` works without that.
+"""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
+import importlib
 import shlex
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+from zogx.cli import runs
 from zogx.cli.runs import UsageError
 
+_COMMANDS = {
+    "finetune": "Fine-tunes a language model with forward passes only, in the memory that"
+    " inference takes.",
+    "evaluate": "Scores a fine-tuned model on a file, and prints one JSON object of metrics.",
+    "predict": "Prints a fine-tuned model's answer to each row, as a line of JSON with the key"
+    ' "prediction".',
+}
 BUILT_IN = "built-in"
 # The files may move, since their rows are compared and the reward is measured again.
 MAY_CHANGE = "steps", "data", "eval_data", "no_quoting", "report_to", "reward"
@@ -52,12 +65,37 @@ def above_zero(kind: type, most: float = 2**24 - 1) -> Callable[[str], Any]:
     return number
 
 
-def add_to(parser: argparse.ArgumentParser) -> None:
+def add_commands(commands: Any) -> None:
+    """Adds the three commands to argparse's subparsers. None is imported until it runs."""
+    finetune, evaluate, predict = (
+        commands.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()
+    )
+    _add_training_options(finetune)
+    runs.add_shared_options(finetune)
+    finetune.set_defaults(run=_finetune)
+    _add_inference_options(evaluate)
+    evaluate.add_argument("--reward", metavar="FILE.py:FUNCTION", help="for a run that used one")
+    evaluate.set_defaults(run=lambda options: _inference().evaluate(options))
+    _add_inference_options(predict)
+    predict.set_defaults(run=lambda options: _inference().predict(options))
+
+
+def _finetune(options: argparse.Namespace) -> int:
+    runs.require("finetune", "transformers", "accelerate", "peft", "matplotlib")
+    return importlib.import_module("zogx.language.finetune").run(options)
+
+
+def _inference() -> Any:
+    runs.require("finetune", "transformers", "peft")
+    return importlib.import_module("zogx.language.inference")
+
+
+def _add_training_options(parser: argparse.ArgumentParser) -> None:
     add, count, real = parser.add_argument, above_zero(int), above_zero(float, 1e38)
     add("--model", help=f"a name on the hub or a folder; {Settings.model} by default")
     add("--data", help="a JSON, JSON Lines, CSV, TSV or Parquet file, or NAME[:CONFIG] on the hub")
     add("--eval-data", help="by default a tenth of --data, and at most 200 rows, is held out")
-    add_no_quoting(parser)
+    _add_no_quoting(parser)
     add("--steps", type=count, help="500 by default, and 100 with --reward")
     add("--batch", type=count, help="rows in a step on each process; 16, and 8 with --reward")
     add("--accumulate", type=count, metavar="N", help="so many batches make one step")
@@ -91,7 +129,18 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_no_quoting(parser: argparse.ArgumentParser) -> None:
+def _add_inference_options(parser: argparse.ArgumentParser) -> None:
+    add, count = parser.add_argument, above_zero(int)
+    add("folder", type=Path, metavar="RUN_FOLDER", help="the run's --out, or its model/ alone")
+    add("--data", required=True, help="a file or a name, as for `zogx finetune`")
+    _add_no_quoting(parser)
+    add("--model", help="the base of a --lora run, if it has moved")
+    add("--batch", type=count, default=16, help="rows in a forward pass; 16 by default")
+    add("--max-new-tokens", type=count, help="the longest completion; 256, or that of --reward")
+    runs.add_device(parser)
+
+
+def _add_no_quoting(parser: argparse.ArgumentParser) -> None:
     text = "quotes in the table are plain characters, as in GLUE's files"
     parser.add_argument("--no-quoting", action="store_true", default=None, help=text)
 
