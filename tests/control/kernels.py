@@ -14,8 +14,8 @@ from torch import Tensor, distributions, nn
 from zogx._utils.torch_private import pytree
 from zogx.control.draws import Draws
 from zogx.control.episodes import Batch
-from zogx.control.kernel import cpu, schedule
-from zogx.control.kernel.program import Flat, Program
+from zogx.control.kernel import backends
+from zogx.control.kernel.program import Flat, Job, Program, Weights, play
 
 TRACED_ROWS = 7
 NAMES = {"torch": torch, "nn": nn, "F": nn.functional, "L": torch.linalg, "D": distributions}
@@ -63,10 +63,10 @@ class Step:
         program.compile(episodes)
         record, rows = program.record(self.tick), len(batch.ended)
         assert program.differences(record) == set()
-        weights = schedule.Weights(lambda _: self.params, 0)
+        weights = Weights(lambda _: self.params, 0)
         starts = torch.arange(rows, device=batch.ended.device)
-        job = schedule.Job(Flat.of(batch).rows_first(rows), episodes, weights, 3, starts)
-        return schedule.play([program], [program.arguments(record)], job, 1).observation
+        job = Job(Flat.of(batch).rows_first(rows), episodes, weights, 3, starts)
+        return play([program], [program.arguments(record)], job, 1).observation
 
     def check(self, episodes=1, **tolerance):
         assert_same(self.compiled(episodes=episodes), self.eager(), self.inputs, **tolerance)
@@ -133,10 +133,12 @@ def accepted(texts, inputs, **names):
 
 
 def use_layout(monkeypatch, pack, split):
-    monkeypatch.setattr(cpu, "layout", lambda printer, episodes, lanes: (pack, min(split, lanes)))
+    monkeypatch.setattr(
+        backends, "cpu_layout", lambda printer, episodes, lanes: (pack, min(split, lanes))
+    )
 
 
 @pytest.fixture
 def quick_compiler(monkeypatch):
     """A rule does not depend on the compiler's effort, and -O1 takes a third of the time."""
-    monkeypatch.setattr(cpu, "FLAGS", [*cpu.FLAGS, "-O1"])
+    monkeypatch.setattr(backends, "CPU_FLAGS", [*backends.CPU_FLAGS, "-O1"])

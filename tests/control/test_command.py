@@ -12,8 +12,8 @@ import torch
 from tests.helpers import ROOT, SIGMAS, assert_bits, python, torchrun
 from tests.released import FOLDER
 from zogx.cli.main import main
+from zogx.control import Rollouts
 from zogx.control.kernel.program import Program
-from zogx.integrations.gymnasium import Rollouts
 
 gym = pytest.importorskip("gymnasium")
 RELEASED = ROOT / "tests/fixtures/0.2.0/control"
@@ -165,7 +165,7 @@ def test_ctrl_c_names_resume_which_ends_as_a_whole_run(tmp_path, monkeypatch, ca
 
     options = *SMALL, "--steps", 1600, "--out"
     with monkeypatch.context() as patch:
-        patch.setattr("zogx.control.command.training._SECONDS_BETWEEN_CHECKPOINTS", -1)
+        patch.setattr("zogx.control.command._SECONDS_BETWEEN_CHECKPOINTS", -1)
         patch.setattr(Rollouts, "__call__", interrupted)
         assert control(*options, tmp_path / "parts") == 130
     assert "add --resume" in capsys.readouterr().err

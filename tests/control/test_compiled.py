@@ -18,7 +18,7 @@ from tests.control import common
 from tests.control.common import Recording, Recurrent, assert_plays_as_by_hand, make, perceptron
 from tests.helpers import assert_bits, python
 from zogx.control import Rollouts, Simulator
-from zogx.control.kernel import cache, cpu, program
+from zogx.control.kernel import backends, program
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -177,7 +177,7 @@ def test_threads_and_the_size_of_a_launch_change_no_bit(monkeypatch, launches):
     policy = perceptron()
     assert_bits(expected := run(1), run(2))
     whole = len(launches)
-    monkeypatch.setattr(cpu.Kernel, "work", 1)
+    monkeypatch.setattr(backends.CpuKernel, "work", 1)
     assert_bits(run(1), expected)
     assert len(launches) > 3 * whole
 
@@ -432,11 +432,11 @@ def test_it_can_be_copied_after_its_first_call(copied):
 
 def test_the_cache_spares_the_compiler_and_mends_a_damaged_file(tmp_path, monkeypatch):
     monkeypatch.setenv("ZOGX_CACHE", str(tmp_path / "new"))
-    runs, run = [], cpu.subprocess.run
-    monkeypatch.setattr(cpu.subprocess, "run", lambda *a, **k: runs.append(a) or run(*a, **k))
+    runs, run = [], backends.subprocess.run
+    monkeypatch.setattr(backends.subprocess, "run", lambda *a, **k: runs.append(a) or run(*a, **k))
     policy = nn.Linear(3, 2)
     first, again = (make(policy, compile=True)[0].play() for _ in range(2))
-    (file,) = cache.folder().iterdir()
+    (file,) = backends.cache_folder().iterdir()
     assert len(runs) == 1
     file.write_bytes(file.read_bytes()[:5000])
     assert_bits([again, make(policy, compile=True)[0].play()], [first, first])

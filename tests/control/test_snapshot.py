@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from tests.control.users import inventory, quadrotor
-from zogx.control.kernel.snapshot import Snapshot
+from zogx.control.purity import Snapshot
 
 
 @dataclasses.dataclass

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.native import episodes, test_backends
-from zogx.control.kernel import cpu
+from zogx.control.kernel import backends
 
 pytestmark = test_backends.pytestmark
 
@@ -24,14 +24,19 @@ def runner(tmp_path_factory):
 
 
 def neon_kernel(runner, memory, split):
-    """Returns a class like `cpu.Kernel`. `memory` says where a launch's tensors are."""
-    lanes, flags = cpu.TARGETS["neon"]
+    """Returns a class like `cpu.CpuKernel`. `memory` says where a launch's tensors are."""
+    lanes, flags = backends.CPU_TARGETS["neon"]
 
-    class Kernel(cpu.Kernel):
+    class Kernel(backends.CpuKernel):
         def __init__(self, printer, episodes, device):
-            self.pack, self._group = cpu.layout(printer, episodes, lanes)[0], lanes // split
+            self.pack, self._group = (
+                backends.cpu_layout(printer, episodes, lanes)[0],
+                lanes // split,
+            )
             self.source = printer.source(self.pack, split)
-            self._code = cpu.compiled(self.source, [COMPILER, *cpu.FLAGS, *flags, "-lm"])
+            self._code = backends.compile_for_cpu(
+                self.source, [COMPILER, *backends.CPU_FLAGS, *flags, "-lm"]
+            )
 
         def launch(self, job, packs):
             image, offsets = bytearray(job.tobytes()), {}

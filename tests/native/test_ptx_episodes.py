@@ -12,7 +12,7 @@ from tests.helpers import ROOT
 from tests.native import episodes, test_ptx
 from tests.native.ptx.driver import Driver
 from zogx.control import Rollouts, Simulator
-from zogx.control.kernel import cuda
+from zogx.control.kernel import backends
 from zogx.control.kernel.graph import UnsupportedError
 
 pytestmark = test_ptx.pytestmark
@@ -25,12 +25,12 @@ BUILT = re.search(r"foreach\(architecture ([\d ]+)", (ROOT / "csrc/cuda/library.
 @pytest.fixture
 def card(request, monkeypatch, tmp_path):
     driver = Driver(tmp_path, getattr(request, "param", AFTER_HOPPER))
-    bindings = cuda._bindings
+    bindings = backends._bindings
     monkeypatch.setenv("ZOGX_CACHE", str(tmp_path))
-    monkeypatch.setattr(cuda, "_bindings", lambda x: driver if x == "driver" else bindings(x))
+    monkeypatch.setattr(backends, "_bindings", lambda x: driver if x == "driver" else bindings(x))
     for name, function in driver.torch_cuda().items():
         monkeypatch.setattr(torch.cuda, name, function)
-    episodes.emulate(monkeypatch, cuda.Kernel, driver.memory)
+    episodes.emulate(monkeypatch, backends.CudaKernel, driver.memory)
     yield driver
     assert not driver.faults
 
@@ -70,7 +70,7 @@ def test_so_does_the_kernel_for_the_newest_cards(card, name):
 
 @pytest.mark.parametrize("split", [1, 32])
 def test_rows_end_at_different_steps_with_any_split(card, monkeypatch, split):
-    monkeypatch.setattr(cuda, "layout", lambda printer: split)
+    monkeypatch.setattr(backends, "cuda_layout", lambda printer: split)
     _, lengths = episodes.compare("market", max_steps=40)
     assert len(lengths.unique()) > 3
 
@@ -78,8 +78,8 @@ def test_rows_end_at_different_steps_with_any_split(card, monkeypatch, split):
 def test_a_generation_is_one_launch_unless_it_is_long(card, monkeypatch):
     episodes.compare("market", max_steps=40)
     assert card.launches == 4  # the comparison before the first use, two generations and `play`
-    monkeypatch.setattr(cuda.Kernel, "work", 1)
-    monkeypatch.setattr(cuda.Kernel, "least_members", 3)
+    monkeypatch.setattr(backends.CudaKernel, "work", 1)
+    monkeypatch.setattr(backends.CudaKernel, "least_members", 3)
     _, lengths = episodes.compare("market", max_steps=40)
     assert lengths.max() > 16  # the steps of the shortest launch
     assert card.launches > 4 + 1 + 2 * 4 + 3  # more than one for each three members
@@ -101,13 +101,13 @@ def test_an_index_out_of_range_reads_nothing_and_gives_the_users_error(card):
 
 
 def test_a_launch_outside_of_its_tensors_is_caught(card, monkeypatch):
-    launch = cuda.Kernel.launch
+    launch = backends.CudaKernel.launch
 
     def with_another_row(self, job, packs):
         job[0] += 1
         launch(self, job, packs + 1)
 
-    monkeypatch.setattr(cuda.Kernel, "launch", with_another_row)
+    monkeypatch.setattr(backends.CudaKernel, "launch", with_another_row)
     with pytest.raises(RuntimeWarning, match="run eagerly: CUDA reports"):
         episodes.compare("narrow")
     assert card.faults.pop().startswith("out of bounds")
@@ -129,7 +129,7 @@ def test_another_thread_can_launch_and_free_a_kernel(card):
     indirect=["card"],
 )
 def test_a_card_that_nvrtc_knows_gets_its_own_code(card, expected):
-    assert cuda.architecture_of(torch.device("cuda", 0)) == expected
+    assert backends.architecture_of(torch.device("cuda", 0)) == expected
 
 
 @pytest.mark.parametrize("card", [(3, 0)], indirect=True)
@@ -140,21 +140,23 @@ def test_a_card_that_is_too_old_plays_eagerly(card):
 
 def test_an_error_of_nvrtc_is_quoted(card):
     with pytest.raises(UnsupportedError, match='"missing" is undefined'):
-        cuda.compiled("int x = missing;", "sm_90")
+        backends.compile_for_cuda("int x = missing;", "sm_90")
 
 
 @pytest.mark.parametrize("name", ["swing-up", "wide", "market", "float64"])
 def test_the_kernels_compile_for_each_card_of_the_build(card, name):
     source = source_of(name)
     for architecture in BUILT[1].split():
-        code = cuda.compiled(source, f"sm_{architecture}")
+        code = backends.compile_for_cuda(source, f"sm_{architecture}")
         assert code.startswith(b"\x7fELF") and b".text.zogx_episodes" in code
 
 
 @pytest.mark.parametrize("architecture", BUILT[1].split())
 def test_a_small_policys_weights_stay_in_registers(card, tmp_path, architecture):
     ptx = tmp_path / "small.ptx"
-    ptx.write_bytes(cuda.compiled(source_of("swing-up"), f"compute_{architecture}")[:-1])
+    ptx.write_bytes(
+        backends.compile_for_cuda(source_of("swing-up"), f"compute_{architecture}")[:-1]
+    )
     command = ["nvcc", f"-arch=sm_{architecture}", "-cubin", "-Xptxas", "-v", ptx]
     report = subprocess.run([*command, "-o", tmp_path / "out"], capture_output=True, text=True)
     pattern = r"(\d+) bytes stack frame, (\d+) bytes spill stores"

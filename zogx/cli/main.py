@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from zogx.cli import check
 from zogx.cli.runs import UsageError
-from zogx.control.command import command as control
+from zogx.control import command as control
 from zogx.language.settings import add_commands as add_language_commands
 
 

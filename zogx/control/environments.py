@@ -11,13 +11,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zogx.control import Simulator
+from zogx.control.simulator import Simulator
 from zogx.control.spaces import Codec, as_array, as_tensor, each, parts
 
 # Seeds have 32 bits, as NumPy's legacy generator needs. The last 2**20 are held out of training.
 _HELD_OUT = 2**32 - 2**20
 _NO_LIMIT = 2**31 - 1  # as EnvPool writes it
 _NUMBERS = float, int, np.number
+
+
+def simulator_for(env: Any, flatten: bool = True) -> Simulator:
+    """Adapts a vector environment, or a function that makes an environment or a vector one."""
+    if isinstance(env, gym.vector.VectorEnv):
+        return VectorEnvironment(env, None, flatten)
+    if not callable(env):
+        raise TypeError(
+            f"env is {env!r:.60}; give an id, a vector environment, or a function that makes a new"
+            " environment"
+        )
+    first = env()
+    if isinstance(first, gym.vector.VectorEnv):
+        return VectorEnvironment(first, env, flatten)
+    return SingleEnvironments(first, env, flatten)
 
 
 def _seeds(seed: int | None, starts: Tensor) -> list[int]:

@@ -1,23 +1,26 @@
-"""The loop of all rollouts: observe, act, step, and add up the rewards of unfinished episodes."""
+"""The eager loop: observe, act, step, and add up the rewards of the unfinished episodes.
+
+A generation's episodes are split into batches that fit the simulator, with one episode in each row.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zogx._utils import random_state
 from zogx._utils.torch_private import pytree
-from zogx.control.actor import Actor
 from zogx.control.draws import Draws, Probe
 from zogx.control.normalizer import Normalizer, Sums
 from zogx.control.simulator import Simulator, check_first_step, checked_step, seed_of_draws
-from zogx.control.turns import Outcome, Turn
+from zogx.population import Population
 
 # Maps the normalised observation and the policy's memory to the action and the next memory.
 Act = Callable[[Any, tuple[Any, ...]], tuple[Any, tuple[Any, ...]]]
@@ -194,3 +197,183 @@ class Episodes:
         return Draws(
             self.draws_seed, self.turn.starts[self.turn.rows], self.loop.device, self.probe
         )
+
+
+class Turn(NamedTuple):
+    """Episodes that are played as one batch. The first three fields go to `Simulator.start`."""
+
+    seed: int | None
+    starts: Tensor
+    rows: slice
+    members: range
+    numbers: Tensor  # for each of `rows`: member * episodes + episode, or a held-out number
+
+
+class Outcome(NamedTuple):
+    """The results of a batch of episodes, with a row for each."""
+
+    numbers: Tensor
+    returns: Tensor  # NaN if a reward or an observation was not finite
+    lengths: Tensor
+    sums: dict[int, Sums]
+
+
+def of_members(
+    population: Population, members: range, episodes: int, shared_starts: bool, capacity: int | None
+) -> list[Turn]:
+    """Splits the members' episodes into batches of at most `capacity` rows.
+
+    An episode has the same row of the same batch, however the members are divided among ranks.
+    """
+    layout = _layout(len(population), members, episodes, shared_starts, capacity)
+    return [turn._replace(seed=population.seed, starts=turn.starts.clone()) for turn in layout]
+
+
+@functools.lru_cache(maxsize=1)  # each generation has the same
+def _layout(
+    size: int, members: range, episodes: int, shared_starts: bool, capacity: int | None
+) -> list[Turn]:
+    capacity, found = capacity or size * episodes, []
+    width = min(episodes, capacity)
+    height = capacity // width
+    for first in range(members.start // height * height, members.stop, height):
+        own = range(max(first, members.start), min(first + height, members.stop))
+        everyone = torch.arange(first, min(first + height, size), device="cpu")
+        pairs = everyone * 0 if shared_starts else everyone // 2
+        for part in torch.arange(episodes, device="cpu").split(width) if own else ():
+            rows = slice((own.start - first) * len(part), (own.stop - first) * len(part))
+            starts, numbers = ((x[:, None] * episodes + part).view(-1) for x in (pairs, everyone))
+            found.append(Turn(None, starts, rows, own, numbers[rows]))
+    return found
+
+
+def held_out(first: int, count: int, capacity: int | None) -> Iterator[Turn]:
+    for part in torch.arange(first, first + count, device="cpu").split(capacity or count):
+        yield Turn(None, part, slice(0, len(part)), range(0), part)
+
+
+def joined(outcomes: list[Outcome]) -> Outcome:
+    if len(outcomes) == 1:
+        return outcomes[0]
+    whole = pytree.tree_map(lambda *parts: torch.cat(parts), *outcomes)
+    order = whole.numbers.argsort()
+    return pytree.tree_map(lambda x: x[order], whole)
+
+
+_LEFTOVER = (
+    "the policy keeps state from one episode to the next: its first action on the same observation"
+    " has changed. Give it a reset() method that clears all of its state, or return (outputs,"
+    " state). If it samples, draw from torch's own generator."
+)
+
+
+class Actor(nn.Module):
+    """Calls a policy with its recurrent state, the *memory*: `(state,)`, or `()` if it has none.
+
+    `forward` runs `steps` steps on shifted copies of one input, and is only used for checks.
+    """
+
+    def __init__(self, policy: nn.Module) -> None:
+        super().__init__()
+        self.policy = policy
+        second = list(inspect.signature(policy.forward).parameters.values())[1:2]
+        second = [p for p in second if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+        self._takes_state = bool(second)
+        self.needs_state = any(p.default is p.empty and p.kind != p.VAR_POSITIONAL for p in second)
+        self.is_recurrent = False  # as far as its outputs have shown
+        self.has_reset = callable(getattr(policy, "reset", None))
+
+    def like(self) -> Tensor:
+        """A tensor of the policy's device and dtype."""
+        return next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
+
+    def begin(self) -> tuple[Any, ...]:
+        """Resets the policy for new episodes, and returns the memory for their first step."""
+        if self.has_reset:
+            self.policy.reset()  # type: ignore[operator]
+        return (None,) if self.needs_state else ()
+
+    def act(self, inputs: Any, memory: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+        return self.split(self.policy(inputs, *memory))
+
+    def split(self, output: Any) -> tuple[Any, tuple[Any, ...]]:
+        """Splits the policy's output into the action and the memory."""
+        if not (isinstance(output, tuple) and len(output) == 2):
+            return output, ()
+        if not self._takes_state:
+            raise TypeError(
+                "the policy returned a pair, which is read as (outputs, state), but its forward"
+                " takes no state; return the outputs alone, or take the state as a second argument"
+            )
+        return output[0], output[1:]
+
+    def forward(self, inputs: Any, steps: int = 1) -> Any:
+        memory = self.begin()
+        for step in range(steps):
+            action, memory = self.act(_shifted(inputs, lambda _: step % 5 / 20), memory)  # noqa: B023
+        self.is_recurrent = bool(memory)
+        return action
+
+
+def _shifted(inputs: Any, by: Callable[[Tensor], Any]) -> Any:
+    return pytree.tree_map(lambda x: x + by(x) if x.is_floating_point() else x, inputs)
+
+
+class UnsuitedError(Exception):
+    """Says why the episodes cannot be played under `members()`."""
+
+
+class MembersCheck:
+    """Raises UnsuitedError unless `members()` gives each member's own actions after `steps` steps.
+
+    It only checks again for a larger number of steps.
+    """
+
+    def __init__(self, actor: Actor) -> None:
+        self._actor, self._steps = actor, 0
+
+    def __call__(self, population: Population, inputs: Any, steps: int) -> None:
+        if steps <= self._steps:
+            return
+        generator = torch.Generator().manual_seed(0)
+
+        def noise(like: Tensor) -> Tensor:  # so that rows differ, even where all start alike
+            return torch.rand(like.shape, generator=generator, device="cpu").to(like) / 2
+
+        rows = pytree.tree_map(lambda x: x[torch.arange(3, device=x.device) % len(x)], inputs)
+        try:
+            population.verify(self._actor, (_shifted(rows, noise),), {"steps": steps})
+        except RuntimeError as error:
+            raise UnsuitedError(str(error)) from None
+        self._steps = steps
+
+
+def _are_close(a: Tensor, b: Tensor) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    rounding = max(2 * torch.finfo(a.dtype).eps, 1.3e-6) if a.is_floating_point() else 0
+    return a.equal(b) or a.allclose(b, rounding, 1e-5, equal_nan=True)
+
+
+def check_for_leftover_state(actor: Actor, inputs: Any) -> Callable[[], None]:
+    """Raises if the policy's first action differs between episodes, on the same inputs.
+
+    Returns a function that repeats the check, against the action found now.
+    """
+
+    def first_action() -> list[Tensor]:
+        with random_state.forked(random_state.generators_for([actor.like()]), 0):
+            action = actor(pytree.tree_map(torch.clone, inputs))
+        return [x.clone() for x in pytree.tree_leaves(action) if isinstance(x, Tensor)]
+
+    def check() -> None:
+        try:
+            found = first_action()
+        except RuntimeError as error:  # from a state of other rows
+            raise ValueError(_LEFTOVER) from error
+        if len(found) != len(expected) or not all(map(_are_close, found, expected)):
+            raise ValueError(_LEFTOVER)
+
+    expected = first_action()
+    check()
+    return check

@@ -16,12 +16,24 @@ from torch import Tensor, nn
 
 from zogx._utils import checks
 from zogx._utils.torch_private import pytree
-from zogx.control import actor, compiled, exported, turns
-from zogx.control.episodes import Episodes, Loop
+from zogx.control import exported
+from zogx.control.episodes import (
+    Actor,
+    Episodes,
+    Loop,
+    MembersCheck,
+    Outcome,
+    Turn,
+    UnsuitedError,
+    check_for_leftover_state,
+    held_out,
+    joined,
+    of_members,
+)
+from zogx.control.kernel import Compiled
 from zogx.control.normalizer import Normalizer
+from zogx.control.purity import Watch
 from zogx.control.simulator import Simulator, masks_of
-from zogx.control.turns import Outcome, Turn
-from zogx.control.watch import Watch
 from zogx.population import Population
 from zogx.population.batched import RefusalError
 
@@ -90,13 +102,13 @@ class Rollouts:
         if isinstance(normalize, str):
             raise TypeError(f"normalize is {normalize!r}; pass True, False or a list of keys")
         self._normalize = list(normalize) if isinstance(normalize, Iterable) else bool(normalize)
-        self._simulator, self._actor, self._group = simulator, actor.Actor(policy), process_group
+        self._simulator, self._actor, self._group = simulator, Actor(policy), process_group
         self._shared_starts = bool(shared_starts)
         self._normalizer: Normalizer | None = None  # made from the first observation
-        self._compiled = compiled.Compiled(self._actor) if compile else None
+        self._compiled = Compiled(self._actor) if compile else None
         self._batches = 0  # of episodes, so far
         self._one_at_a_time = False
-        self._members = actor.MembersCheck(self._actor)
+        self._members = MembersCheck(self._actor)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED:
@@ -165,8 +177,8 @@ class Rollouts:
                 f" {_HELD_OUT_EPISODES:,}, the number of held-out starts"
             )
         with self._inference():
-            batches = turns.held_out(first, count, self._simulator.capacity)
-            outcome = turns.joined([self._play(turn, None, Episodes.play) for turn in batches])
+            batches = held_out(first, count, self._simulator.capacity)
+            outcome = joined([self._play(turn, None, Episodes.play) for turn in batches])
         self._warn_if_eager()
         return outcome.returns, outcome.lengths
 
@@ -200,7 +212,7 @@ class Rollouts:
     def close(self) -> None:
         """Closes the environments and frees the kernels. Both are made again if they are needed."""
         if self._compiled:
-            self._compiled = compiled.Compiled(self._actor)
+            self._compiled = Compiled(self._actor)
         self._simulator.close()
 
     @functools.cached_property
@@ -214,15 +226,15 @@ class Rollouts:
 
         def play(way: Callable[[Population, Episodes], Outcome], *parts: range) -> Outcome:
             plan = self._episodes, self._shared_starts, self._simulator.capacity
-            batches = (t for part in parts for t in turns.of_members(population, part, *plan))
+            batches = (t for part in parts for t in of_members(population, part, *plan))
             eagerly = functools.partial(way, population)
-            return turns.joined([self._play(turn, population, eagerly) for turn in batches])
+            return joined([self._play(turn, population, eagerly) for turn in batches])
 
         outcome = why_alone = None
         if not self._one_at_a_time:
             try:
                 outcome = play(self._together, local)
-            except actor.UnsuitedError as error:
+            except UnsuitedError as error:
                 why_alone = str(error)
         outcome = outcome or play(_alone, *(range(i, i + 1) for i in local))
         if why_alone and not self.compiled:
@@ -242,7 +254,7 @@ class Rollouts:
             with population.members(members.start, members.stop, rows=rows // len(members)):
                 outcome = episodes.play()
         except RefusalError as error:  # as when the simulator reads a trained parameter
-            raise actor.UnsuitedError(str(error)) from None
+            raise UnsuitedError(str(error)) from None
         # A policy with a memory may take another path at a later step.
         self._members(population, episodes.first_inputs, episodes.steps_with_memory)
         return outcome
@@ -265,12 +277,12 @@ class Rollouts:
         if (
             turn.seed is None or self._batches.bit_count() == 1
         ):  # again at each power of two, since initial zero weights can hide a state
-            check = actor.check_for_leftover_state(self._actor, episodes.first_inputs)
+            check = check_for_leftover_state(self._actor, episodes.first_inputs)
         if self._batches > 1:
             return way(episodes)
         try:  # some state only shows after many steps
             outcome = way(episodes)
-        except actor.UnsuitedError:
+        except UnsuitedError:
             check()
             raise
         check()
@@ -282,7 +294,7 @@ class Rollouts:
         if len(population.local) < len(population):
             parts: list[Any] = [None] * dist.get_world_size(self._group)
             dist.all_gather_object(parts, _moved(own, "cpu"), self._group)
-            every = _moved(turns.joined(list(filter(None, parts))), normalizer.steps.device)
+            every = _moved(joined(list(filter(None, parts))), normalizer.steps.device)
         assert every is not None
         lengths, is_finite = every.lengths, every.returns == every.returns
         if population.nonfinite == "raise":  # if `tell` refuses these returns, nothing changes here
@@ -293,7 +305,7 @@ class Rollouts:
     def _statistics(self, observation: Any = None) -> Normalizer:
         if self._normalizer is None:
             if observation is None:
-                (turn,), device = turns.held_out(0, 1, None), self._actor.like().device
+                (turn,), device = held_out(0, 1, None), self._actor.like().device
                 _, observation = self._simulator.start(None, turn.starts, turn.rows, device)
             masks = masks_of(self._simulator, observation, self._normalize)
             self._normalizer = Normalizer(observation, masks, bool(self._normalize))

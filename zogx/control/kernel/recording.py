@@ -8,13 +8,23 @@ from. The record also brings the tensors and the numbers that the kernel takes a
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from zogx._utils import torch_private
+from zogx.control.kernel.graph import (
+    KINDS,
+    WIDE,
+    Graph,
+    Level,
+    UnsupportedError,
+    Value,
+    arange,
+    codes_of,
+)
 
 LIFT_FRESH = torch.ops.aten.lift_fresh.default  # of a tensor that Python has just made from a list
 NUMBERS = float, int, bool
@@ -106,3 +116,186 @@ class Recorder(torch_private.DispatchMode):
         params = self.trained.get(value.untyped_storage().data_ptr())
         layout = value.shape, value.stride(), params and value.storage_offset()
         return layout, value.dtype, value.device, params
+
+
+MOST_ELEMENTS = 1 << 22  # of a tensor that the step reads or makes, on the few rows that are traced
+
+
+class Memory(NamedTuple):
+    """The twin of a tensor's storage. Its views share it, so it sees their writes."""
+
+    codes: Tensor
+    offset: int  # in the real storage, of the first of the codes
+    is_outside: bool = False
+
+
+class Twins(Recorder):
+    """Gives each tensor a twin. `changed` are operators whose numbers or indices have changed.
+
+    Their numbers become the kernel's arguments, where those of the others are built into it.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Tensor],
+        params: Sequence[Tensor],
+        trained: dict[int, list[int]],
+        changed: Collection[int],
+    ) -> None:
+        super().__init__(Plan(), inputs, trained)
+        self.graph, self.needs = Graph(), Plan()
+        self.fixed: dict[Any, Tensor] = {}  # sources that never change, such as a long `arange`
+        self.operands: set[int] = set()  # the operators that compute with their numbers
+        self.written: set[int] = set()  # the ids of the memories that were written in place
+        self.arguments: list[Tensor] = []  # of the operator that the step itself has called
+        self._params, self._changed = params, changed
+        self._made: dict[torch.UntypedStorage, Memory] = {}
+        # The kernel gets each tensor from outside by itself, whatever storage it lies in.
+        self._given: dict[int, tuple[Tensor, Memory]] = {}
+
+    @property
+    def position(self) -> int:
+        """The number of the step's operator that is being traced."""
+        return len(self.entries)
+
+    @property
+    def is_changed(self) -> bool:
+        return self.position in self._changed
+
+    def memory(self, tensor: Tensor) -> Memory:
+        if (memory := self._known(tensor)) is None:
+            self._given[id(tensor)] = tensor, (memory := self._outside(tensor))
+        return memory
+
+    def value(self, tensor: Tensor) -> Value:
+        codes, offset, _ = self.memory(tensor)
+        return Value(self.graph, _viewed(codes, offset, tensor), tensor.dtype)
+
+    def level(self, tensor: Tensor) -> Level:
+        is_new = self._known(tensor) is None and not self._params_in(tensor)
+        return Level.CONSTANT if is_new else self.value(tensor).level
+
+    def is_outside(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() not in self._made
+
+    def assign(self, tensor: Tensor, value: Value) -> None:
+        """Sets the twin of a tensor that the step has made, or has got in its batch."""
+        storage = tensor.untyped_storage()
+        size = _limited(storage.nbytes() // tensor.itemsize)
+        self.graph.spend(0, tensor.numel())
+        if storage not in self._made or len(self._made[storage].codes) < size:
+            self._made[storage] = Memory(torch.zeros(size, dtype=torch.int64, device="cpu"), 0)
+        codes = value.to(tensor.dtype).codes.clone()
+        self._made[storage].codes[_places(tensor)] = codes.expand(tensor.shape)
+
+    def write(self, target: Tensor, value: Value) -> None:
+        """Sets the twin of a tensor that an operator has changed in place."""
+        self.assign(target, value)
+        self.written.add(id(self.memory(target).codes))
+
+    def share(self, result: Tensor, tensors: Sequence[Tensor]) -> bool:
+        """Returns whether a result is a view of one of the tensors, whose memory it then shares."""
+        storage = result.untyped_storage()
+        if (base := next((x for x in tensors if x.untyped_storage() is storage), None)) is None:
+            return False
+        if base.dtype != result.dtype:
+            raise UnsupportedError("reads a tensor's bits as another dtype")
+        if self.is_outside(base):
+            self._given[id(result)] = result, self.memory(base)
+        return True
+
+    def source(self, key: Any, shape: Sequence[int], dtype: torch.dtype, level: Level) -> Value:
+        """Returns an array that the kernel reads from memory."""
+        kind = KINDS.get(dtype, "")  # another dtype may be viewed and converted, but not read
+        size = _limited(torch.Size(shape).numel())
+        node = self.graph.add("source", kind, size, detail=(key, dtype), level=level)
+        return Value(self.graph, codes_of(node).view(shape), dtype)
+
+    def literals(self, tensor: Tensor) -> Value:
+        """Builds a tensor's present values into the kernel."""
+        if tensor.numel() < 2 * WIDE:
+            return self.graph.literals(tensor)
+        key = "fixed", len(self.fixed)
+        self.fixed[key] = tensor.clone(memory_format=torch.contiguous_format)
+        return self.source(key, tensor.shape, tensor.dtype, Level.LITERAL)
+
+    def number(self, number: Any, dtype: torch.dtype, place: int | None) -> Value:
+        """Returns a Python number. It has a place if it is an argument of the step's operator."""
+        self.operands.add(self.position)
+        if place is None or not self.is_changed:
+            return self.graph.literal(number, dtype)
+        self.needs.arguments.add(self.position)
+        stored = torch.float64 if isinstance(number, float) else torch.int64
+        return self.source(("number", self.position, place), (), stored, Level.CONSTANT).to(dtype)
+
+    def build_in(self, tensor: Tensor) -> bool:
+        """Returns whether the graph may rely on a tensor's present values, and notes it if so.
+
+        It may if they never change, or lie in an argument that each generation can compare.
+        """
+        if (level := self.level(tensor)) != Level.CONSTANT:
+            return level == Level.LITERAL
+        places = {
+            place
+            for place, x in enumerate(self.arguments)
+            if x.untyped_storage() is tensor.untyped_storage() and self.level(x) == Level.CONSTANT
+        }
+        if places:
+            self.needs.built_in.setdefault(self.position, set()).update(places)
+        return bool(places)
+
+    def _known(self, tensor: Tensor) -> Memory | None:
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+            raise UnsupportedError(f"reads a {type(tensor).__name__}, which is no plain tensor")
+        return self._made.get(tensor.untyped_storage()) or self._given.get(id(tensor), (0, None))[1]
+
+    def _params_in(self, tensor: Tensor) -> list[int]:
+        return self.trained.get(tensor.untyped_storage().data_ptr(), [])
+
+    def _outside(self, tensor: Tensor) -> Memory:
+        if numbers := self._params_in(tensor):
+            return Memory(self._of_params(tensor, numbers), 0, True)
+        reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        span = (reach + 1 if tensor.numel() else 0,)
+        if (key := ("tensor", self.numbers.get(id(tensor)))) in self.sources:
+            value = self.source(key, span, tensor.dtype, Level.CONSTANT)
+        else:  # one of torch's operators has made it from a list
+            value = self.literals(tensor.as_strided(span, (1,)))
+        return Memory(value.codes, int(tensor.storage_offset()), True)
+
+    def _of_params(self, tensor: Tensor, numbers: list[int]) -> Tensor:
+        """Returns the codes of a storage in which these parameters lie."""
+        size = _limited(tensor.untyped_storage().nbytes() // tensor.itemsize)
+        codes = torch.zeros(size, dtype=torch.int64, device="cpu")
+        for number in numbers:
+            param = self._params[number]
+            value = self.source(("param", number), param.shape, param.dtype, Level.MEMBER)
+            _viewed(codes, 0, param).copy_(value.codes)
+        if not _viewed(codes, 0, tensor).all():
+            raise UnsupportedError("reads a tensor that shares its memory with a trained one")
+        return codes
+
+
+def reads_its_writes(target: Tensor, source: Tensor) -> bool:
+    """Returns whether an operator that fills the target in order may read a changed source."""
+    if target.untyped_storage() is not source.untyped_storage():
+        return False
+    written, read = _places(target), _places(source)
+    is_ahead = target.stride() == source.stride() and written.shape == read.shape
+    is_ahead = is_ahead and source.storage_offset() >= target.storage_offset()
+    return not is_ahead and bool(torch.isin(read.flatten(), written.flatten()).any())
+
+
+def _viewed(codes: Tensor, offset: int, like: Tensor) -> Tensor:
+    return codes.as_strided(like.shape, like.stride(), like.storage_offset() - offset)
+
+
+def _places(tensor: Tensor) -> Tensor:
+    """Returns where each of a tensor's elements is in its storage."""
+    return _viewed(arange(tensor.untyped_storage().nbytes() // tensor.itemsize), 0, tensor)
+
+
+def _limited(size: int) -> int:
+    if size > MOST_ELEMENTS:
+        raise UnsupportedError(f"has a tensor of more than {MOST_ELEMENTS:,} elements")
+    return size

@@ -1,20 +1,23 @@
-"""Operators that torch does not decompose, or only by reading values, in terms of simpler ones.
+"""Writes operators in terms of simpler ones, where torch's own decompositions will not do.
 
-The tracer runs these on real tensors, and follows the operators that they call. It gives their
-results the shapes and dtypes of torch's. A key is an operator's name, or that of one overload.
+torch lacks some, reads values in others, and imports sympy for those of the common layers, which
+takes longer than compiling a kernel. The tracer runs these functions on real tensors, and follows
+the operators that they call. It gives their results the shapes and dtypes of torch's.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from zogx.control.draws import require
 from zogx.control.kernel.graph import UnsupportedError
+from zogx.population.by_rows import CELLS
 
 aten = torch.ops.aten
 _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -211,6 +214,208 @@ def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., Any]:
     return lambda x, dim=None, **how: (spread(x, dim, **how), x.mean(dim))
 
 
+def _distances(a: Tensor, b: Tensor, p: float = 2, compute_mode: Any = None) -> Tensor:
+    return torch.linalg.vector_norm(a[..., :, None, :] - b[..., None, :, :], p, -1)
+
+
+def _cross(a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
+    return a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim)
+
+
+def _add_product(x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    beta, alpha = (beta, alpha) if x.is_floating_point() else (int(beta), int(alpha))
+    product = a @ b if alpha == 1 else a @ b * alpha
+    return product if beta == 0 else product + (x if beta == 1 else x * beta)
+
+
+def _eliminate(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Gauss-Jordan with partial pivoting. Returns the solution, the pivots and the swaps' sign."""
+    size, outer = a.shape[-1], torch.broadcast_tensors(a[..., :0], b[..., :0])[0].shape[:-1]
+    rows = list(torch.cat([x.expand(*outer, -1) for x in (a, b)], -1).unbind(-2))
+    sign, pivots = torch.ones_like(rows[0][..., :1]), []
+    for i in range(size):
+        for j in range(i + 1, size):
+            swaps = rows[j][..., :1].abs() > rows[i][..., :1].abs()
+            rows[i], rows[j] = rows[j].where(swaps, rows[i]), rows[i].where(swaps, rows[j])
+            sign = (-sign).where(swaps, sign)
+        pivots.append(pivot := rows[i][..., :1])
+        unit = rows[i][..., 1:] / pivot.where(pivot != 0, 1)
+        rows = [unit if j == i else x[..., 1:] - x[..., :1] * unit for j, x in enumerate(rows)]
+    return torch.stack(rows, -2), torch.cat(pivots, -1), sign[..., 0]
+
+
+def _solve(a: Tensor, b: Tensor, left: bool = True, check_errors: bool = True) -> Tensor:
+    """A singular matrix fails the kernel's check even without `check_errors`."""
+    if not left:
+        return _solve(a.mT, b.mT).mT
+    is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
+    solution, pivots, _ = _eliminate(a, b[..., None] if is_vector else b)
+    require(pivots != 0, "a matrix is singular")
+    return solution[..., 0] if is_vector else solution
+
+
+def _inverse(a: Tensor, check_errors: bool = True) -> Tensor:
+    return _solve(a, torch.eye(a.shape[-1], dtype=a.dtype, device=a.device).expand_as(a))
+
+
+def _with_info(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    return lambda a, *args, **how: (function(a, *args, **how), torch.zeros_like(a[..., 0, 0]))
+
+
+def _determinant(a: Tensor) -> Tensor:
+    _, pivots, sign = _eliminate(a, a[..., :0])
+    return pivots.prod(-1) * sign
+
+
+def _sign_and_log_determinant(a: Tensor) -> tuple[Tensor, Tensor]:
+    _, pivots, sign = _eliminate(a, a[..., :0])
+    return pivots.sign().prod(-1) * sign, pivots.abs().log().sum(-1)
+
+
+def _cholesky(a: Tensor, upper: bool = False, check_errors: bool = True) -> Tensor:
+    """A matrix that is not positive definite fails the kernel's check."""
+    rest, columns = a.mT if upper else a, []
+    for done in range(a.shape[-1]):
+        require(rest[..., 0, 0] > 0, "a matrix is not positive definite")
+        root = rest[..., :1, 0].sqrt()
+        below = rest[..., 1:, 0] / root
+        columns.append(torch.cat([root.new_zeros(*root.shape[:-1], done), root, below], -1))
+        rest = rest[..., 1:, 1:] - below[..., :, None] * below[..., None, :]
+    return torch.stack(columns, -2 if upper else -1)
+
+
+def _solve_triangular(
+    a: Tensor, b: Tensor, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor:
+    if not left:
+        return _solve_triangular(a.mT, b.mT, not upper, True, unitriangular).mT
+    if upper:
+        return _solve_triangular(a.flip(-2, -1), b.flip(-2), False, True, unitriangular).flip(-2)
+    rows = []
+    for i in range(a.shape[-1]):
+        rows.append(
+            b[..., :1, :] / (torch.ones_like(a) if unitriangular else a)[..., i, i, None, None]
+        )
+        b = b[..., 1:, :] - a[..., i + 1 :, i, None] * rows[-1]
+    return torch.cat(rows, -2)
+
+
+def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
+    lower = factor.mT if upper else factor
+    return _solve_triangular(lower.mT, _solve_triangular(lower, b, False), True)
+
+
+State = Sequence[Tensor]
+
+
+def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return linear((a[..., :, None] * b[..., None, :]).flatten(-2), weight.flatten(1), bias)
+
+
+def _layer_norm(
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *_: Any,
+) -> Tensor:
+    axes = list(range(-len(shape), 0))
+    x = x - x.mean(axes, True)
+    x = x * ((x * x).mean(axes, True) + eps).rsqrt()
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    weights = (x - x.amax(dim, True)).exp()
+    return weights / weights.sum(dim, True)
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    x = x - x.amax(dim, True)
+    return x - x.exp().sum(dim, True).log()
+
+
+def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
+    most = x.amax(dim, True).nan_to_num(0, 0, 0)
+    return (x - most).exp().sum(dim, True).log() + most
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
+    return 0.5 * x * (1 + (x * math.sqrt(0.5)).erf())
+
+
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    return torch.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
+
+
+def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    return x.where(x * beta > threshold, (x * beta).exp().log1p() / beta)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A query that may see no key gets zeros."""
+    if dropout_p:
+        raise UnsupportedError("has dropout")
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
+    scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
+    mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril() if is_causal else attn_mask
+    if mask is not None:
+        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return scores.softmax(-1).where(scores.amax(-1, True) != -math.inf, 0) @ value
+
+
+def _cell(function: Any) -> Callable[..., State]:
+    def cell(x: Tensor, state: State, *weights: Any) -> State:
+        """Takes the weights of the input and of the hidden state, and then their biases, if any."""
+        gates = linear(x, *weights[::2]), linear(state[0], *weights[1::2])
+        return CELLS[function](*gates, list(state))
+
+    return cell
+
+
+_lstm_cell, _gru_cell = _cell(torch.lstm_cell), _cell(torch.gru_cell)
+
+
+def _recurrent(cell: Callable[..., State]) -> Callable[..., State]:
+    def run(x: Tensor, first: Any, params: State, *settings: Any) -> State:
+        has_biases, layers, dropout, is_training, is_bidirectional, is_batch_first = settings
+        if dropout and is_training:
+            raise UnsupportedError("has dropout between its layers")
+        first = [first] if isinstance(first, Tensor) else first
+        directions, count = 1 + is_bidirectional, 2 + 2 * has_biases
+        each = len(params) // (layers * directions)  # one more than `count` with a projection
+        inputs, lasts = x.unbind(int(is_batch_first)), []
+        for layer in range(layers):
+            outputs = []
+            for number, order in zip(range(layer * directions, (layer + 1) * directions), (1, -1)):
+                weights, hidden = params[number * each : (number + 1) * each], []
+                state: State = [part[number] for part in first]
+                for step in inputs[::order]:
+                    state = cell(step, state, *weights[:count])
+                    state = [linear(state[0], weights[-1]), state[1]] if each > count else state
+                    hidden.append(state[0])
+                outputs.append(hidden[::order])
+                lasts.append(state)
+            inputs = tuple(torch.cat(parts, -1) for parts in zip(*outputs))
+        return torch.stack(inputs, int(is_batch_first)), *map(torch.stack, zip(*lasts))
+
+    return run
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
     "gather": lambda x, dim, index, sparse_grad=False: aten.index(x, _along(index, dim)),
     "index_select": _index_select,
@@ -245,4 +450,37 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "std.correction": _deviation,
     "var_mean.correction": _with_mean(_variance),
     "std_mean.correction": _with_mean(_deviation),
+    "cdist": _distances,
+    "linalg_cross": _cross,
+    "mm": lambda a, b: torch.bmm(a[None], b[None]),
+    "mv": lambda a, b: torch.mm(a, b[:, None]),
+    "dot": lambda a, b: (a * b).sum(),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv"), _add_product),
+    "linalg_solve": _solve,
+    "linalg_solve_ex": _with_info(_solve),
+    "linalg_inv": _inverse,
+    "linalg_inv_ex": _with_info(_inverse),
+    "linalg_det": _determinant,
+    "linalg_slogdet": _sign_and_log_determinant,
+    "linalg_cholesky": _cholesky,
+    "linalg_cholesky_ex": _with_info(_cholesky),
+    "linalg_solve_triangular": _solve_triangular,
+    "cholesky_solve": _cholesky_solve,
+    "bilinear": _bilinear,
+    "layer_norm": _layer_norm,
+    "_softmax": _softmax,
+    "_log_softmax": _log_softmax,
+    "logsumexp": _logsumexp,
+    "gelu": _gelu,
+    "elu": _elu,
+    "softplus": _softplus,
+    "leaky_relu": lambda x, negative_slope=0.01: x.where(x > 0, x * negative_slope),
+    "hardtanh": lambda x, min_val=-1, max_val=1: x.clamp(min_val, max_val),
+    "scaled_dot_product_attention": _attention,
+    "lstm_cell": _lstm_cell,
+    "gru_cell": lambda x, hidden, *weights: _gru_cell(x, [hidden], *weights),
+    "lstm.input": _recurrent(_lstm_cell),
+    "gru.input": _recurrent(_gru_cell),
+    "rnn_tanh.input": _recurrent(_cell(torch.rnn_tanh_cell)),
+    "rnn_relu.input": _recurrent(_cell(torch.rnn_relu_cell)),
 }

@@ -1,4 +1,9 @@
-"""Remembers all of Python's objects that a step can reach, to tell cheaply if one has changed."""
+"""Finds out whether a step is pure, which means that it changes no Python object.
+
+A kernel runs no Python, so a step with a counter, a log or NumPy's draws has to run eagerly. Nor
+may such a step get the extra calls, on a few rows, that trace it or find the rows in its draws.
+So the first step is played for real, and the episodes only start again if it has changed nothing.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +14,10 @@ import functools
 import gc
 import itertools
 import operator
+import os
 import random
 import sys
+import traceback
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -21,6 +28,8 @@ from torch import Tensor
 
 from zogx._utils import torch_private
 from zogx._utils.checks import is_library
+from zogx.control.draws import Draws, Probe
+from zogx.control.episodes import Episodes, Outcome
 
 _MOST_OBJECTS = 100_000  # the nearest to the step come first
 _MOST_BYTES = 4 << 20  # of an array or a tensor whose values are remembered
@@ -206,3 +215,155 @@ class Snapshot:
             inner = (vars(x) for x in modules if not is_library(x.__name__))
             spaces += [x for x in inner if not any(x is known for known in spaces)]
         return found
+
+
+def _line_of(frame: types.FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def users_line() -> str:
+    """Returns the file and the line of the innermost call that is the user's."""
+    frame = sys._getframe()
+    while frame.f_back and is_library(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    return _line_of(frame)
+
+
+def line_of_error(error: BaseException) -> str:
+    """Returns " at" and the user's innermost line in an error's traceback, if it has one."""
+    frames = traceback.walk_tb(error.__traceback__)
+    own = [x for x in frames if not is_library(x[0].f_globals.get("__name__"))]
+    return f" at {own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else ""
+
+
+def generators() -> list[Any]:
+    """Returns the generators behind `random.random` and `numpy.random.random`."""
+    draws = random.random, getattr(sys.modules.get("numpy.random"), "random", None)
+    return [getattr(draw, "__self__", None) for draw in draws]
+
+
+def changes(root: Any, call: Callable[[], Any], by_line: bool) -> tuple[Any, str | None]:
+    """Makes a call. Returns its result, and None if nothing that `root` reaches has changed.
+
+    Otherwise the second is text: with `by_line`, which is slow, the line that changed something.
+    """
+    before = Snapshot(root, *generators())
+    last = found = ""
+    unseen: str | None = None
+
+    def on_line(frame: types.FrameType, event: str, argument: Any) -> Any:
+        nonlocal last, found
+        if found or is_library(frame.f_globals.get("__name__")):
+            return None
+        if before.has_changed():
+            found = last
+        last = _line_of(frame.f_back if event == "return" and frame.f_back else frame)
+        return on_line
+
+    def on_call(frame: types.FrameType, event: str, function: Any) -> None:
+        """Notes what leaves no trace: a new generator's seed, and an iterator's advance."""
+        nonlocal unseen
+        if event == "c_call" and unseen is None:
+            is_users = not is_library(frame.f_globals.get("__name__"))
+            if function is os.urandom or (function is next and is_users and before.has_iterator):
+                unseen = users_line()
+
+    with contextlib.ExitStack() as undo:
+        if by_line:
+            undo.callback(sys.settrace, sys.gettrace())
+            sys.settrace(on_line)
+        if sys.getprofile() is None:  # a profiler could not be put back
+            undo.callback(sys.setprofile, None)
+            sys.setprofile(on_call)
+        result = call()
+    return result, found or last if before.has_changed() else unseen
+
+
+_PROBED_ROWS = 53  # a length that no other axis is likely to have
+
+
+class _Watched:
+    """Stands in for a simulator, and ends the episodes after a first step that has proved pure."""
+
+    why_eager = None
+
+    def __init__(
+        self, step: Callable[..., Any], has_changed: bool, stops: Callable[[], bool]
+    ) -> None:
+        self._step, self._stops, self._calls = step, stops, 0
+        self.has_changed, self.is_pure, self.has_stopped = has_changed, False, False
+        self.line: str | None = None  # of a change that has come again
+
+    def step(self, state: Any, action: Any) -> Any:
+        call = functools.partial(self._step, state, action)
+        self._calls += 1
+        if self._calls > 2 or self.is_pure or self.line is not None:
+            return call()
+        result, line = changes(self._step, call, by_line=self.has_changed)
+        self.is_pure = line is None and self._calls == 1
+        self.has_stopped = self.is_pure and self._stops()
+        self.line = line if self.has_changed else None
+        self.has_changed |= line is not None
+        return result
+
+    def is_over(self, state: Any) -> bool:
+        return self.has_stopped
+
+
+class Watch:
+    """What one `Rollouts` knows of its step.
+
+    A step that changes something only once, as when it fills a cache, is watched again in the
+    next episodes. If the change comes again, `line` says where.
+    """
+
+    is_hidden_from_snapshots = True
+
+    def __init__(self) -> None:
+        self.line: str | None = None
+        self._probe: Probe | None = None
+        self._is_due, self._has_changed = True, False
+
+    def look_again(self) -> None:
+        """Notes that the step has changed something outside of the episodes that are watched."""
+        self._is_due = self._has_changed = True
+
+    def first(
+        self, eagerly: Callable[[Episodes], Outcome], episodes: Episodes, for_kernel: bool
+    ) -> Outcome | None:
+        """Returns None if the episodes are still to be played, and then gives them the probe."""
+        simulator = episodes.loop.simulator
+        if self._is_due and not simulator.why_eager:
+
+            def stops() -> bool:
+                return for_kernel or bool(own.draws.shapes)
+
+            watched = _Watched(simulator.step, self._has_changed and self.line is None, stops)
+            outcome = eagerly(own := episodes.on(watched))
+            self._has_changed, self._probe = watched.has_changed, None
+            if not watched.has_stopped:
+                self.line = watched.line if self.line is None else self.line
+                self._is_due = not watched.is_pure and (for_kernel or bool(own.first_draws))
+                return outcome
+            self.line, self._is_due, self._probe = None, False, probe_of(episodes)
+        episodes.probe = self._probe
+        return None
+
+    def play(self, eagerly: Callable[[Episodes], Outcome], episodes: Episodes) -> Outcome:
+        return self.first(eagerly, episodes, False) or self.eagerly(eagerly, episodes)
+
+    def eagerly(self, eagerly: Callable[[Episodes], Outcome], episodes: Episodes) -> Outcome:
+        """Plays episodes that have the probe, and notes if the step now makes other draws."""
+        outcome = eagerly(episodes)
+        self._is_due |= episodes.first_draws != len(self._probe.shapes if self._probe else ())
+        return outcome
+
+
+def probe_of(episodes: Episodes) -> Probe:
+    """Lists the draws of a step that is known to be pure."""
+    batch = episodes.first_batch().some_rows(_PROBED_ROWS)
+    draws = Draws.for_trials(_PROBED_ROWS, episodes.loop.device, None)
+    # The step may work on the real batch alone. Its later draws are then left to torch.
+    with episodes.seeded(), draws.replacing_torchs(), contextlib.suppress(Exception):
+        episodes.tick(batch)
+    return Probe(_PROBED_ROWS, draws.shapes)

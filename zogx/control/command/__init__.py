@@ -1,1 +1,0 @@
-"""`zogx control`."""
