@@ -307,30 +307,6 @@ def _():
     assert result.tolist() == [1, 2]
 
 
-@relies("outside_innermost_transform", "exactly one transform is left, and then entered again")
-def _():
-    def member(x):
-        with private.outside_innermost_transform():
-            assert private.functorch.maybe_current_level() == 1
-        assert private.functorch.maybe_current_level() == 2
-        return x
-
-    torch.vmap(torch.vmap(member))(torch.ones(1, 1))
-
-
-# Some releases leave torch.ops broken for later tests if a library is collected.
-LIBRARY = torch.library.Library("zogx_entry_test", "DEF")
-
-
-@relies("TRANSFORM_ENTRY_KEY", "a kernel with this key runs under vmap, and not outside of it")
-def _():
-    LIBRARY.define("probe(Tensor x) -> Tensor")
-    LIBRARY.impl("probe", lambda x: x + 1, "CPU")
-    LIBRARY.impl("probe", lambda x: x + 2, private.TRANSFORM_ENTRY_KEY)
-    probe, x = torch.ops.zogx_entry_test.probe, torch.zeros(1)
-    assert (probe(x).item(), torch.vmap(probe)(x).item()) == (1, 2)
-
-
 @relies("wrap_functional", "a write to the clone of a wrapped tensor is functionalized")
 def _():
     from torch.fx.experimental.proxy_tensor import make_fx

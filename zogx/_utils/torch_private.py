@@ -20,7 +20,6 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, _decomp, nn
 from torch._C import _functorch
-from torch._functorch import pyfunctorch
 from torch._subclasses import fake_tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, _pytree
@@ -48,12 +47,10 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 # too, but refuses a tensor that anything else refers to, as a recurrent layer does to its weights.
 swap_contents = torch._C._swap_tensor_impl
 
-# vmap has no public way to reach all members' values, or to add a rule for torch's own operators.
+# vmap has no public way to reach all members' values.
 functorch = _functorch
 unwrap_batched = _functorch._unwrap_batched
 add_batch_axis = _functorch._add_batch_dim
-outside_innermost_transform = pyfunctorch.temporarily_pop_interpreter_stack
-TRANSFORM_ENTRY_KEY = "FuncTorchDynamicLayerFrontMode"  # where an operator enters that transform
 
 # functionalize wraps a function's arguments, and has no way to wrap a tensor that it holds.
 wrap_functional = _functorch._wrap_functional_tensor

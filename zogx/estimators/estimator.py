@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._utils import checks, random_state, signals, vmap
+from zogx._utils import checks, random_state, signals
 from zogx.estimators.noise import GumbelNoise, Noise, PointBuffer, SamplerNoise, StreamNoise
 from zogx.estimators.objective import Objective, refuse_nan
 from zogx.estimators.settings import Settings
@@ -130,7 +130,9 @@ def _one_by_one(evaluate: Callable[..., Tensor], buffer: PointBuffer, out: Tenso
 
 def _vmapped(evaluate: Callable[..., Tensor], points: Sequence[Tensor]) -> Tensor:
     try:
-        return vmap.over_members(functools.partial(signals.allow_interrupts, evaluate), *points)
+        return torch.vmap(functools.partial(signals.allow_interrupts, evaluate), randomness="same")(
+            *points
+        )
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zogx._utils import checks, signals, trees, vmap
+from zogx._utils import checks, signals, trees
 from zogx.directions import Directions
 from zogx.population import stacks
 from zogx.population.evaluator import Draw, Evaluator
@@ -138,7 +138,7 @@ def call(
         with evaluator.scratch.lease() as lease, evaluator.restoring_buffers(draw), draw.seeded():
             rows = stacks.values(directions, full, members[part], lease.empty)
             factors = stacks.factors(directions, thin, members[part], lease.empty)
-            return vmap.over_members(run, rows, factors, inputs.part(part))
+            return torch.vmap(run, randomness="same")(rows, factors, inputs.part(part))
 
     try:
         interceptor.assign([reader.alias(source.base) for source in interceptor.sources])
