@@ -88,7 +88,10 @@ def test_a_new_run_keeps_the_earlier_checkpoint(tmp_path):
         (["not an id"], "not an id"),
         (["Pendulum-v1", "--resume", "--out", "empty"], "there is no checkpoint in empty"),
         (["Pendulum-v1", "--resume", "--out", "torn"], "is damaged"),
-        (["Pendulum-v1", "--resume", "--hidden", 9], "has hidden [8], not [9]"),
+        (
+            ["Pendulum-v1", "--resume", "--hidden", 9],
+            "--hidden is [9], but this run began with [8]",
+        ),
         (["CartPole-v1", "--play"], "another environment"),
         (["Pendulum-v1", "--video", "a.mp4"], "add --play"),
         (["Pendulum-v1", "--onnx", "a.onnx"], "add --play"),

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import importlib
+import importlib.util
 import os
+import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +47,28 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, help="0 by default")
     parser.add_argument("--out", type=Path, help="the folder for checkpoints and results")
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def given_flags(options: argparse.Namespace, settings: Any) -> dict[str, Any]:
+    """Returns the fields of the dataclass `settings` that the command line gives a value."""
+    names = (field.name for field in dataclasses.fields(settings))
+    return {name: value for name in names if (value := getattr(options, name, None)) is not None}
+
+
+def refuse_changes(
+    flags: Mapping[str, Any], saved: Mapping[str, Any], may_change: Collection[str]
+) -> None:
+    """Raises if a flag differs from the saved setting of a resumed run, and may not."""
+    for name, value in flags.items():
+        if name not in may_change and saved.get(name, value) != value:
+            raise UsageError(
+                f"{flag(name)} is {value}, but this run began with {saved[name]}; leave it out,"
+                " or start a new run with another --out"
+            )
 
 
 def device_named(name: str | None) -> torch.device:
@@ -102,6 +127,29 @@ def naming_lines_of(file: str) -> Iterator[None]:
             raise
         where = f"{path.name}, line {own[-1].lineno}: " if own else ""
         raise UsageError(f"{where}{type(error).__name__}: {error}") from None
+
+
+def load_from_file(file: str, name: str) -> Any:
+    """Runs a Python file that the command line names, and returns what it defines as `name`.
+
+    The file can import those beside it. They come first on the path only while it loads, so that
+    a user's datasets.py does not hide a library that zogx imports later.
+    """
+    path = Path(file)
+    spec = importlib.util.spec_from_file_location(f"users_{path.stem}", file)
+    if not (spec and spec.loader and path.is_file()):
+        raise UsageError(f"there is no file {file!r}; give a file that exists, as in FILE.py:NAME")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    folder = str(path.resolve().parent)
+    sys.path[:] = [folder, *sys.path, folder]
+    with naming_lines_of(file):
+        try:
+            spec.loader.exec_module(module)
+        finally:
+            sys.path.remove(folder)
+    if not hasattr(module, name):
+        raise UsageError(f"{file} defines no {name!r}; give {file}:NAME, with a name that it does")
+    return getattr(module, name)
 
 
 def tick(what: str, done: float, total: float | None = None) -> None:

@@ -6,7 +6,6 @@ import argparse
 import copy
 import dataclasses
 import functools
-import importlib.util
 import itertools
 import json
 import math
@@ -144,7 +143,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 def given_settings(options: argparse.Namespace, saved: dict[str, Any]) -> dict[str, Any]:
     """The flags, over the settings of the run that is being resumed."""
     names = [field.name for field in dataclasses.fields(Settings)]
-    flags = {name: value for name in names if (value := getattr(options, name, None)) is not None}
+    flags = runs.given_flags(options, Settings)
     if "env_kwargs" in flags:
         flags["env_kwargs"] = _keywords(flags["env_kwargs"])
     if "env" not in flags and (":" in (env := saved.get("env", "")) or file_and_name(env)):
@@ -158,14 +157,9 @@ def given_settings(options: argparse.Namespace, saved: dict[str, Any]) -> dict[s
     for name, value in saved.items():
         if name not in names or (name == "algorithm" and value not in ALGORITHMS):
             raise UsageError(f"the checkpoint has the setting {name}={value!r}; upgrade zogx")
-        if name == "env":  # its file may have moved
-            if title(flags.get(name, value)) != title(value):
-                raise UsageError(f"the checkpoint is for {value}; give that, or another --out")
-        elif flags.get(name, value) != value and name not in _MAY_CHANGE:
-            raise UsageError(
-                f"the checkpoint has {name} {value}, not {flags[name]}; leave that out, or start"
-                " a new run"
-            )
+        if name == "env" and title(flags.get(name, value)) != title(value):  # its file may move
+            raise UsageError(f"the checkpoint is for {value}; give that, or another --out")
+    runs.refuse_changes(flags, saved, (*_MAY_CHANGE, "env"))
     found_all = saved | flags
     if "env" not in found_all:
         raise UsageError("this checkpoint does not name its environment; give its id")
@@ -226,11 +220,13 @@ class Source:
             runs.require("control", "gymnasium")
             import gymnasium
 
-            if ":" in name:  # module:id, found as `python -m` would find it
-                _look_in(os.getcwd())
+            if ":" in name and os.getcwd() not in sys.path:  # module:id, as `python -m` finds it
+                sys.path.insert(0, os.getcwd())
             found: Any = functools.partial(gymnasium.make, name)
+        elif in_file := file_and_name(name):
+            found = runs.load_from_file(*in_file)
         else:
-            found = swingup if name == "swingup" else _defined_in_file(name)
+            found = swingup
         if keywords and not callable(found):
             raise UsageError(f"--env-kwargs needs a function or a class, and {name} is neither")
         self.make = functools.partial(found, **keywords) if callable(found) else None
@@ -287,27 +283,6 @@ class Source:
 def _is_environment(value: Any) -> bool:
     gymnasium = sys.modules.get("gymnasium")  # the user's file has imported it, if it is one
     return bool(gymnasium and isinstance(value, (gymnasium.Env, gymnasium.vector.VectorEnv)))
-
-
-def _look_in(folder: str) -> None:
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-
-
-def _defined_in_file(text: str) -> Any:
-    file, name = file_and_name(text) or ("", "")
-    if not Path(file).is_file():
-        raise UsageError(f"there is no file {file}; give FILE.py:NAME, or an id of Gymnasium's")
-    _look_in(str(Path(file).resolve().parent))  # for its own imports, as if it were run
-    spec: Any = importlib.util.spec_from_file_location(f"users_{Path(file).stem}", file)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    if not hasattr(module, name):
-        raise UsageError(
-            f"{file} defines no {name!r}; give {file}:NAME, with the name of its simulator or"
-            " environment"
-        )
-    return getattr(module, name)
 
 
 Affine = tuple[Tensor, Tensor]  # x * the first + the second

@@ -145,10 +145,6 @@ def _add_no_quoting(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-quoting", action="store_true", default=None, help=text)
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def check_reward(given: str | None, recorded: str | None) -> None:
     """Asks for a run's reward again, since only the command line may name Python to run."""
     if recorded in (None, BUILT_IN) and given not in (None, recorded):
@@ -165,16 +161,10 @@ def chosen(options: argparse.Namespace, record: Mapping[str, Any]) -> Settings:
     if saved := record.get("settings", {}):
         check_reward(options.reward, saved["reward"])
     may_change = (*MAY_CHANGE, "model") if record.get("base") else MAY_CHANGE
-    names = [field.name for field in dataclasses.fields(Settings)]
-    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    given = runs.given_flags(options, Settings)
     if "template" in given:  # a shell passes \n as two characters
         given["template"] = given["template"].replace("\\n", "\n")
-    for name, value in given.items():
-        if saved and name not in may_change and value != saved[name]:
-            raise UsageError(
-                f"{_flag(name)} is {value}, but this run began with {saved[name]}; leave it out,"
-                " or start a new run with another --out"
-            )
+    runs.refuse_changes(given, saved, may_change)
     defaults = {"steps": 100, "batch": 8} if "reward" in given else {}
     settings = Settings(**{**defaults, **saved, **given})
     _check(settings)
@@ -190,10 +180,12 @@ def _check(settings: Settings) -> None:
         raise UsageError(f"--seed is {settings.seed}; it must be at least 0 and below 2**32")
     for name, needed in (("sigma", "lr"), ("max_new_tokens", "reward")):
         if getattr(settings, name) and not getattr(settings, needed):
-            raise UsageError(f"{_flag(name)} needs {_flag(needed)} too")
+            raise UsageError(f"{runs.flag(name)} needs {runs.flag(needed)} too")
     for name in ("sigma", "pairs", "reward", "fsdp"):
         if getattr(settings, name) and settings.method == "guided":
-            raise UsageError(f"{_flag(name)} needs noise in the weights; leave out --method guided")
+            raise UsageError(
+                f"{runs.flag(name)} needs noise in the weights; leave out --method guided"
+            )
     if "{mask}" in (settings.template or "") and settings.reward:
         raise UsageError("{mask} is for labels; take it out of --template")
     wants_labels = settings.label_column or settings.labels or "{mask}" in (settings.template or "")
@@ -201,4 +193,4 @@ def _check(settings: Settings) -> None:
         raise UsageError("--completion-column does not go with --label-column, --labels or {mask}")
     for name in ("labels", "label_column", "completion_column", "fsdp"):
         if getattr(settings, name) and settings.reward:
-            raise UsageError(f"{_flag(name)} does not go with --reward; leave it out")
+            raise UsageError(f"{runs.flag(name)} does not go with --reward; leave it out")

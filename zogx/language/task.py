@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib.util
 import inspect
 import random
 import re
-import sys
 import textwrap
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -293,16 +291,11 @@ def function_named(name: str) -> Callable[..., Any]:
     if name == BUILT_IN:
         return first_number_is_right
     file, _, function = name.rpartition(":")
-    spec = importlib.util.spec_from_file_location("zogx_reward", file)
-    if not (spec and spec.loader and Path(file).is_file()):
+    if not file:
         raise UsageError(f"--reward is {name!r}; give a file that exists, as in FILE.py:FUNCTION")
-    sys.path.append(str(Path(file).resolve().parent))  # for what it imports from beside it
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    with runs.naming_lines_of(file):
-        spec.loader.exec_module(module)
-    if not callable(found := getattr(module, function, None)):
+    if not callable(reward := runs.load_from_file(file, function)):
         raise UsageError(f"{file} has no function {function!r}")
-    return found
+    return reward
 
 
 @contextlib.contextmanager

@@ -1,0 +1,37 @@
+"""What the commands share."""
+
+import sys
+
+import pytest
+
+from zogx.cli import runs
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield tmp_path
+    for name in ("users_score", "score_helper"):
+        sys.modules.pop(name, None)
+
+
+def test_a_users_file_imports_those_beside_it_and_they_hide_no_library_afterwards(folder):
+    (folder / "score.py").write_text("import sys, score_helper\nfirst = sys.path[0]")
+    (folder / "score_helper.py").write_text("")
+    before = list(sys.path)
+    assert runs.load_from_file(str(folder / "score.py"), "first") == str(folder)
+    assert sys.path == [*before, str(folder)]
+
+
+@pytest.mark.parametrize(
+    ("file", "source", "message"),
+    [
+        ("other.py", "", "there is no file"),
+        ("score.py", "", "defines no 'f'"),
+        ("score.py", "\n1 / 0", "score.py, line 2: ZeroDivisionError"),
+    ],
+)
+def test_a_file_that_does_not_load_is_a_usage_error(folder, file, source, message):
+    (folder / "score.py").write_text(source)
+    with pytest.raises(runs.UsageError, match=message):
+        runs.load_from_file(str(folder / file), "f")
