@@ -16,7 +16,8 @@ from tests.kernels.test_noise import check_all
 from tests.optim.test_replay import FIXTURE
 from tests.optim.test_state import fixture_parameters
 from zogx.directions import Options
-from zogx.optim import framing, shaping
+from zogx.optim.inputs import weigh
+from zogx.optim.log import frame, header, read_frames
 
 NAN, INF = math.nan, math.inf
 
@@ -111,10 +112,10 @@ def test_any_shaping_matches_scipy_and_the_cpus_bits(device, data):
     )
     losses = data.draw(st.lists(loss, min_size=options.members, max_size=options.members))
     on_cpu = torch.tensor(losses, dtype=torch.float64)
-    slopes, kept, _ = shaping.weigh(on_cpu.to(device), options, INF)
+    slopes, kept, _ = weigh(on_cpu.to(device), options, INF)
     expected, left = by_scipy(losses, options)
     assert slopes.tolist() == pytest.approx(expected, abs=1e-13) and kept == left
-    assert torch.equal(slopes.cpu(), shaping.weigh(on_cpu, options, INF).slopes)
+    assert torch.equal(slopes.cpu(), weigh(on_cpu, options, INF).slopes)
 
 
 @pytest.mark.filterwarnings("ignore:.*torn record")
@@ -122,7 +123,7 @@ def test_any_shaping_matches_scipy_and_the_cpus_bits(device, data):
 @given(st.data())
 def test_fuzzed_logs_replay_or_are_refused(tmp_path, data):
     log = tmp_path / "run.log"
-    payloads, content, _ = framing.read_frames(FIXTURE)
+    payloads, content, _ = read_frames(FIXTURE)
     pieces = st.binary(max_size=9) | st.sampled_from(
         [b"-1", b"null", b"[[]]", b"1e999", b"9" * 30, b'""']
     )
@@ -132,9 +133,9 @@ def test_fuzzed_logs_replay_or_are_refused(tmp_path, data):
         return text[:at] + data.draw(pieces) + text[at + data.draw(st.integers(0, 9)) :]
 
     if data.draw(st.integers(0, 3)):  # with sound checksums, so that the parser itself is reached
-        which, content = data.draw(st.integers(0, len(payloads) - 1)), framing.header(1)
+        which, content = data.draw(st.integers(0, len(payloads) - 1)), header(1)
         for i, payload in enumerate(payloads):
-            content += framing.frame(content, spliced(payload) if i == which else payload)
+            content += frame(content, spliced(payload) if i == which else payload)
     else:
         content = spliced(content)
     log.write_bytes(content)

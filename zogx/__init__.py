@@ -19,8 +19,8 @@ from zogx.gradients import (
 from zogx.hook import register_hook
 from zogx.kernels import accumulate, noise, perturb
 from zogx.language.guided import Guided as _Guided
-from zogx.optim.calibrate import calibrate
 from zogx.optim.replay import replay
+from zogx.optim.tuning import calibrate
 
 optim.Guided = _Guided  # type: ignore[misc]
 

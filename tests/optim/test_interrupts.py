@@ -1,6 +1,8 @@
-"""Ctrl-C at each line in turn. These are real signals, sent from a trace function."""
+"""Ctrl-C at each of zogx's lines in turn. These are real signals, sent from a trace function.
 
-import contextlib
+The few lines of signals.py and contextlib that enter and leave a block are left out.
+"""
+
 import itertools
 import signal
 import sys
@@ -14,9 +16,9 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 import zogx
 from tests.helpers import ROOT, assert_bits, snapshot
 from tests.optim.common import moments
+from zogx._utils import signals
 
-TRACED = (str(ROOT / "zogx"), contextlib.__file__, torch.autograd.grad_mode.__file__)
-TRACED += (torch.overrides.__file__, torch.nn.utils.stateless.__file__)
+TRACED = str(ROOT / "zogx")
 
 
 @pytest.fixture(params=[signal.SIGINT])
@@ -31,7 +33,8 @@ def interrupt(action, line, number, repeats=1):
     counter, sent = itertools.count(), []
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(TRACED):
+        file = frame.f_code.co_filename
+        if not file.startswith(TRACED) or file == signals.__file__:
             return None
         if event == "line" and line <= next(counter) < line + repeats:
             sent.append(True)

@@ -9,7 +9,7 @@ import zogx
 from tests import released
 from tests.helpers import assert_bits, python
 from tests.released import FOLDER, SAVED_AT, STEPS
-from zogx.optim import framing
+from zogx.optim.log import read_frames
 
 each_run = pytest.mark.parametrize("name", released.RUNS)
 
@@ -75,7 +75,7 @@ def test_the_same_run_stores_the_same_files(device, name, tmp_path):
     expected["zogx"]["format"] = 3
     assert repr(state) == repr(expected)
     released.train(name, optimizer, SAVED_AT, STEPS)
-    records = (framing.read_frames(path)[0] for path in (tmp_path / "log", FOLDER / f"{name}.log"))
+    records = (read_frames(path)[0] for path in (tmp_path / "log", FOLDER / f"{name}.log"))
     assert next(records) == next(records)
 
 

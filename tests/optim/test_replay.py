@@ -15,7 +15,8 @@ import zogx
 from tests.helpers import ROOT, assert_bits, snapshot
 from tests.optim.common import dropout_model, moments, parameters, train, twins
 from tests.optim.test_state import fixture_parameters
-from zogx.optim import SGD, Adam, framing
+from zogx.optim import SGD, Adam
+from zogx.optim.log import frame, header, read_frames
 
 
 @pytest.fixture
@@ -270,10 +271,10 @@ def test_an_unknown_field_is_refused(log, record):
     initial, optimizer = snapshot(params), SGD(params, 0.1, sigma=0.1, log=log)
     train(optimizer, [0])
     optimizer.state_dict()
-    payloads, content = framing.read_frames(log)[0], framing.header(1)
+    payloads, content = read_frames(log)[0], header(1)
     payloads[record] = payloads[record][:-1] + b',"novel":1}'
     for payload in payloads:
-        content += framing.frame(content, payload)
+        content += frame(content, payload)
     log.write_bytes(content)
     with pytest.raises(ValueError, match=r"'novel'.*upgrade zogx"):
         zogx.replay(again := snapshot(initial), log)

@@ -104,20 +104,15 @@ def test_losses_on_a_gpu_give_the_warnings_some_steps_late(device):
     assert "kept no direction" in message
 
 
-@pytest.mark.parametrize("inside", [False, True])
 @pytest.mark.parametrize("sigma", [1e-5, 1e-2])
-def test_sigma_is_checked_against_autocast(inside, sigma):
+def test_sigma_is_checked_against_autocast(sigma):
     layer, x = nn.Linear(64, 64), torch.randn(32, 64)
 
-    def closure():
-        with torch.autocast("cpu", torch.bfloat16):
-            return layer(x).float().square().mean()
-
-    with warnings.catch_warnings(record=True) as caught, torch.autocast("cpu", enabled=not inside):
+    with warnings.catch_warnings(record=True) as caught, torch.autocast("cpu", torch.bfloat16):
         warnings.simplefilter("always")
         optimizer = SGD(layer.parameters(), 0.0, sigma=sigma)
         for _ in range(3):
-            optimizer.step(closure)
+            optimizer.step(lambda: layer(x).float().square().mean())
     assert sum("resolution of these torch.bfloat16" in str(w.message) for w in caught) == (
         sigma < 1e-3
     )

@@ -14,10 +14,8 @@ from zogx.directions import METHODS, Directions
 from zogx.kernels import step_seeds
 from zogx.optim import cma
 from zogx.optim.lmma import LMMA
-from zogx.optim.optimizer import Optimizer, silence
-from zogx.optim.pgpe import PGPE
-from zogx.optim.sep_cma import SepCMA
-from zogx.optim.snes import SNES
+from zogx.optim.optimizer import Optimizer
+from zogx.optim.separable import PGPE, SNES, SepCMA
 
 _SIGMA_PER_SPEED = 15  # the length of PGPE's sigma, in its longest steps
 _LEAST_SIGMA = 1e-290  # so that it never becomes 0
@@ -184,7 +182,7 @@ class LinearMemory(Evolution):
         else:
             self._optimizer = _OPTIMIZERS[method]([self._x], num_samples=members, **own)
         self.size = members - (method == "pgpe") * (members % 2)
-        silence(self._optimizer)
+        self._optimizer._run.diagnostics.silence()
 
     @property
     def mean(self) -> Tensor:

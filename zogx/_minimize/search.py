@@ -16,7 +16,8 @@ from zogx._minimize.space import Space
 from zogx._utils import checks, signals
 from zogx._utils.torch_private import pytree
 from zogx.kernels import draw_seed
-from zogx.optim import losses, schema
+from zogx.optim.inputs import told_loss
+from zogx.optim.state_dict import check_format
 
 _FORMAT = 1
 _MOST_REPEATS = 200  # of a noisy function's final point
@@ -40,7 +41,7 @@ def _numbers(told: Any, count: int) -> list[float]:
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, (list, tuple)) or len(values) != count:
         raise ValueError(f"got {checks.describe(told)} for {count} points; give one value for each")
-    numbers = (x if isinstance(x, float) else losses.told_loss(x, "fn's value") for x in values)
+    numbers = (x if isinstance(x, float) else told_loss(x, "fn's value") for x in values)
     return [float(x) if math.isfinite(x) else math.inf for x in numbers]
 
 
@@ -297,7 +298,7 @@ class Search:
         """
         if not isinstance(state_dict, Mapping) or "format" not in state_dict:
             raise ValueError(f"state_dict is {checks.describe(state_dict)}; pass a Search's own")
-        schema.check_format("this state dict", state_dict["format"], _FORMAT)
+        check_format("this state dict", state_dict["format"], _FORMAT)
         try:
             self._state, self._run = _outside_inference_mode(self._read, dict(state_dict))
         except (LookupError, TypeError, AttributeError) as error:

@@ -24,15 +24,14 @@ import torch
 from torch import Tensor, nn
 
 from zogx._utils import checks, signals, torch_private
+from zogx.directions import Options
 from zogx.kernels import compute_dtype
 from zogx.language import layers as found
 from zogx.language.layers import UNMEASURED, Layer, Move, add_rounded, measure_direction, rate_of
 from zogx.language.recording import Recorder, Sample, Top, Traced
-from zogx.optim import losses
-from zogx.optim.algorithm import Algorithm, Settings
 from zogx.optim.diagnostics import Stats
-from zogx.optim.optimizer import Optimizer, refuse_accelerates_accumulation
-from zogx.optim.run import Run, checked
+from zogx.optim.inputs import Settings, one_loss
+from zogx.optim.optimizer import Optimizer, Run
 from zogx.population.evaluator import Draw
 
 Closure = Callable[[], Any]
@@ -75,30 +74,21 @@ def directions(errors: Tensor, inputs: list[Tensor], sizes: Tensor) -> list[Move
     return moves
 
 
-class GuidedAlgorithm(Algorithm):
-    name = "Guided"
-
-    def settings(self, group: Settings) -> dict[str, Any]:
-        own = {name: group[name] for name in (*UNMEASURED, "chooses_rate")}
-        return {"lr": checks.setting("lr", group["lr"]), **own}
-
-    def sigma(self, group: Settings) -> float:
-        return 1.0  # its only noise is that of stochastic rounding
-
-
 class _Step:
     """One step's passes through the model. Only `apply` writes to the weights."""
 
-    def __init__(self, run: Run, draw: Draw, closures: Sequence[Closure], top: Top) -> None:
-        self._run, self._draw, self._closures, self._top = run, draw, closures, top
+    def __init__(
+        self, run: Run, draw: Draw, settings: list[Settings], closures: list[Closure], top: Top
+    ) -> None:
+        self._run, self._draw, self._settings = run, draw, settings
+        self._closures, self._top = closures, top
         self._are_recorded: list[bool] = []  # for each call of the model in a pass
-        self._described = run.describe(draw)
 
     @contextlib.contextmanager
     def _pass(self) -> Iterator[None]:
         """A block for a pass over the batch. All passes have the same dropout and buffers."""
         with (
-            self._run.ranks.propagate_errors,
+            self._run.propagating_errors(),
             torch_private.without_compilation(),  # compiled code would skip the hooks
             self._run.evaluator.restoring_buffers(self._draw),
             self._draw.seeded(),
@@ -106,9 +96,13 @@ class _Step:
         ):
             yield
 
-    def _of_all_ranks(self, own: list[float]) -> list[float]:
-        run, values = self._run, torch.tensor(own, dtype=torch.float64, device="cpu")
-        return run.ranks.gather(values, len(own), run.header, self._described).tolist()
+    def _of_all_ranks(self, losses: list[float]) -> list[float]:
+        """Returns the mean of each loss over the ranks."""
+        ranks, header = self._run.ranks, self._run.header
+        if ranks is None:
+            return losses
+        local = torch.tensor(losses, dtype=torch.float64, device="cpu")
+        return ranks.gather(local, len(local), header, self._settings, self._draw.groups).tolist()
 
     def record(self, recorder: Recorder, hints: Sequence[Tensor | None]) -> tuple[float, Sample]:
         """Returns the loss, and a sample of the positions of all micro-batches and ranks."""
@@ -121,8 +115,10 @@ class _Step:
                 self._are_recorded += recorder.are_recorded
             sample = Sample.joined(parts)
         total = self._of_all_ranks([total, total])[0]
-        errors, sizes, *inputs = self._run.ranks.concatenate([*sample[:2], *sample.inputs])
-        return total, Sample(errors, sizes, inputs)
+        if self._run.ranks:
+            errors, sizes, *inputs = self._run.ranks.concatenate([*sample[:2], *sample.inputs])
+            sample = Sample(errors, sizes, inputs)
+        return total, sample
 
     def both_sides(self, moves: dict[Layer, Move], probe: float) -> list[float]:
         """Returns the losses with the layers moved so far each way. No weight is written."""
@@ -141,8 +137,8 @@ class _Step:
             for layer, move in moves.items():
                 hook = functools.partial(shift, move, iter(self._are_recorded))
                 hooks.enter_context(layer.module.register_forward_hook(hook, with_kwargs=True))
-            results = map(signals.allow_interrupts, self._closures)
-            return sum(float(losses.one_loss(loss)) for loss in results)
+            with signals.allowed():
+                return sum(float(one_loss(closure())) for closure in self._closures)
 
     def apply(self, moves: dict[Layer, Move], rate: float) -> None:
         leaves = {param: leaf for leaf, param in enumerate(self._draw.params)}
@@ -203,7 +199,7 @@ class Guided(Optimizer):
         True
     """
 
-    _algorithm = GuidedAlgorithm
+    _name = "Guided"
 
     def __init__(
         self,
@@ -230,13 +226,19 @@ class Guided(Optimizer):
         super().__init__(
             [{"params": [p for layer in band for p in layer.params]} for band in self._bands],
             {"lr": 1.0 if lr is None else lr, "chooses_rate": lr is None, **UNMEASURED},
-            distribution="uniform",
+            Options(1, "antithetic", "uniform", False, nonfinite, None, None, None),
+            seed,
             memory="inference",
-            parallel="data",
-            seed=seed,
-            nonfinite=nonfinite,
             process_group=process_group,
+            parallel="data",
         )
+
+    def _settings(self, group: Settings) -> dict[str, Any]:
+        measured = {name: group[name] for name in (*UNMEASURED, "chooses_rate")}
+        return {"lr": checks.setting("lr", group["lr"]), **measured}
+
+    def _sigma(self, group: Settings) -> float:
+        return 1.0  # its only noise is that of stochastic rounding
 
     @property
     def max_positions(self) -> int:
@@ -274,17 +276,18 @@ class Guided(Optimizer):
             raise TypeError(
                 f"positions is {checks.describe(positions)}; give a boolean mask for each closure"
             )
-        refuse_accelerates_accumulation()
-        work = functools.partial(self._take_step, closures, hints)
-        return signals.defer_interrupts(self._run.asking, work)
+        optimizer = self._run.optimizer()
+        with signals.deferred(), optimizer._whole_step():
+            return optimizer._guided_step(closures, hints)
 
-    def _take_step(self, closures: list[Closure], hints: list[Tensor | None]) -> Tensor:
+    def _guided_step(self, closures: list[Closure], hints: list[Tensor | None]) -> Tensor:
         run = self._run
-        with run.ranks.propagate_errors:
-            draw = checked(run.evaluator.draw)
-            step = _Step(run, draw, closures, self._top)
+        with run.propagating_errors():
+            draw = run.asked_draw()
+            step = _Step(run, draw, self._step_settings(draw), closures, self._top)
         layers = [layer for band in self._bands for layer in band if found.is_trained(layer)]
-        limit = max(self.max_positions // (len(closures) * run.ranks.size), 1)
+        batches = len(closures) * (run.ranks.size if run.ranks else 1)
+        limit = max(self.max_positions // batches, 1)
         picker = torch.Generator().manual_seed(draw.torch_seed)
         loss, sample = step.record(Recorder(self._model, layers, self._top, limit, picker), hints)
         count = len(sample.errors)
@@ -301,25 +304,22 @@ class Guided(Optimizer):
         steps = [rate_of(group, count) if band else 0.0 for group, band in zip(groups, bands)]
         result = torch.tensor(loss, dtype=torch.float64, device="cpu")
         kept = result.new_full((), is_finite)
-        if run.diagnostics:
-            run.diagnostics.check_losses(run.summarise(result[None], kept, result), False)
-        signals.allow_interrupts()
+        run.diagnostics.check_losses(run.diagnostics.summarise(result[None], kept, result), False)
+        signals.handle_pending()
 
-        for own, group, band, rate in zip(self.param_groups, groups, bands, steps):
-            own.update({name: group[name] for name in UNMEASURED})
+        for group, checked, band, rate in zip(self.param_groups, groups, bands, steps):
+            group.update({name: checked[name] for name in UNMEASURED})
             step.apply(band, rate)
         torch.clear_autocast_cache()
-        run.finish(Stats(result[None], kept, False))
+        run.finish_step(Stats(result[None], kept, False))
         return result.to(draw.params[0].device, non_blocking=True)
 
     def _checked_groups(
         self, step: _Step, bands: list[dict[Layer, Move]], loss: float
     ) -> list[dict[str, Any]]:
         """Returns the groups' settings, with a new slope and curvature where a check is due."""
-        taken, groups = (
-            self._run.header.step,
-            list(map(self._run.algorithm.settings, self.param_groups)),
-        )
+        taken = self._run.header.step
+        groups = list(map(self._settings, self.param_groups))
         is_due = taken == _SECOND_CHECK or taken % _STEPS_BETWEEN_CHECKS == 0
         is_first = all(group["slope"] is None for group in groups)
         for group, band in zip(groups, bands):
@@ -344,5 +344,5 @@ class Guided(Optimizer):
         super().add_param_group(param_group)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("_model", "_bands", "_top")}
-        return {**super().__getstate__(), **own}
+        fields = {name: getattr(self, name) for name in ("_model", "_bands", "_top")}
+        return {**super().__getstate__(), **fields}

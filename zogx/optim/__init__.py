@@ -6,11 +6,9 @@ from zogx.optim.adam import Adam
 from zogx.optim.cma import CMA
 from zogx.optim.lmma import LMMA
 from zogx.optim.optimizer import Optimizer
-from zogx.optim.pgpe import PGPE
-from zogx.optim.scheduler import SigmaScheduler
-from zogx.optim.sep_cma import SepCMA
+from zogx.optim.separable import PGPE, SNES, SepCMA
 from zogx.optim.sgd import SGD
-from zogx.optim.snes import SNES
+from zogx.optim.tuning import SigmaScheduler
 from zogx.optim.zero_order import ZeroOrder
 from zogx.population import Population
 

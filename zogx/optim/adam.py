@@ -3,58 +3,18 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from zogx._utils import checks
+from zogx.directions import Options
 from zogx.kernels import Kernel, RuleId
-from zogx.optim.algorithm import Settings
-from zogx.optim.fused import FusedAlgorithm
-from zogx.optim.optimizer import Optimizer, with_shared_keywords
+from zogx.optim.inputs import Settings
+from zogx.optim.sgd import FusedOptimizer
 
 
-class AdamAlgorithm(FusedAlgorithm):
-    name = "Adam"
-    largest_gradient, largest_fp64_gradient = 1e19, 1e153  # since it squares them
-
-    def settings(self, group: Settings) -> dict[str, Any]:
-        own: dict[str, Any] = {
-            name: checks.setting(name, group[name]) for name in ("lr", "weight_decay")
-        }
-        betas = group["betas"]
-        if not isinstance(betas, (tuple, Sequence)) or len(betas) != 2:
-            raise TypeError(f"betas must be a pair of numbers, but is {checks.describe(betas)}")
-        own["betas"] = _beta("betas[0]", betas[0]), _beta("betas[1]", betas[1])
-        own["eps"] = checks.setting("eps", group["eps"], or_zero=False)
-        return own | super().settings(group)
-
-    def state_names(self, group: Settings) -> tuple[str, ...]:
-        return "exp_avg", "exp_avg_sq"
-
-    def kernel(self, settings: Settings, step: int) -> Kernel:
-        lr, (first, second) = settings["lr"], settings["betas"]
-        rate, correction = lr / (1 - _power(first, step)), math.sqrt(1 - _power(second, step))
-        shrink = 1 - lr * settings["weight_decay"]
-        return Kernel(RuleId.ADAM, [rate, shrink, first, second, 1 / correction, settings["eps"]])
-
-
-def _beta(name: str, value: Any) -> float:
-    if (number := checks.setting(name, value)) >= 1:
-        raise ValueError(f"{name} is {number}; it must be below 1")
-    return number
-
-
-def _power(base: float, exponent: int) -> float:
-    """base ** exponent by squaring, since pow's last bit depends on the C library."""
-    result = 1.0
-    while exponent:
-        if exponent & 1:
-            result *= base
-        base, exponent = base * base, exponent >> 1
-    return result
-
-
-class Adam(Optimizer):
+class Adam(FusedOptimizer):
     """Adam on a zero-order estimate. It decays weights as ``torch.optim.AdamW`` does.
 
     With the estimate g of :class:`SGD`, and ``betas`` = (b1, b2), a parameter's step t is::
@@ -75,9 +35,9 @@ class Adam(Optimizer):
         tensor([2., 2., 2.])
     """
 
-    _algorithm = AdamAlgorithm
+    _name = "Adam"
+    _largest_gradient, _largest_fp64_gradient = 1e19, 1e153  # since it squares them
 
-    @with_shared_keywords()
     def __init__(
         self,
         params: Iterable[Any],
@@ -87,7 +47,67 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
-        **keywords: Any,
+        num_samples: int = 1,
+        method: str = "antithetic",
+        distribution: str = "normal",
+        seed: int | None = None,
+        maximize: bool = False,
+        nonfinite: str = "raise",
+        top: int | None = None,
+        shaping: str | None = None,
+        memory: str = "copy",
+        low_rank: int | None = None,
+        process_group: Any = None,
+        parallel: str = "members",
+        log: str | os.PathLike[str] | None = None,
+        bounds: tuple[Any, Any] | None = None,
     ) -> None:
         defaults = {"lr": lr, "sigma": sigma, "betas": betas, "eps": eps}
-        super().__init__(params, {**defaults, "weight_decay": weight_decay}, **keywords)
+        defaults["weight_decay"] = weight_decay
+        options = Options(
+            num_samples, method, distribution, maximize, nonfinite, top, shaping, low_rank
+        )
+        super().__init__(
+            params, defaults, options, seed, memory, process_group, parallel, bounds, log
+        )
+
+    @staticmethod
+    def _settings(group: Settings) -> dict[str, Any]:
+        betas = group["betas"]
+        if not isinstance(betas, (tuple, Sequence)) or len(betas) != 2:
+            raise TypeError(f"betas must be a pair of numbers, but is {checks.describe(betas)}")
+        return {
+            "lr": checks.setting("lr", group["lr"]),
+            "weight_decay": checks.setting("weight_decay", group["weight_decay"]),
+            "betas": (_beta("betas[0]", betas[0]), _beta("betas[1]", betas[1])),
+            "eps": checks.setting("eps", group["eps"], or_zero=False),
+            "sigma": checks.setting("sigma", group["sigma"], or_zero=False),
+        }
+
+    @staticmethod
+    def _state_names(group: Settings) -> Sequence[str]:
+        return "exp_avg", "exp_avg_sq"
+
+    @staticmethod
+    def _kernel(settings: Settings, step: int) -> Kernel:
+        beta1, beta2 = settings["betas"]
+        rate = settings["lr"] / (1 - _power(beta1, step))
+        correction = math.sqrt(1 - _power(beta2, step))
+        shrink = 1 - settings["lr"] * settings["weight_decay"]
+        return Kernel(RuleId.ADAM, [rate, shrink, beta1, beta2, 1 / correction, settings["eps"]])
+
+
+def _beta(name: str, value: Any) -> float:
+    if (number := checks.setting(name, value)) >= 1:
+        raise ValueError(f"{name} is {number}; it must be below 1")
+    return number
+
+
+def _power(base: float, exponent: int) -> float:
+    """Returns base ** exponent by squaring, since pow's last bit depends on the C library."""
+    result = 1.0
+    while exponent:
+        if exponent & 1:
+            result *= base
+        base, exponent = base * base, exponent >> 1
+    return result

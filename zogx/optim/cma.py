@@ -5,21 +5,21 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from zogx.directions import Bounds, Directions, Group, Options
-from zogx.optim.algorithm import Settings, State, Step, Update
+from zogx.directions import Group
+from zogx.optim.inputs import Settings
 from zogx.optim.strategy import (
     LARGEST_EXPONENT,
-    Coefficients,
-    Part,
+    Adapted,
+    Flat,
+    FlatState,
+    Generation,
     Strategy,
-    StrategyOptimizer,
-    StrategyUpdate,
     by_ranking,
 )
 
@@ -28,7 +28,117 @@ PATHS = "sigma_path", "correlation_path", "diagonal_path"
 _LEAST_EIGENVALUE = 1e-14
 
 
-def check_size(size: int, instead: str) -> None:
+class CMA(Strategy):
+    """CMA-ES with a full covariance, for up to 4,096 elements. It has no learning rate to choose.
+
+    The members are x + s D sqrt(C) z_i, with a step size s, a diagonal D and a correlation C. The
+    better half moves x, as in :class:`SepCMA`. D and C grow along the better members' steps and
+    shrink along the worse ones', each at its own rate. So it is as quick as ``SepCMA`` where the
+    elements are independent, and learns any rotation where they are not.
+
+    The state's ``sigma`` is s D. The first group holds C in fp64, on the first parameter's device.
+    A step also stores the population, and two more matrices of that size. The method is from
+    Akimoto and Hansen 2020. The arguments are those of :class:`SNES`.
+
+    Example:
+        >>> x = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = zogx.optim.CMA([x], sigma=1.0, seed=0)
+        >>> for _ in range(100):
+        ...     loss = optimizer.step(lambda: x.sum() ** 2 + 1e4 * (x[0] - x[1]) ** 2)
+        >>> bool(x.abs().max() < 1e-3)
+        True
+    """
+
+    _name = "CMA"
+
+    @staticmethod
+    def _defaults(size: int) -> dict[str, Any]:
+        check_size(size)
+        return {"correlation": None}
+
+    @staticmethod
+    def _state_names(group: Settings) -> Sequence[str]:
+        return "sigma", *PATHS
+
+    @classmethod
+    def _flat_init(cls, sigma: Tensor) -> FlatState:
+        return super()._flat_init(sigma) | identity(len(sigma), sigma.device)
+
+    @staticmethod
+    def _flat_ask(generation: Generation) -> Generation:
+        flat, state, members = generation.flat, generation.state, generation.members
+        z = generation.noise(0, members, torch.float64)
+        steps = (z @ state["root"]).mul_(state["sigma"])
+        by_leaf = dict(zip(flat.leaves, steps.split_with_sizes(flat.sizes, 1)))
+        clipped = []
+        if generation.bounds:  # it learns from the steps that the members really take
+            is_clipped = z.new_zeros(members, dtype=torch.bool)
+            for (leaf, part), param in zip(by_leaf.items(), map(Tensor.detach, flat.params)):
+                if leaf in generation.bounds:
+                    free = part.reshape(members, *param.shape).to(param.device) + param
+                    inside = generation.bounds[leaf].clip(free.clone())
+                    part.copy_((inside - param).view(part.shape))
+                    is_clipped |= (inside != free).view(part.shape).any(1).to(z.device)
+            z = (steps / state["sigma"] @ state["inverse"]).renorm(2, 0, math.sqrt(flat.size) + 3)
+            clipped = is_clipped.nonzero()[:, 0].tolist()
+        return _Correlated(**vars(generation), z=z, steps=by_leaf, clipped=clipped)
+
+    @staticmethod
+    def _flat_tell(generation: _Correlated, losses: list[float], settings: Settings) -> Adapted:
+        positive, signed = weights_for(losses, max(generation.flat.size, 1))
+        positive, signed = generation.with_failed(positive), generation.with_failed(signed)
+        # A negative weight counts a step at full length, so clipped ones would ruin C.
+        for member in generation.clipped:
+            signed[member] = max(signed[member], 0.0)
+        state = generation.state
+        if generation.flat.dtype != torch.float64:
+            state = state | {name: state[name].double() for name in ("sigma", *PATHS)}
+        return adapted(state, generation.z, (positive, signed), len(losses))
+
+    def _flat_state(self, flat: Flat) -> FlatState:
+        """Adds the correlation, which starts anew when other parameters are trained."""
+        check_size(flat.size)
+        group = self.param_groups[0]
+        saved = group.get("correlation")
+        if not saved or saved["leaves"] != flat.leaves or len(saved["root"]) != flat.size:
+            saved = {**identity(flat.size, flat.device), "leaves": flat.leaves}
+        moved = {k: v.to(flat.device) if isinstance(v, Tensor) else v for k, v in saved.items()}
+        group["correlation"] = moved
+        return super()._flat_state(flat) | moved
+
+    def _apply(self, flat: Flat, moved: list[Tensor], new: FlatState) -> None:
+        super()._apply(flat, moved, new)
+        group = self.param_groups[0]
+        group["correlation"] = {name: new[name] for name in group["correlation"]}
+
+
+@dataclasses.dataclass(kw_only=True)
+class _Correlated(Generation):
+    """A generation whose members' steps from the mean are computed together, and kept."""
+
+    z: Tensor
+    steps: dict[int, Tensor]  # by leaf, as [member, element]
+    clipped: list[int]  # the members that a bound has cut short
+
+    def write_part(
+        self,
+        out: Sequence[Tensor],
+        group: Group,
+        member: int,
+        *,
+        rows: int = 0,
+        offsets: Sequence[int] = (),
+        factors: Sequence[Tensor] = (),
+    ) -> None:
+        for i, (target, param, leaf) in enumerate(zip(out, group.params, group.leaves)):
+            first = offsets[i] if offsets else 0
+            steps = self.steps[leaf][member : member + max(rows, 1), first : first + param.numel()]
+            with torch.inference_mode():  # which may write to any tensor
+                target.copy_(steps.reshape(target.shape).to(param.device) + param)
+        self.clip(out, group, offsets)
+
+
+def check_size(size: int, instead: str = "zogx.optim.LMMA") -> None:
     if size > LARGEST_SIZE:
         raise ValueError(
             f"CMA-ES keeps matrices of n x n, and n is {size:,}, above its limit of"
@@ -57,7 +167,7 @@ class _Constants(NamedTuple):
 def _constants(n: int, members: int) -> _Constants:
     raw = [math.log((members + 1) / 2) - math.log(i) for i in range(1, members + 1)]
     better, worse = [w for w in raw if w > 0], [w for w in raw if w < 0]
-    mu, mu_worse = (math.fsum(own) ** 2 / math.fsum(w * w for w in own) for own in (better, worse))
+    mu, mu_worse = (math.fsum(x) ** 2 / math.fsum(w * w for w in x) for x in (better, worse))
 
     def rates(free: float) -> _Rates:
         one = 1 / (2 * (free / n + 1) * (n + 1) ** 0.75 + mu / 2)
@@ -71,8 +181,8 @@ def _constants(n: int, members: int) -> _Constants:
     return _Constants(weights, mu, c_s, d_s, full, rates(n))
 
 
-def weights_for(losses: list[float], n: int) -> Coefficients:
-    """Returns each member's weight in the move, and in the covariance, where it may be negative."""
+def weights_for(losses: list[float], n: int) -> tuple[list[float], list[float]]:
+    """Returns each member's weight in the mean, and in the covariance, where it may be negative."""
     weights = _constants(n, len(losses)).weights
     signed = by_ranking(losses, weights)
     if len(set(losses)) == len(losses):
@@ -98,35 +208,35 @@ def decomposed(covariance: Tensor) -> tuple[Tensor, dict[str, Any]]:
     return deviations, {**matrices, **rest}
 
 
-def adapted(
-    state: Mapping[str, Any], z: Tensor, weights: Coefficients, members: int
-) -> tuple[Tensor, dict[str, Any]]:
-    """Returns the centre's move, and the next state, which has `sigma`, the `PATHS` and C's.
+def adapted(state: FlatState, z: Tensor, weights: Sequence[list[float]], members: int) -> Adapted:
+    """Does one CMA-ES update. Returns the shift of the mean, and the new sigma, paths and C.
 
-    The members were sigma * (z @ root) from the centre, and `members` of them count. sigma is the
+    The members were sigma * (z @ root) from the mean, and `members` of them count. sigma is the
     step size times the diagonal D, and the last two paths are stored divided by D.
     """
-    n, (positive, signed) = z.shape[1], weights
+    positive, signed = weights
+    n = z.shape[1]
     constants, new = _constants(n, members), dict(state)
     # It differs from mu only where members tie, and keeps sigma from shrinking on a plateau.
     mu = 1 / math.fsum(w * w for w in positive)
     lengths = torch.linalg.vector_norm(z, dim=1).tolist()
     scaled = [w * n / max(r * r, 1e-30) if w < 0 else w for w, r in zip(signed, lengths)]
-    for_move, for_spread = z.new_tensor([positive, scaled])
-    mean = for_move @ z
-    step, spread = state["root"] @ mean, (z.T * for_spread) @ z
+    for_mean, for_spread = z.new_tensor([positive, scaled])
+    mean = for_mean @ z
+    step = state["root"] @ mean
+    spread = (z.T * for_spread) @ z
 
     c, gammas = constants.c_s, state["gammas"]
     path = new[PATHS[0]] = (state[PATHS[0]] * (1 - c)).add_(mean, alpha=math.sqrt(c * (2 - c) * mu))
-    length, new["gammas"] = float(path @ path) ** 0.5, [(1 - c) ** 2 * gammas[0] + c * (2 - c)]
+    length = float(path @ path) ** 0.5
+    new["gammas"] = [(1 - c) ** 2 * gammas[0] + c * (2 - c)]  # each path's expected variance
     chi = math.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n * n))
     growth = min(c / constants.d_s * (length / chi - math.sqrt(new["gammas"][0])), LARGEST_EXPONENT)
     h = length**2 / new["gammas"][0] < (2 + 4 / (n + 1)) * n
 
     terms = []  # for C and for D: the whitened path, and what is expected of the whole change
-    for name, gamma, rates in zip(
-        PATHS[1:], gammas[1:], (constants.correlation, constants.diagonal)
-    ):
+    both_rates = constants.correlation, constants.diagonal
+    for name, gamma, rates in zip(PATHS[1:], gammas[1:], both_rates):
         c = rates.path
         new[name] = (state[name] * (1 - c)).add_(step, alpha=h * math.sqrt(c * (2 - c) * mu))
         new["gammas"].append(gamma := (1 - c) ** 2 * gamma + h * c * (2 - c))
@@ -138,9 +248,8 @@ def adapted(
     factor = exponent.mul_(0.5 / state["damping"]).clamp_(-1, 1).exp_()
 
     (v, expected), rates = terms[0], constants.correlation
-    change = new["change"] = (
-        state["change"].add(spread, alpha=rates.mu).addr_(v, v, alpha=rates.one)
-    )
+    change = state["change"].add(spread, alpha=rates.mu).addr_(v, v, alpha=rates.one)
+    new["change"] = change
     change.diagonal().sub_(expected)
     new["waited"] += 1
     if new["waited"] * 2 * n * (rates.one + rates.mu) >= 1:  # by then C has moved a little
@@ -148,153 +257,10 @@ def adapted(
             change *= 0.75 / max(-float(torch.linalg.eigvalsh(change)[0]), 0.75)
         change.diagonal().add_(1)
         deviations, correlation = decomposed(state["root"] @ change @ state["root"])
-        factor, new = factor.mul_(deviations), {**new, **correlation}
+        factor *= deviations
+        new |= correlation
 
     for name in PATHS[1:]:
         new[name] /= factor
     new["sigma"] = factor.mul_(state["sigma"]).mul_(math.exp(growth))
     return step.mul_(state["sigma"]), new
-
-
-@dataclasses.dataclass(kw_only=True)
-class _Correlated(Directions):
-    """A step's members, whose offsets from the parameters are computed together and kept."""
-
-    group: MutableMapping[str, Any]  # the first, which holds the correlation
-    columns: dict[int, slice]  # of each leaf, in `z` and `offsets`
-    z: Tensor
-    offsets: Tensor
-    is_clipped: list[bool]  # for each member
-    next_correlation: dict[str, Any] | None = None
-
-    def write_part(
-        self,
-        out: Sequence[Tensor],
-        group: Group,
-        member: int,
-        *,
-        rows: int = 0,
-        offsets: Sequence[int] = (),
-        factors: Sequence[Tensor] = (),
-    ) -> None:
-        for i, (target, param, leaf) in enumerate(zip(out, group.params, group.leaves)):
-            own = self.offsets[member : member + max(rows, 1), self.columns[leaf]]
-            own = own.narrow(1, offsets[i] if offsets else 0, param.numel())
-            with torch.inference_mode():  # which may write to any tensor
-                target.copy_(own.reshape(target.shape).to(param.device) + param)
-        self.clip(out, group, offsets)
-
-
-class _Cma(Strategy):
-    name, method, vectors = "CMA", "naive", PATHS
-
-    @staticmethod
-    def defaults(size: int) -> dict[str, Any]:
-        check_size(size, "zogx.optim.LMMA")
-        return {"correlation": None}
-
-    def distribution(
-        self,
-        param_groups: Sequence[Any],
-        groups: Sequence[Group],
-        state: State,
-        options: Options,
-        seed: int,
-        bounds: Mapping[int, Bounds],
-    ) -> Directions:
-        plain = super().distribution(param_groups, groups, state, options, seed, bounds)
-        params = {leaf: p.detach() for g in groups for p, leaf in zip(g.params, g.leaves)}
-        columns, self._size, device = {}, 0, next(iter(params.values())).device
-        for leaf, param in params.items():
-            columns[leaf] = slice(self._size, self._size + param.numel())
-            self._size += param.numel()
-        check_size(self._size, "zogx.optim.LMMA")
-        correlation = _correlation_of(param_groups[0], list(params), self._size, device)
-
-        z = torch.empty(options.members, self._size, dtype=torch.float64, device=device)
-        for leaf, own in columns.items():
-            plain.write_noise(part := torch.empty_like(z[:, own].contiguous()), leaf, 0)
-            z[:, own] = part
-        sigma = torch.cat([plain.sigmas[leaf].flatten().to(z) for leaf in params])
-        offsets = z @ correlation["root"] * sigma
-        is_clipped = z.new_zeros(len(z), dtype=torch.bool)
-        if bounds:  # it learns from the steps that the members really take
-            for leaf, param in ((leaf, params[leaf]) for leaf in bounds):
-                own, shape = columns[leaf], (len(z), param.numel())
-                free = offsets[:, own].reshape(len(z), *param.shape).to(param.device) + param
-                clipped = bounds[leaf].clip(free.clone())
-                offsets[:, own] = (clipped - param).view(shape)
-                is_clipped |= (clipped != free).view(shape).any(1).to(device)
-            z = (offsets / sigma @ correlation["inverse"]).renorm(2, 0, math.sqrt(self._size) + 3)
-        fields: dict[str, Any] = {"group": param_groups[0], "columns": columns}
-        fields["is_clipped"] = is_clipped.tolist()
-        return _Correlated(**vars(plain), **fields, z=z, offsets=offsets)
-
-    def coefficients(self, losses: Tensor) -> Coefficients:
-        return weights_for(losses.tolist(), max(self._size, 1))
-
-    def advance(self, parts: list[Part], coefficients: Coefficients, step: int) -> None:
-        drawn = parts[0].directions
-        assert isinstance(drawn, _Correlated)
-        columns = torch.arange(self._size, device=drawn.z.device)
-        places = [torch.cat([columns[drawn.columns[leaf]] for leaf in p.leaves]) for p in parts]
-        state = dict(drawn.group["correlation"])
-        for name in ("sigma", *PATHS):
-            state[name] = torch.empty_like(drawn.z[0])
-            for part, own in zip(parts, places):
-                state[name][own] = part[name].to(drawn.z)
-        # A negative weight counts a step at full length, so clipped ones would ruin C.
-        positive, signed = parts[0].coefficients
-        signed = [max(w, 0.0) if cut else w for w, cut in zip(signed, drawn.is_clipped)]
-        move, new = adapted(state, drawn.z, (positive, signed), len(coefficients[0]))
-        for part, own in zip(parts, places):
-            part.move(move[own].to(part.first))
-            part.scale_sigma((new["sigma"] / state["sigma"])[own].to(part.first))
-            part.after |= {name: new[name][own].to(part.first) for name in PATHS}
-        drawn.next_correlation = {name: new[name] for name in drawn.group["correlation"]}
-
-    def update(self, step: Step) -> Update:
-        return _CmaUpdate(self, step)
-
-
-def _correlation_of(
-    group: MutableMapping[str, Any], leaves: list[int], n: int, device: torch.device
-) -> Settings:
-    """Returns the stored correlation on this device. It starts anew for other parameters."""
-    own = group.get("correlation")
-    if not own or own["leaves"] != leaves or len(own["root"]) != n:
-        own = {**identity(n, device), "leaves": leaves}
-    group["correlation"] = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in own.items()}
-    return group["correlation"]
-
-
-class _CmaUpdate(StrategyUpdate):
-    def apply(self) -> None:
-        super().apply()
-        drawn = self._step.directions
-        if isinstance(drawn, _Correlated) and drawn.next_correlation:
-            drawn.group["correlation"] = drawn.next_correlation
-
-
-class CMA(StrategyOptimizer):
-    """CMA-ES with a full covariance, for up to 4,096 elements. It has no learning rate to choose.
-
-    The members are x + s D sqrt(C) z_i, with a step size s, a diagonal D and a correlation C. The
-    better half moves x, as in :class:`SepCMA`. D and C grow along the better members' steps and
-    shrink along the worse ones', each at its own rate. So it is as quick as ``SepCMA`` where the
-    elements are independent, and learns any rotation where they are not.
-
-    The state's ``sigma`` is s D. The first group holds C in fp64, on the first parameter's device.
-    A step also stores the population, and two more matrices of that size. The method is from
-    Akimoto and Hansen 2020. The arguments are those of :class:`SNES`.
-
-    Example:
-        >>> x = torch.nn.Parameter(torch.ones(2))
-        >>> optimizer = zogx.optim.CMA([x], sigma=1.0, seed=0)
-        >>> for _ in range(100):
-        ...     loss = optimizer.step(lambda: x.sum() ** 2 + 1e4 * (x[0] - x[1]) ** 2)
-        >>> bool(x.abs().max() < 1e-3)
-        True
-    """
-
-    _algorithm = _Cma

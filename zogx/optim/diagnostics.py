@@ -5,19 +5,18 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from zogx._utils import signals, torch_private
 from zogx._utils.resolution import ResolutionCheck
-from zogx.optim.parameters import ParamGroups
-from zogx.population.evaluator import Draw, Evaluator
+from zogx.directions import Group
+from zogx.optim.inputs import ParamGroups
 
 _FIRST_STEPS = 10  # which show how large the losses are to begin with
-_DIVERGED = 4, 3  # so many times that above the first mean, for so many steps on end
+_DIVERGED_RISE = 4  # of the mean loss above the first one, in units of that size
+_DIVERGED_STEPS = 3  # on end
 _JUDGED_STEPS = range(20, 100)  # later on, ties may only mean that the problem is solved
 _TIED_SHARE = 0.95
 _STEPS_BETWEEN_WAITS = 20  # for losses that are on a GPU
@@ -32,7 +31,8 @@ class Stats:
     """
 
     def __init__(self, losses: Tensor, kept: Tensor, maximize: bool) -> None:
-        self._kept, self._best = kept, max if maximize else min
+        self._kept = kept
+        self._best = max if maximize else min
         self._losses = losses.clone()
 
     @functools.cached_property
@@ -62,65 +62,52 @@ class Stats:
         return f"Stats({', '.join(numbers)}, directions={self.directions})"
 
 
-def summarise(losses: Tensor, kept: Tensor, mean: Tensor, in_full: bool) -> Tensor:
-    """Returns the few numbers that the host needs of a step, on the device of its losses.
-
-    They are the count of kept directions and the mean loss. In full, they go on with the size of
-    the largest finite loss, and the share of the members that tie with the next one.
-    """
-    numbers = [kept, mean]
-    if in_full:
-        losses = losses.double()
-        numbers.append(losses.nan_to_num(0, 0, 0).abs_().max())
-        numbers.append((losses[1:] == losses[:-1]).mean(dtype=torch.float64))
-    return torch.stack(numbers)
-
-
 class Diagnostics:
-    """Warns of settings and losses that suggest a mistake, once for each kind."""
+    """Warns of settings and losses that suggest a mistake, once for each kind of mistake."""
 
-    def __init__(self, evaluator: Evaluator) -> None:
-        self._evaluator, self._resolution = evaluator, ResolutionCheck()
-        self._autocast: torch.dtype | None = None  # that the members were seen to run under
-        self._is_autocast_checked = False
+    def __init__(self) -> None:
+        self._resolution = ResolutionCheck()
+        self._checked_sigma = math.inf
         self._warned: set[str] = set()
         self._unread: list[Tensor] = []  # summaries
         self._seen = 0  # steps, whether or not their losses have been read
-        self._steps = self._high = 0
-        self._ties = 0.0  # the sum of the steps' shares
-        self._first, self._scale = math.nan, 0.0
+        self._steps = 0  # those that were read, and kept a direction
+        self._ties = 0.0  # the sum of the steps' shares of tied members
+        self._first = math.nan  # the first step's mean loss
+        self._scale = 0.0  # the size of the largest loss in the first steps
+        self._high = 0  # steps on end whose mean loss was far above the first
 
-    def check_sigma(self, param_groups: ParamGroups, on_gpu: bool) -> None:
-        """Warns if sigma rounds away. It looks only if `on_gpu` says where the parameters are."""
-        if not self._seen:
-            self._note_autocast()
-        is_new = bool(self._autocast) and not self._is_autocast_checked
-        if is_new and self._resolution.is_due(0):  # unless it has warned already
-            self._resolution, self._is_autocast_checked = ResolutionCheck(), True
-        scalar = [g for g in param_groups if "sigma" in g and not getattr(g["sigma"], "ndim", 0)]
-        if scalar and self._resolution.is_due(min([float(group["sigma"]) for group in scalar])):
-            pairs = [(p, float(group["sigma"])) for group in scalar for p in group["params"]]
-            pairs = [pair for pair in pairs if pair[0].requires_grad]
-            cast = {
-                p: self._autocast for p, _ in pairs if self._autocast and p.dtype == torch.float32
+    def silence(self) -> None:
+        """Turns the warnings off, for a caller that deals with ties and failed steps itself."""
+        self._warned |= {"empty", "ties", "diverged"}
+        self._checked_sigma = 0.0
+
+    def check_sigma(
+        self, param_groups: ParamGroups, dtypes: Mapping[Tensor, torch.dtype], on_gpu: bool
+    ) -> None:
+        """Warns if sigma rounds away. It checks at first, and whenever sigma has halved.
+
+        `dtypes` has what any parameters are cast to. It does nothing unless `on_gpu` says where
+        they are, so that the caller chooses when to wait for a GPU.
+        """
+        groups = [g for g in param_groups if "sigma" in g and not getattr(g["sigma"], "ndim", 0)]
+        least = min([float(group["sigma"]) for group in groups], default=math.inf)
+        if not (least < self._checked_sigma / 2 and self._resolution.is_due(least)):
+            return
+        pairs = [(p, float(g["sigma"])) for g in groups for p in g["params"] if p.requires_grad]
+        if any(param.is_cuda for param, _ in pairs) == on_gpu:
+            self._checked_sigma = least
+            autocast = {
+                param: torch.get_autocast_dtype(param.device.type)
+                for param, _ in pairs
+                if param.dtype == torch.float32 and torch.is_autocast_enabled(param.device.type)
             }
-            if is_new or any(param.is_cuda for param, _ in pairs) == on_gpu:
-                self._resolution(pairs, cast | self._evaluator.dtypes)
+            self._resolution(pairs, {**autocast, **dtypes})
 
-    @signals.defers_interrupts
-    def _note_autocast(self, *_: object) -> None:
-        for kind in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(kind):
-                self._autocast = torch.get_autocast_dtype(kind)
-
-    def watched(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        """Wraps the closure in the first step, to see whether it turns autocast on."""
-        return closure if self._seen else lambda: self._noting_autocast(closure)
-
-    def gradients(self, draw: Draw) -> list[tuple[Tensor, Tensor | None]]:
+    def gradients(self, groups: list[Group]) -> list[tuple[Tensor, Tensor | None]]:
         """Returns each parameter with its gradient in the first steps, for `check_backward`."""
         is_due = self._seen < _FIRST_STEPS
-        return [(p, p.grad) for group in draw.groups for p in group.params] if is_due else []
+        return [(p, p.grad) for group in groups for p in group.params] if is_due else []
 
     def check_backward(self, before: list[tuple[Tensor, Tensor | None]]) -> None:
         """Warns if the closure has made a gradient since `gradients` was called."""
@@ -133,18 +120,18 @@ class Diagnostics:
                 " or set automatic_optimization = False and call step(closure) yourself.",
             )
 
-    def _noting_autocast(self, closure: Callable[[], Any]) -> Any:
-        """Notes the dtype of any autocast that the closure turns on, when it calls a module."""
+    def summarise(self, losses: Tensor, kept: Tensor, mean: Tensor) -> Tensor:
+        """Returns the few numbers that the host needs of a step, on the device of its losses.
 
-        def run() -> Any:
-            with torch_private.before_module_calls(self._note_autocast):
-                return signals.allow_interrupts(closure)
-
-        return signals.defer_interrupts(run)
-
-    @property
-    def needs_full_summary(self) -> bool:
-        return self._steps < _JUDGED_STEPS.stop or not self._scale
+        They are the count of kept directions and the mean loss. Early in a run, they go on with the
+        size of the largest finite loss, and the share of the members that tie with the next one.
+        """
+        numbers = [kept, mean]
+        if self._steps < _JUDGED_STEPS.stop or not self._scale:
+            losses = losses.double()
+            numbers.append(losses.nan_to_num(0, 0, 0).abs_().max())
+            numbers.append((losses[1:] == losses[:-1]).mean(dtype=torch.float64))
+        return torch.stack(numbers)
 
     def check_losses(self, summary: Tensor, maximize: bool) -> None:
         """Warns of ties and divergence. Summaries on a GPU are read in batches, some steps late."""
@@ -168,25 +155,7 @@ class Diagnostics:
             )
         self._steps += 1
         self._check_divergence(level, largest)
-        if self._steps < _JUDGED_STEPS.stop:
-            self._check_ties(ties)
-
-    def _check_divergence(self, level: float, largest: float) -> None:
-        if not self._scale:
-            self._first = level
-        is_high = level - self._first > _DIVERGED[0] * self._scale
-        if not is_high and (self._steps <= _FIRST_STEPS or not self._scale):
-            self._scale = max(self._scale, largest)
-        self._high = self._high + 1 if is_high else 0
-        if self._high == _DIVERGED[1]:
-            self._warn(
-                "diverged",
-                f"the run has diverged: its mean loss is worse by {level - self._first:.3g} than at"
-                f" the start, when no loss was larger than {self._scale:.3g}. Lower lr.",
-            )
-
-    def _check_ties(self, share: float) -> None:
-        self._ties += share
+        self._ties += ties
         if self._steps in _JUDGED_STEPS and self._ties > _TIED_SHARE * self._steps:
             self._warn(
                 "ties",
@@ -194,7 +163,21 @@ class Diagnostics:
                 " next to nothing to learn from. Raise sigma until they differ.",
             )
 
-    def _warn(self, kind: str, message: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
+    def _check_divergence(self, level: float, largest: float) -> None:
+        if not self._scale:
+            self._first = level
+        is_high = level - self._first > _DIVERGED_RISE * self._scale
+        if not is_high and (self._steps <= _FIRST_STEPS or not self._scale):
+            self._scale = max(self._scale, largest)
+        self._high = self._high + 1 if is_high else 0
+        if self._high == _DIVERGED_STEPS:
+            self._warn(
+                "diverged",
+                f"the run has diverged: its mean loss is worse by {level - self._first:.3g} than at"
+                f" the start, when no loss was larger than {self._scale:.3g}. Lower lr.",
+            )
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
             warnings.warn(message, RuntimeWarning, stacklevel=2)

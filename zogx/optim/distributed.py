@@ -17,10 +17,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zogx._utils import checks, shards
+from zogx.directions import Group
 from zogx.kernels import signed
-from zogx.optim.algorithm import State, Step
-from zogx.optim.fingerprint import fingerprint
-from zogx.optim.parameters import ParamGroups, all_of
+from zogx.optim.inputs import ParamGroups, State, all_of
+from zogx.optim.log import fingerprint
 from zogx.optim.state_dict import Header
 
 # A row's first number is one of these:
@@ -32,68 +32,11 @@ _FAILED = -1.0
 _EDITS, _FULL_TENSOR, _LENGTHS = 0.25, 0.5, 0.75
 
 
-def _checksum(value: object) -> float:
-    return float(zlib.crc32(repr(value).encode()))
+class OtherRankError(RuntimeError):
+    """An error that all ranks raise together."""
 
 
-def _number(value: float) -> Tensor:
-    return torch.tensor([value], dtype=torch.float64, device="cpu")
-
-
-class OneRank:
-    """A run without a process group. It never communicates, and documents what `Ranks` does."""
-
-    rank, size = 0, 1
-    stream = 0  # ranks with the same number share their dropout masks
-    has_shards = False
-    # A block in which an error makes the other ranks raise too, at their next message.
-    propagate_errors: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-
-    def local(self, members: int) -> range:
-        """Returns the indices of the members that this rank evaluates."""
-        return range(members)
-
-    def broadcast(self, seed: int, has_log: bool) -> tuple[int, bool]:
-        """Returns rank 0's seed, and whether rank 0 has a log."""
-        return seed, has_log
-
-    def reset(self, members: int, memory: str) -> None:
-        """Makes the next step check and compare the parameters and settings again."""
-
-    def check_same_start(
-        self, header: Header, param_groups: ParamGroups, state: State, limits: list[Any]
-    ) -> None:
-        """Raises on every rank unless all begin with the same settings, weights and bounds."""
-
-    def gather(self, own: Tensor, members: int, header: Header, step: Step) -> Tensor:
-        """Returns all members' losses. It raises unless all ranks describe the same step."""
-        return own
-
-    def concatenate(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Joins each tensor with those of the other ranks. A rank's tensors have one length."""
-        return tensors
-
-    def any(self, own: bool) -> bool:
-        """Returns whether the value is true on any rank."""
-        return own
-
-    def gather_full_tensors(self, params: list[Tensor]) -> contextlib.AbstractContextManager[None]:
-        """A block in which the other ranks gather each shard that rank 0 asks for."""
-        return contextlib.nullcontext()
-
-    def full_tensor(self, param: Tensor) -> Tensor:
-        """Returns a parameter with all of its shards. Rank 0 calls it in `gather_full_tensors`."""
-        return param
-
-    def fail(self) -> None:
-        """Reports an error in place of this rank's next message, so that the others raise."""
-
-    def all_or_none(self) -> contextlib.AbstractContextManager[None]:
-        """A block, just after `gather`, that fails on every rank if it fails on one."""
-        return contextlib.nullcontext()
-
-
-class Ranks(OneRank):
+class Ranks:
     """The ranks of a process group, which split the members or each have their own data."""
 
     def __init__(self, process_group: Any, parallel: str, params: Sequence[Tensor]) -> None:
@@ -102,11 +45,13 @@ class Ranks(OneRank):
                 f"process_group is {checks.describe(process_group)}; pass a group that this"
                 " process belongs to, such as torch.distributed.group.WORLD"
             )
-        self._group, self._splits, self._params = process_group, parallel == "members", params
+        self._group, self._params = process_group, params
+        self._splits = parallel == "members"
         self.rank, self.size = process_group.rank(), process_group.size()
-        self.stream = 0 if self._splits else self.rank
+        self.stream = 0 if self._splits else self.rank  # ranks with one stream share their dropout
         self.has_shards = shards.any_in(params)
-        self._agreed, self._width = False, 2
+        self._agreed = False  # whether the ranks have compared their settings and weights
+        self._width = 2  # of a row
         meshes = {p.device_mesh for p in params if shards.is_sharded(p)}  # type: ignore[attr-defined]
         ranks = set(dist.get_process_group_ranks(process_group) if meshes else ())
         if not all(ranks >= set(mesh.mesh.flatten().tolist()) for mesh in meshes):
@@ -115,9 +60,9 @@ class Ranks(OneRank):
                 " over more; pass torch.distributed.group.WORLD"
             )
 
-    @property
     @contextlib.contextmanager
-    def propagate_errors(self) -> Iterator[None]:  # type: ignore[override]
+    def propagating_errors(self) -> Iterator[None]:
+        """A block in which an error makes the other ranks raise too, at their next message."""
         try:
             yield
         except OtherRankError:
@@ -127,6 +72,7 @@ class Ranks(OneRank):
             raise
 
     def local(self, members: int) -> range:
+        """Returns the indices of the members that this rank evaluates."""
         if not self._splits:
             return range(members)
         return range(self.rank * members // self.size, (self.rank + 1) * members // self.size)
@@ -150,9 +96,9 @@ class Ranks(OneRank):
         dist.all_gather(list(table.unbind()), row, self._group)
         return table.cpu()
 
-    def _exchange(self, first: float, rest: Tensor | None, width: int) -> Tensor:
+    def _exchange(self, first: float, rest: Tensor | None = None, width: int = 0) -> Tensor:
         """Gathers every rank's row, and raises if a rank has failed or starts anew on its own."""
-        table = self._gather(first, rest, width)
+        table = self._gather(first, rest, width or self._width)
         if failed := _ranks(table[:, 0] == _FAILED):
             raise OtherRankError(
                 f"this step failed on rank(s) {failed}, whose own error says why. No rank has taken"
@@ -166,11 +112,13 @@ class Ranks(OneRank):
         return table
 
     def broadcast(self, seed: int, has_log: bool) -> tuple[int, bool]:
+        """Returns rank 0's seed, and whether rank 0 has a log."""
         numbers = self._sendable(torch.tensor([signed(seed), has_log], device="cpu"))
         dist.broadcast(numbers, group=self._group, group_src=0)
         return int(numbers[0]) % (1 << 64), bool(numbers[1])
 
     def reset(self, members: int, memory: str) -> None:
+        """Makes the next step compare the parameters and settings again."""
         self._agreed = False
         # All ranks gather a shard together, so each has to run as many members as the others.
         if self.has_shards and self._splits and memory == "copy":
@@ -185,33 +133,39 @@ class Ranks(OneRank):
             )
 
     def check_same_start(
-        self, header: Header, param_groups: ParamGroups, state: State, limits: list[Any]
+        self, header: Header, param_groups: ParamGroups, state: State, bounds: list[Any]
     ) -> None:
+        """Raises on every rank unless all begin with the same settings, weights and bounds."""
         if self._agreed:
             return
         params, members = all_of(param_groups), header.options.members
-        params += [own["sigma"] for param in params if "sigma" in (own := state.get(param, {}))]
-        params += [torch.as_tensor(side) for pair in limits if pair for side in pair]
+        params += [state[param]["sigma"] for param in params if "sigma" in state.get(param, {})]
+        params += [torch.as_tensor(side) for pair in bounds if pair for side in pair]
         sharded = list(filter(shards.is_sharded, params))
         first = _FAILED - 1 - _checksum((header, self._splits))
 
-        def everyones(value: object) -> Tensor:
-            table = self._exchange(first, _number(_checksum(value)), self._width)
+        def of_all_ranks(value: object) -> Tensor:
+            table = self._exchange(first, _number(_checksum(value)))
             _compare("settings", table[:, 0])
             return table[:, 1]
 
-        _compare("weights", everyones(fingerprint(p for p in params if not shards.is_sharded(p))))
+        _compare(
+            "weights", of_all_ranks(fingerprint(p for p in params if not shards.is_sharded(p)))
+        )
         if sharded:  # of which only the replicas can be compared
-            places = everyones([shards.first_row(p) for p in sharded if p.requires_grad])
-            weights = everyones(fingerprint(shards.local(p) for p in sharded if p.requires_grad))
+            places = of_all_ranks([shards.first_row(p) for p in sharded if p.requires_grad])
+            weights = of_all_ranks(fingerprint(shards.local(p) for p in sharded if p.requires_grad))
             replica = (places[:, None] == places).int().argmax(1)
             _compare("weights", weights - weights[replica])
         self._agreed = True
         self._width = 1 + (-(-members // self.size) if self._splits else members)
 
-    def gather(self, own: Tensor, members: int, header: Header, step: Step) -> Tensor:
-        described = header[:3], step.settings, [group.leaves for group in step.groups]
-        table = self._exchange(_checksum(described), own, self._width)
+    def gather(
+        self, local: Tensor, members: int, header: Header, settings: Any, groups: list[Group]
+    ) -> Tensor:
+        """Returns all members' losses. It raises unless all ranks describe the same step."""
+        described = header[:3], settings, [group.leaves for group in groups]
+        table = self._exchange(_checksum(described), local)
         _compare("step counts or parameter groups", table[:, 0])
         if not self._splits:
             return _ordered_sum(table[:, 1:] / table.new_tensor(self.size))
@@ -219,13 +173,14 @@ class Ranks(OneRank):
         return table[:, 1:][torch.arange(self._width - 1, device="cpu") < edges.diff()[:, None]]
 
     def concatenate(self, tensors: list[Tensor]) -> list[Tensor]:
-        table = self._exchange(_LENGTHS, _number(len(tensors[0])), self._width)
+        """Joins each tensor with those of the other ranks. A rank's tensors have one length."""
+        table = self._exchange(_LENGTHS, _number(len(tensors[0])))
         lengths, joined = table[:, 1].long().tolist(), []
         if not any(lengths):
             return tensors
-        for own in tensors:
-            padded = own.new_zeros(max(lengths), *own.shape[1:])
-            padded[: len(own)] = own
+        for tensor in tensors:
+            padded = tensor.new_zeros(max(lengths), *tensor.shape[1:])
+            padded[: len(tensor)] = tensor
             parts = [torch.empty_like(padded) for _ in lengths]
             dist.all_gather(parts, padded, self._group)
             joined.append(torch.cat([part[:length] for part, length in zip(parts, lengths)]))
@@ -233,49 +188,58 @@ class Ranks(OneRank):
 
     def barrier(self, passes: int) -> None:
         """Waits for all ranks before a sharded forward pass, and raises if one has failed."""
-        _compare("numbers of forward passes", self._exchange(passes, None, self._width)[:, 0])
+        _compare("numbers of forward passes", self._exchange(passes)[:, 0])
 
     def full_tensor(self, param: Tensor) -> Tensor:
+        """Returns a parameter with all of its shards. Rank 0 calls it in `gather_full_tensors`."""
         if shards.is_sharded(param):
             self._ask_for(self._leaves[param])
         return shards.whole(param)
 
-    def any(self, own: bool) -> bool:
-        return bool(self._exchange_for_log(_EDITS, own).any())
+    def any(self, value: bool) -> bool:
+        """Returns whether the value is true on any rank."""
+        return bool(self._exchange_for_log(_EDITS, value).any())
 
     def _ask_for(self, leaf: int) -> int:
         """Returns the leaf that rank 0 asks for, or -1 once it needs no more."""
         return int(self._exchange_for_log(_FULL_TENSOR, leaf)[0])
 
-    def _exchange_for_log(self, first: float, own: int) -> Tensor:
-        table = self._exchange(first, _number(own), self._width)
+    def _exchange_for_log(self, first: float, answer: int) -> Tensor:
+        table = self._exchange(first, _number(answer))
         _compare("calls of state_dict() or step()", table[:, 0])
         return table[:, 1]
 
     @contextlib.contextmanager
     def gather_full_tensors(self, params: list[Tensor]) -> Iterator[None]:
+        """A block in which the other ranks gather each shard that rank 0 asks for."""
         self._leaves = {param: leaf for leaf, param in enumerate(params)}
         yield
-        while self.has_shards and (leaf := self._ask_for(-1)) >= 0:
+        while (leaf := self._ask_for(-1)) >= 0:
             shards.whole(params[leaf])
 
     def fail(self) -> None:
+        """Reports an error in place of this rank's next message, so that the others raise."""
         with contextlib.suppress(RuntimeError):  # the caller's own error says more
             self._gather(_FAILED, None, self._width)
 
     @contextlib.contextmanager
     def all_or_none(self) -> Iterator[None]:
+        """A block, just after `gather`, that fails on every rank if it fails on one."""
         try:
             yield
         except BaseException:
             with contextlib.suppress(RuntimeError):
                 self._gather(_FAILED, None, 1)
             raise
-        self._exchange(0.0, None, 1)
+        self._exchange(0.0, width=1)
 
 
-class OtherRankError(RuntimeError):
-    """An error that all ranks raise together."""
+def _checksum(value: object) -> float:
+    return float(zlib.crc32(repr(value).encode()))
+
+
+def _number(value: float) -> Tensor:
+    return torch.tensor([value], dtype=torch.float64, device="cpu")
 
 
 def _ranks(chosen: Tensor) -> list[int]:

@@ -1,30 +1,41 @@
-"""What all optimizers share: torch's interface, over a `Run`."""
+"""The base class of all optimizers: ask, tell and step, and torch's interface around them.
+
+`ask` draws a step's directions. `tell` gathers the losses from all ranks, computes the update,
+records it in the log, and only then applies it. `step` is `ask`, a loop over the members, and
+`tell`. A subclass gives its settings, its directions and its update.
+"""
 
 from __future__ import annotations
 
-import inspect
-import os
+import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, TypeVar
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from zogx import directions
 from zogx._utils import checks, shards, signals, torch_private
-from zogx.directions import Options, refuse_bounds
-from zogx.directions import checked as checked_bounds
-from zogx.kernels import draw_seed
-from zogx.optim import pickles
+from zogx.directions import Bounds, Directions, Group, Options
+from zogx.kernels import check_writable, draw_seed, step_seeds
+from zogx.optim import inputs
 from zogx.optim import state_dict as stored
-from zogx.optim.algorithm import Algorithm
-from zogx.optim.diagnostics import Stats
-from zogx.optim.parameters import all_of, bounds_of, checked_group, tensors_of
-from zogx.optim.run import KEYWORDS, Run
+from zogx.optim.diagnostics import Diagnostics, Stats
+from zogx.optim.distributed import OtherRankError, Ranks
+from zogx.optim.inputs import Settings, Weighed, all_of
+from zogx.optim.log import LogWriter
 from zogx.population import Population
+from zogx.population.evaluator import CopyingEvaluator, Draw, Evaluator
+from zogx.population.inference import OnReadEvaluator
+from zogx.population.sharded import InGathersEvaluator, InShardsEvaluator, ShardedModules
 
-Constructor = TypeVar("Constructor", bound=Callable[..., None])
+Update = tuple[Weighed, Callable[[], None]]  # the weighed losses, and what writes the new weights
+
+# The constructors' keywords that hold for all groups, and for the whole run.
+_KEYWORDS = {*Options.__annotations__, "seed", "memory", "parallel", "process_group", "log"}
 
 
 class Optimizer(torch_private.TorchOptimizer):
@@ -36,43 +47,70 @@ class Optimizer(torch_private.TorchOptimizer):
         True
     """
 
-    def _algorithm(self) -> Algorithm:
-        """Creates the algorithm. A subclass sets this to its algorithm's class."""
-        raise TypeError("zogx.optim.Optimizer is only a base class; use SGD, Adam or another one")
+    _name: str  # as state dicts and logs store it
+    _optional_state: Collection[str] = ()  # what a state may hold beside its `_state_names`
+    _is_fused = False  # the update takes losses on a GPU, and parameters that still hold a member
 
     def __init__(
         self,
         params: Iterable[Any],
         defaults: dict[str, Any],
-        *,
-        num_samples: int = 1,
-        method: str = "antithetic",
-        distribution: str = "normal",
-        seed: int | None = None,
-        maximize: bool = False,
-        nonfinite: str = "raise",
-        top: int | None = None,
-        shaping: str | None = None,
-        memory: str = "copy",
-        low_rank: int | None = None,
-        process_group: Any = None,
-        parallel: str = "members",
-        log: str | os.PathLike[str] | None = None,
+        options: Options,
+        seed: int | None,
+        memory: str,
+        process_group: Any,
+        parallel: str,
         bounds: tuple[Any, Any] | None = None,
+        log: Any = None,
     ) -> None:
-        algorithm = self._algorithm()
-        algorithm.check(defaults)
+        self._check_group(defaults)
         if bounds is not None:  # only then, so that other state dicts stay as they were
-            defaults = {**defaults, "bounds": checked_bounds(bounds, ())}
-        options = Options(
-            num_samples, method, distribution, maximize, nonfinite, top, shaping, low_rank
-        )
+            defaults = {**defaults, "bounds": directions.checked(bounds, ())}
         super().__init__(params, defaults)
         seed = draw_seed() if seed is None else checks.integer("seed", seed, 0, 64)
-        for group in self.param_groups:
-            _refuse_bounds_at_low_rank(group, options)
-        header = stored.Header(algorithm.name, seed, 0, options)
-        self._run = Run(self, algorithm, header, memory, parallel, process_group, log)
+        _refuse_bounds_at_low_rank(self.param_groups, options)
+        header = stored.Header(self._name, seed, 0, options)
+        self._run = Run(self, header, memory, parallel, process_group, log)
+        self._reset()
+
+    # What a subclass gives.
+
+    def _settings(self, group: Settings) -> dict[str, Any]:
+        """Checks a parameter group, and returns the numbers that the update reads."""
+        return {}
+
+    def _check_group(self, group: Settings) -> None:
+        """Checks a group that is added or loaded."""
+        self._settings(group)
+
+    def _sigma(self, group: Settings) -> float:
+        """Returns the factor by which the group's noise is multiplied."""
+        return checks.setting("sigma", group["sigma"], or_zero=False)
+
+    @staticmethod
+    def _state_names(group: Settings) -> Sequence[str]:
+        """Names the tensors in a parameter's state after a step. Each has the parameter's shape."""
+        return ()
+
+    def _initialize(self) -> None:
+        """Creates the state that has to exist before a step."""
+
+    def _directions(self, groups: list[Group], seed: int, bounds: dict[int, Bounds]) -> Directions:
+        """Returns this step's directions. `groups` has each group's trained parameters."""
+        options = self._run.header.options
+        return directions.directions_for(
+            options.estimator, seed, options.distribution, options.low_rank, bounds
+        )
+
+    def _plan(self, draw: Draw, settings: list[Settings]) -> Any:
+        """Returns the plan for `_update`. An error in here still reaches the other ranks."""
+        return settings
+
+    def _update(self, draw: Draw, plan: Any, losses: Tensor) -> Update:
+        """Computes the update, and changes nothing. The function that it returns must not fail."""
+        raise NotImplementedError
+
+    # A step.
 
     @property
     def stats(self) -> Stats | None:
@@ -82,9 +120,168 @@ class Optimizer(torch_private.TorchOptimizer):
         """
         return self._run.stats
 
+    def ask(self) -> Population:
+        """Returns this step's members. Until ``tell``, it returns the same ones.
+
+        Example:
+            >>> x = torch.nn.Parameter(torch.zeros(2))
+            >>> len(zogx.optim.SGD([x], lr=0.1, sigma=0.1, num_samples=8, method="forward").ask())
+            9
+        """
+        return self._run.optimizer()._ask()
+
+    @torch_private.uncompiled
+    def tell(self, losses: Any) -> Tensor:
+        """Takes the losses of ``population.local``, updates, and returns their finite mean.
+
+        Example:
+            >>> x = torch.nn.Parameter(torch.ones(1))
+            >>> optimizer = zogx.optim.SGD([x], lr=0.25, sigma=0.5, distribution="rademacher")
+            >>> (members,) = optimizer.ask().stack()
+            >>> optimizer.tell(members.square().sum(1)).item(), x.item()
+            (1.25, 0.5)
+        """
+        return torch_private.as_a_step(self._run.optimizer(), Optimizer._tell, losses)
+
+    @torch_private.uncompiled
+    def step(self, closure: Callable[[], Any] | None = None) -> Tensor:  # type: ignore[override]
+        """Evaluates each member, updates, and returns the mean of the finite losses.
+
+        The closure runs without gradients and returns one loss. Draw the batch outside of it. If
+        it raises, nothing has changed, and the step can be repeated.
+
+        Example:
+            >>> x = torch.nn.Parameter(torch.ones(1))
+            >>> optimizer = zogx.optim.SGD([x], lr=0.25, sigma=0.5, distribution="rademacher")
+            >>> optimizer.step(lambda: x.square().sum()).item(), x.item()
+            (1.25, 0.5)
+        """
+        if closure is None and torch_private.is_called_by_distributed_checkpoint():
+            self._allocate()
+            return torch.tensor(torch.nan)
+        optimizer = self._run.optimizer()
+        with signals.deferred(), optimizer._whole_step():
+            return optimizer._take_step(lambda draw: optimizer._evaluate(draw, closure))
+
+    def _ask(self) -> Population:
+        run = self._run
+        with run.evaluator.lock:
+            if run.population is None:
+                with run.propagating_errors():
+                    draw = run.evaluator.draw = self._draw()
+                run.population = Population(draw, run.header.options, run.evaluator, run.failed)
+            return run.population
+
+    def _tell(self, losses: Any) -> Tensor:
+        with signals.deferred():
+            self._run.evaluator.acquire("tell()")
+            try:
+                return self._take_step(lambda draw: inputs.all_losses(losses, draw.local))
+            finally:
+                self._run.evaluator.release()
+
+    @contextlib.contextmanager
+    def _whole_step(self) -> Iterator[None]:
+        """A block for all of `step`, in which the directions are drawn and the model reserved."""
+        _refuse_accelerates_accumulation()
+        run = self._run
+        with run.evaluator.lock:
+            run.evaluator.check("step()")
+            was_asked = run.population is not None
+            self._ask()
+            run.evaluator.acquire("step()")
+        try:
+            yield
+        finally:
+            if not was_asked:  # so that a repeat sees any settings that have changed since
+                run.discard_population()
+            run.evaluator.release()
+
+    def _draw(self) -> Draw:
+        """Checks the groups, and returns this step's parameters, directions and seeds."""
+        run, ranks, header = self._run, self._run.ranks, self._run.header
+        for group in self.param_groups:
+            for name in self._keywords_in(group):
+                run.refuse_change(name, group[name])
+        self._initialize()
+        run.bounds = inputs.bounds_of(self.param_groups)
+        if ranks:
+            ranks.check_same_start(header, self.param_groups, self.state, run.bounds)
+        groups = inputs.trained_groups(self.param_groups, self._sigma)
+        if not (self._is_fused and run.is_checked):  # a fused update checks them again
+            check_writable([param for group in groups for param in group.params])
+            run.is_checked = True
+        run.diagnostics.check_sigma(self.param_groups, run.evaluator.dtypes, on_gpu=False)
+
+        seed, torch_seed = step_seeds(header.seed, header.step, ranks.stream if ranks else 0)
+        bounds = directions.by_leaf(run.bounds, groups) if any(run.bounds) else {}
+        drawn = self._directions(groups, seed, bounds)
+        members = header.options.members
+        local = ranks.local(members) if ranks else range(members)
+        return Draw(all_of(self.param_groups), groups, drawn, members, local, torch_seed)
+
+    def _evaluate(self, draw: Draw, closure: Callable[[], Any] | None) -> Tensor:
+        """Calls the closure for each member. The last one may stay in the parameters."""
+        if not callable(closure):
+            raise TypeError(
+                f"step() needs a function that returns the loss, not {checks.describe(closure)};"
+                " for losses that you have already, use ask() and tell()"
+            )
+        run, evaluator = self._run, self._run.evaluator
+        gradients = run.diagnostics.gradients(draw.groups)
+        losses = inputs.losses_of_members(closure, evaluator, draw)
+        run.diagnostics.check_backward(gradients)
+        inputs.check_unconverted(draw.params, evaluator.originals)
+        if run.log or not self._is_fused:  # a fused update writes over that member
+            evaluator.restore()
+        return inputs.joined(losses)
+
+    def _take_step(self, losses_of: Callable[[Draw], Tensor]) -> Tensor:
+        """Gathers the losses, computes the update, records it, and applies it."""
+        run, log, options = self._run, self._run.log, self._run.header.options
+        with run.propagating_errors():
+            draw = run.asked_draw()
+            local_losses = losses_of(draw)
+            settings = self._step_settings(draw)
+            plan = self._plan(draw, settings)
+            if log:
+                log.prepare(run.header, draw, self.param_groups, self.state, run.bounds)
+            signals.handle_pending()
+
+        losses = local_losses
+        if run.ranks:
+            losses = run.ranks.gather(losses, draw.members, run.header, settings, draw.groups)
+        if log or not self._is_fused:  # which need the numbers on the host
+            losses = losses.cpu()
+        weighed, apply = self._update(draw, plan, losses)
+        summary = run.diagnostics.summarise(losses, weighed.kept, weighed.mean)
+        if options.nonfinite == "raise":
+            summary = summary.cpu()  # a fused step's one wait for a GPU
+            if not summary[0]:
+                inputs.refuse_losses(losses)
+        stats = Stats(losses, weighed.kept, options.maximize)
+        run.diagnostics.check_losses(summary, options.maximize)
+        if log:
+            log.record(settings, weighed)
+
+        apply()
+        run.finish_step(stats)
+        if log:
+            log.edits.note_update()
+        if local_losses.is_cpu:
+            return weighed.mean
+        return weighed.mean.to(local_losses.device, non_blocking=True)
+
+    def _step_settings(self, draw: Draw) -> list[Settings]:
+        """Returns each group's present settings, but with the sigma that `ask` used."""
+        pairs = zip(self.param_groups, draw.groups)
+        return [self._settings(group) | {"sigma": drawn.sigma} for group, drawn in pairs]
+
+    # Parameter groups.
+
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuses a setting that would have no effect here."""
-        if name in KEYWORDS and hasattr(self, "_run"):
+        if name in _KEYWORDS and hasattr(self, "_run"):
             self._run.refuse_change(name, value)
         elif hasattr(self, "_run") and (name in self.defaults or name == "bounds"):
             is_plain = isinstance(value, (int, float, tuple))
@@ -105,90 +302,46 @@ class Optimizer(torch_private.TorchOptimizer):
             >>> len(optimizer.ask().stack())
             2
         """
-        group, algorithm = checked_group(param_group), self._algorithm()
-        if shared := sorted(KEYWORDS.intersection(group).difference(algorithm.group_keywords)):
+        group = inputs.checked_group(param_group)
+        if shared := sorted(self._keywords_in(group)):
             raise ValueError(f"{shared[0]} holds for all groups; pass it to the optimizer itself")
-        whole = {**self.defaults, **group, "params": tensors_of(group["params"])}
-        algorithm.check(whole)
-        if (limits := bounds_of([whole])[0]) is not None:
-            group["bounds"] = limits
-        if hasattr(self, "_run"):
-            _refuse_bounds_at_low_rank(group, self._run.header.options)
-            if not self._run.ranks.has_shards:
-                shards.refuse(
-                    whole["params"], "an optimizer that began without any", "make a new one"
-                )
-            signals.defer_interrupts(self._add_to_run, group)
-        else:  # torch's constructor comes here too
+        whole = {**self.defaults, **group, "params": inputs.tensors_of(group["params"])}
+        self._check_group(whole)
+        if (bounds := inputs.bounds_of([whole])[0]) is not None:
+            group["bounds"] = bounds
+        if not hasattr(self, "_run"):  # torch's constructor comes here too
             self._append(group)
+            return
+        run = self._run
+        _refuse_bounds_at_low_rank([group], run.header.options)
+        if not (run.ranks and run.ranks.has_shards):
+            shards.refuse(whole["params"], "an optimizer that began without any", "make a new one")
+        with signals.deferred(), run.evaluator.lock:
+            run.evaluator.check("add_param_group()")
+            self._append(group)
+            run.optimizer()._reset()
 
     def _append(self, group: dict[str, Any]) -> None:
         super().add_param_group(group)
 
-    def _add_to_run(self, group: dict[str, Any]) -> None:
-        with self._run.evaluator.lock:
-            self._run.evaluator.check("add_param_group()")
-            self._append(group)
-            self._run.reset()
+    def _keywords_in(self, group: Settings) -> set[str]:
+        """Returns the names in a group that can only hold for the whole optimizer."""
+        return _KEYWORDS.intersection(group)
 
-    def ask(self) -> Population:
-        """Returns this step's members. Until ``tell``, it returns the same ones.
+    def _reset(self) -> None:
+        """Drops all that was checked or cached, since the parameters or the settings are new."""
+        run = self._run
+        run.discard_population()
+        run.cache.clear()
+        run.is_checked = False
+        if run.ranks:
+            run.ranks.reset(run.header.options.members, run.given["memory"])
+        run.evaluator.reset(all_of(self.param_groups))
+        self._initialize()
+        # On a GPU it is checked now, so that no step waits for the device.
+        run.diagnostics.check_sigma(self.param_groups, run.evaluator.dtypes, on_gpu=True)
 
-        Example:
-            >>> x = torch.nn.Parameter(torch.zeros(2))
-            >>> len(zogx.optim.SGD([x], lr=0.1, sigma=0.1, num_samples=8, method="forward").ask())
-            9
-        """
-        return self._run.ask()
-
-    @torch_private.uncompiled
-    def tell(self, losses: Any) -> Tensor:
-        """Takes the losses of ``population.local``, updates, and returns their finite mean.
-
-        Example:
-            >>> x = torch.nn.Parameter(torch.ones(1))
-            >>> optimizer = zogx.optim.SGD([x], lr=0.25, sigma=0.5, distribution="rademacher")
-            >>> (members,) = optimizer.ask().stack()
-            >>> optimizer.tell(members.square().sum(1)).item(), x.item()
-            (1.25, 0.5)
-        """
-        return torch_private.as_a_step(self._run.optimizer(), _tell, losses)
-
-    @torch_private.uncompiled
-    def step(self, closure: Callable[[], Any] | None = None) -> Tensor:  # type: ignore[override]
-        """Evaluates each member, updates, and returns the mean of the finite losses.
-
-        The closure runs without gradients and returns one loss. Draw the batch outside of it. If
-        it raises, nothing has changed, and the step can be repeated.
-
-        Example:
-            >>> x = torch.nn.Parameter(torch.ones(1))
-            >>> optimizer = zogx.optim.SGD([x], lr=0.25, sigma=0.5, distribution="rademacher")
-            >>> optimizer.step(lambda: x.square().sum()).item(), x.item()
-            (1.25, 0.5)
-        """
-        if closure is None and torch_private.is_called_by_distributed_checkpoint():
-            self._allocate()
-            return torch.tensor(torch.nan)
-        refuse_accelerates_accumulation()
-        return signals.defer_interrupts(self._run.step, closure)
-
-    def _allocate(self) -> None:
-        """Lets a subclass allocate the state that torch.distributed.checkpoint loads into."""
-
-    def _torch_state(self) -> dict[str, Any]:
-        saved = super().state_dict()
-        makes_places = "torch.distributed.checkpoint" in sys.modules  # it loads only into those
-        for keys, group in zip(saved["param_groups"], self.param_groups):
-            names = self._run.algorithm.state_names(group)
-            for key, param in zip(keys["params"], group["params"]):
-                own = saved["state"].get(key)
-                if own or (makes_places and param.requires_grad):
-                    saved["state"][key] = stored.completed(own or {}, param, names)
-        return saved
-
-    def _header(self) -> dict[str, Any]:
-        return stored.write_header(self._run.header, self.param_groups)
+    # State dicts and pickles.
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the moments, seed, step count and settings, to load with ``weights_only=True``.
@@ -200,15 +353,32 @@ class Optimizer(torch_private.TorchOptimizer):
             >>> optimizer.state_dict()["zogx"]["optimizer"]
             'Adam'
         """
-        with self._run.evaluator.lock:
-            self._run.evaluator.check("state_dict()")
-            if self._run.log:
-                signals.defer_interrupts(self._run.log.mark, all_of(self.param_groups))
-            self._run.algorithm.initialize(self.param_groups, self.state)
-            saved, header = self._torch_state(), self._header()
+        run = self._run
+        with run.evaluator.lock:
+            run.evaluator.check("state_dict()")
+            with signals.deferred():
+                if run.log:
+                    run.log.mark(all_of(self.param_groups))
+                self._initialize()
+            header = stored.write_header(run.header, self.param_groups)
+            saved = self._torch_state(header)
         if torch_private.is_called_by_distributed_checkpoint():
             saved["param_groups"][0]["zogx"] = header
         return {**saved, "zogx": header}
+
+    def _torch_state(self, header: dict[str, Any]) -> dict[str, Any]:
+        """Returns torch's part of the state dict. A subclass may add entries to zogx's header."""
+        saved = super().state_dict()
+        needs_zeros = "torch.distributed.checkpoint" in sys.modules  # it loads only into tensors
+        for saved_group, group in zip(saved["param_groups"], self.param_groups):
+            for key, param in zip(saved_group["params"], group["params"]):
+                state = saved["state"].get(key, {})
+                if state or (needs_zeros and param.requires_grad):
+                    saved["state"][key] = stored.completed(state, param, self._state_names(group))
+        return saved
+
+    def _allocate(self) -> None:
+        """Lets a subclass allocate the state that torch.distributed.checkpoint loads into."""
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes, on any device and any number of ranks.
@@ -227,64 +397,157 @@ class Optimizer(torch_private.TorchOptimizer):
                 f"state_dict is {checks.describe(state_dict)}; pass what optimizer.state_dict()"
                 " returned"
             )
-        signals.defer_interrupts(self._load, dict(state_dict))
+        run = self._run
+        loaded: stored.Loaded
 
-    def _read(self, saved: Mapping[str, Any]) -> stored.Loaded:
-        algorithm = self._run.algorithm
-        loaded = stored.read(saved, algorithm, self.param_groups)
-        for group, own in zip(loaded.groups, self.param_groups):
-            whole = {**dict.fromkeys(self.defaults), **group, "params": own["params"]}
-            algorithm.check(whole)
-            bounds_of([whole])
-            _refuse_bounds_at_low_rank(whole, loaded.header.options)
-            for name in KEYWORDS.intersection(group).difference(algorithm.group_keywords):
-                del group[name]
-        return loaded
-
-    def _install(self, loaded: stored.Loaded, saved: Mapping[str, Any]) -> None:
-        self.state.update(loaded.state)
-
-    def _load(self, state_dict: dict[str, Any]) -> None:
-        """Loads a state dict between the user's hooks.
-
-        torch's own loading would cast the moments.
-        """
-        found: list[tuple[stored.Loaded, dict[str, Any]]] = []
-
+        # Torch would cast the moments. So it only loads the groups and runs the user's hooks, and
+        # these two hooks load the rest.
         def read(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            found.append((loaded := self._read(saved), saved))
+            nonlocal loaded
+            loaded = self._read(saved)
             return {"state": {}, "param_groups": loaded.groups}
 
         def install(_: Any) -> None:
-            loaded, saved = found[0]
-            self._install(loaded, saved)
-            self._run.resume(loaded.header)
+            self._install(loaded)
+            run.header = loaded.header
+            if run.log:
+                run.log.resume()
+            run.optimizer()._reset()
 
         with (
-            self._run.evaluator.lock,
+            signals.deferred(),
+            run.evaluator.lock,
             self.register_load_state_dict_pre_hook(read),
             self.register_load_state_dict_post_hook(install, prepend=True),
         ):
-            self._run.evaluator.check("load_state_dict()")
-            super().load_state_dict(state_dict)
+            run.evaluator.check("load_state_dict()")
+            super().load_state_dict(dict(state_dict))
+
+    def _read(self, saved: Mapping[str, Any]) -> stored.Loaded:
+        """Checks all of a state dict, and changes nothing."""
+        loaded = stored.read(
+            saved, self._name, self.param_groups, self._state_names, self._optional_state
+        )
+        for saved_group, group in zip(loaded.groups, self.param_groups):
+            whole = {**dict.fromkeys(self.defaults), **saved_group, "params": group["params"]}
+            self._check_group(whole)
+            inputs.bounds_of([whole])
+            for name in self._keywords_in(saved_group):
+                del saved_group[name]
+        _refuse_bounds_at_low_rank(loaded.groups, loaded.header.options)
+        return loaded
+
+    def _install(self, loaded: stored.Loaded) -> None:
+        self.state.update(loaded.state)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._run.evaluator.check("a copy of the optimizer")
-        given = self._run.keywords
-        if given["log"] is not None or given["process_group"] is not None:
+        run = self._run
+        run.evaluator.check("a copy of the optimizer")
+        if run.given["log"] is not None or run.ranks:
             raise TypeError("an optimizer with a log or a group cannot be copied; use state_dict()")
-        own = pickles.write(self._run.header, given["memory"], given["parallel"])
-        return {**super().__getstate__(), **own}
+        fields = {name: run.given[name] for name in ("memory", "parallel")}
+        return {**super().__getstate__(), **fields, "zogx": stored.write_header(run.header, [])}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({k: v for k, v in state.items() if k not in pickles.FIELDS})
-        if not pickles.FIELDS.isdisjoint(state):  # load_state_dict comes here too, without them
-            algorithm = self._algorithm()
-            header, memory, parallel = pickles.read(state, algorithm.name)
-            self._run = Run(self, algorithm, header, memory, parallel)
+        super().__setstate__({k: v for k, v in state.items() if k not in stored.PICKLED})
+        if not stored.PICKLED.isdisjoint(state):  # load_state_dict comes here too, without them
+            self._run = Run(self, *stored.read_pickled(state, self._name))
+            self._reset()
 
 
-def refuse_accelerates_accumulation() -> None:
+class Run:
+    """Holds all that changes from one step to the next, but for the optimizer's `state`.
+
+    Wrappers such as Fabric's call an optimizer's methods with their own object as `self`, so an
+    assigned attribute would not reach the optimizer. They do share its `Run`.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        header: stored.Header,
+        memory: str,
+        parallel: str,
+        process_group: Any = None,
+        log: Any = None,
+    ) -> None:
+        self.optimizer: Any = weakref.ref(optimizer)  # the one inside any wrapper
+        self.given = {"memory": memory, "parallel": parallel}
+        self.given |= {"process_group": process_group, "log": log}
+        params = all_of(optimizer.param_groups)
+        checks.choice("parallel", parallel, ("members", "data"))
+        self.ranks = None if process_group is None else Ranks(process_group, parallel, params)
+        self.evaluator = _evaluator_for(memory, params, self.ranks)
+        seed, has_log = header.seed, log is not None
+        if self.ranks:
+            seed, has_log = self.ranks.broadcast(seed, has_log)
+        self.header = header._replace(seed=seed)
+        self.log = LogWriter(log, self.ranks) if has_log else None
+        self.evaluator.forbids_buffer_updates = has_log  # which replay could not repeat
+        self.diagnostics = Diagnostics()
+        self.stats: Stats | None = None
+        self.population: Population | None = None
+        self.bounds: list[Any] = []  # of each group, as `ask` found them
+        self.is_checked = False  # whether the parameters are known to be writable
+        self.cache: dict[str, Any] = {}  # a subclass's, until the groups are new or loaded
+
+    def asked_draw(self) -> Draw:
+        """Returns the draw. It raises without an ask(), or while a CUDA graph is captured."""
+        if self.evaluator.draw is None:
+            raise RuntimeError("tell() needs an ask() first, and each ask() takes one tell()")
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "tell() and step() cannot be captured in a CUDA graph, since each replay would"
+                " repeat one step's noise; capture only the evaluation of the members"
+            )
+        return self.evaluator.draw
+
+    def finish_step(self, stats: Stats) -> None:
+        """Counts a step whose update has been applied."""
+        self.evaluator.commit()
+        self.header = self.header._replace(step=self.header.step + 1)
+        self.stats = stats
+        self.discard_population()
+
+    def discard_population(self) -> None:
+        self.population = self.evaluator.draw = None
+
+    def propagating_errors(self) -> contextlib.AbstractContextManager[None]:
+        return self.ranks.propagating_errors() if self.ranks else contextlib.nullcontext()
+
+    def failed(self, error: Exception) -> None:
+        """Tells the other ranks of an error in a member's block, if the step cannot go on."""
+        # With "skip" or "worst", the caller may catch it and tell a NaN for that member. With
+        # shards, the other ranks would wait for this one to gather.
+        if self.ranks and not isinstance(error, OtherRankError):  # noqa: SIM102
+            if self.header.options.nonfinite == "raise" or self.ranks.has_shards:
+                self.ranks.fail()
+
+    def refuse_change(self, name: str, value: Any) -> None:
+        """Raises if a constructor's keyword is given a new value, which would have no effect."""
+        fixed = {**vars(self.header.options), "seed": self.header.seed, **self.given}[name]
+        if value is not fixed and value != fixed:
+            raise ValueError(
+                f"{name} holds for all groups, and was fixed at {fixed!r} when the optimizer was"
+                f" made; pass {name}={value!r} to a new optimizer"
+            )
+
+
+def _evaluator_for(memory: str, params: list[Tensor], ranks: Ranks | None) -> Evaluator:
+    """Chooses how the members get into the model, with or without FSDP2's shards."""
+    copies = checks.choice("memory", memory, ("copy", "inference")) == "copy"
+    if not shards.any_in(params):
+        ShardedModules(params)  # which refuses FSDP2's gathered copies
+        return CopyingEvaluator() if copies else OnReadEvaluator()
+    if ranks is None:
+        raise ValueError(
+            "the parameters are DTensors, whose processes have to share their losses; pass"
+            " process_group=torch.distributed.group.WORLD and parallel='data'"
+        )
+    return InShardsEvaluator(ranks.barrier) if copies else InGathersEvaluator(ranks.barrier)
+
+
+def _refuse_accelerates_accumulation() -> None:
     """Refuses accelerate's gradient accumulation, which would drop all batches but the last."""
     accelerate = sys.modules.get("accelerate.optimizer")
     if accelerate and (count := accelerate.GradientState().num_steps) > 1:
@@ -297,39 +560,6 @@ def refuse_accelerates_accumulation() -> None:
             )
 
 
-def _tell(optimizer: Optimizer, losses: Any) -> Tensor:
-    return signals.defer_interrupts(optimizer._run.tell, losses)
-
-
-def _refuse_bounds_at_low_rank(group: Mapping[str, Any], options: Options) -> None:
-    if group.get("bounds") is not None:
-        refuse_bounds(options.low_rank)
-
-
-def silence(optimizer: Optimizer) -> None:
-    """Turns the warnings off, for a caller that deals with ties and failed steps itself."""
-    optimizer._run.diagnostics = None
-
-
-def refuse_keywords(
-    optimizer: Optimizer, keywords: Mapping[str, Any], refused: Mapping[str, str]
-) -> None:
-    """Raises for a keyword that the optimizer does not take. `refused` has the reasons."""
-    for name, reason in refused.items():
-        if keywords.get(name) is not None:
-            raise TypeError(f"{type(optimizer).__name__} takes no {name}: {reason}; leave it out")
-
-
-def with_shared_keywords(but: Collection[str] = ()) -> Callable[[Constructor], Constructor]:
-    """Shows `help` and `inspect` the keywords that a constructor hands on."""
-
-    def decorate(constructor: Constructor) -> Constructor:
-        signature = inspect.signature(constructor)
-        shared = inspect.signature(Optimizer.__init__).parameters.values()
-        own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
-        left_out = {*but, *signature.parameters}
-        own += [p for p in shared if p.kind == p.KEYWORD_ONLY and p.name not in left_out]
-        constructor.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
-        return constructor
-
-    return decorate
+def _refuse_bounds_at_low_rank(groups: Iterable[Settings], options: Options) -> None:
+    if any(group.get("bounds") is not None for group in groups):
+        directions.refuse_bounds(options.low_rank)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
+import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +15,17 @@ import torch
 from torch import Tensor
 
 from zogx import directions
-from zogx._utils import checks, signals
+from zogx._utils import checks, shards, signals
 from zogx.directions import METHODS, Directions, Group, directions_for
 from zogx.kernels import check_writable, step_seeds
 from zogx.optim import log as records
-from zogx.optim.adam import AdamAlgorithm
-from zogx.optim.algorithm import State, Step
-from zogx.optim.backup import restored_on_error
-from zogx.optim.fingerprint import describe, fingerprint
-from zogx.optim.parameters import tensors_of
-from zogx.optim.sgd import SgdAlgorithm
-from zogx.optim.shaping import Weighed
+from zogx.optim.adam import Adam
+from zogx.optim.inputs import tensors_of
+from zogx.optim.log import describe, fingerprint
+from zogx.optim.sgd import SGD, FusedUpdate
 from zogx.population.sharded import ShardedModules
 
-_ALGORITHMS = {algorithm.name: algorithm for algorithm in (SgdAlgorithm(), AdamAlgorithm())}
+_RULES: dict[str, type[SGD | Adam]] = {"SGD": SGD, "Adam": Adam}
 
 
 def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | None = None) -> int:
@@ -68,7 +67,7 @@ def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | 
     for entry in {id(entry.settings): entry for entry in history}.values():
         try:
             for group in records.named_settings(log.optimizer, entry.settings):
-                _ALGORITHMS[log.optimizer].check(group)
+                _RULES[log.optimizer]._settings(group)
             _directions(entry.layout, tensors, 0)
         except (ValueError, TypeError) as error:
             raise records.damaged(path, entry.number, error) from None
@@ -78,10 +77,10 @@ def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | 
 
     if steps is not None:
         history = history[: [entry.step for entry in history].index(first + steps) + 1]
-    state: State = {}
+    state: dict[Tensor, Any] = {}
     # Whether a checkpoint's fingerprint matches is only known once the steps before it are applied.
     undoable = _trained(tensors, history) if any(map(_is_mark, history)) else []
-    with restored_on_error(undoable):
+    with _restored_on_error(undoable):
         for entry in history:
             if entry.slopes is not None:
                 _apply(log, entry, tensors, state)
@@ -138,22 +137,51 @@ def _leaves(layout: records.Layout) -> list[list[int]]:
 def _directions(layout: records.Layout, tensors: list[Tensor], seed: int) -> Directions:
     groups = [([tensors[leaf] for leaf in leaves], leaves, 1.0) for leaves in _leaves(layout)]
     given = zip(layout.bounds or (), groups)
-    limits = directions.by_leaf(
-        [pair and directions.checked(pair, g[0]) for pair, g in given], groups
-    )
-    return directions_for(METHODS["naive"], seed, layout.distribution, layout.low_rank, limits)
+    sides = [pair and directions.checked(pair, params) for pair, (params, _, _) in given]
+    bounds = directions.by_leaf(sides, groups)
+    return directions_for(METHODS["naive"], seed, layout.distribution, layout.low_rank, bounds)
 
 
-def _apply(log: records.Log, entry: records.Entry, tensors: list[Tensor], state: State) -> None:
+def _apply(log: records.Log, entry: records.Entry, tensors: list[Tensor], state: Any) -> None:
     settings = records.named_settings(log.optimizer, entry.settings)
     groups = [
-        Group([tensors[leaf] for leaf in leaves], leaves, own["sigma"])
-        for leaves, own in zip(_leaves(entry.layout), settings)
+        Group([tensors[leaf] for leaf in leaves], leaves, numbers["sigma"])
+        for leaves, numbers in zip(_leaves(entry.layout), settings)
     ]
-    directions = _directions(entry.layout, tensors, step_seeds(log.seed, entry.step - 1, 0)[0])
+    drawn = _directions(entry.layout, tensors, step_seeds(log.seed, entry.step - 1, 0)[0])
     slopes = torch.tensor(entry.slopes or [0.0], dtype=torch.float64, device="cpu")
-    kept = slopes.new_tensor(bool(entry.slopes))
-    if groups:
-        update = _ALGORITHMS[log.optimizer].update(Step(directions, groups, settings, state, {}))
-        update.use(Weighed(slopes, kept, mean=kept * torch.nan))
-        signals.defer_interrupts(update.apply)
+    update = FusedUpdate(_RULES[log.optimizer], groups, settings, state, {})
+    update.send(slopes, enabled=slopes.new_tensor(bool(entry.slopes)))
+    with signals.deferred():
+        update.apply(drawn, state)
+
+
+@contextlib.contextmanager
+def _restored_on_error(tensors: list[Tensor]) -> Iterator[None]:
+    """Saves the tensors to a temporary file, and restores them if the block raises."""
+    if not tensors:
+        yield
+        return
+    parts = [shards.local(tensor).detach() for tensor in tensors]
+    with tempfile.TemporaryFile() as file:
+        try:
+            for part in parts:
+                file.writelines(records.chunks_of_bytes(part))
+            file.flush()
+        except OSError as error:
+            with contextlib.suppress(OSError):  # closing would flush, and fail again
+                file.close()
+            raise OSError(
+                error.errno,
+                f"{error.strerror} while backing up the weights in {tempfile.gettempdir()}; make"
+                " room, or set TMPDIR to another folder",
+            ) from None
+        try:
+            yield
+        except BaseException:
+            with signals.deferred():
+                file.seek(0)
+                for part in filter(Tensor.numel, parts):
+                    file.readinto(data := bytearray(part.nbytes))
+                    part.copy_(torch.frombuffer(data, dtype=part.dtype).view(part.shape))
+            raise

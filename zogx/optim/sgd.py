@@ -1,37 +1,52 @@
-"""Zero-order gradient descent."""
+"""Zero-order gradient descent, and the fused update that Adam shares with it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
+from zogx import kernels
 from zogx._utils import checks
+from zogx.directions import Directions, Group, Options
 from zogx.kernels import Kernel, RuleId
-from zogx.optim.algorithm import Settings
-from zogx.optim.fused import FusedAlgorithm
-from zogx.optim.optimizer import Optimizer, with_shared_keywords
+from zogx.optim import inputs
+from zogx.optim.inputs import Settings, State
+from zogx.optim.optimizer import Optimizer, Update
+from zogx.population.evaluator import Draw
 
 
-class SgdAlgorithm(FusedAlgorithm):
-    name, optional_state = "SGD", ("momentum_buffer",)
+class FusedOptimizer(Optimizer):
+    """An optimizer whose update is one kernel of csrc/core/rules.h. Its state starts at zero.
 
-    def settings(self, group: Settings) -> dict[str, Any]:
-        own = {
-            name: checks.setting(name, group[name]) for name in ("lr", "weight_decay", "momentum")
-        }
-        return own | super().settings(group)
+    Its settings, state and kernel are static methods, since `replay` has no optimizer.
+    """
 
-    def state_names(self, group: Settings) -> tuple[str, ...]:
-        return self.optional_state if group["momentum"] else ()
+    _is_fused = True
+    _largest_gradient, _largest_fp64_gradient = 1e38, 1e307  # that the rule can work with
 
-    def kernel(self, settings: Settings, step: int) -> Kernel:
-        numbers = [settings["lr"], settings["weight_decay"]]
-        if settings["momentum"]:
-            return Kernel(RuleId.MOMENTUM, [*numbers, settings["momentum"]])
-        return Kernel(RuleId.SGD, numbers)
+    @staticmethod
+    def _kernel(settings: Settings, step: int) -> Kernel:
+        """Returns the rule and its numbers for a parameter's `step`-th update, counted from 1."""
+        raise NotImplementedError
+
+    def _plan(self, draw: Draw, settings: list[Settings]) -> FusedUpdate:
+        originals = self._run.evaluator.originals
+        return FusedUpdate(type(self), draw.groups, settings, self.state, originals)
+
+    def _update(self, draw: Draw, plan: FusedUpdate, losses: Tensor) -> Update:
+        options = self._run.header.options
+        is_fp64 = all(param.dtype == torch.float64 for param in plan.new_state)
+        largest = self._largest_fp64_gradient if is_fp64 else self._largest_gradient
+        weighed = inputs.weigh(losses, options, inputs.slope_limit(largest, draw, options))
+        plan.send(weighed.slopes, weighed.kept)
+        return weighed, lambda: plan.apply(draw.directions, self.state)
 
 
-class SGD(Optimizer):
+class SGD(FusedOptimizer):
     """Gradient descent on a zero-order estimate, with torch's momentum and weight decay.
 
     A step evaluates members around the weights. One kernel pass then goes from their losses to the
@@ -74,9 +89,9 @@ class SGD(Optimizer):
         True
     """
 
-    _algorithm = SgdAlgorithm
+    _name = "SGD"
+    _optional_state = ("momentum_buffer",)
 
-    @with_shared_keywords()
     def __init__(
         self,
         params: Iterable[Any],
@@ -85,7 +100,127 @@ class SGD(Optimizer):
         sigma: float,
         momentum: float = 0.0,
         weight_decay: float = 0.0,
-        **keywords: Any,
+        num_samples: int = 1,
+        method: str = "antithetic",
+        distribution: str = "normal",
+        seed: int | None = None,
+        maximize: bool = False,
+        nonfinite: str = "raise",
+        top: int | None = None,
+        shaping: str | None = None,
+        memory: str = "copy",
+        low_rank: int | None = None,
+        process_group: Any = None,
+        parallel: str = "members",
+        log: str | os.PathLike[str] | None = None,
+        bounds: tuple[Any, Any] | None = None,
     ) -> None:
         defaults = {"lr": lr, "sigma": sigma, "momentum": momentum, "weight_decay": weight_decay}
-        super().__init__(params, defaults, **keywords)
+        options = Options(
+            num_samples, method, distribution, maximize, nonfinite, top, shaping, low_rank
+        )
+        super().__init__(
+            params, defaults, options, seed, memory, process_group, parallel, bounds, log
+        )
+
+    @staticmethod
+    def _settings(group: Settings) -> dict[str, Any]:
+        names = "lr", "weight_decay", "momentum"
+        settings = {name: checks.setting(name, group[name]) for name in names}
+        return settings | {"sigma": checks.setting("sigma", group["sigma"], or_zero=False)}
+
+    @staticmethod
+    def _state_names(group: Settings) -> Sequence[str]:
+        return ("momentum_buffer",) if group["momentum"] else ()
+
+    @staticmethod
+    def _kernel(settings: Settings, step: int) -> Kernel:
+        numbers = [settings["lr"], settings["weight_decay"]]
+        if settings["momentum"]:
+            return Kernel(RuleId.MOMENTUM, [*numbers, settings["momentum"]])
+        return Kernel(RuleId.SGD, numbers)
+
+
+class _Call(NamedTuple):
+    """The arguments of one call of the update kernel."""
+
+    group: Group
+    originals: list[Tensor]
+    moments: list[Tensor]
+    kernel: Kernel
+    device: torch.device
+
+
+class FusedUpdate:
+    """Plans a step as one kernel call for each group, device and step count, and applies it.
+
+    `originals` has the parameters' values by leaf, if the parameters still hold a member.
+    """
+
+    def __init__(
+        self,
+        rule: type[FusedOptimizer],
+        groups: Sequence[Group],
+        settings: Sequence[Settings],
+        state: State,
+        originals: Mapping[int, Tensor],
+    ) -> None:
+        self.new_state: dict[Tensor, dict[str, Any]] = {}
+        self._calls: list[_Call] = []
+        self._written: list[Tensor] = []
+        for group, numbers in zip(groups, settings):
+            names = rule._state_names(numbers)
+            calls: dict[tuple[int, torch.device], _Call] = {}
+            for param, leaf in zip(group.params, group.leaves):
+                before = state.get(param, {})
+                step = before.get("step", 0) + 1  # a parameter that was frozen lags behind
+                key = step, param.device
+                if (call := calls.get(key)) is None:
+                    kernel = rule._kernel(numbers, step)
+                    call = calls[key] = _Call(Group([], [], group.sigma), [], [], kernel, key[1])
+                call.group.params.append(param)
+                call.group.leaves.append(leaf)
+                if originals:
+                    call.originals.append(originals[leaf])
+                after = self.new_state[param] = {**before, "step": step}
+                self._written.append(param)
+                for name in names:
+                    after[name] = moment = _moment(before, name, param)
+                    call.moments.append(moment)
+                    self._written.append(moment)
+            self._calls += calls.values()
+        if self._written:
+            kernels.check_writable(self._written)
+
+    def send(self, slopes: Tensor, enabled: Tensor) -> None:
+        """Copies the slopes to each device. If `enabled` holds 0, the kernels skip the step."""
+        self._numbers = {}
+        for device in {call.device for call in self._calls}:
+            if device == slopes.device:
+                self._numbers[device] = slopes, enabled
+            else:  # a number on the host travels with the launch
+                flag = enabled if enabled.is_cpu else enabled.to(device)
+                self._numbers[device] = slopes.to(device, non_blocking=device.type != "cpu"), flag
+
+    def apply(self, directions: Directions, state: dict[Tensor, Any]) -> None:
+        for group, originals, moments, kernel, device in self._calls:
+            directions.update(group, originals, moments, kernel, *self._numbers[device])
+            directions.clip(group.params, group)
+        kernels.mark_written(self._written)
+        state.update(self.new_state)
+        torch.clear_autocast_cache()
+
+
+def _moment(state: Mapping[str, Any], name: str, param: Tensor) -> Tensor:
+    """Returns a moment as the kernel needs it: zero at first, and on its parameter's device."""
+    dtype, device, moment = kernels.compute_dtype(param), param.device, state.get(name)
+    if moment is not None and moment.shape != param.shape:
+        raise ValueError(
+            f"{name} has shape {list(moment.shape)}, and its parameter {list(param.shape)}; make a"
+            " new optimizer after resizing a parameter"
+        )
+    if moment is not None and (moment.dtype, moment.device) == (dtype, device):
+        return moment.contiguous()
+    with torch.inference_mode(False):
+        fresh = kernels.zeros_for(param)
+        return fresh if moment is None else fresh.copy_(moment)  # the model has moved since

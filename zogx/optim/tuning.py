@@ -1,8 +1,9 @@
-"""Sigmas and rates from measurements of the loss.
+"""Chooses sigma: `calibrate` measures it and the rate, and `SigmaScheduler` changes it over a run.
 
 Each step of SGD adds noise to the weights, so over a run they take a random walk. A *walk* here is
 how far one weight gets that way. Higher rates learn more, but a longer walk wears down what the
-model knows. The rule looks for the longest walk that the model bears:
+model knows. `calibrate` looks for the longest walk that the model bears. A *kind* of parameter is
+all those whose names differ only in their layer's number.
 
 1. Noise on each kind of parameter shows how steeply the loss depends on it.
 2. Each kind moves in proportion to the size of its weights. One that is much steeper than the
@@ -21,7 +22,7 @@ from __future__ import annotations
 import math
 import re
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +32,7 @@ from zogx._utils import checks, shards, signals
 from zogx._utils.resolution import coarsest
 from zogx.directions import METHODS, Directions, Group, method_named
 from zogx.kernels import draw_seed, step_seeds
-from zogx.optim import losses, parameters
+from zogx.optim import inputs
 from zogx.population.evaluator import Draw
 from zogx.population.inference import OnReadEvaluator
 from zogx.population.sharded import InGathersEvaluator, reshard
@@ -70,15 +71,15 @@ def _without_layer_numbers(names: Iterable[str]) -> dict[str, str]:
     """
     parts = {name: re.split(r"(\d+)", f".{name}.") for name in names}
     values: dict[tuple[Any, ...], set[str]] = {}
-    for own in parts.values():
-        for at in range(1, len(own), 2):
-            values.setdefault((at, *own[::2]), set()).add(own[at])
-    for own in parts.values():
-        for at in range(1, len(own), 2):
-            stands_alone = own[at - 1].endswith(".") and own[at + 1].startswith(".")
-            if stands_alone or len(values[(at, *own[::2])]) > 4:
-                own[at] = "*"
-    return {name: "".join(own)[1:-1] for name, own in parts.items()}
+    for pieces in parts.values():
+        for at in range(1, len(pieces), 2):
+            values.setdefault((at, *pieces[::2]), set()).add(pieces[at])
+    for pieces in parts.values():
+        for at in range(1, len(pieces), 2):
+            stands_alone = pieces[at - 1].endswith(".") and pieces[at + 1].startswith(".")
+            if stands_alone or len(values[(at, *pieces[::2])]) > 4:
+                pieces[at] = "*"
+    return {name: "".join(pieces)[1:-1] for name, pieces in parts.items()}
 
 
 def _kinds(model: nn.Module) -> list[_Kind]:
@@ -86,9 +87,8 @@ def _kinds(model: nn.Module) -> list[_Kind]:
     names: dict[str, list[str]] = {}
     for name, kind in _without_layer_numbers(trained).items():
         names.setdefault(kind, []).append(name)
-    params: dict[str, list[Tensor]]
-    params = {kind: [trained[name] for name in own] for kind, own in names.items()}
-    return [_Kind(kind, names[kind], own, _size(own)) for kind, own in params.items()]
+    params: dict[str, list[Tensor]] = {kind: [trained[n] for n in names[kind]] for kind in names}
+    return [_Kind(kind, names[kind], params[kind], _size(params[kind])) for kind in names]
 
 
 def _size(params: list[Tensor]) -> float:
@@ -97,12 +97,8 @@ def _size(params: list[Tensor]) -> float:
     for param in params:
         if param.numel():
             places = torch.arange(0, param.numel(), param.numel() // 2048 | 1, device=param.device)
-            values += (
-                shards.whole(param)
-                .detach()[torch.unravel_index(places, param.shape)]
-                .flatten()
-                .tolist()
-            )
+            sample = shards.whole(param).detach()[torch.unravel_index(places, param.shape)]
+            values += sample.flatten().tolist()
     return _rms(values) if values else 0.0
 
 
@@ -115,8 +111,8 @@ class _Probe:
 
     def __init__(self, kinds: list[_Kind], closure: Callable[[], Any], seed: int) -> None:
         self._params = [param for kind in kinds for param in kind.params]
-        groups = [parameters.checked_group({"params": kind.params}) for kind in kinds]
-        self._groups = parameters.trained_groups(groups, lambda _: 0.0)
+        groups = [inputs.checked_group({"params": kind.params}) for kind in kinds]
+        self._groups = inputs.trained_groups(groups, lambda _: 0.0)
         self._closure, self._seed, self._count = closure, seed, 0
         is_sharded = shards.any_in(self._params)
         self._evaluator = InGathersEvaluator(lambda _: None) if is_sharded else OnReadEvaluator()
@@ -132,26 +128,17 @@ class _Probe:
         `moves` has the size of each kind's noise. A loss that is not finite gives infinity.
         """
         self._count += 1
-        directions = Directions(
-            METHODS["antithetic"], step_seeds(self._seed, self._count, 0)[0], "rademacher"
-        )
+        seed = step_seeds(self._seed, self._count, 0)[0]
+        directions = Directions(METHODS["antithetic"], seed, "rademacher")
         groups = [Group(g.params, g.leaves, move) for g, move in zip(self._groups, moves)]
-        draw = Draw(
-            self._params, groups, directions, 2, range(sides), step_seeds(self._seed, 0, 0)[1]
-        )
-        found = signals.defer_interrupts(self._evaluate, draw)
-        return [loss - self.centre if math.isfinite(loss) else math.inf for loss in found]
-
-    def _evaluate(self, draw: Draw) -> list[float]:
-        evaluator, found = self._evaluator, []
-        try:
-            evaluator.prepare(draw)
-            for member in draw.local:
-                with torch.no_grad(), evaluator.showing(draw, member):
-                    found.append(float(losses.one_loss(signals.allow_interrupts(self._closure))))
-        finally:
-            evaluator.release()
-        return found
+        torch_seed = step_seeds(self._seed, 0, 0)[1]  # the same dropout in all evaluations
+        draw = Draw(self._params, groups, directions, 2, range(sides), torch_seed)
+        with signals.deferred():
+            try:
+                losses = map(float, inputs.losses_of_members(self._closure, self._evaluator, draw))
+            finally:
+                self._evaluator.release()
+        return [loss - self.centre if math.isfinite(loss) else math.inf for loss in losses]
 
 
 def _typical_change(
@@ -276,7 +263,7 @@ def calibrate(
         seed = draw_seed(torch.default_generator.clone_state())
     seed = checks.integer("seed", seed, 0, 64)
     reshard(model.modules())
-    parameters.checked_group({"params": list(model.parameters())})
+    inputs.checked_group({"params": list(model.parameters())})
 
     kinds = _kinds(model)
     probe = _Probe(kinds, closure, seed)
@@ -290,7 +277,7 @@ def calibrate(
     walks = [reach * share or _IDLE_WALK * (k.size or reach) for k, share in zip(kinds, shares)]
     least = [_least_sigma(kind, probe.dtypes) for kind in kinds]
     sigmas = [max(walk / _SIGMAS_IN_A_WALK, floor) for walk, floor in zip(walks, least)]
-    spread = math.hypot(*(sigma * own for sigma, own in zip(sigmas, slopes))) * slope / predicted
+    spread = math.hypot(*(a * b for a, b in zip(sigmas, slopes))) * slope / predicted
     spread = math.hypot(spread, noise, probe.centre * sees_level)
     return [
         {"params": kind.params, "lr": walk * pace * sigma / spread, "sigma": sigma}
@@ -303,3 +290,59 @@ def _least_sigma(kind: _Kind, dtypes: dict[Tensor, torch.dtype]) -> float:
     """Returns the least sigma that moves a weight of the usual size to another number."""
     limits = [torch.finfo(coarsest(param, dtypes)) for param in kind.params]
     return max(max(limit.eps * kind.size, limit.tiny) for limit in limits)
+
+
+class SigmaScheduler:
+    """Sets each group's sigma to its first value times ``fn(step)``, as ``LambdaLR`` sets ``lr``.
+
+    Call ``step()`` after each of the optimizer's. The first values are kept in the groups, as
+    ``"initial_sigma"``.
+
+    Example:
+        >>> optimizer = zogx.optim.SGD([torch.nn.Parameter(torch.ones(1))], 0.1, sigma=0.5)
+        >>> scheduler = zogx.optim.SigmaScheduler(optimizer, lambda step: 0.5**step)
+        >>> scheduler.step()
+        >>> scheduler.get_last_sigma()
+        [0.25]
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, fn: Callable[[int], float]) -> None:
+        groups = getattr(optimizer, "param_groups", [{}])
+        if not all("sigma" in group for group in groups):
+            raise TypeError(f"optimizer is {checks.describe(optimizer)}; pass one of zogx's")
+        if any("sigma" in state for state in optimizer.state.values()):
+            raise TypeError(
+                f"{type(optimizer).__name__} adapts sigma itself; SigmaScheduler is for SGD, Adam"
+                " and ZeroOrder"
+            )
+        if not callable(fn):
+            raise TypeError(f"fn must be a function of the step, but is {checks.describe(fn)}")
+        self.optimizer, self._fn = optimizer, fn
+        self._go_to(0)
+
+    def _go_to(self, step: int) -> None:
+        factor = checks.positive(f"fn({step})", self._fn(step))
+        groups = self.optimizer.param_groups
+        first = [group.get("initial_sigma", group["sigma"]) for group in groups]
+        sigmas = [checks.setting("sigma", float(x) * factor, or_zero=False) for x in first]
+        for group, initial, sigma in zip(groups, first, sigmas):
+            group.update(initial_sigma=initial, sigma=sigma)
+        self.last_epoch = step
+
+    def step(self) -> None:
+        self._go_to(self.last_epoch + 1)
+
+    def get_last_sigma(self) -> list[float]:
+        return [group["sigma"] for group in self.optimizer.param_groups]
+
+    get_last_lr = get_last_sigma  # the name under which trainers ask a scheduler for its values
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if set(state_dict) != {"last_epoch"}:
+            raise ValueError(
+                f"this state dict has the entries {list(state_dict)}; pass a SigmaScheduler's"
+            )
+        self._go_to(checks.integer("last_epoch", state_dict["last_epoch"]))
