@@ -23,7 +23,7 @@ Work = Callable[[], Any]
 
 def in_members(model: nn.Module, work: Work, members: int, rows: int = 1) -> Run:
     """Each run draws its factors anew."""
-    settings = {"sigma": 1e-3, "num_samples": members // 2, "low_rank": 1}
+    settings: dict[str, Any] = {"sigma": 1e-3, "num_samples": members // 2, "low_rank": 1}
     optimizer = zogx.optim.SGD(model.parameters(), 0.1, **settings)
 
     def run() -> None:

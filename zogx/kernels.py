@@ -120,7 +120,7 @@ both_sums = torch.ops.zogx.both_sums.default
 _check_writable = torch.ops.zogx.check_writable.default
 _stack = torch.ops.zogx.stack.default
 update = torch.ops.zogx.update.default
-_weigh = torch.ops.zogx.weigh.default
+weigh = torch.ops.zogx.weigh.default
 
 
 class Kernel(NamedTuple):
@@ -193,21 +193,6 @@ def points(
         offsets, out, x = shards.offsets(x, offsets), shards.all_local(out), shards.all_local(x)
     source = DISTRIBUTIONS[distribution], purpose, leaves, offsets, factors, sigmas
     _stack(out, x, signed(seed), scale, first, rows, mirrored, *source)
-
-
-def weigh(
-    losses: Tensor,
-    *,
-    baseline: int,
-    sides: int,
-    maximize: bool,
-    nonfinite: str,
-    top: int | None,
-    shaping: str | None,
-    limit: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    choices = NONFINITE[nonfinite], top or 0, SHAPINGS[shaping]
-    return _weigh(losses, baseline, sides, maximize, *choices, limit)
 
 
 Tree = TypeVar("Tree")

@@ -362,6 +362,7 @@ def test_a_failed_step_changes_nothing(device, kind):
         ({"method": "forward"}, "takes no method"),
         ({"shaping": "std"}, "takes no shaping"),
         ({"top": 1}, "takes no top"),
+        ({"sigmas": 1}, "unexpected keyword argument 'sigmas'"),
         ({"distribution": "rademacher"}, "cannot adapt sigma"),
         ({"sigma": torch.tensor([1.0, 0.0])}, "finite and above 0"),
         ({"sigma": torch.ones(5)}, r"shape \[5\], which does not broadcast"),
@@ -394,6 +395,60 @@ def test_sigma_may_be_a_number_of_numpys_and_be_replaced_by_a_number():
     optimizer.state[x]["sigma"] = 0.25
     optimizer.ask()
     assert optimizer.state[x]["sigma"].tolist() == [0.25, 0.25]
+
+
+@pytest.mark.parametrize("how", ["replaced", "data", "in place"])
+def test_a_sigma_that_is_written_before_tell_is_the_one_that_adapts(how):
+    params = [nn.Parameter(torch.ones(2)) for _ in range(2)]
+    optimizer = SNES(params, sigma=1.0, seed=0)
+    members = len(optimizer.ask())
+    if how == "replaced":
+        optimizer.state[params[1]]["sigma"] = torch.full((2,), 100.0)
+    elif how == "data":
+        optimizer.state[params[1]]["sigma"].data = torch.full((2,), 100.0)
+    else:
+        optimizer.state[params[1]]["sigma"].copy_(100 * params[1])
+    optimizer.state_dict()
+    optimizer.tell(torch.arange(members))
+    first, second = (optimizer.state[param]["sigma"] for param in params)
+    assert (first < 2).all() and (second > 50).all() and (second != 100).all()
+
+
+@each_kind
+def test_parameters_of_several_dtypes_resume_to_the_same_bits(device, kind):
+    def start():
+        dtypes = torch.bfloat16, torch.float64, torch.float32, torch.float16
+        params = [nn.Parameter(torch.ones(2, 2, dtype=dtype, device=device)) for dtype in dtypes]
+        return params, KINDS[kind](params, sigma=0.1, seed=1, bounds=(0.75, 2))
+
+    def train(params, optimizer):
+        for _ in range(15):
+            optimizer.step(lambda: sum(param.double().square().sum() for param in params))
+
+    (params, optimizer), (copies, resumed) = start(), start()
+    train(params, optimizer)
+    assert all(0.75 <= param.min() < 1 for param in params)
+    for param, other in zip(params, copies):
+        other.data.copy_(param)
+    resumed.load_state_dict(optimizer.state_dict())
+    train(params, optimizer), train(copies, resumed)
+    assert_bits(everything(resumed), everything(optimizer))
+
+
+def test_pgpe_moves_each_group_at_its_rate_and_leaves_one_at_rate_0():
+    params = [nn.Parameter(torch.zeros(3)) for _ in range(3)]
+    groups = [{"params": [param], "lr": lr} for param, lr in zip(params, (0.0, 0.1, 10.0))]
+    optimizer = PGPE(groups, 1.0, sigma=0.1, num_samples=4, seed=0)
+    optimizer.step(lambda: sum(params).sum())
+    assert not params[0].any()
+    assert math.hypot(params[1].norm().item() / 0.1, params[2].norm().item() / 10) <= 1
+    assert params[1].norm() < 0.1 < params[2].norm()
+
+
+@pytest.mark.parametrize("saved", [lambda optimizer: optimizer, SNES.state_dict])
+def test_a_pickle_holds_each_sigma_once(saved):
+    optimizer = SNES([nn.Parameter(torch.zeros(1000)) for _ in range(50)], sigma=1.0)
+    assert len(pickle.dumps(saved(optimizer))) < 3 * 4 * 50_000
 
 
 @pytest.mark.parametrize("kind", [SNES, SepCMA])

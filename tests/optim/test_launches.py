@@ -68,15 +68,15 @@ def test_a_generation_of_lmma_waits_once(device, dtype, bounds):
 
 
 def test_pgpe_sorts_its_losses_once(monkeypatch):
-    def weigh(*args, plain=kernels.weigh, **keywords):
-        shapings.append(keywords["shaping"])
-        return plain(*args, **keywords)
+    def weigh(*args, plain=kernels.weigh):
+        shapings.append(args[-2])
+        return plain(*args)
 
     shapings = []
     monkeypatch.setattr(kernels, "weigh", weigh)
     optimizer = zogx.optim.PGPE(parameters("cpu"), 0.1, sigma=0.1, num_samples=8)
     generations(optimizer, torch.randn(16), 1)
-    assert shapings == [None]
+    assert shapings == [kernels.SHAPINGS[None]]
 
 
 def test_a_step_refuses_to_be_captured(monkeypatch):

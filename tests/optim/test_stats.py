@@ -118,6 +118,14 @@ def test_sigma_is_checked_against_autocast(sigma):
     )
 
 
+def test_sigma_is_checked_again_as_it_shrinks():
+    optimizer = optimizer_of()
+    assert not warned(optimizer, [[1, 2]])
+    optimizer.param_groups[0]["sigma"] = 1e-9
+    (message,) = warned(optimizer, [[1, 2]] * 3)
+    assert "sigma=1e-09" in message
+
+
 def test_a_cast_to_bf16_is_coarser_than_fp16_weights():
     weight = torch.ones(1, dtype=torch.float16)
     assert coarsest(weight, {weight: torch.bfloat16}) == torch.bfloat16

@@ -68,7 +68,8 @@ class Settings:
         if self.algorithm == "pgpe":
             return zogx.optim.PGPE(params, self.lr, **shared)
         kind = zogx.optim.CMA if self.algorithm == "cma" else zogx.optim.SNES
-        return kind(params, **shared | {"num_samples": 2 * self.pairs})
+        shared["num_samples"] = 2 * self.pairs
+        return kind(params, **shared)
 
 
 ALGORITHMS: dict[str, dict[str, Any]] = {

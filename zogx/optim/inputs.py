@@ -11,6 +11,7 @@ from torch import Tensor
 from zogx import directions, kernels
 from zogx._utils import checks, shards, signals, tensors
 from zogx.directions import Group, Options
+from zogx.kernels import NONFINITE, SHAPINGS
 from zogx.population.evaluator import Draw, Evaluator
 
 Settings = Mapping[str, Any]  # a parameter group, or its checked numbers
@@ -229,15 +230,6 @@ def slope_limit(largest: float, draw: Draw, options: Options) -> float:
 
 def weigh(losses: Tensor, options: Options, limit: float) -> Weighed:
     """Turns losses into slopes. If one's size reaches `limit`, `kept` is 0, to skip the step."""
-    method = options.estimator
-    weighed = kernels.weigh(
-        losses,
-        baseline=method.baseline,
-        sides=method.sides,
-        maximize=options.maximize,
-        nonfinite=options.nonfinite,
-        top=options.top,
-        shaping=options.shaping,
-        limit=limit,
-    )
-    return Weighed(*weighed)
+    layout = options.estimator.baseline, options.estimator.sides
+    choices = NONFINITE[options.nonfinite], options.top or 0, SHAPINGS[options.shaping]
+    return Weighed(*kernels.weigh(losses, *layout, options.maximize, *choices, limit))

@@ -108,12 +108,16 @@ class PGPE(Strategy):
 
         gradient = first.mul_(state["sigma"])
         length = math.sqrt(squared_norm(gradient)) or math.inf
-        velocity = state["velocity"] * settings["momentum"] + gradient / length * settings["lr"]
-        velocity *= max_speed > 0  # a group with lr = 0 stands still, and slows no other one
-        velocity /= max(math.sqrt(squared_norm((velocity.double() / max_speed).nan_to_num_())), 1)
+        velocity = state["velocity"] * settings["momentum"] + gradient.div_(length) * settings["lr"]
+        if isinstance(max_speed, float) and max_speed:
+            excess = math.sqrt(squared_norm(velocity)) / max_speed
+        else:  # a group whose limit is 0 stands still, and slows no other one
+            velocity *= max_speed > 0
+            excess = math.sqrt(squared_norm((velocity.double() / max_speed).nan_to_num_()))
+        velocity /= max(excess, 1)
         # The centred ranks add up to zero, so the -1 of z**2 - 1 drops out.
         factor = second.mul_(settings["sigma_lr"]).clamp_(-0.2, 0.2).add_(1)
-        return velocity, {"sigma": state["sigma"] * factor, "velocity": velocity}
+        return velocity, {"sigma": factor.mul_(state["sigma"]), "velocity": velocity}
 
 
 class SNES(Strategy):

@@ -158,11 +158,16 @@ class ZeroOrder(Optimizer):
 
             with self._inner.register_step_pre_hook(widen):
                 self._inner.step()
+        # With an estimate of 0, the momentum kernel adds a change and rounds it stochastically.
+        add = Kernel(RuleId.MOMENTUM, [-1.0, 0.0, 1.0])
+        zero = torch.zeros(1, dtype=torch.float64, device="cpu")
         for group in draw.groups:
             for param, leaf in zip(group.params, group.leaves):
                 if param in copies:
-                    _round_into(param, copies[param], draw.directions.seed, leaf)
+                    change = (copies[param].detach() - param.detach()).contiguous()
+                    draw.directions.update(Group([param], [leaf], 1), [], [change], add, zero, None)
             draw.directions.clip(group.params, group)
+        kernels.mark_written(list(copies))
         torch.clear_autocast_cache()
 
     def _append(self, group: dict[str, Any]) -> None:
@@ -242,15 +247,3 @@ def _in_float32(
 def _widened(value: Any) -> Any:
     is_half = isinstance(value, Tensor) and value.is_floating_point() and value.itemsize == 2
     return value.float() if is_half else value
-
-
-def _round_into(param: Tensor, wide: Tensor, seed: int, leaf: int) -> None:
-    """Rounds `wide` into `param`, up or down at random without bias, so that small steps add up."""
-    draws = torch.zeros_like(wide)  # uniform on +-sqrt(3), and unrelated to the directions
-    source: Any = {"seed": seed, "distribution": "uniform", "leaves": [leaf], "mirrored": False}
-    kernels.points([draws], [draws], scale=1.0, first=2**32 - 1, rows=0, **source)
-    param, wide, draws = shards.all_local([param.detach(), wide.detach(), draws.detach()])
-    nearest = wide.to(param.dtype)
-    other = nearest.nextafter(torch.where(wide > nearest, torch.inf, -torch.inf).to(param.dtype))
-    share = (wide - nearest) / (other.float() - nearest)
-    param.copy_(other.where(draws / 12**0.5 + 0.5 < share, nearest))
