@@ -17,7 +17,7 @@ from tests.optim.test_replay import FIXTURE
 from tests.optim.test_state import fixture_parameters
 from zogx.directions import Options
 from zogx.optim.inputs import weigh
-from zogx.optim.log import frame, header, read_frames
+from zogx.optim.log import file_header, frame, read_frames
 
 NAN, INF = math.nan, math.inf
 
@@ -133,7 +133,7 @@ def test_fuzzed_logs_replay_or_are_refused(tmp_path, data):
         return text[:at] + data.draw(pieces) + text[at + data.draw(st.integers(0, 9)) :]
 
     if data.draw(st.integers(0, 3)):  # with sound checksums, so that the parser itself is reached
-        which, content = data.draw(st.integers(0, len(payloads) - 1)), header(1)
+        which, content = data.draw(st.integers(0, len(payloads) - 1)), file_header(1)
         for i, payload in enumerate(payloads):
             content += frame(content, spliced(payload) if i == which else payload)
     else:

@@ -16,7 +16,7 @@ from tests.helpers import ROOT, assert_bits, snapshot
 from tests.optim.common import dropout_model, moments, parameters, train, twins
 from tests.optim.test_state import fixture_parameters
 from zogx.optim import SGD, Adam
-from zogx.optim.log import frame, header, read_frames
+from zogx.optim.log import file_header, frame, read_frames
 
 
 @pytest.fixture
@@ -271,7 +271,7 @@ def test_an_unknown_field_is_refused(log, record):
     initial, optimizer = snapshot(params), SGD(params, 0.1, sigma=0.1, log=log)
     train(optimizer, [0])
     optimizer.state_dict()
-    payloads, content = read_frames(log)[0], header(1)
+    payloads, content = read_frames(log)[0], file_header(1)
     payloads[record] = payloads[record][:-1] + b',"novel":1}'
     for payload in payloads:
         content += frame(content, payload)

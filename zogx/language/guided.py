@@ -26,8 +26,17 @@ from torch import Tensor, nn
 from zogx._utils import checks, signals, torch_private
 from zogx.directions import Options
 from zogx.kernels import compute_dtype
-from zogx.language import layers as found
-from zogx.language.layers import UNMEASURED, Layer, Move, add_rounded, measure_direction, rate_of
+from zogx.language.layers import (
+    UNMEASURED,
+    Layer,
+    Move,
+    add_rounded,
+    blocks_of,
+    is_trained,
+    measure_direction,
+    rate_of,
+    trained_layers,
+)
 from zogx.language.recording import Recorder, Sample, Top, Traced
 from zogx.optim.diagnostics import Stats
 from zogx.optim.inputs import Settings, one_loss
@@ -217,12 +226,12 @@ class Guided(Optimizer):
         if head is not None and not any(head is module for module in model.modules()):
             raise ValueError(f"head is {checks.describe(head)}; give a module of the model")
         checks.choice("nonfinite", nonfinite, ("raise", "skip"))
-        trained = found.trained_layers(model, layers)
+        trained = trained_layers(model, layers)
         count = min(len(trained), _BANDS)
         edges = [len(trained) * band // count for band in range(count + 1)]
         self._bands = [trained[start:stop] for start, stop in zip(edges, edges[1:])]  # noqa: RUF007
         self._model = model
-        self._top = Top(found.blocks_of(model)[-1], False) if head is None else Top(head, True)
+        self._top = Top(blocks_of(model)[-1], False) if head is None else Top(head, True)
         super().__init__(
             [{"params": [p for layer in band for p in layer.params]} for band in self._bands],
             {"lr": 1.0 if lr is None else lr, "chooses_rate": lr is None, **UNMEASURED},
@@ -285,7 +294,7 @@ class Guided(Optimizer):
         with run.propagating_errors():
             draw = run.asked_draw()
             step = _Step(run, draw, self._step_settings(draw), closures, self._top)
-        layers = [layer for band in self._bands for layer in band if found.is_trained(layer)]
+        layers = [layer for band in self._bands for layer in band if is_trained(layer)]
         batches = len(closures) * (run.ranks.size if run.ranks else 1)
         limit = max(self.max_positions // batches, 1)
         picker = torch.Generator().manual_seed(draw.torch_seed)

@@ -27,6 +27,7 @@ from torch import Tensor
 
 from zogx._utils import checks, shards
 from zogx._utils.tensors import is_wrapper, values_of
+from zogx.kernels import DISTRIBUTIONS
 from zogx.optim.inputs import ParamGroups, Settings, State, Weighed
 from zogx.optim.state_dict import Header, UnknownError, check_fields, check_format
 from zogx.population.evaluator import Draw
@@ -44,7 +45,6 @@ _SETTINGS = {
     "SGD": {"lr": 1, "sigma": 1, "weight_decay": 1, "momentum": 1},
     "Adam": {"lr": 1, "sigma": 1, "weight_decay": 1, "betas": 2, "eps": 1},
 }
-_DISTRIBUTIONS = "normal", "rademacher", "uniform"
 
 # The fields of each kind of note. The first record is a layout, which also has those of _START.
 _NOTES = {
@@ -55,20 +55,18 @@ _NOTES = {
 _START = "optimizer", "seed", "step"
 
 _CHUNK_BYTES = 1 << 20  # that go to the host at once
-_BLOCK = 1 << 16  # 32-bit words for each 64 bits of a digest
-_BLOCKS_AT_ONCE = 2  # a temporary of 1 MB, which stays in a CPU's cache
-_BLOCKS_AT_ONCE_ON_GPU = 64  # few launches, for a temporary of 32 MB
 
 # How a log ends. "torn": inside a record, as a killed write leaves it, so one step at most is lost.
 # "damaged": in a bad record or in zeros, as a power cut can leave it, so any number may be lost.
 Ending = Literal["whole", "torn", "damaged"]
 
 
-def header(number: int) -> bytes:
+def file_header(number: int) -> bytes:
     return _MAGIC + struct.pack("<I", number)
 
 
 def _varint(number: int) -> bytes:
+    """Encodes a number in base 128, low digits first. All but the last have the top bit set."""
     digits = [number >> shift & 0x7F | 0x80 for shift in range(0, max(number.bit_length(), 1), 7)]
     digits[-1] &= 0x7F
     return bytes(digits)
@@ -196,6 +194,7 @@ def _flat_settings(optimizer: str, groups: Sequence[Settings]) -> list[float]:
 
 
 def named_settings(optimizer: str, numbers: Sequence[float]) -> list[dict[str, Any]]:
+    """Turns the numbers of a step's record back into each group's settings."""
     fields, rest = _SETTINGS[optimizer], iter(numbers)
     return [
         {name: next(rest) if n == 1 else (*islice(rest, n),) for name, n in fields.items()}
@@ -262,7 +261,7 @@ def _parse_layout(fields: dict[str, Any], entry: Entry, parent: Entry | None) ->
     layout = Layout(
         [checks.integer("a group's size", size) for size in fields["groups"]],
         [checks.integer("a frozen leaf", leaf) for leaf in fields["frozen"]],
-        checks.choice("distribution", fields["distribution"], _DISTRIBUTIONS),
+        checks.choice("distribution", fields["distribution"], DISTRIBUTIONS),
         checks.optional_count("low_rank", fields["low_rank"]),
         fields.get("bounds"),
     )
@@ -283,7 +282,8 @@ def _parse_step(entry: Entry, tag: int, body: bytes, count: int) -> Entry:
         entry.settings = entry.settings.copy() or [math.nan] * count
         for i, value in zip(changed, numbers):
             entry.settings[i] = value
-    entry.step, entry.slopes = entry.step + 1, numbers[len(changed) :]
+    entry.step += 1
+    entry.slopes = numbers[len(changed) :]
     if not all(map(math.isfinite, entry.slopes)):
         raise ValueError("a slope is not finite")
     return entry
@@ -313,6 +313,12 @@ def chunks_of_bytes(tensor: Tensor) -> Iterator[bytearray]:
         if chunk := bytearray(part.nbytes):
             torch.frombuffer(chunk, dtype=part.dtype).copy_(part)
             yield chunk
+
+
+# The hashes that detect edits between two steps.
+_BLOCK = 1 << 16  # 32-bit words for each 64 bits of a digest
+_BLOCKS_AT_ONCE = 2  # a temporary of 1 MB, which stays in a CPU's cache
+_BLOCKS_AT_ONCE_ON_GPU = 64  # few launches, for a temporary of 32 MB
 
 
 @functools.cache
@@ -398,7 +404,7 @@ class Edits:
 
 
 class _ForeignWriteError(RuntimeError):
-    pass
+    """Something else has written to the log."""
 
 
 class LogWriter:
@@ -537,14 +543,15 @@ class LogWriter:
                 f"{self._path} has no checkpoint of this run at step {step} with these weights;"
                 " load the weights that were saved with the state dict, and give that run's log"
             )
-        self._size, self._tail, self._torn = len(log.valid), log.valid[-4:], log.ending != "whole"
+        self._size, self._tail = len(log.valid), log.valid[-4:]
+        self._torn = log.ending != "whole"
         self._layout, self._settings = entry.layout, entry.settings
         if entry is not log.entries[-1]:
             self._waiting.append(_note("rewind", to=entry.number))
 
     def _append(self, payloads: list[bytes], durable: bool = False) -> None:
         """Appends all of the records, or none if a write fails. `durable` flushes them to disk."""
-        data = b"" if self._size else header(_FORMAT)
+        data = b"" if self._size else file_header(_FORMAT)
         for payload in payloads:
             data += frame(data or self._tail, payload)
         if self._size and not self._path.exists():
@@ -573,7 +580,8 @@ class LogWriter:
                     f"{error.strerror} while writing the log {self._path}. It and the weights are"
                     " as they were: make room, and try again.",
                 ) from None
-        self._size, self._tail, self._torn = self._size + len(data), data[-4:], False
+        self._size += len(data)
+        self._tail, self._torn = data[-4:], False
 
 
 def _layout_of(draw: Draw, param_groups: ParamGroups, bounds: list[Any]) -> Layout:

@@ -519,9 +519,10 @@ class Run:
         """Tells the other ranks of an error in a member's block, if the step cannot go on."""
         # With "skip" or "worst", the caller may catch it and tell a NaN for that member. With
         # shards, the other ranks would wait for this one to gather.
-        if self.ranks and not isinstance(error, OtherRankError):  # noqa: SIM102
-            if self.header.options.nonfinite == "raise" or self.ranks.has_shards:
-                self.ranks.fail()
+        if self.ranks is None or isinstance(error, OtherRankError):
+            return
+        if self.header.options.nonfinite == "raise" or self.ranks.has_shards:
+            self.ranks.fail()
 
     def refuse_change(self, name: str, value: Any) -> None:
         """Raises if a constructor's keyword is given a new value, which would have no effect."""
