@@ -40,6 +40,12 @@ def search(name):
     return zogx.Search(start, 0.5, max_evaluations=20_000, seed=1, **SEARCHES[name][0])
 
 
+def loose_search():
+    """Release 0.3 took its sigma from these bounds. It was saved after 8 rounds."""
+    start = torch.ones(3, dtype=torch.float64)
+    return zogx.Search(start, bounds=(-1e6, 1e6), method="cma", max_evaluations=20_000, seed=1)
+
+
 def searched(search, count):
     """Tells a rough function's values so many times, and returns the next points."""
     for _ in range(count):

@@ -25,6 +25,7 @@ from bench.results import (
     rows,
     search,
     swingup,
+    tuning,
 )
 
 SUBJECTS = {
@@ -36,6 +37,7 @@ SUBJECTS = {
         rotated,
         bbob,
         search,
+        tuning,
         swingup,
         hopper,
         language,

@@ -54,6 +54,23 @@ def test_a_search_resumes(name):
     torch.testing.assert_close(points, saved["later points"], rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", SEARCHES)
+def test_a_pickled_search_resumes(name):
+    search = torch.load(FOLDER / "searches.pickle.pt", weights_only=False)[name]
+    saved = stored("searches.pt")[name]
+    assert (search.result.nfev, search.result.failures) == (saved["nfev"], 0)
+    points = released.searched(search, 3)
+    torch.testing.assert_close(points, saved["later points"], rtol=1e-5, atol=1e-5)
+
+
+def test_a_search_with_loose_bounds_keeps_the_sigma_that_it_had():
+    saved, first, second = stored("loose_search.pt"), *(released.loose_search() for _ in "12")
+    first.load_state_dict(saved["state"])
+    second.load_state_dict(first.state_dict())
+    for search in (first, second):
+        torch.testing.assert_close(released.searched(search, 3), saved["later points"])
+
+
 def test_guided_resumes_through_its_next_check():
     saved, (model, optimizer) = stored("guided.pt"), released.guided()
     model.load_state_dict(saved["model"])

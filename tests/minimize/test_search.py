@@ -31,6 +31,8 @@ def reloaded(search, make):
         {"bounds": ([0.01, -1, -1], 0.2), "log_scale": [0]},
         {"method": "cma", "integer": [1]},
         {"noisy": True},
+        {"noisy": True, "population": 4},
+        {"method": "snes", "population": 3},
         *({"method": method, "bounds": (-1, 2)} for method in ("lm-ma", "sep-cma", "snes", "pgpe")),
     ],
     ids=str,
@@ -50,6 +52,21 @@ def test_a_search_that_is_resumed_again_and_again_has_the_same_bits(device, opti
         parts.tell(rough(points))
     first, second = whole.result, reloaded(parts, make).result
     assert (first.fun, first.nfev, first.message) == (second.fun, 900, second.message)
+
+
+def test_a_search_that_tries_failing_points_again_resumes_with_the_same_bits():
+    def make(seed=1):
+        return zogx.Search(torch.ones(2).double(), population=4, max_evaluations=300, seed=seed)
+
+    whole, parts = make(), make()
+    while not whole.done:
+        parts = reloaded(parts, make)
+        assert_bits(points := whole.ask(), parts.ask())
+        values = points.norm(dim=1) + 0.01 * torch.randn(len(points))
+        values[(values < 0.5) & (torch.rand(len(points)) < 0.85)] = torch.nan
+        whole.tell(values)
+        parts.tell(values)
+    assert repr(whole.result) == repr(parts.result) and whole.state_dict()["state"]["spare"]
 
 
 def test_a_finished_search_goes_on_with_a_larger_budget():
@@ -81,7 +98,7 @@ def test_a_failure_between_ask_and_tell_changes_nothing():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda saved: saved | {"format": 2}, "newer release"),
+        (lambda saved: saved | {"format": 3}, "newer release"),
         (lambda saved: {"format": 1}, "is damaged"),
         (lambda saved: [], "pass a Search's own"),
         (lambda _: zogx.Search([0, 1], bounds=(0, 1)).state_dict(), "had another"),

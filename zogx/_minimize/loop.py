@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from zogx._base import checks
-from zogx._minimize.search import Result, Search, stop
+from zogx._minimize.search import Result, Search, evaluate, stop
 
 
 def minimize(
@@ -33,6 +33,8 @@ def minimize(
     """Searches for the point at which ``fn`` is least, from its values alone.
 
     It is a loop over :class:`Search`, which describes the other arguments and the result.
+    On Ctrl-C, or an error in ``fn`` or ``callback``, the exception has the result so far as its
+    ``result``.
 
     Args:
         fn: Takes a point like ``x0``, and returns a number, or None where it fails.
@@ -60,19 +62,34 @@ def minimize(
     search = Search(
         x0, sigma, method=method, population=population, seed=seed, **variables, **limits
     )
-    with _progress_bar(search.max_evaluations, checks.flag("progress", progress)) as bar:
-        seen = 0
-        while not search.done:
-            points = search.ask()
-            search.tell(fn(points) if vectorized else [fn(point) for point in points])
-            if bar is not None:
-                bar.set_postfix_str(f"best {search.result.fun:.6g}", refresh=False)
-                bar.update(len(points))
-            if callback and (result := search.result).nit > seen:
-                seen = result.nit
-                if callback(result):
-                    stop(search, "the callback stopped the search")
+    try:
+        with _progress_bar(search.max_evaluations, checks.flag("progress", progress)) as bar:
+            seen = 0
+            while not search.done:
+                if vectorized:
+                    search.tell(fn(search.ask()))
+                else:
+                    evaluate(search, fn)
+                if bar is not None:
+                    bar.set_postfix_str(f"best {search.result.fun:.6g}", refresh=False)
+                    bar.update(search.result.nfev - bar.n)
+                if callback and (result := search.result).nit > seen:
+                    seen = result.nit
+                    if callback(result):
+                        stop(search, "the callback stopped the search")
+    except BaseException as error:
+        _attach(search.result, error)
+        raise
     return search.result
+
+
+def _attach(result: Result, error: BaseException) -> None:
+    """Gives the exception the result, and a note that its traceback shows from Python 3.11 on."""
+    result.message = f"{type(error).__name__} stopped the search"
+    if isinstance(getattr(error, "result", result), Result):  # or the name is taken
+        vars(error)["result"] = result
+    if result.nfev:
+        vars(error).setdefault("__notes__", []).append(f"zogx.minimize had found {result}")
 
 
 def _progress_bar(total: int, shown: bool) -> Any:

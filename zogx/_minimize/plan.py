@@ -12,11 +12,13 @@ from zogx._algorithms import cma
 from zogx._minimize.evolution import Evolution, FullCovariance, LinearMemory
 from zogx._minimize.quasi_newton import QuasiNewton
 from zogx._minimize.space import Space
+from zogx._minimize.survey import Survey
 from zogx._optim.strategy import default_members
 
 METHODS = "auto", "cma", "lm-ma", "sep-cma", "snes", "pgpe"
-Run = QuasiNewton | Evolution
+Run = Survey | QuasiNewton | Evolution
 _LARGEST_FULL = 200  # the size up to which "auto" learns a full covariance
+_LARGEST_SURVEY = 64  # points
 _HANDED_SIGMA = 0.1  # of the first one, for a run that goes on from a long descent
 
 
@@ -32,23 +34,44 @@ class Plan:
 
     def made(self, recipe: dict[str, Any], seed: int, start: Tensor, sigma: Tensor) -> Run:
         method, seed = recipe["method"], (seed + (recipe["restarts"] << 40)) % (1 << 64)
+        if method == "survey":
+            return Survey(self._space, recipe["value"], recipe["members"], seed)
         if method == "quasi-newton":
             budget = max(150 * self._size, self._budget / 4)
-            return QuasiNewton(self._space, start, recipe["value"], budget)
+            # It leaves a share to the strategy, unless the size is too large for that to help.
+            most = max(0.4 * self._budget, self._size**3 / 2)
+            return QuasiNewton(self._space, start, recipe["value"], min(budget, most))
         if method == "cma":
             return FullCovariance(self._space, start, sigma, recipe["members"], seed)
         return LinearMemory(self._space, start, sigma, recipe["members"], seed, method)
 
+    @property
+    def _is_long(self) -> bool:
+        return self._budget >= 500 * self._size
+
     def first(self, value: float, is_noisy: bool, seed: int) -> tuple[dict[str, Any], Run]:
-        """Begins with quasi-Newton steps if differences can work, and there is room for some."""
+        """Begins with a survey if the budget leaves little room for restarts."""
+        members = self._in_whole_rounds(min(self._budget // 5, _LARGEST_SURVEY), is_noisy)
+        if self._method == "auto" and members and not self._is_long:
+            recipe = {"method": "survey", "restarts": -1, "value": value, "members": members}
+        else:
+            recipe = self._descent(value, is_noisy) or self._recipe(None, 0, is_noisy)
+        return recipe, self.made(recipe, seed, self._space.start, self._space.sigma)
+
+    def _in_whole_rounds(self, members: int, is_noisy: bool) -> int:
+        """Fits a batch, which also has a noisy function's centre, to the user's population."""
+        if not self._population:
+            return members
+        return max(max(round(members / self._population), 1) * self._population - is_noisy, 2)
+
+    def _descent(self, value: float, is_noisy: bool) -> dict[str, Any] | None:
+        """Returns quasi-Newton steps if differences can work, and there is room for some."""
         space = self._space
         has_differences = not (is_noisy or space.has_integers or space.dtype.itemsize < 4)
         has_room = self._budget >= 3 * self._size
         if self._method == "auto" and has_differences and has_room and math.isfinite(value):
-            recipe = {"method": "quasi-newton", "restarts": -1, "value": value}
-        else:
-            recipe = self._recipe(None, 0, is_noisy)
-        return recipe, self.made(recipe, seed, space.start, space.sigma)
+            return {"method": "quasi-newton", "restarts": -1, "value": value}
+        return None
 
     def _strategy(self, last: Run | None, restarts: int, is_noisy: bool) -> str:
         if self._method != "auto":
@@ -63,19 +86,23 @@ class Plan:
     def _recipe(self, last: Run | None, restarts: int, is_noisy: bool) -> dict[str, Any]:
         method = self._strategy(last, restarts, is_noisy)
         # Twice the published population finds more in the end, and its generations cost less.
-        is_long = self._budget >= 500 * self._size
-        first = self._population or default_members(self._size) * (2 if is_long else 1)
+        first = self._population or default_members(self._size) * (2 if self._is_long else 1)
         # Without a full covariance, doubling leaves room for too few restarts.
         growth = 2 if method == "cma" or is_noisy else 1.25
         members = min(
             math.ceil(first * growth ** min(restarts, 40)), max(first, self._budget // 20)
         )
+        members = self._in_whole_rounds(members, is_noisy)
         return {"method": method, "restarts": restarts, "members": members}
 
     def after(
         self, last: Run, restarts: int, is_noisy: bool, seed: int
     ) -> tuple[dict[str, Any], Run]:
         space, recipe = self._space, self._recipe(last, restarts + 1, is_noisy)
+        if isinstance(last, Survey):
+            recipe = self._descent(last.state["value"], is_noisy) or recipe
+        if isinstance(last, Survey) or (isinstance(last, QuasiNewton) and not self._is_long):
+            return recipe, self.made(recipe, seed, last.centre, space.sigma / 2)
         if isinstance(last, QuasiNewton):
             # A brief descent has found a local minimum, or a rough function. A long one has
             # followed a valley, whose shape is worth keeping.

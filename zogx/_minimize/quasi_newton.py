@@ -14,6 +14,7 @@ _POINTS_AT_ONCE = 64  # so that the memory is linear in the size
 _MOST_PAIRS, _PAIRS_IF_LARGE = 200, 30
 _TRIALS, _LINE_TOLERANCE = 8, 0.25  # along a line
 _LEAST_GAIN = 1e-6  # of what the gradient promised
+_QUICK_GAIN = 0.01  # of the value: while each iteration gains as much, it may overrun its budget
 _COARSE = 3e-4  # of the differences, for a function that computes in float32
 
 
@@ -153,7 +154,7 @@ class QuasiNewton:
             state["step"], state["x"], state["value"] = moved - state["x"], moved, least
             state["iterations"] += 1
         expected = -line["slope"] * min(line["trials"][0][0], 1)
-        if state["evaluations"] > self._budget:
+        if state["evaluations"] > self._budget and gain < _QUICK_GAIN * abs(least):
             state["ended"] = "slow"
         elif gain <= max(100 * self._eps * abs(least), _LEAST_GAIN * expected):
             self._stalled()

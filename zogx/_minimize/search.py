@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -19,13 +20,26 @@ from zogx._minimize.plan import METHODS, Plan, Run
 from zogx._minimize.space import Space
 from zogx._optim import losses
 
-_FORMAT = 1
+_FORMAT = 2
 _MOST_REPEATS = 200  # of a noisy function's final point
+_TRIALS = 8  # of a point that may mostly fail, of which one may fail if it is to pass
+# What format 1 lacked, with the values that a search begins with.
+_SINCE_FORMAT_2: dict[str, Any] = {
+    "failures": 0,
+    "batch": None,  # its purpose and its points, while only some of them are told
+    "told": (),  # the values of those
+    "suspect": None,  # the point to try several times next
+    "spare": None,  # the last such point that passed, with its values
+    "mostly_fails": False,  # whether the result's point did, when it was last measured
+}
 
 
 @dataclasses.dataclass
 class Result:
-    """What a search has found, under SciPy's names. `stderr` is the standard error of `fun`."""
+    """What a search has found, under SciPy's names.
+
+    `stderr` is the standard error of `fun`, and `failures` counts the values that were not finite.
+    """
 
     x: Any
     fun: float
@@ -33,6 +47,7 @@ class Result:
     nit: int
     message: str
     stderr: float = 0.0
+    failures: int = 0
 
 
 def _numbers(told: Any, count: int) -> list[float]:
@@ -49,28 +64,34 @@ def _mean(values: list[float]) -> float:
     return sum(value / len(values) for value in values)  # whose plain sum may overflow
 
 
+def _mostly_failed(values: list[float]) -> bool:
+    return values.count(math.inf) > len(values) / 2
+
+
 class Search:
     """Searches for the point at which a function is least, by ``ask`` and ``tell``.
 
     When a run has converged or stalled, the search starts another with a larger population, until
-    it is ``done``. A value that is NaN, infinite or None counts as the worst.
+    it is ``done``. A value that is NaN, infinite or None is a failure, and counts as the worst.
 
     Args:
         x0: Where to start: a tensor, an array or a list. Points come as tensors for a tensor, and
             else as NumPy arrays.
         sigma: The first steps' size, as a number or for each element: about a quarter of the range
-            in which you expect the minimum. By default it is a quarter of the bounds' range, or
-            else half of the start's size, or 1. For a logarithmic variable it is that of its ln.
-        method: ``"auto"`` begins with quasi-Newton steps, and goes on with a strategy that suits
-            the size. The strategies are ``"cma"``, ``"lm-ma"``, ``"sep-cma"``, ``"snes"`` and
-            ``"pgpe"``.
+            in which you expect the minimum. By default it is a quarter of the bounds' range. Where
+            they are open or loose, it is half of the start's size, or 1. For a logarithmic variable
+            it is that of its ln.
+        method: ``"auto"`` begins with quasi-Newton steps, after some random points if the budget is
+            small, and goes on with a strategy that suits the size. The strategies are ``"cma"``,
+            ``"lm-ma"``, ``"sep-cma"``, ``"snes"`` and ``"pgpe"``.
         bounds: ``(low, high)``, each a number or for each element; a pair for each element; or
             ``scipy.optimize.Bounds``. None is an open side. No point outside them is evaluated.
         integer, log_scale: The indices of the variables that are whole numbers, and of the positive
             ones that are searched by their logarithm.
         noisy: Whether the function gives other values at the same point. By default the search
             finds out, by evaluating some points twice.
-        population: The members of the first strategy's generations.
+        population: The most points that ``ask`` gives at once, and the size of the first strategy's
+            generations. A larger batch takes several rounds of ``ask`` and ``tell``.
         xtol, ftol: End once a strategy's steps are shorter than ``xtol`` in each element, or its
             recent values lie within ``ftol``, and do not restart. For a logarithmic variable,
             ``xtol`` is that of its ln.
@@ -128,9 +149,13 @@ class Search:
             "checked": 0,  # the evaluations until the best point was last evaluated again
             "check_is_due": False,
             "ending": None,  # the message, once the search is to end for another reason
+            **_SINCE_FORMAT_2,
         }
         self._run: Run | None = None
         self._asked: tuple[str, Tensor] | None = None
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields, _state=_SINCE_FORMAT_2 | fields["_state"])
 
     @property
     def done(self) -> bool:
@@ -140,31 +165,46 @@ class Search:
     def _reason(self) -> str:
         state = self._state
         is_known = math.isfinite(state["stderr"]) if state["noisy"] else not state["check_is_due"]
-        if state["fun"] <= self._target and is_known:
+        if state["fun"] <= self._target and is_known and not self._is_in_doubt():
             return "the target was reached"
         if state["nfev"] >= self.max_evaluations:
             failed = "" if state["fun"] < math.inf else ", and none of them was finite"
             return state["ending"] or f"max_evaluations was reached{failed}"
         return state["ending"] if state["ending"] and state["stage"] != "measure" else ""
 
+    def _is_in_doubt(self) -> bool:
+        state = self._state
+        return bool(state["batch"] or state["mostly_fails"] or state["suspect"] is not None)
+
     @property
     def result(self) -> Result:
         """The best point evaluated as ``x``, with ``fun``, ``nfev``, ``nit`` and a ``message``.
 
-        For a noisy function, ``x`` is the strategy's centre. ``fun`` is the mean of fresh values
-        there, with the standard error ``stderr``; until the end it is a single value.
+        ``failures`` counts the evaluations that failed. For a noisy function, ``x`` is the
+        strategy's centre, or a member if the centre mostly fails. ``fun`` is the mean of fresh
+        values there, with the standard error ``stderr``; until the end it is a single value.
         """
         state, message = self._state, self._reason() or "in progress"
         x = self._space.for_user(state["x"])
-        return Result(x, state["fun"], state["nfev"], state["nit"], message, state["stderr"])
+        if state["mostly_fails"]:
+            message += ", but most evaluations at x failed"
+        figures = {name: state[name] for name in ("fun", "nfev", "nit", "stderr", "failures")}
+        return Result(x, message=message, **figures)
 
     def ask(self) -> Any:
         """Returns the next points along axis 0. Their number varies. Until ``tell``, they stay."""
         if self._asked is None:
             if reason := self._reason():
                 raise RuntimeError(f"the search is done, since {reason}; read its result")
-            self._asked = _outside_inference_mode(self._next_points)
-        return self._space.for_user(self._asked[1])
+            self._asked = self._state["batch"] or _outside_inference_mode(self._next_points)
+        return self._space.for_user(self._untold())
+
+    def _untold(self) -> Tensor:
+        """Returns the batch's next points, as many as the population and the budget allow."""
+        assert self._asked
+        state = self._state
+        told, room = len(state["told"]), self.max_evaluations - state["nfev"]
+        return self._asked[1][told : told + min(self._settings["population"] or room, room)]
 
     def _next_points(self) -> tuple[str, Tensor]:
         """Returns what the next points are for, and the points."""
@@ -178,6 +218,8 @@ class Search:
         if state["noisy"] and (state["stage"] == "measure" or room - repeats <= run.size):
             count = min(repeats, room) if state["stage"] == "measure" else room
             return "measure", space.points(run.centre.repeat(count, 1))
+        if state["suspect"] is not None:
+            return "trial", state["suspect"][None].repeat_interleave(min(_TRIALS, room), 0)
         if state["stage"] == "between":
             return "between", space.points(run.centre[None])
         if state["noisy"]:  # with the centre, so that the result is never a lucky draw
@@ -190,51 +232,78 @@ class Search:
         """Takes a value for each point of ``ask``. If it raises, nothing has changed."""
         if self._asked is None:
             raise RuntimeError("tell() needs an ask() first, and each ask() takes one tell()")
-        numbers = _numbers(values, len(self._asked[1]))
-        interrupts.defer_interrupts(_outside_inference_mode, self._tell, *self._asked, numbers)
+        numbers = _numbers(values, len(self._untold()))
+        interrupts.defer_interrupts(_outside_inference_mode, self._tell, numbers)
 
-    def _tell(self, purpose: str, points: Tensor, values: list[float]) -> None:
-        state, self._asked = self._state, None
+    def _tell(self, values: list[float]) -> None:
+        """Counts the batch's next values, and acts on the batch once it has them all."""
+        assert self._asked
+        state, (purpose, points), self._asked = self._state, self._asked, None
         state["nfev"] += len(values)
-        if purpose == "check" or (purpose == "start" and self._checks_noise):
-            before = state["fun"] if purpose == "check" else values[0]
-            state["noisy"] = state["noisy"] or self._differ(before, values[-1])
-            state["checked"] = state["nfev"]
-        best_before = state["fun"]
-        if state["noisy"]:
-            self._estimate(points[-1], values if purpose in ("start", "measure") else values[-1:])
-        elif (least := min(values)) < state["fun"]:
+        state["failures"] += values.count(math.inf)
+        values, best_before = [*state["told"], *values], state["fun"]
+        if not state["noisy"] and (least := min(values)) < best_before:
             state["x"], state["fun"] = points[values.index(least)].clone(), least
+        if len(values) < len(points):
+            state["batch"], state["told"] = (purpose, points), values
+            return
+        state["batch"], state["told"], was_noisy = None, (), state["noisy"]
+        if purpose == "check" or (purpose == "start" and self._checks_noise):
+            before = best_before if purpose == "check" else values[0]
+            state["noisy"] = was_noisy or self._differ(before, values[-1])
+            state["checked"] = state["nfev"]
+        self._weigh(purpose, points, values)
 
         if purpose == "start":
             state["at_start"] = values
             self._begin(*self._plan.first(values[0], state["noisy"], state["seed"]))
-        elif purpose == "between" or (state["noisy"] and not isinstance(self._run, Evolution)):
+        elif purpose == "between" or state["noisy"] != was_noisy:
             self._restart()
         elif purpose == "measure":
             state["stage"] = "run"
-            if state["fun"] - 3 * state["stderr"] * math.sqrt(len(values)) > max(state["at_start"]):
+            if state["mostly_fails"] and state["spare"]:
+                self._estimate(*state["spare"])
+            least = state["fun"] - 3 * state["stderr"] * math.sqrt(len(values))
+            # Where failures are common, the start may have worked only by luck.
+            if least > max(state["at_start"]) and state["failures"] < state["nfev"] / 4:
                 self._estimate(self._space.first[0], state["at_start"])  # it was plainly better
         elif purpose == "run":
             self._advance(values[:-1] if state["noisy"] else values)
-        state["check_is_due"] = self._needs_a_check(purpose, best_before)
+        state["check_is_due"] = self._needs_a_check(purpose)
+
+    def _weigh(self, purpose: str, points: Tensor, values: list[float]) -> None:
+        """Updates a noisy function's result, and looks for a point that works where it fails."""
+        state = self._state
+        state["suspect"] = None
+        if purpose == "trial":
+            if values.count(math.inf) <= len(values) / _TRIALS:
+                state["spare"] = points[0].clone(), values
+            elif _mostly_failed(values):
+                state["noisy"] = state["mostly_fails"] = True
+        elif state["noisy"]:
+            self._estimate(points[-1], values if purpose in ("start", "measure") else values[-1:])
+            if purpose == "run" and values[-1] == math.inf > min(values):
+                state["suspect"] = points[values.index(min(values))].clone()
+        elif purpose == "check" and values[0] == math.inf:
+            state["suspect"] = state["x"]
 
     def _differ(self, first: float, second: float) -> bool:
         """Allows for the rounding of a sum whose order varies."""
         tolerance = 1e-9 if self._space.dtype == torch.float64 else 1e-6
         return math.isfinite(first + second) and not math.isclose(first, second, rel_tol=tolerance)
 
-    def _needs_a_check(self, purpose: str, best_before: float) -> bool:
+    def _needs_a_check(self, purpose: str) -> bool:
         """Returns whether to evaluate the best point again, since its value may be a lucky draw."""
         state = self._state
-        if not self._checks_noise or state["noisy"] or purpose in ("start", "check"):
+        if not self._checks_noise or state["noisy"] or purpose in ("start", "check", "trial"):
             return False
         has_doubled = isinstance(self._run, Evolution) and state["nfev"] >= 2 * state["checked"]
-        is_due = has_doubled or purpose == "between" or state["fun"] <= self._target < best_before
+        is_due = has_doubled or purpose == "between" or state["fun"] <= self._target
         return is_due and state["fun"] < math.inf and state["nfev"] < self.max_evaluations
 
     def _estimate(self, point: Tensor, values: list[float]) -> None:
         """Makes a noisy function's result the mean of those values that did not fail."""
+        self._state["mostly_fails"] = len(values) > 2 and _mostly_failed(values)
         if finite := list(filter(math.isfinite, values)):
             mean, count = _mean(finite), len(finite)
             divisor = math.sqrt(count * (count - 1)) if count > 2 else math.nan
@@ -300,28 +369,35 @@ class Search:
             raise ValueError(f"state_dict is {checks.describe(state_dict)}; pass a Search's own")
         schema.check_format("this state dict", state_dict["format"], _FORMAT)
         try:
-            self._state, self._run = _outside_inference_mode(self._read, dict(state_dict))
+            vars(self).update(_outside_inference_mode(self._read, dict(state_dict)))
         except (LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"this state dict is damaged ({error!r}); load another one") from error
         self._asked = None
 
-    def _read(self, saved: dict[str, Any]) -> tuple[dict[str, Any], Run | None]:
-        space = self._space
+    def _read(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Returns this search's new attributes."""
+        space = copy.copy(self._space)
         saved = pytree.tree_map_only(Tensor, lambda x: x.to(space.start.device, copy=True), saved)
-        for name, own in self._settings.items():
+        if space.has_default_sigma:  # which an earlier release may have chosen otherwise
+            space.sigma = saved["settings"]["sigma"]
+        settings = self._settings | space.described()
+        plan = Plan(space, settings["method"], settings["population"], self.max_evaluations)
+        for name, own in settings.items():
             theirs = saved["settings"][name]
             if not (torch.equal(own, theirs) if isinstance(own, Tensor) else own == theirs):
                 raise ValueError(f"the saved search had another {name}; make this one as that was")
-        state, run = {name: saved["state"][name] for name in self._state}, None
+        stored = (_SINCE_FORMAT_2 if saved["format"] == 1 else {}) | saved["state"]
+        state, run = {name: stored[name] for name in self._state}, None
         if saved["tolerances"] != self._tolerances:
             state["ending"] = None
         if state["recipe"]:
-            run = self._plan.made(state["recipe"], state["seed"], space.start, space.sigma)
+            run = plan.made(state["recipe"], state["seed"], space.start, space.sigma)
             if isinstance(run, Evolution):
                 run.load_state_dict(saved["run"])
+                run.ask()  # for a generation that is told in part
             else:
                 run.state = {name: saved["run"][name] for name in run.state}
-        return state, run
+        return {"_space": space, "_settings": settings, "_plan": plan, "_state": state, "_run": run}
 
 
 def _outside_inference_mode(function: Any, *args: Any) -> Any:
@@ -330,6 +406,17 @@ def _outside_inference_mode(function: Any, *args: Any) -> Any:
         return function(*args)
     with torch.inference_mode(False):
         return function(*args)
+
+
+def evaluate(search: Search, fn: Callable[[Any], Any]) -> None:
+    """Calls fn on each of the next points, and tells the values so far even if one call raises."""
+    values: list[float] = []
+    try:
+        for point in search.ask():
+            values += _numbers([fn(point)], 1)
+    finally:
+        if values:
+            interrupts.defer_interrupts(_outside_inference_mode, search._tell, values)
 
 
 def stop(search: Search, message: str) -> None:

@@ -12,6 +12,8 @@ from torch import Tensor
 from zogx._base import checks
 
 _FORMS = "(low, high) as two arrays or tensors, or scipy.optimize.Bounds(low, high)"
+# The widest bounds that set sigma: in units of the start's size, and for a logarithmic variable.
+_WIDEST, _WIDEST_LOG = 1001, 15.1 * math.log(10)
 
 
 def as_tensor(name: str, values: Any) -> Tensor:
@@ -129,6 +131,8 @@ class Space:
     such vectors.
     """
 
+    has_default_sigma = False
+
     def __init__(self, x0: Any, sigma: Any, bounds: Any, integer: Any, log_scale: Any) -> None:
         given = as_tensor("x0", x0)
         if not (given.numel() and given.isfinite().all()):
@@ -179,11 +183,12 @@ class Space:
     def _sigma(self, sigma: Any, given: Tensor) -> Tensor:
         width = self.high - self.low
         if sigma is None:
-            size = self.start.abs()
-            # What rounding left of a 0 is no scale, nor are bounds that stand for infinity.
+            self.has_default_sigma, size = True, self.start.abs()
+            # What rounding left of a 0 is no scale, nor are bounds that only rule out the absurd.
             zero = 10 * min(torch.finfo(self.dtype).eps, 1e-7) * min(float(size.max()), 1)
             by_start = (size / 2).where((size > zero) & ~self._logs, 1)
-            found = (width / 4).where(width < 1e12 * size.clamp(min=1), by_start)
+            widest = (_WIDEST * size.clamp(min=1)).where(~self._logs, _WIDEST_LOG)
+            found = (width / 4).where(width <= widest, by_start)
         else:
             found = _for_each("sigma", sigma, given)
             if not ((found > 0) & found.isfinite()).all():
