@@ -14,6 +14,7 @@ import zogx
 from bench.peers import minimizers
 
 DIMENSIONS, BUDGET, SIGMA = (5, 20, 40), 1000, 2.0  # the budget is for each dimension
+INSTANCES = 5  # for each seed
 TARGETS = np.logspace(2, -8, 51)  # above the minimum
 MARKS = np.logspace(0, 3, 31)  # of the curve, in evaluations for each dimension
 Minimize = Callable[..., None]
@@ -23,7 +24,8 @@ def ours(fn: Any, x0: np.ndarray, sigma: float, budget: int, target: float, seed
     zogx.minimize(fn, x0, sigma, max_evaluations=budget, target=target, seed=seed)
 
 
-# Each with its share of the budget. Nevergrad takes milliseconds for an evaluation.
+# Each with its share of the budget. Nevergrad takes milliseconds for an evaluation, so it
+# also runs only the first instance.
 CONTENDERS: dict[str, tuple[Minimize, float]] = {
     "zogx": (ours, 1),
     "pycma": (partial(minimizers.pycma, CMA_diagonal=False), 1),
@@ -60,6 +62,7 @@ def attempt(minimize: Minimize, function: int, n: int, seed: int, budget: int) -
 
 def run(seeds: list[int], scale: float) -> Iterator[dict[str, Any]]:
     """ZOGX_RUNS may name contenders and dimensions, by commas."""
+    seeds = [INSTANCES * seed + number for seed in seeds for number in range(INSTANCES)]
     named = set(os.environ.get("ZOGX_RUNS", "").split(","))
     contenders = [name for name in CONTENDERS if name in named] or list(CONTENDERS)
     for name in contenders:  # so that no import is timed
@@ -67,6 +70,8 @@ def run(seeds: list[int], scale: float) -> Iterator[dict[str, Any]]:
     for n in [n for n in DIMENSIONS if str(n) in named] or DIMENSIONS:
         for seed, name in ((seed, name) for seed in seeds for name in contenders):
             minimize, share = CONTENDERS[name]
+            if share < 1 and seed:
+                continue
             budget = max(int(scale * share * BUDGET * n), 2)
             seconds, count, *curve = np.mean(
                 [attempt(minimize, function, n, seed, budget) for function in range(1, 25)], 0

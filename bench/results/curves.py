@@ -12,13 +12,13 @@ from bench.results.bbob import CONTENDERS, DIMENSIONS, MARKS
 
 
 def plot(folder: Path) -> None:
-    """Each line is the mean over the seeds."""
+    """Each line is the mean over the instances, for a contender that ran them all."""
     from matplotlib.figure import Figure
 
     rows = json.loads((folder / "results-bbob.json").read_text())
     figure = Figure(figsize=(8, 2.8), layout="constrained")
     for axes, n in zip(figure.subplots(1, len(DIMENSIONS), sharey=True), DIMENSIONS):
-        for number, who in enumerate(CONTENDERS):
+        for number, who in enumerate(name for name in CONTENDERS if CONTENDERS[name][1] == 1):
             if curves := [row["curve"] for row in rows if (row["n"], row["who"]) == (n, who)]:
                 shares = 100 * np.mean(curves, 0)
                 axes.semilogx(MARKS[: len(shares)], shares, f"C{number}", label=who)
