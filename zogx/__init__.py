@@ -2,8 +2,6 @@
 
 from zogx import _pickles as _pickles
 from zogx import control, diff, hook, nn, optim
-from zogx._minimize.loop import minimize
-from zogx._minimize.search import Search
 from zogx.backward_graph import make_backward_graph
 from zogx.estimators.function import zero_order
 from zogx.estimators.settings import Samplable
@@ -21,6 +19,8 @@ from zogx.kernels import accumulate, noise, perturb
 from zogx.language.guided import Guided as _Guided
 from zogx.optim.replay import replay
 from zogx.optim.tuning import calibrate
+from zogx.search.loop import minimize
+from zogx.search.search import Search
 
 optim.Guided = _Guided  # type: ignore[misc]
 

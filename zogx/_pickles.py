@@ -38,13 +38,12 @@ _HOMES = {
     "zogx.language.layers": "_guide.layers",
     "zogx.language.recording": "_guide.recording",
     "zogx.language.finetune": "_cli.finetune.training",
-    "zogx._minimize.loop": "_optim.minimize _minimize.loop",
-    "zogx._minimize.evolution": "_minimize.evolution",
-    "zogx._minimize.plan": "_minimize.plan",
-    "zogx._minimize.quasi_newton": "_minimize.quasi_newton",
-    "zogx._minimize.search": "_minimize.search",
-    "zogx._minimize.space": "_minimize.space",
-
+    "zogx.search.loop": "_optim.minimize _minimize.loop",
+    "zogx.search.evolution": "_minimize.evolution",
+    "zogx.search.plan": "_minimize.plan",
+    "zogx.search.quasi_newton": "_minimize.quasi_newton",
+    "zogx.search.search": "_minimize.search",
+    "zogx.search.space": "_minimize.space",
     # Parts of release 0.1's optimizers, of which only the attributes are read.
     None: "_optim.keeper _optim.options _optim.ranks _optim.scratch",
 }

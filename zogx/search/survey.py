@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from zogx.kernels import step_seeds
-from zogx._minimize.space import Space
+from zogx.search.space import Space
 
 _REACH = 4  # in sigmas, which covers the bounds if sigma comes from them
 

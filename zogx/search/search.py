@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._minimize.evolution import Evolution
-from zogx._minimize.plan import METHODS, Plan, Run
-from zogx._minimize.space import Space
 from zogx._utils import checks, signals
 from zogx._utils.torch_private import pytree
 from zogx.kernels import draw_seed
 from zogx.optim.inputs import told_loss
 from zogx.optim.state_dict import check_format
+from zogx.search.evolution import Evolution
+from zogx.search.plan import METHODS, Plan, Run
+from zogx.search.space import Space
 
 _FORMAT = 2
 _MOST_REPEATS = 200  # of a noisy function's final point

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._minimize.space import Space
+from zogx.search.space import Space
 
 _POINTS_AT_ONCE = 64  # so that the memory is linear in the size
 _MOST_PAIRS, _PAIRS_IF_LARGE = 200, 30

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._minimize.evolution import Evolution, FullCovariance, LinearMemory
-from zogx._minimize.quasi_newton import QuasiNewton
-from zogx._minimize.space import Space
-from zogx._minimize.survey import Survey
 from zogx.optim import cma
 from zogx.optim.strategy import default_members
+from zogx.search.evolution import Evolution, FullCovariance, LinearMemory
+from zogx.search.quasi_newton import QuasiNewton
+from zogx.search.space import Space
+from zogx.search.survey import Survey
 
 METHODS = "auto", "cma", "lm-ma", "sep-cma", "snes", "pgpe"
 Run = Survey | QuasiNewton | Evolution

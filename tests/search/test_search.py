@@ -8,8 +8,8 @@ import torch
 
 import zogx
 from tests.helpers import assert_bits, randn
-from zogx._minimize.quasi_newton import QuasiNewton
-from zogx._minimize.space import Fold, Space
+from zogx.search.quasi_newton import QuasiNewton
+from zogx.search.space import Fold, Space
 
 
 def rough(x):

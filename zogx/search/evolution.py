@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._minimize.space import Fold, Space
 from zogx.directions import METHODS, Directions
 from zogx.kernels import step_seeds
 from zogx.optim import cma
 from zogx.optim.lmma import LMMA
 from zogx.optim.optimizer import Optimizer
 from zogx.optim.separable import PGPE, SNES, SepCMA
+from zogx.search.space import Fold, Space
 
 _SIGMA_PER_SPEED = 15  # the length of PGPE's sigma, in its longest steps
 _LEAST_SIGMA = 1e-290  # so that it never becomes 0

@@ -10,8 +10,8 @@ import torch
 import zogx
 from bench.results import tuning
 from tests.helpers import SIGMAS
-from tests.minimize.test_minimize import recording, rosenbrock, sphere
-from zogx._minimize.plan import METHODS
+from tests.search.test_minimize import recording, rosenbrock, sphere
+from zogx.search.plan import METHODS
 
 
 @pytest.mark.parametrize("seed", range(3))

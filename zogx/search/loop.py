@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from zogx._minimize.search import Result, Search, evaluate, stop
 from zogx._utils import checks
+from zogx.search.search import Result, Search, evaluate, stop
 
 
 def minimize(

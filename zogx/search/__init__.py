@@ -1,0 +1,1 @@
+"""Minimising a function: `minimize`, and `Search` for ask and tell."""
