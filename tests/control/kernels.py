@@ -15,7 +15,7 @@ from zogx._utils.torch_private import pytree
 from zogx.control.draws import Draws
 from zogx.control.episodes import Batch
 from zogx.control.kernel import backends
-from zogx.control.kernel.program import Flat, Job, Program, Weights, play
+from zogx.control.kernel.program import FlatBatch, Job, Program, play
 
 TRACED_ROWS = 7
 NAMES = {"torch": torch, "nn": nn, "F": nn.functional, "L": torch.linalg, "D": distributions}
@@ -35,37 +35,35 @@ class Step:
     def __init__(self, function, inputs, params=(), changed=()):
         self.function, self.inputs, self.params = function, inputs, list(params)
         few = self.batch(TRACED_ROWS)
-        self.tick = self._tick(few)
-        self.program = Program(self.tick, few, self.params, changed)
+        self.run = self._run(few)
+        self.program = Program(self.run, few, self.params, changed)
 
     def batch(self, rows=None):
         state = {name: x[:rows].clone() for name, x in self.inputs.items()}
         first = next(iter(state.values()))
         return Batch(state, None, (), first.new_zeros(len(first)).bool(), None, None, {})
 
-    def _tick(self, like):
+    def _run(self, like):
         starts = torch.arange(len(like.ended), device="cpu")
         draws = RowsFirst(3, starts, like.ended.device, None)
 
-        def tick(batch, mode):
-            with torch.no_grad(), draws.replacing_torchs(), mode:
-                draws.begin(0)
+        def run(batch, mode):
+            with torch.no_grad(), draws.active(), mode:
                 return batch._replace(state=None, observation=self.function(**batch.state))
 
-        return tick
+        return run
 
     def eager(self):
         batch = self.batch()
-        return self._tick(batch)(batch, contextlib.nullcontext()).observation
+        return self._run(batch)(batch, contextlib.nullcontext()).observation
 
     def compiled(self, episodes=1):
         program, batch = copy.copy(self.program), self.batch()
         program.compile(episodes)
-        record, rows = program.record(self.tick), len(batch.ended)
+        record, rows = program.record(self.run), len(batch.ended)
         assert program.differences(record) == set()
-        weights = Weights(lambda _: self.params, 0)
         starts = torch.arange(rows, device=batch.ended.device)
-        job = Job(Flat.of(batch).rows_first(rows), episodes, weights, 3, starts)
+        job = Job(FlatBatch.of(batch).rows_first(rows), episodes, starts, 3, lambda _: self.params)
         return play([program], [program.arguments(record)], job, 1).observation
 
     def check(self, episodes=1, **tolerance):

@@ -116,7 +116,7 @@ def test_a_recurrent_policy_plays_very_short_episodes(device, max_steps):
     assert_as_eagerly(Recurrent(nn.GRUCell).to(device), Recording(), max_steps=max_steps)
 
 
-def test_a_simulator_with_a_capacity_is_played_in_turns():
+def test_a_simulator_with_a_capacity_is_played_in_several_batches():
     (simulator := Recording()).capacity = 8
     assert_as_eagerly(perceptron(), simulator, pairs=5, episodes=3)
 

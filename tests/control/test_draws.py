@@ -64,10 +64,10 @@ DRAWS = {
 
 def drawn(draw, rows, device="cpu", step=0):
     listed = Draws.for_trials(53, torch.device(device), None)
-    with torch.random.fork_rng(devices=[]), listed.replacing_torchs():
+    with torch.random.fork_rng(devices=[]), listed.active():
         draw(torch.ones(53, device=device))
     draws = Draws(7, torch.arange(rows), torch.device(device), Probe(53, listed.shapes))
-    with draws.replacing_torchs():
+    with draws.active():
         draws.begin(step)
         return draw(torch.ones(rows, device=device)).cpu()
 

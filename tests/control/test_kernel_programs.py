@@ -139,7 +139,7 @@ def test_a_refusal_has_its_reason_and_the_users_line(reason, text):
 def test_a_step_that_counts_its_rows_is_refused(text):
     step = Step(evaluated([text]), normal_inputs())
     with pytest.raises(UnsupportedError, match=":1 depends on the number of rows"):
-        step.program.refuse_counting(step.tick, step.batch())
+        step.program.refuse_counting(step.run, step.batch())
 
 
 FOLLOWED = cases("""
@@ -174,7 +174,7 @@ def test_what_has_changed_once_becomes_an_argument(quick_compiler):
     (names, change), inputs = changing(), normal_inputs()
     first = Step(evaluated(FOLLOWED, **names), inputs)
     change()
-    changed = first.program.differences(first.program.record(first.tick))
+    changed = first.program.differences(first.program.record(first.run))
     second = Step(first.function, inputs, changed=changed)
     change()
     second.check()
@@ -185,7 +185,7 @@ def test_a_change_to_what_is_built_in_shows_in_the_record(text):
     names, change = changing()
     step = Step(evaluated([text], **names), normal_inputs(), changed=range(99))
     change()
-    assert step.program.differences(step.program.record(step.tick)) != set()
+    assert step.program.differences(step.program.record(step.run)) != set()
 
 
 def test_a_large_table_is_read_where_it_is(device):

@@ -60,7 +60,7 @@ class Swing(Task):
 )
 def test_usual_code_is_seen_whole(make):
     snapshot = Snapshot(make())
-    assert snapshot.is_whole and not snapshot.has_changed()
+    assert snapshot.is_complete and not snapshot.has_changed()
 
 
 def imports():
@@ -91,7 +91,7 @@ def holding(value):
     ],
 )
 def test_what_may_read_something_else_is_not(step):
-    assert not Snapshot(step).is_whole
+    assert not Snapshot(step).is_complete
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import nn
 import zogx
 from zogx._utils.torch_private import pytree
 from zogx.control import Rollouts, Simulator, swingup
-from zogx.control.kernel import program
+from zogx.control.kernel import backends, program
 
 PRICES = torch.linspace(1, 3, 40).view(8, 5)
 
@@ -135,7 +135,7 @@ def emulate(monkeypatch, kernel, memory):
         memory[:] = [(x.data_ptr(), span(x) * x.itemsize) for x in tensors]
         launch(self, *arguments)
 
-    monkeypatch.setitem(program.KERNELS, "cpu", kernel)
+    monkeypatch.setitem(backends.KERNELS, "cpu", kernel)
     monkeypatch.setattr(program.Program, "launch", launch_with_memory)
 
 

@@ -55,7 +55,7 @@ def _():
     from zogx.control.draws import Draws, Probe
 
     starts, probe = torch.zeros(2, dtype=torch.long), Probe(3, [torch.Size([3])])
-    with Draws(0, starts, torch.device("cpu"), probe).replacing_torchs():
+    with Draws(0, starts, torch.device("cpu"), probe).active():
         with Recorder() as recorder:
             first, second = torch.randn(2)
         assert torch.ones(2).sum() == 2
@@ -82,13 +82,6 @@ def _():
     x = torch.linspace(-4, 4, 9)
     decomposed = private.DECOMPOSITIONS[aten.hardswish.default](x)
     torch.testing.assert_close(decomposed, aten.hardswish(x))
-
-
-@relies("outside_modes", "no dispatch mode sees the operators in its block")
-def _():
-    with Recorder() as recorder, private.outside_modes():
-        torch.ones(2)
-    assert not recorder.seen
 
 
 @relies("copy_all", "each tensor of a list is copied, and converted to its target's dtype")

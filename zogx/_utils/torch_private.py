@@ -63,9 +63,6 @@ FakeTensorMode = fake_tensor.FakeTensorMode
 NEEDS_DATA = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 
 
-# A function mode runs inside of any dispatch mode, and has no public way to get out of it.
-outside_modes = _python_dispatch._disable_current_modes
-
 # Checks a value on a GPU without waiting for it, as torch's own random functions do.
 assert_on_device = torch._assert_async
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,31 +48,3 @@ def flatten_as(name: str, tree: Any, model: Any, rebuild: Rebuild) -> list[Any]:
         return pytree.tree_structure(model).flatten_up_to(tree)
     except ValueError as error:
         raise ValueError(f"{name} must have the structure of params: {error}") from None
-
-
-def outline_of(tree: Any, leaves: list[Any]) -> Any:
-    """Appends a nested pytree's leaves to a list, and returns its structure, to compare or fill."""
-    kind = type(tree)
-    if kind in _LEAF_TYPES:
-        leaves.append(tree)
-        return None
-    if kind is dict:
-        return kind, [outline_of(value, leaves) for value in tree.values()], list(tree)
-    if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_fields")):
-        return kind, [outline_of(value, leaves) for value in tree], None
-    own, spec = pytree.tree_flatten(tree)
-    leaves += own
-    return spec, [None] * len(own), None
-
-
-def filled(outline: Any, leaves: Iterator[Any]) -> Any:
-    """Returns the pytree that has this outline and the next of these leaves."""
-    if outline is None:
-        return next(leaves)
-    kind, parts, keys = outline
-    values = [filled(part, leaves) for part in parts]
-    if kind is dict:
-        return dict(zip(keys, values))
-    if kind is tuple or kind is list:
-        return kind(values)
-    return kind(*values) if isinstance(kind, type) else kind.unflatten(values)

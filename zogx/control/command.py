@@ -34,7 +34,17 @@ from zogx.control.command_setup import (
     with_defaults,
 )
 
-_CUDA = 2  # DLPack's number for that kind of device
+_CUDA = 2  # DLPack's number for a CUDA device
+_SECONDS_BETWEEN_CHECKPOINTS = 5
+_MOST_EPISODES, _AT_ONCE = 5000, 250  # held-out episodes in a score, and in one batch
+_CHEAPER = 10  # a kernel plays this many times the steps, for a smaller standard error
+# The first held-out episode on which the best policy is chosen. The reported ones come before it.
+_FOR_CHOOSING = 500_000
+# The policy is compared with the best one when the steps pass one of these times a power of ten.
+_MARKS = 1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5, 6, 7, 8, 9
+CHECKPOINT, POLICY = "checkpoint.pt", "policy.pt"
+FORMAT = 4  # the first has no number
+_FILES = CHECKPOINT, POLICY, "metrics.json", "curve.png"
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -97,7 +107,7 @@ def _run(options: argparse.Namespace, out: Path, saved: dict[str, Any] | None) -
 def _prepared(
     source: Source, given: dict[str, Any], device: torch.device, compile: bool
 ) -> tuple[Settings, nn.Module, Rollouts]:
-    """A kernel's steps are far cheaper, so the defaults depend on whether there can be one."""
+    """Sets up the run. The defaults depend on whether a kernel compiles, whose steps are cheap."""
     compile = compile and source.is_simulator
     settings = with_defaults(given, source.is_simulator, compile, source.rows)
     policy = policy_for(source, settings, device)
@@ -122,7 +132,7 @@ def _gains_from_a_gpu(source: Source) -> bool:
 
 @contextlib.contextmanager
 def _as_usage_errors(env: str) -> Iterator[None]:
-    """An error in the user's file is named with its line."""
+    """A block that turns bad input into one line, which names its line in the user's file."""
     try:
         with runs.naming_lines_of((file_and_name(env) or ("",))[0]):
             yield
@@ -169,7 +179,7 @@ def _record(
                 filmed.load_state_dict(trained.state_dict())
                 filmed.evaluate(episodes=1)
             video = max(Path(scratch).glob("video/*.mp4"))  # loading began an episode too
-        except Exception as error:  # each renderer has errors of its own
+        except Exception as error:  # each renderer raises other errors
             raise UsageError(
                 f"{settings.env} could not be filmed ({error}). Without a display, MuJoCo needs"
                 " MUJOCO_GL=egl or osmesa."
@@ -179,11 +189,8 @@ def _record(
     print(f"video: {path}")
 
 
-_SECONDS_BETWEEN_CHECKPOINTS = 5
-
-
 class Training:
-    """Rank 0 alone plays held-out episodes, and writes."""
+    """Runs the generations of a run. Only rank 0 plays held-out episodes and writes files."""
 
     def __init__(
         self,
@@ -194,14 +201,17 @@ class Training:
         out: Path,
         group: Any,
     ) -> None:
-        """The policy comes untrained."""
-        self._settings, self._policy, self._rollouts, self._out = settings, policy, rollouts, out
+        """Takes the untrained policy, which it scores before it loads `saved`."""
+        self._settings, self._out = settings, out
+        self._policy, self._rollouts = policy, rollouts
         self._optimizer = settings.optimizer(policy.parameters(), group)
-        self._leads, self._is_new = group is None or group.rank() == 0, not saved
+        self._is_main = group is None or group.rank() == 0
+        self._is_new = not saved
         self._curve: list[tuple[int, float]] = saved["curve"] if saved else []
         self._best: dict[str, Any] | None = None
-        self._failed = self._failures_in_a_row = 0  # members, and whole generations
-        if self._leads:
+        self._failed = 0  # members
+        self._failures_in_a_row = 0  # of whole generations
+        if self._is_main:
             self._before = reported(rollouts, settings.seed)
             self._best = best_of(saved, policy, rollouts) if saved else None
         if saved:
@@ -213,19 +223,19 @@ class Training:
 
         total, rollouts = self._settings.steps, self._rollouts
         done, saved_at = min(rollouts.steps, total), -float("inf")
-        shown: dict[str, Any] = {"unit_scale": True, "disable": not self._leads}
+        shown: dict[str, Any] = {"unit_scale": True, "disable": not self._is_main}
         shown["mininterval"] = 0.1 if sys.stderr.isatty() else 10  # a log gets each redraw
         with tqdm(total=total, initial=done, **shown) as progress:
             while rollouts.steps < total:
                 self._generation()
-                if self._best:  # the members' own returns vary too much with their starts
+                if self._best:  # the members' returns vary too much with their starts
                     best = f"best held-out return {self._best['rank'][1]:.4g}"
                     progress.set_postfix_str(best, refresh=False)
                 progress.update(min(rollouts.steps, total) - progress.n)
-                if self._leads and time.monotonic() > saved_at + _SECONDS_BETWEEN_CHECKPOINTS:
+                if self._is_main and time.monotonic() > saved_at + _SECONDS_BETWEEN_CHECKPOINTS:
                     self._save()
                     saved_at = time.monotonic()
-        if self._leads:
+        if self._is_main:
             self._best = better(self._best, self._policy, rollouts)
             self._save()
             self._report(self._best)
@@ -247,7 +257,7 @@ class Training:
                 "for 20 generations, each member had a reward or an observation that is not finite;"
                 " mend the environment, or lower --sigma"
             )
-        if self._leads and is_due(steps, rollouts.steps):
+        if self._is_main and is_due(steps, rollouts.steps):
             self._best = better(self._best, self._policy, rollouts)
 
     def _save(self) -> None:
@@ -277,17 +287,12 @@ class Training:
         metrics = {"before": before.metrics(), "after": after.metrics()}
         metrics |= {"evaluations": steps, "best_at": rollouts.steps}  # type: ignore[dict-item]
         labels = {"xlabel": "steps", "ylabel": "the members' mean return"}
-        folders.report(self._out, metrics, self._curve, title=self._settings.title, **labels)
-
-
-_MOST_EPISODES, _AT_ONCE = 5000, 250
-_CHEAPER = 10  # a kernel plays so many times the steps, for a smaller standard error
-_FOR_CHOOSING = 500_000  # the first of those held-out episodes; the reported ones come before it
-# The policy is compared with the best one when the steps pass one of these times a power of ten.
-_MARKS = 1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5, 6, 7, 8, 9
+        folders.report(self._out, metrics, self._curve, title=title(self._settings.env), **labels)
 
 
 class Score(NamedTuple):
+    """A policy's mean return on held-out episodes."""
+
     mean: float
     standard_error: float
     episodes: int
@@ -307,13 +312,14 @@ class Score(NamedTuple):
 
 
 def _score(rollouts: Rollouts, first: int, least: int, most: int, steps: int) -> Score:
-    """Short episodes are noisy and cheap, so it plays more until they add up to so many steps."""
+    """Plays `least` to `most` episodes, until they add up to `steps`: short ones are noisy."""
     returns: list[float] = []
     steps *= _CHEAPER if rollouts.compiled else 1
     taken, count = 0, least
     while count > 0:
-        found, lengths = rollouts.play(min(count, _AT_ONCE), first + len(returns))
-        returns, taken = returns + found.tolist(), taken + int(lengths.sum())
+        new, lengths = rollouts.play(min(count, _AT_ONCE), first + len(returns))
+        returns += new.tolist()
+        taken += int(lengths.sum())
         count = min(max(least, steps * len(returns) // taken), most) - len(returns)
     finite = torch.tensor([x for x in returns if math.isfinite(x)], dtype=torch.float64)
     error = finite.std().item() / len(finite) ** 0.5 if len(finite) > 1 else 0.0
@@ -321,6 +327,7 @@ def _score(rollouts: Rollouts, first: int, least: int, most: int, steps: int) ->
 
 
 def reported(rollouts: Rollouts, seed: int, episodes: int | None = None) -> Score:
+    """Returns the score that is printed, from other episodes than those that choose the best."""
     first = seed * _MOST_EPISODES % (_FOR_CHOOSING - _MOST_EPISODES)
     score = _score(rollouts, first, episodes or 20, episodes or _MOST_EPISODES, 20_000)
     if not score.episodes:
@@ -332,13 +339,13 @@ def reported(rollouts: Rollouts, seed: int, episodes: int | None = None) -> Scor
 
 
 def is_due(before: int, after: int) -> bool:
-    """The marks do not depend on the run's length, so a resumed run chooses as a whole one does."""
+    """Returns whether the steps passed a mark. A resumed run has the marks of a whole one."""
     marks = (mark * 10**power for power in range(len(str(after))) for mark in _MARKS)
     return any(before < mark <= after for mark in marks)
 
 
 def better(best: dict[str, Any] | None, policy: nn.Module, rollouts: Rollouts) -> dict[str, Any]:
-    """The best policy so far, or else the present one, with its normaliser."""
+    """Returns the better of `best` and the present policy, with its normaliser and its rank."""
     score = _score(rollouts, _FOR_CHOOSING, 10, _MOST_EPISODES, 5_000)
     rank = [score.episodes / (score.episodes + score.failed), score.mean if score.episodes else 0]
     if best and best["rank"] > rank:
@@ -357,13 +364,8 @@ def best_of(saved: dict[str, Any], policy: nn.Module, rollouts: Rollouts) -> dic
     return best
 
 
-CHECKPOINT, POLICY = "checkpoint.pt", "policy.pt"
-FORMAT = 4  # the first has no number
-_FILES = CHECKPOINT, POLICY, "metrics.json", "curve.png"
-
-
 def load_checkpoint(folder: Path) -> dict[str, Any]:
-    """In the present format. "format" still says which one it was written in."""
+    """Reads a checkpoint into the present format. "format" keeps the number that it had."""
     path = folder / CHECKPOINT
     if not path.exists():
         raise UsageError(
@@ -377,8 +379,8 @@ def load_checkpoint(folder: Path) -> dict[str, Any]:
         saved = {}
     if (number := saved.setdefault("format", 1)) > FORMAT:
         raise UsageError(f"a newer release wrote the checkpoint in {folder}; upgrade zogx")
-    own = ("rollouts", "best", "settings") if number >= 3 else ("sums", "normalize")
-    if not {"policy", "optimizer", "curve", *own} <= set(saved):
+    entries = ("rollouts", "best", "settings") if number >= 3 else ("sums", "normalize")
+    if not {"policy", "optimizer", "curve", *entries} <= set(saved):
         raise UsageError(f"{path} is damaged, or no checkpoint of `zogx control`")
     if number == 1:
         saved["settings"] = _settings_of_format_1(saved)
@@ -409,7 +411,7 @@ def _settings_of_format_1(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def restore(saved: dict[str, Any], policy: nn.Module, rollouts: Rollouts) -> None:
-    """From a checkpoint, or from one of its candidates."""
+    """Loads the weights and the normaliser of a checkpoint, or of one of its candidates."""
     rollouts.load_state_dict(saved["rollouts"])
     params = list(policy.parameters())
     if [param.shape for param in params] != [weight.shape for weight in saved["policy"]]:

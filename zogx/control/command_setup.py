@@ -28,6 +28,8 @@ from zogx.control import Rollouts, Simulator, swingup
 
 @dataclasses.dataclass
 class Settings:
+    """The settings of a run, which its checkpoint stores."""
+
     env: str
     env_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
     max_steps: int | None = None
@@ -45,15 +47,11 @@ class Settings:
     halve_at: int = 500_000
     # These have no flag. They are stored, so that a run goes on as it began.
     affine: bool = True  # the policy has gains and a last bias, and is scaled to the spaces
-    vectorize: bool = True  # an id's own vector environment is used, if it has one
+    vectorize: bool = True  # an id's vector environment is used, if it has one
     shared_starts: bool = True
 
-    @property
-    def title(self) -> str:
-        return title(self.env)
-
     def rate(self, steps: int) -> float:
-        """It does not depend on the run's length, so a longer run goes on from a shorter one."""
+        """Returns the learning rate. It ignores the run's length, so a run can be extended."""
         return self.lr / (1 + (steps / self.halve_at) ** 2)
 
     def optimizer(self, params: Iterable[torch.Tensor], process_group: Any) -> zogx.optim.Optimizer:
@@ -67,9 +65,9 @@ class Settings:
             return zogx.optim.Adam(params, self.lr, shaping="rank", **shared)
         if self.algorithm == "pgpe":
             return zogx.optim.PGPE(params, self.lr, **shared)
-        kind = zogx.optim.CMA if self.algorithm == "cma" else zogx.optim.SNES
+        strategy = zogx.optim.CMA if self.algorithm == "cma" else zogx.optim.SNES
         shared["num_samples"] = 2 * self.pairs
-        return kind(params, **shared)
+        return strategy(params, **shared)
 
 
 ALGORITHMS: dict[str, dict[str, Any]] = {
@@ -98,19 +96,20 @@ _ARS_IF_LINEAR = {"pairs": 16, "lr": 0.02, "halve_at": 500_000, "shared_starts":
 # A simulator's steps are a hundred times cheaper, and a kernel's some ten times cheaper again.
 _SIMULATORS = {"pairs": 64, "steps": 25_000_000, "halve_at": 12_000_000}
 _KERNELS = {"pairs": 128, "episodes": 4, "steps": 200_000_000, "halve_at": 50_000_000}
-_MAY_CHANGE = "steps", "lr", "halve_at"
-_OF_PLAY = "episodes", "seed"  # with --play, these choose the episodes
+_MAY_CHANGE = "steps", "lr", "halve_at"  # when a run is resumed
+_PLAY_FLAGS = "episodes", "seed"  # with --play, these choose the episodes
 
 
 def file_and_name(env: str) -> tuple[str, str] | None:
+    """Splits FILE.py:NAME, and returns None for any other name."""
     match = re.fullmatch(r"(.*\.py)(?::(.*))?", env, re.IGNORECASE)
     return (match[1], match[2] or "") if match else None
 
 
 def title(env: str) -> str:
-    """Without a file's folder, and without a colon, which some file systems refuse."""
-    found = file_and_name(env)
-    return f"{Path(found[0]).stem}-{found[1]}" if found else env.replace(":", "-")
+    """Returns the name without a file's folder, and without colons, which some disks refuse."""
+    parts = file_and_name(env)
+    return f"{Path(parts[0]).stem}-{parts[1]}" if parts else env.replace(":", "-")
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -142,7 +141,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def given_settings(options: argparse.Namespace, saved: dict[str, Any]) -> dict[str, Any]:
-    """The flags, over the settings of the run that is being resumed."""
+    """Returns the settings of the run that is being resumed, if any, updated by the flags."""
     names = [field.name for field in dataclasses.fields(Settings)]
     flags = runs.given_flags(options, Settings)
     if "env_kwargs" in flags:
@@ -154,30 +153,30 @@ def given_settings(options: argparse.Namespace, saved: dict[str, Any]) -> dict[s
         )
     if options.play:
         _check_positive("episodes", flags.get("episodes", 1))
-        flags = {name: value for name, value in flags.items() if name not in _OF_PLAY}
+        flags = {name: value for name, value in flags.items() if name not in _PLAY_FLAGS}
     for name, value in saved.items():
         if name not in names or (name == "algorithm" and value not in ALGORITHMS):
             raise UsageError(f"the checkpoint has the setting {name}={value!r}; upgrade zogx")
         if name == "env" and title(flags.get(name, value)) != title(value):  # its file may move
             raise UsageError(f"the checkpoint is for {value}; give that, or another --out")
     runs.refuse_changes(flags, saved, (*_MAY_CHANGE, "env"))
-    found_all = saved | flags
-    if "env" not in found_all:
+    merged = saved | flags
+    if "env" not in merged:
         raise UsageError("this checkpoint does not name its environment; give its id")
-    if found_all.get("algorithm") in ("snes", "cma") and "lr" in flags:
-        raise UsageError(f"{found_all['algorithm']} sets its own rates; leave out --lr")
-    return found_all
+    if merged.get("algorithm") in ("snes", "cma") and "lr" in flags:
+        raise UsageError(f"{merged['algorithm']} sets its own rates; leave out --lr")
+    return merged
 
 
 def with_defaults(
     given: dict[str, Any], is_simulator: bool, is_compiled: bool, rows: int
 ) -> Settings:
-    """With the defaults. `rows` are those of a vector environment, which the members then fill."""
+    """Fills in the defaults. The members then fill a vector environment's `rows`."""
     algorithm = given.get("algorithm", "ars")
-    kind = "" if file_and_name(given["env"]) else given["env"].split(":")[-1].rsplit("-v", 1)[0]
-    preset = ALGORITHMS[algorithm] | _ENVIRONMENTS.get(kind, {})
+    task = "" if file_and_name(given["env"]) else given["env"].split(":")[-1].rsplit("-v", 1)[0]
+    preset = ALGORITHMS[algorithm] | _ENVIRONMENTS.get(task, {})
     if algorithm == "ars" and given.get("hidden", preset.get("hidden")) == []:
-        preset |= _ARS_IF_LINEAR | _TUNED.get(kind, {})
+        preset |= _ARS_IF_LINEAR | _TUNED.get(task, {})
     pairs = preset.get("pairs", Settings.pairs)
     if is_simulator:
         preset |= _KERNELS if is_compiled else _SIMULATORS
@@ -212,7 +211,10 @@ def _keywords(text: str) -> dict[str, Any]:
 
 
 class Source:
-    """`first` is a `Simulator`, an environment or a vector one. `make`, if any, makes another."""
+    """What the command line names.
+
+    `first` is a `Simulator`, an environment or a vector environment. `make`, if any, makes another.
+    """
 
     def __init__(self, name: str, keywords: dict[str, Any]) -> None:
         self._name, self._keywords = name, keywords
@@ -223,15 +225,15 @@ class Source:
 
             if ":" in name and os.getcwd() not in sys.path:  # module:id, as `python -m` finds it
                 sys.path.insert(0, os.getcwd())
-            found: Any = functools.partial(gymnasium.make, name)
+            named: Any = functools.partial(gymnasium.make, name)
         elif in_file := file_and_name(name):
-            found = runs.load_from_file(*in_file)
+            named = runs.load_from_file(*in_file)
         else:
-            found = swingup
-        if keywords and not callable(found):
+            named = swingup
+        if keywords and not callable(named):
             raise UsageError(f"--env-kwargs needs a function or a class, and {name} is neither")
-        self.make = functools.partial(found, **keywords) if callable(found) else None
-        self.first = self.make() if self.make else found
+        self.make = functools.partial(named, **keywords) if callable(named) else None
+        self.first = self.make() if self.make else named
         self.is_simulator = isinstance(self.first, Simulator)
         if not (self.is_simulator or _is_environment(self.first)):
             raise UsageError(
@@ -241,12 +243,12 @@ class Source:
 
     @property
     def rows(self) -> int:
-        """Of a vector environment, or else 0."""
+        """The num_envs of a vector environment, and 0 for any other."""
         return getattr(self.first, "num_envs", 0)
 
     @property
     def spaces(self) -> tuple[Any, Any]:
-        """Of one environment's observations and actions."""
+        """The observation space and the action space of one environment."""
         prefix = "single_" if self.rows else ""
         return tuple(getattr(self.first, f"{prefix}{x}_space") for x in ("observation", "action"))
 
@@ -292,7 +294,7 @@ _WIDEST_TRIED = 64
 
 
 def policy_for(source: Source, settings: Settings, device: torch.device) -> nn.Module:
-    """Its last layer starts at zero. As a graph, it is saved with its own code."""
+    """Builds a perceptron whose last layer starts at zero, as an fx graph that saves its code."""
     graph, parts = fx.Graph(), dict[str, Tensor]()
     observation = fx.Proxy(graph.placeholder("x"))
 
@@ -310,10 +312,8 @@ def policy_for(source: Source, settings: Settings, device: torch.device) -> nn.M
 
     if source.is_simulator:
         x, inputs = _joined(observation, first_start(source.first, 2, device)[1])
-        outputs, to_actions = (
-            source.first.actions or _action_size(source.first, device.type == "cpu"),
-            None,
-        )
+        outputs = source.first.actions or _action_size(source.first, device.type == "cpu")
+        to_actions = None
     else:
         to_inputs, to_actions = _from_bounds(*source.spaces)
         inputs, outputs = len(to_inputs[0]), len(to_actions[0])
@@ -328,7 +328,7 @@ def policy_for(source: Source, settings: Settings, device: torch.device) -> nn.M
 
 
 def _layers(x: Any, widths: list[int], parameter: Callable[[Tensor], Any]) -> Any:
-    """With hidden layers, each layer has a trained gain, so that one σ suits very different tasks.
+    """Applies the layers. Unless it is the only one, each has a gain, so one σ suits many tasks.
 
     Swinging a pendulum up takes sharp features and saturated actions, and holding a set point takes
     small ones. A gain is an exponential, and so gets from one to the other in a few steps.
@@ -347,7 +347,7 @@ def _layers(x: Any, widths: list[int], parameter: Callable[[Tensor], Any]) -> An
 
 
 def _plain_layers(x: Any, widths: list[int], parameter: Callable[[Tensor], Any]) -> Any:
-    """With no gains and no last bias, as for Swimmer and in the runs of release 0.2."""
+    """Applies layers with no gains and no last bias, as for Swimmer and in release 0.2."""
     for inputs, outputs in itertools.pairwise(widths[:-1]):
         x = x @ parameter(torch.randn(inputs, outputs) / inputs**0.5)
         x = (x + parameter(torch.zeros(1, outputs))).tanh()
@@ -355,12 +355,12 @@ def _plain_layers(x: Any, widths: list[int], parameter: Callable[[Tensor], Any])
 
 
 def _vector(x: Any, axes: int) -> Any:
-    """From rows of so many axes."""
+    """Makes a vector of each row, which has `axes` axes."""
     return x if axes == 1 else x.flatten(-axes) if axes else x.unsqueeze(-1)
 
 
 def _joined(x: Any, example: Any) -> tuple[Any, int]:
-    """A simulator's observation as one vector, and its length. Bytes are taken for pixels."""
+    """Returns an observation as one vector, and its length. Bytes are taken for pixels."""
     vectors, length = [], 0
     for path, leaf in pytree.tree_leaves_with_path(example):
         vector = _vector(pytree.key_get(x, path), leaf.ndim - 1)
@@ -372,7 +372,7 @@ def _joined(x: Any, example: Any) -> tuple[Any, int]:
 
 
 def _from_bounds(observations: Any, actions: Any) -> tuple[Affine, Affine]:
-    """What is not normalised, such as pixels, goes to [0, 1]. Outputs in [-1, 1] span a Box."""
+    """Returns maps of unnormalised inputs to [0, 1], and of outputs in [-1, 1] to a Box."""
     from gymnasium import spaces
 
     from zogx.control.spaces import Codec, is_measurement, parts
@@ -395,10 +395,8 @@ def _from_bounds(observations: Any, actions: Any) -> tuple[Affine, Affine]:
     to_inputs = (1 / (high - low)).where(bounded, 1), (low / (low - high)).where(bounded, 0)
     low, high, bounded = bounds(actions, lambda _: False)
     nearest_zero = torch.zeros_like(low).clamp(low, high)
-    to_actions = (
-        ((high - low) / 2).where(bounded, 1),
-        ((high + low) / 2).where(bounded, nearest_zero),
-    )
+    radius, middle = (high - low) / 2, (high + low) / 2
+    to_actions = radius.where(bounded, 1), middle.where(bounded, nearest_zero)
     return pytree.tree_map(Tensor.float, (to_inputs, to_actions))
 
 
@@ -407,14 +405,13 @@ def first_start(simulator: Simulator, rows: int, device: torch.device) -> tuple[
 
 
 def _action_size(simulator: Simulator, trains_on_cpu: bool) -> int:
-    """The widest action that `step` takes, or else the width past which nothing changes.
+    """Returns the widest action that `step` takes, or else the width past which nothing changes.
 
     It tries on the CPU, since on a GPU an index out of range would end the process.
     """
     generator, rows = torch.Generator().manual_seed(0), _WIDEST_TRIED + 3
-    actions = (
-        torch.randn(rows, _WIDEST_TRIED, generator=generator) * torch.logspace(-1, 1, rows)[:, None]
-    )
+    actions = torch.randn(rows, _WIDEST_TRIED, generator=generator)
+    actions *= torch.logspace(-1, 1, rows)[:, None]
     results, errors = dict[int, Tensor](), []
     for width in range(1, _WIDEST_TRIED + 1):
         try:
@@ -436,14 +433,14 @@ def _action_size(simulator: Simulator, trains_on_cpu: bool) -> int:
 
 
 def _after_some_steps(simulator: Simulator, action: Tensor) -> Tensor | None:
-    """All that the last one returns, or None if the action has changed a shape."""
+    """Returns all results of the last step as a vector, or None if a shape has changed."""
     state, observation = first_start(simulator, len(action), torch.device("cpu"))
     shapes = [x.shape for x in pytree.tree_leaves((state, observation)) if x is not None]
     torch.manual_seed(0)
     for _ in range(min(simulator.max_steps or 4, 4)):
         result = simulator.step(state, action.clone())
-        found = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
-        if [x.shape for x in found] != [*shapes, *[(len(action),)] * 2]:
+        tensors = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
+        if [x.shape for x in tensors] != [*shapes, *[(len(action),)] * 2]:
             return None
         state = result[0]
-    return torch.cat([x.double().flatten() for x in found]).nan_to_num()
+    return torch.cat([x.double().flatten() for x in tensors]).nan_to_num()

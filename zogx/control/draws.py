@@ -24,7 +24,7 @@ from zogx._utils import torch_private
 
 SHARED_START = (1 << 32) - 1  # of a draw that has no axis for the rows
 _UNIFORM_SPACING = float.fromhex("0x1.bb67aep-15")  # of the stream's 65,536 uniform values
-_MOST_BY_SEARCH = 256.0  # a greater rate of a Poisson draw takes an expansion around the normal
+_MOST_BY_SEARCH = 256.0  # above this rate, a Poisson draw is an expansion around the normal
 
 _current: contextvars.ContextVar[Draws] = contextvars.ContextVar("draws")
 
@@ -45,7 +45,7 @@ class Draws:
     """The draws of one batch. `starts` has a number for each row; equal ones get equal draws.
 
     A draw that does not fit the probe is left to torch, since a wrong guess at its rows would give
-    one row's elements equal draws. Without a probe, that goes for all, and they are only listed.
+    one row's elements equal draws. Without a probe, torch makes all, and they are only listed.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Draws:
         first, last = map(int, starts.aminmax())
         # Each row's place among the distinct starts, the first of those, and their number.
         self._rows = (starts - first).to(device, non_blocking=True), first, last + 1 - first
-        self.begin(0)
+        self.shapes: list[torch.Size] = []  # of this step's draws
 
     @staticmethod
     def for_trials(rows: int, device: torch.device, probe: Probe | None) -> Draws:
@@ -63,12 +63,14 @@ class Draws:
         return Draws(0, torch.arange(rows, device="cpu"), device, probe)
 
     def begin(self, step: int) -> None:
+        """Starts to count the draws of a step."""
         self._step, self._number = step, 0
-        self.shapes: list[torch.Size] = []  # of this step's draws
+        self.shapes = []
 
     @contextlib.contextmanager
-    def replacing_torchs(self) -> Iterator[None]:
+    def active(self, step: int = 0) -> Iterator[None]:
         """A block in which torch's random functions take this batch's draws, on this thread."""
+        self.begin(step)
         self._torch_seed = torch.initial_seed()
         token = _current.set(self)
         try:
@@ -79,7 +81,7 @@ class Draws:
 
     def rows_axis(self, shape: torch.Size) -> int | None:
         """Returns the axis of the next draw that has the rows, or None if all rows share it."""
-        _expect(torch.initial_seed() == self._torch_seed)  # or the user's code has its own seed
+        _expect(torch.initial_seed() == self._torch_seed)  # unless the user's code has set a seed
         number, probe = len(self.shapes), self._probe
         self.shapes.append(shape)
         if not (probe and number < len(probe.shapes) and len(probe.shapes[number]) == len(shape)):
@@ -96,11 +98,11 @@ class Draws:
         rest = [size for i, size in enumerate(shape) if i != axis]
         address = kernels.signed(self.seed), first, count, self._step, self._number
         self._number += 1
-        found = torch.ops.zogx.draw(rows, *address, is_normal, math.prod(rest), self._device)
+        drawn = torch.ops.zogx.draw(rows, *address, is_normal, math.prod(rest), self._device)
         if axis is None:
-            return found.view(rest)
-        found = found.view(len(self.starts), *rest) if len(rest) != 1 else found
-        return found.movedim(0, axis) if axis else found
+            return drawn.view(rest)
+        drawn = drawn.view(len(self.starts), *rest) if len(rest) != 1 else drawn
+        return drawn.movedim(0, axis) if axis else drawn
 
 
 def _draw(
@@ -143,6 +145,7 @@ def _search_poisson(rate: Tensor, uniform: Tensor) -> Tensor:
 
 
 def _require(is_valid: Tensor, message: str) -> None:
+    """Raises unless all elements are true. The kernel checks the same for each row."""
     torch_private.assert_on_device(is_valid.all(), message)
 
 
@@ -182,6 +185,7 @@ class _Source:
 
 
 def _expect(condition: bool) -> None:
+    """Leaves the draw to torch unless the condition holds."""
     if not condition:
         raise _LeftToTorchError
 
@@ -204,7 +208,7 @@ def _uniform(x: Tensor, source: _Source, low: float = 0, high: float = 1) -> Ten
 
 
 def _integers(x: Tensor, source: _Source, *bounds: int | None) -> Tensor:
-    """Each takes 48 bits, so no value is favoured by more than 1 in 65,536."""
+    """Draws integers from 48 bits each, so no value is favoured by more than 1 in 65,536."""
     low, high = (0, *bounds)[-2:]
     if low is None or high is None or not 0 < high - low <= 1 << 32:
         raise _LeftToTorchError
@@ -234,7 +238,7 @@ def _cauchy(x: Tensor, source: _Source, median: float = 0, sigma: float = 1) -> 
 
 
 def _poisson(x: Tensor, source: _Source, rate: Tensor) -> Tensor:
-    """The expansion is from Giles 2016, "Algorithm 955", and its error falls as 1 / rate."""
+    """Draws by search, or by the expansion of Giles 2016, "Algorithm 955", of error 1 / rate."""
     _expect(x.is_floating_point())
     require(rate >= 0, "invalid Poisson rate, expected rate to be non-negative")
     is_small, z, root = rate <= _MOST_BY_SEARCH, source.normal(), rate.sqrt()
@@ -244,7 +248,7 @@ def _poisson(x: Tensor, source: _Source, rate: Tensor) -> Tensor:
 
 
 def _categorical_axes() -> Sequence[int]:
-    """`Categorical.sample` merges its batch's axes. Returns those, if it is the caller."""
+    """Returns the batch shape that `Categorical.sample` has flattened, if that is the caller."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code is torch.distributions.Categorical.sample.__code__:
             return frame.f_locals["self"].batch_shape
@@ -272,14 +276,14 @@ def _in_place(sampler: Sampler) -> Sampler:
 
 
 def _like(sampler: Sampler) -> Sampler:
-    return lambda x, *args, **how: _in_place(sampler)(torch.empty_like(x, **how), *args)
+    return lambda x, *args, **options: _in_place(sampler)(torch.empty_like(x, **options), *args)
 
 
 def _sized(sampler: Sampler, dtype: torch.dtype | None = None) -> Sampler:
-    """For a function whose last positional argument is the size."""
+    """Makes a function like `torch.randn`, whose last positional argument is the size."""
 
-    def make(*args: Any, **how: Any) -> Tensor:
-        x = torch.empty(args[-1], **{"dtype": dtype, **how})
+    def make(*args: Any, **options: Any) -> Tensor:
+        x = torch.empty(args[-1], **{"dtype": dtype, **options})
         return _in_place(sampler)(x, *args[:-1])
 
     return make
@@ -295,7 +299,7 @@ def _normal_of_tensors(mean: Any, std: Any = 1) -> Tensor:
     return _like(_normal)(like, mean, std, dtype=torch.result_type(mean, std))
 
 
-# By aten's overloads. Any other draw, such as `randperm` or a gamma's, is left to torch.
+# The keys are aten's overloads. Any other draw, such as `randperm` or a gamma's, is left to torch.
 _SAMPLERS: dict[str, Sampler] = {
     "normal_": _in_place(_normal),
     "uniform_": _in_place(_uniform),

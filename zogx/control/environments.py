@@ -36,13 +36,14 @@ def simulator_for(env: Any, flatten: bool = True) -> Simulator:
 
 
 def _seeds(seed: int | None, starts: Tensor) -> list[int]:
+    """Returns the seed of each start's environment, as `Simulator.start` describes them."""
     if seed is None:
         return (starts + _HELD_OUT).tolist()
     return ((starts + seed % 2**32) % 2**32 % _HELD_OUT).tolist()
 
 
 def _one_each(name: str, values: Any, count: int) -> Any:
-    """Returns one number for each of so many environments, from an array of any shape."""
+    """Returns one number for each of `count` environments, from an array of any shape."""
     array = values if hasattr(values, "reshape") else np.asarray(values)
     if math.prod(array.shape) != count or array.dtype is np.dtype(object):
         raise ValueError(
@@ -52,18 +53,14 @@ def _one_each(name: str, values: Any, count: int) -> Any:
     return array if array.ndim == 1 else array.reshape(count)
 
 
-def _number(reward: Any) -> float:
-    return float(_one_each("reward", reward, 1)[0])
-
-
 class _Environments(Simulator):
-    """A simulator over Gymnasium's environments. They hold their own state, so its own is None."""
+    """A simulator over Gymnasium's environments. They hold the state, so `step` gets None."""
 
     why_eager = "Gymnasium's environments cannot be traced; write a zogx.control.Simulator"
 
     def __init__(self, env: Any, observations: Any, actions: Any, flatten: bool) -> None:
         self.codec = Codec(observations, actions, flatten)
-        # An environment ends its own episodes. Its spec may be out of date, so it cuts none.
+        # An environment ends its episodes itself. Its spec may be out of date, so none is cut here.
         self.max_steps = self.actions = None
         settings = getattr(env.spec, "config", env.spec)  # EnvPool's, or Gymnasium's
         if (limit := getattr(settings, "max_episode_steps", None) or 0) < _NO_LIMIT:
@@ -107,11 +104,14 @@ class SingleEnvironments(_Environments):
         actions = self.codec.to_actions(outputs, count)
         actions = each(lambda _, action: action.numpy(force=True), space, actions)
         is_plain = isinstance(actions, np.ndarray)
-        rewards, done, alive = np.zeros(count), np.ones(count, bool), []
+        rewards, done = np.zeros(count), np.ones(count, bool)
+        alive = []
         for i in self._alive:
             action = actions[i] if is_plain else each(lambda _, x: x[i], space, actions)  # noqa: B023
             self._rows[i], reward, terminated, truncated, _ = self._envs[i].step(action)
-            rewards[i] = reward if isinstance(reward, _NUMBERS) else _number(reward)
+            if not isinstance(reward, _NUMBERS):
+                reward = float(_one_each("reward", reward, 1)[0])
+            rewards[i] = reward
             if not (terminated or truncated):
                 done[i] = False
                 alive.append(i)
@@ -156,7 +156,7 @@ class VectorEnvironment(_Environments):
         if self._takes_seeds:
             try:
                 return self._env.reset(seed=seeds)[0]
-            except Exception:  # each has its own kind, and any other error comes again below
+            except Exception:  # libraries raise different types, and any other error recurs below
                 self._takes_seeds = False
         return self._env.reset(seed=seeds[0])[0]
 
@@ -166,9 +166,8 @@ class VectorEnvironment(_Environments):
         return self.codec.tensors(batch)
 
     def step(self, state: None, outputs: Any) -> tuple[None, Any, Tensor, Tensor]:
-        actions = each(
-            self._for_all_rows, self.codec.actions, self.codec.to_actions(outputs, self._count)
-        )
+        actions = self.codec.to_actions(outputs, self._count)
+        actions = each(self._for_all_rows, self.codec.actions, actions)
         observation, reward, terminated, truncated, _ = self._env.step(actions)
         reward = _one_each("reward", reward, len(self._sources))
         done = _one_each("terminated", terminated, len(self._sources))

@@ -52,7 +52,7 @@ class Policy(nn.Module):
         shape, is_floating = self.tensors.get(name, (None, False))
         if shape is None or list(x.shape[x.ndim - len(shape) :]) != shape:
             rows = " and ".join(
-                f"{own}{key and ' at '}{key}" for key, (own, _) in self.tensors.items()
+                f"{size}{key and ' at '}{key}" for key, (size, _) in self.tensors.items()
             )
             raise ValueError(
                 f"the policy was trained on rows of shape {rows}, and got x{name} of shape"

@@ -83,7 +83,7 @@ class Normalizer:
         The policy sees (x - shift) * scale. Masks and constants are not shifted, and a constant is
         only scaled if that makes it smaller.
         """
-        found = {}
+        result = {}
         for place, (mask, mean, squares, is_binary, is_coarse) in self._moments.items():
             variance = (squares / self._count).clamp_min(self._least_variance)
             scale = torch.where(variance > 0, variance.rsqrt(), 0)
@@ -96,8 +96,8 @@ class Normalizer:
                 scale = scale.where(varies, 1 / mean.abs().clamp_min(1))
                 mean, used = mean * varies, used & ~is_binary
             dtype = self._wide_dtype(place)
-            found[place] = mean.where(used, 0).to(dtype), scale.where(used, 1).to(dtype)
-        return found
+            result[place] = mean.where(used, 0).to(dtype), scale.where(used, 1).to(dtype)
+        return result
 
     def _wide_dtype(self, place: int) -> torch.dtype:
         return torch.promote_types(self._dtypes[place], torch.float32)
@@ -115,22 +115,24 @@ class Normalizer:
             mean, squares = before.mean, before.squares
             first_taken = taken.byte().argmax(0, keepdim=True)
             column = (-1, *[1] * mean.ndim)
-            origin, total, own = (x.double().where(taken.view(column), 0) for x in sums[place])
+            origin, total, new_squares = (
+                x.double().where(taken.view(column), 0) for x in sums[place]
+            )
             first = origin.index_select(0, first_taken)[0]
             flags = before.flags_after(
-                Sums(origin, total, own), (origin - first) * taken.view(column)
+                Sums(origin, total, new_squares), (origin - first) * taken.view(column)
             )
             centre = mean.where(self._count > 0, first)
             gap = origin - centre
             moved = total + counts.view(column) * gap  # the sum of x - centre
-            squares = squares + (own + gap * (total + moved)).sum(0)
+            squares = squares + (new_squares + gap * (total + moved)).sum(0)
             change = moved.sum(0) / count.clamp_min(1)
             squares = squares - count * change.square()
             moments[place] = Moments(before.mask, centre + change, squares, *flags)
         self._count, self._moments, self.steps = count, moments, self.steps + lengths.sum()
 
     def state_dict(self) -> dict[str, Any]:
-        moments = {place: _copied(own._asdict(), "cpu") for place, own in self._moments.items()}
+        moments = {place: _copied(x._asdict(), "cpu") for place, x in self._moments.items()}
         return {
             "format": _FORMAT,
             "normalize": self._is_on,
@@ -156,8 +158,8 @@ class Normalizer:
                 " another environment"
             )
         self._moments = {
-            place: Moments(**_copied(own, self._count.device))
-            for place, own in saved["moments"].items()
+            place: Moments(**_copied(moments, self._count.device))
+            for place, moments in saved["moments"].items()
         }
         self._is_on, self._least_variance = saved["normalize"], saved["least_variance"]
         self._count = self._count.new_tensor(saved["count"])

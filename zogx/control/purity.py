@@ -3,6 +3,9 @@
 A kernel runs no Python, so a step with a counter, a log or NumPy's draws has to run eagerly. Nor
 may such a step get the extra calls, on a few rows, that trace it or find the rows in its draws.
 So the first step is played for real, and the episodes only start again if it has changed nothing.
+
+`Snapshot` remembers the objects, `find_side_effect` compares them around one call, and `Watch`
+does so for the first step of real episodes.
 """
 
 from __future__ import annotations
@@ -31,6 +34,9 @@ from zogx._utils.checks import is_library
 from zogx.control.draws import Draws, Probe
 from zogx.control.episodes import Episodes, Outcome
 
+Play = Callable[[Episodes], Outcome]
+
+_PROBED_ROWS = 53  # a length that no other axis is likely to have
 _MOST_OBJECTS = 100_000  # the nearest to the step come first
 _MOST_BYTES = 4 << 20  # of an array or a tensor whose values are remembered
 # Nothing in these changes, or nothing that a call reads.
@@ -46,7 +52,7 @@ _CONTAINERS = list, dict, set, frozenset, tuple, collections.deque
 _TRANSPARENT = {*_CONTAINERS, object, collections.OrderedDict, collections.defaultdict, property}
 _TRANSPARENT |= {types.CellType, types.MethodType, types.SimpleNamespace, types.MappingProxyType}
 _TRANSPARENT |= {functools.partial, staticmethod, classmethod}
-_IMMUTABLE_TYPE = 1 << 8  # a flag of Python's own classes
+_IMMUTABLE_TYPE = 1 << 8  # a flag of Python's built-in classes
 
 # The libraries whose functions depend on their arguments alone, and the built-ins that do not.
 _PURE = {
@@ -61,9 +67,9 @@ def _is_impure(module: Any) -> bool:
     return is_library(module) and str(module).partition(".")[0] not in _PURE
 
 
-def _is_written_in_c(kind: type) -> bool:
-    has_own_constructor = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
-    return has_own_constructor or bool(kind.__flags__ & _IMMUTABLE_TYPE)
+def _is_written_in_c(cls: type) -> bool:
+    has_c_constructor = isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+    return has_c_constructor or bool(cls.__flags__ & _IMMUTABLE_TYPE)
 
 
 def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -92,19 +98,19 @@ def _reader_of(value: Any) -> Callable[[], Any] | None:
 
 
 class Snapshot:
-    """Walks from the roots, through attributes, containers, closures and the globals in use.
+    """Remembers all that the roots reach through attributes, containers, closures and globals.
 
-    If it `is_whole`, nothing that it met can read anything else, such as a clock, a file or an
-    extension's memory. The values of the tensors in `but` may change. So may zogx's own records of
+    If it `is_complete`, nothing that it met can read anything else, such as a clock, a file or an
+    extension's memory. The values of the tensors in `ignore` may change. So may zogx's records of
     the step, whose classes have the attribute `is_hidden_from_snapshots`.
     """
 
-    def __init__(self, *roots: Any, but: Collection[Tensor] = ()) -> None:
-        self.is_whole = True
+    def __init__(self, *roots: Any, ignore: Collection[Tensor] = ()) -> None:
+        self.is_complete = True
         self.has_iterator = False  # whose position it cannot see
-        self._but = set(map(id, but))
+        self._ignored = set(map(id, ignore))
         self._holders: list[Any] = []  # the objects that hold others
-        self._spaces: list[dict[str, Any]] = []  # of modules, each beside a name that is read
+        self._spaces: list[dict[str, Any]] = []  # modules' dicts, one for each of the names
         self._names: list[str] = []
         self._readers: list[Callable[[], Any]] = []
         self._tensors: list[Tensor] = []
@@ -117,7 +123,7 @@ class Snapshot:
                 if not is_fixed and id(value) not in seen:
                     seen.add(id(value))
                     queue += self._visit(value)
-            self.is_whole &= len(queue) <= _MOST_OBJECTS
+            self.is_complete &= len(queue) <= _MOST_OBJECTS
             self._sized = [
                 x for x in self._holders if type(x) in _TRANSPARENT.intersection(_CONTAINERS)
             ]
@@ -145,76 +151,80 @@ class Snapshot:
 
     def _visit(self, value: Any) -> list[Any]:
         """Remembers an object, and returns those that it leads to."""
-        kind = type(value)
+        cls = type(value)
         if isinstance(value, Tensor):
             self._visit_tensor(value)
             return []
         if isinstance(value, types.ModuleType):  # any name in it may be read
-            self.is_whole &= value.__name__.partition(".")[0] in _PURE
+            self.is_complete &= value.__name__.partition(".")[0] in _PURE
             return []
         if isinstance(value, types.FunctionType):
             self._holders.append(value)
             held = value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
             return [*held, *self._globals_of(value)]
         if isinstance(value, type):
-            self.is_whole &= not _is_impure(value.__module__)
+            self.is_complete &= not _is_impure(value.__module__)
             if is_library(value.__module__):
                 return []
             return [*gc.get_referents(vars(value)), *value.__bases__]
-        if hasattr(kind, "cache_info"):  # filling a cache changes no result, but emptying it may
-            self.is_whole = False
+        if hasattr(cls, "cache_info"):  # filling a cache changes no result, but emptying it may
+            self.is_complete = False
             return [getattr(value, "__wrapped__", None)]
         if read := _reader_of(value):
             self._readers.append(read)
             return []
         if isinstance(value, types.BuiltinFunctionType) and value.__module__:
-            self.is_whole &= is_library(value.__module__) and not _is_impure(value.__module__)
+            self.is_complete &= is_library(value.__module__) and not _is_impure(value.__module__)
             return []
         if isinstance(value, types.FrameType):
-            self.is_whole = False
+            self.is_complete = False
             return []
         self.has_iterator |= isinstance(value, Iterator)
         if isinstance(value, weakref.ref):
             return [value()]
         is_bound = isinstance(value, (types.BuiltinFunctionType, types.MethodDescriptorType))
-        in_c = {base for base in kind.__mro__ if _is_written_in_c(base)}
-        self.is_whole &= is_bound or in_c <= _TRANSPARENT
+        in_c = {base for base in cls.__mro__ if _is_written_in_c(base)}
+        self.is_complete &= is_bound or in_c <= _TRANSPARENT
         with contextlib.suppress(Exception):  # this makes the dict, which changes the referents
             vars(value)
         self._holders.append(value)
-        return [*gc.get_referents(value), kind]
+        return [*gc.get_referents(value), cls]
 
     def _visit_tensor(self, x: Tensor) -> None:
         self._tensors.append(x)
-        if id(x) in self._but:
+        if id(x) in self._ignored:
             return
         is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
         if is_plain and x.nbytes <= _MOST_BYTES and not x.is_meta:
             self._copies.append((x, x.detach().clone()))  # a write through `.data` has no version
             self._readers.append(x.data_ptr)
         else:
-            self.is_whole = False
+            self.is_complete = False
         if not x.is_inference():
             self._readers.append(functools.partial(torch_private.version, x))
 
     def _globals_of(self, function: types.FunctionType) -> list[Any]:
         """Returns the globals that a function names, and what it names in the user's modules."""
         if is_library(module := function.__globals__.get("__name__")):
-            self.is_whole &= not _is_impure(module)
+            self.is_complete &= not _is_impure(module)
             return []
         codes = list(_codes_in(function.__code__))
         names = list({name: None for code in codes for name in code.co_names})
         imports = any(dis.opmap["IMPORT_NAME"] in code.co_code[::2] for code in codes)
-        self.is_whole &= not imports and _IMPURE_NAMES.isdisjoint(names)
-        found, spaces = [], [function.__globals__]
+        self.is_complete &= not imports and _IMPURE_NAMES.isdisjoint(names)
+        reached, spaces = [], [function.__globals__]
         for space in spaces:
             self._spaces += [space] * len(names)
             self._names += names
-            found += (own := list(map(space.get, names)))
-            modules = (x for x in own if isinstance(x, types.ModuleType))
+            reached += (values := list(map(space.get, names)))
+            modules = (x for x in values if isinstance(x, types.ModuleType))
             inner = (vars(x) for x in modules if not is_library(x.__name__))
             spaces += [x for x in inner if not any(x is known for known in spaces)]
-        return found
+        return reached
+
+
+def _is_users(frame: types.FrameType) -> bool:
+    return not is_library(frame.f_globals.get("__name__"))
 
 
 def _line_of(frame: types.FrameType) -> str:
@@ -224,7 +234,7 @@ def _line_of(frame: types.FrameType) -> str:
 def users_line() -> str:
     """Returns the file and the line of the innermost call that is the user's."""
     frame = sys._getframe()
-    while frame.f_back and is_library(frame.f_globals.get("__name__")):
+    while frame.f_back and not _is_users(frame):
         frame = frame.f_back
     return _line_of(frame)
 
@@ -232,8 +242,8 @@ def users_line() -> str:
 def line_of_error(error: BaseException) -> str:
     """Returns " at" and the user's innermost line in an error's traceback, if it has one."""
     frames = traceback.walk_tb(error.__traceback__)
-    own = [x for x in frames if not is_library(x[0].f_globals.get("__name__"))]
-    return f" at {own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else ""
+    lines = [f" at {frame.f_code.co_filename}:{line}" for frame, line in frames if _is_users(frame)]
+    return lines[-1] if lines else ""
 
 
 def generators() -> list[Any]:
@@ -242,30 +252,30 @@ def generators() -> list[Any]:
     return [getattr(draw, "__self__", None) for draw in draws]
 
 
-def changes(root: Any, call: Callable[[], Any], by_line: bool) -> tuple[Any, str | None]:
-    """Makes a call. Returns its result, and None if nothing that `root` reaches has changed.
+def find_side_effect(root: Any, call: Callable[[], Any], by_line: bool) -> tuple[Any, str | None]:
+    """Makes a call, and returns its result with None if nothing that `root` reaches has changed.
 
-    Otherwise the second is text: with `by_line`, which is slow, the line that changed something.
+    Otherwise a string replaces None. With `by_line`, which is slow, it names the line at fault.
     """
     before = Snapshot(root, *generators())
-    last = found = ""
+    last_line = culprit = ""
     unseen: str | None = None
 
     def on_line(frame: types.FrameType, event: str, argument: Any) -> Any:
-        nonlocal last, found
-        if found or is_library(frame.f_globals.get("__name__")):
+        nonlocal last_line, culprit
+        if culprit or not _is_users(frame):
             return None
         if before.has_changed():
-            found = last
-        last = _line_of(frame.f_back if event == "return" and frame.f_back else frame)
+            culprit = last_line
+        last_line = _line_of(frame.f_back if event == "return" and frame.f_back else frame)
         return on_line
 
     def on_call(frame: types.FrameType, event: str, function: Any) -> None:
         """Notes what leaves no trace: a new generator's seed, and an iterator's advance."""
         nonlocal unseen
         if event == "c_call" and unseen is None:
-            is_users = not is_library(frame.f_globals.get("__name__"))
-            if function is os.urandom or (function is next and is_users and before.has_iterator):
+            advances = function is next and before.has_iterator and _is_users(frame)
+            if advances or function is os.urandom:
                 unseen = users_line()
 
     with contextlib.ExitStack() as undo:
@@ -276,32 +286,34 @@ def changes(root: Any, call: Callable[[], Any], by_line: bool) -> tuple[Any, str
             undo.callback(sys.setprofile, None)
             sys.setprofile(on_call)
         result = call()
-    return result, found or last if before.has_changed() else unseen
+    return result, culprit or last_line if before.has_changed() else unseen
 
 
-_PROBED_ROWS = 53  # a length that no other axis is likely to have
+class _WatchedSimulator:
+    """Stands in for a simulator, and checks its first two steps for side effects.
 
-
-class _Watched:
-    """Stands in for a simulator, and ends the episodes after a first step that has proved pure."""
+    If the first is pure and `should_stop()`, it ends the episodes there.
+    """
 
     why_eager = None
 
     def __init__(
-        self, step: Callable[..., Any], has_changed: bool, stops: Callable[[], bool]
+        self, step: Callable[..., Any], has_changed: bool, should_stop: Callable[[], bool]
     ) -> None:
-        self._step, self._stops, self._calls = step, stops, 0
-        self.has_changed, self.is_pure, self.has_stopped = has_changed, False, False
-        self.line: str | None = None  # of a change that has come again
+        self._step, self._should_stop = step, should_stop
+        self._calls = 0
+        self.has_changed = has_changed
+        self.is_pure = self.has_stopped = False
+        self.line: str | None = None  # of a side effect that was not the first
 
     def step(self, state: Any, action: Any) -> Any:
         call = functools.partial(self._step, state, action)
         self._calls += 1
         if self._calls > 2 or self.is_pure or self.line is not None:
             return call()
-        result, line = changes(self._step, call, by_line=self.has_changed)
+        result, line = find_side_effect(self._step, call, by_line=self.has_changed)
         self.is_pure = line is None and self._calls == 1
-        self.has_stopped = self.is_pure and self._stops()
+        self.has_stopped = self.is_pure and self._should_stop()
         self.line = line if self.has_changed else None
         self.has_changed |= line is not None
         return result
@@ -311,7 +323,7 @@ class _Watched:
 
 
 class Watch:
-    """What one `Rollouts` knows of its step.
+    """Keeps what one `Rollouts` knows of its step: whether it is pure, and the shapes of its draws.
 
     A step that changes something only once, as when it fills a cache, is watched again in the
     next episodes. If the change comes again, `line` says where.
@@ -322,48 +334,56 @@ class Watch:
     def __init__(self) -> None:
         self.line: str | None = None
         self._probe: Probe | None = None
-        self._is_due, self._has_changed = True, False
+        self._needs_check = True
+        self._has_changed = False
 
-    def look_again(self) -> None:
-        """Notes that the step has changed something outside of the episodes that are watched."""
-        self._is_due = self._has_changed = True
+    def note_side_effect(self) -> None:
+        """Has the next episodes checked, since the step has changed something outside of them."""
+        self._needs_check = self._has_changed = True
 
-    def first(
-        self, eagerly: Callable[[Episodes], Outcome], episodes: Episodes, for_kernel: bool
-    ) -> Outcome | None:
-        """Returns None if the episodes are still to be played, and then gives them the probe."""
-        simulator = episodes.loop.simulator
-        if self._is_due and not simulator.why_eager:
+    def play(self, episodes: Episodes, play_eagerly: Play) -> Outcome:
+        """Plays episodes without a kernel."""
+        outcome = self.check(episodes, play_eagerly, for_kernel=False)
+        return outcome or self.play_checked(episodes, play_eagerly)
 
-            def stops() -> bool:
-                return for_kernel or bool(own.draws.shapes)
+    def check(self, episodes: Episodes, play_eagerly: Play, for_kernel: bool) -> Outcome | None:
+        """Watches the first step, if that is due. Returns the outcome if the episodes went on.
 
-            watched = _Watched(simulator.step, self._has_changed and self.line is None, stops)
-            outcome = eagerly(own := episodes.on(watched))
+        They stop after a pure step, if a kernel or the step's draws need extra calls of it. Then,
+        or if no check is due, they get the probe, and are still to be played.
+        """
+        if self._needs_check and not episodes.simulator.why_eager:
+            watched = _WatchedSimulator(
+                episodes.simulator.step,
+                has_changed=self._has_changed and self.line is None,
+                should_stop=lambda: for_kernel or bool(trial.draws.shapes),
+            )
+            trial = episodes.with_simulator(watched)
+            outcome = play_eagerly(trial)
             self._has_changed, self._probe = watched.has_changed, None
             if not watched.has_stopped:
                 self.line = watched.line if self.line is None else self.line
-                self._is_due = not watched.is_pure and (for_kernel or bool(own.first_draws))
+                needs_calls = for_kernel or trial.draws_in_first_step > 0
+                self._needs_check = needs_calls and not watched.is_pure
                 return outcome
-            self.line, self._is_due, self._probe = None, False, probe_of(episodes)
+            self.line, self._needs_check = None, False
+            self._probe = probe_of(episodes)
         episodes.probe = self._probe
         return None
 
-    def play(self, eagerly: Callable[[Episodes], Outcome], episodes: Episodes) -> Outcome:
-        return self.first(eagerly, episodes, False) or self.eagerly(eagerly, episodes)
-
-    def eagerly(self, eagerly: Callable[[Episodes], Outcome], episodes: Episodes) -> Outcome:
-        """Plays episodes that have the probe, and notes if the step now makes other draws."""
-        outcome = eagerly(episodes)
-        self._is_due |= episodes.first_draws != len(self._probe.shapes if self._probe else ())
+    def play_checked(self, episodes: Episodes, play_eagerly: Play) -> Outcome:
+        """Plays episodes that have passed `check`, and notes if the step now makes other draws."""
+        outcome = play_eagerly(episodes)
+        probed = len(self._probe.shapes) if self._probe else 0
+        self._needs_check |= episodes.draws_in_first_step != probed
         return outcome
 
 
 def probe_of(episodes: Episodes) -> Probe:
     """Lists the draws of a step that is known to be pure."""
-    batch = episodes.first_batch().some_rows(_PROBED_ROWS)
-    draws = Draws.for_trials(_PROBED_ROWS, episodes.loop.device, None)
+    batch = episodes.first_batch().with_rows(_PROBED_ROWS)
+    draws = Draws.for_trials(_PROBED_ROWS, episodes.device, None)
     # The step may work on the real batch alone. Its later draws are then left to torch.
-    with episodes.seeded(), draws.replacing_torchs(), contextlib.suppress(Exception):
-        episodes.tick(batch)
+    with episodes.seeded(), draws.active(), contextlib.suppress(Exception):
+        episodes.step(batch, episodes.scalings)
     return Probe(_PROBED_ROWS, draws.shapes)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,24 +14,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from zogx._utils import checks
+from zogx._utils.random_state import in_eval_mode
 from zogx._utils.torch_private import pytree
 from zogx.control import exported
 from zogx.control.episodes import (
     Actor,
+    BatchPlan,
     Episodes,
-    Loop,
     MembersCheck,
+    NotBatchableError,
     Outcome,
-    Turn,
-    UnsuitedError,
     check_for_leftover_state,
-    held_out,
-    joined,
-    of_members,
 )
 from zogx.control.kernel import Compiled
 from zogx.control.normalizer import Normalizer
-from zogx.control.purity import Watch
+from zogx.control.purity import Play, Watch
 from zogx.control.simulator import Simulator, masks_of
 from zogx.population import Population
 from zogx.population.batched import RefusalError
@@ -51,10 +47,10 @@ class Rollouts:
     Args:
         normalize: Standardise the observations by those of all earlier generations. Masks of 0
             and 1 stay as they are. For a dict of observations, a list of keys chooses among them.
-        episodes: For each member. Its return is their mean.
+        episodes: How many each member plays. Its return is their mean.
         alive_bonus: Taken off each reward in training, so that standing still does not pay.
-        max_steps: Of an episode. By default the simulator's own limit. Without either, an episode
-            that passes 10,000 steps is an error. It is an attribute too, which you may assign.
+        max_steps: The step at which episodes are cut, by default the simulator's. Without either,
+            passing 10,000 steps is an error. It is an attribute too, which you may assign.
         shared_starts: All members start alike, and not only the two of a pair.
         process_group: The optimizer's, if that is not the default one.
         compile: Play whole episodes in one kernel, which is compiled at the first call. What it
@@ -102,7 +98,8 @@ class Rollouts:
         if isinstance(normalize, str):
             raise TypeError(f"normalize is {normalize!r}; pass True, False or a list of keys")
         self._normalize = list(normalize) if isinstance(normalize, Iterable) else bool(normalize)
-        self._simulator, self._actor, self._group = simulator, Actor(policy), process_group
+        self._simulator, self._group = simulator, process_group
+        self._actor = Actor(policy)
         self._shared_starts = bool(shared_starts)
         self._normalizer: Normalizer | None = None  # made from the first observation
         self._compiled = Compiled(self._actor) if compile else None
@@ -155,35 +152,36 @@ class Rollouts:
             )
         if len(population) == 1 and not population.local:  # its owner would see no other rank
             raise ValueError("ranks cannot share out one member; raise num_samples")
-        with self._inference():
-            own = self._generation(population)
+        with in_eval_mode(self._actor.policy):
+            outcome = self._play_generation(population)
         self._warn_if_eager()
-        self._learn(own, population)
-        if own is None:
+        self._update_normalizer(outcome, population)
+        if outcome is None:
             return self._statistics().steps.new_empty(0, dtype=torch.float64)
-        returns = own.returns - self._alive_bonus * own.lengths.double()
+        returns = outcome.returns - self._alive_bonus * outcome.lengths.double()
         return returns.view(-1, self._episodes).mean(1)
 
     def play(self, episodes: int = 20, first: int = 0) -> tuple[Tensor, Tensor]:
-        """Returns the return and the length of each of so many held-out episodes.
+        """Returns the return and the length of each of ``episodes`` held-out episodes.
 
-        The policy plays with its own weights, from starts that training never uses. Another
+        The policy plays with its unperturbed weights, from starts that training never uses. Another
         ``first`` gives other starts. Nothing changes, and the steps are not counted.
         """
-        first, count = checks.integer("first", first), checks.integer("episodes", episodes, 1)
+        first = checks.integer("first", first)
+        count = checks.integer("episodes", episodes, 1)
         if first + count > _HELD_OUT_EPISODES:
             raise ValueError(
                 f"first is {first} and episodes is {count}; together they can be at most"
                 f" {_HELD_OUT_EPISODES:,}, the number of held-out starts"
             )
-        with self._inference():
-            batches = held_out(first, count, self._simulator.capacity)
-            outcome = joined([self._play(turn, None, Episodes.play) for turn in batches])
+        with in_eval_mode(self._actor.policy):
+            plans = _held_out_batches(first, count, self._simulator.capacity)
+            outcome = _joined([self._play_batch(plan, None, Episodes.play) for plan in plans])
         self._warn_if_eager()
         return outcome.returns, outcome.lengths
 
     def evaluate(self, episodes: int = 20) -> float:
-        """Returns the mean return of :meth:`play`. The rewards are the environment's own."""
+        """Returns the mean return of :meth:`play`. ``alive_bonus`` is not taken off."""
         return self.play(episodes)[0].mean().item()
 
     def export(self) -> exported.Policy:
@@ -194,8 +192,8 @@ class Rollouts:
         Its state dict loads without running code, and ``to_onnx(path, observation)`` writes ``act``
         as an ONNX file. Its pickle needs no zogx.
         """
-        normalizer, device = self._statistics(), self._actor.like().device
-        scalings = _moved(normalizer.scalings(), device)
+        normalizer = self._statistics()
+        scalings = _moved(normalizer.scalings(), self._actor.like().device)
         self._actor.begin()
         policy, needs_state = copy.deepcopy(self._actor.policy), self._actor.needs_state
         codec = self._simulator.codec
@@ -219,24 +217,27 @@ class Rollouts:
     def _watch(self) -> Watch:
         return Watch()
 
-    def _generation(self, population: Population) -> Outcome | None:
-        """Plays this rank's episodes in the quickest way that gives each member's own result."""
+    def _play_generation(self, population: Population) -> Outcome | None:
+        """Plays this rank's episodes in the quickest way that gives each member's true result."""
         if not (local := population.local):
             return None
 
-        def play(way: Callable[[Population, Episodes], Outcome], *parts: range) -> Outcome:
-            plan = self._episodes, self._shared_starts, self._simulator.capacity
-            batches = (t for part in parts for t in of_members(population, part, *plan))
-            eagerly = functools.partial(way, population)
-            return joined([self._play(turn, population, eagerly) for turn in batches])
+        def play(way: Callable[[Population, Episodes], Outcome], *groups: range) -> Outcome:
+            layout = self._episodes, self._shared_starts, self._simulator.capacity
+            play_eagerly, outcomes = functools.partial(way, population), []
+            for members in groups:
+                for plan in _training_batches(len(population), members, *layout):
+                    plan = plan._replace(seed=population.seed, starts=plan.starts.clone())
+                    outcomes.append(self._play_batch(plan, population, play_eagerly))
+            return _joined(outcomes)
 
         outcome = why_alone = None
         if not self._one_at_a_time:
             try:
-                outcome = play(self._together, local)
-            except UnsuitedError as error:
+                outcome = play(self._play_together, local)
+            except NotBatchableError as error:
                 why_alone = str(error)
-        outcome = outcome or play(_alone, *(range(i, i + 1) for i in local))
+        outcome = outcome or play(_play_alone, *(range(i, i + 1) for i in local))
         if why_alone and not self.compiled:
             self._one_at_a_time = True
             _warn(f"the members play one at a time, which is slower: {why_alone}")
@@ -247,85 +248,112 @@ class Rollouts:
             self._compiled = None
             _warn(f"compile=True is ignored, and the episodes run eagerly: {why}")
 
-    def _together(self, population: Population, episodes: Episodes) -> Outcome:
-        members, rows = episodes.turn.members, len(episodes.turn.numbers)
+    def _play_together(self, population: Population, episodes: Episodes) -> Outcome:
+        members, rows = episodes.plan.members, len(episodes.plan.numbers)
         self._members(population, episodes.first_inputs, 2)
         try:
             with population.members(members.start, members.stop, rows=rows // len(members)):
                 outcome = episodes.play()
         except RefusalError as error:  # as when the simulator reads a trained parameter
-            raise UnsuitedError(str(error)) from None
-        # A policy with a memory may take another path at a later step.
-        self._members(population, episodes.first_inputs, episodes.steps_with_memory)
+            raise NotBatchableError(str(error)) from None
+        # A policy with a hidden state may take another path at a later step.
+        self._members(population, episodes.first_inputs, episodes.recurrent_steps)
         return outcome
 
-    def _play(
-        self, turn: Turn, population: Population | None, way: Callable[[Episodes], Outcome]
+    def _play_batch(
+        self, plan: BatchPlan, population: Population | None, play_eagerly: Play
     ) -> Outcome:
-        if self._compiled:
-            way = functools.partial(
-                self._compiled.play, self._watch, population, self._episodes, way
-            )
-        else:
-            way = functools.partial(self._watch.play, way)
-        like = self._actor.like()
-        start = self._simulator.start(turn.seed, turn.starts, turn.rows, like.device)
+        """Starts a batch and plays it, in the kernel if there is one, and checks the policy."""
+        start = self._simulator.start(plan.seed, plan.starts, plan.rows, self._actor.like().device)
         normalizer = self._statistics(start[1])
-        loop = Loop(self._simulator, normalizer.structure, like)
-        episodes = Episodes(turn, start, loop, self._actor, normalizer, self.max_steps)
+        episodes = Episodes(plan, start, self._simulator, self._actor, normalizer, self.max_steps)
+
+        def play() -> Outcome:
+            if not self._compiled:
+                return self._watch.play(episodes, play_eagerly)
+            return self._compiled.play(
+                episodes, play_eagerly, self._watch, population, self._episodes
+            )
+
         self._batches += 1
-        if (
-            turn.seed is None or self._batches.bit_count() == 1
-        ):  # again at each power of two, since initial zero weights can hide a state
-            check = check_for_leftover_state(self._actor, episodes.first_inputs)
+        # The check comes again at each power of two, since initial zero weights can hide a state.
+        if plan.seed is None or self._batches.bit_count() == 1:
+            check_again = check_for_leftover_state(self._actor, episodes.first_inputs)
         if self._batches > 1:
-            return way(episodes)
+            return play()
         try:  # some state only shows after many steps
-            outcome = way(episodes)
-        except UnsuitedError:
-            check()
+            outcome = play()
+        except NotBatchableError:
+            check_again()
             raise
-        check()
+        check_again()
         return outcome
 
-    def _learn(self, own: Outcome | None, population: Population) -> None:
-        """Updates the normaliser with all ranks' episodes, in one order for any number of ranks."""
-        normalizer, every = self._statistics(), own
+    def _update_normalizer(self, outcome: Outcome | None, population: Population) -> None:
+        """Adds all ranks' episodes to the statistics, in one order for any number of ranks."""
+        normalizer = self._statistics()
         if len(population.local) < len(population):
             parts: list[Any] = [None] * dist.get_world_size(self._group)
-            dist.all_gather_object(parts, _moved(own, "cpu"), self._group)
-            every = _moved(joined(list(filter(None, parts))), normalizer.steps.device)
-        assert every is not None
-        lengths, is_finite = every.lengths, every.returns == every.returns
+            dist.all_gather_object(parts, _moved(outcome, "cpu"), self._group)
+            outcome = _moved(_joined(list(filter(None, parts))), normalizer.steps.device)
+        assert outcome is not None
+        lengths, is_finite = outcome.lengths, outcome.returns == outcome.returns
         if population.nonfinite == "raise":  # if `tell` refuses these returns, nothing changes here
             is_finite = is_finite.all().expand_as(lengths)
             lengths = lengths * is_finite
-        normalizer.update(every.sums, lengths, is_finite)
+        normalizer.update(outcome.sums, lengths, is_finite)
 
     def _statistics(self, observation: Any = None) -> Normalizer:
+        """Returns the normaliser. The first call makes it, for this observation or a new one."""
         if self._normalizer is None:
             if observation is None:
-                (turn,), device = held_out(0, 1, None), self._actor.like().device
-                _, observation = self._simulator.start(None, turn.starts, turn.rows, device)
+                starts, device = torch.arange(1, device="cpu"), self._actor.like().device
+                _, observation = self._simulator.start(None, starts, slice(0, 1), device)
             masks = masks_of(self._simulator, observation, self._normalize)
             self._normalizer = Normalizer(observation, masks, bool(self._normalize))
         return self._normalizer
 
-    @contextlib.contextmanager
-    def _inference(self) -> Iterator[None]:
-        flags = {module: module.training for module in self._actor.policy.modules()}
-        try:
-            self._actor.policy.eval()
-            with torch.no_grad():
-                yield
-        finally:
-            for module, training in flags.items():
-                module.training = training
 
-
-def _alone(population: Population, episodes: Episodes) -> Outcome:
-    with population.member(episodes.turn.members.start):
+def _play_alone(population: Population, episodes: Episodes) -> Outcome:
+    with population.member(episodes.plan.members.start):
         return episodes.play()
+
+
+@functools.lru_cache(maxsize=1)  # each generation has the same
+def _training_batches(
+    size: int, members: range, episodes: int, shared_starts: bool, capacity: int | None
+) -> list[BatchPlan]:
+    """Splits the episodes of some of `size` members into batches of at most `capacity` rows.
+
+    An episode has the same row of the same batch, however the members are divided among ranks.
+    """
+    capacity = capacity or size * episodes
+    width = min(episodes, capacity)  # a batch has so many episodes of each of `height` members
+    height = capacity // width
+    plans = []
+    for first in range(members.start // height * height, members.stop, height):
+        local = range(max(first, members.start), min(first + height, members.stop))
+        everyone = torch.arange(first, min(first + height, size), device="cpu")
+        pairs = everyone * 0 if shared_starts else everyone // 2
+        for part in torch.arange(episodes, device="cpu").split(width) if local else ():
+            rows = slice((local.start - first) * len(part), (local.stop - first) * len(part))
+            starts, numbers = ((x[:, None] * episodes + part).view(-1) for x in (pairs, everyone))
+            plans.append(BatchPlan(None, starts, rows, local, numbers[rows]))
+    return plans
+
+
+def _held_out_batches(first: int, count: int, capacity: int | None) -> list[BatchPlan]:
+    parts = torch.arange(first, first + count, device="cpu").split(capacity or count)
+    return [BatchPlan(None, part, slice(0, len(part)), range(0), part) for part in parts]
+
+
+def _joined(outcomes: list[Outcome]) -> Outcome:
+    """Returns several batches' outcomes as one, in the order of their episodes' numbers."""
+    if len(outcomes) == 1:
+        return outcomes[0]
+    whole = pytree.tree_map(lambda *parts: torch.cat(parts), *outcomes)
+    order = whole.numbers.argsort()
+    return pytree.tree_map(lambda x: x[order], whole)
 
 
 def _warn(message: str) -> None:

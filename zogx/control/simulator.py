@@ -22,12 +22,12 @@ class Simulator:
     """Many environments as one batch of tensors, with a row for each on axis 0.
 
     Args:
-        reset: ``reset(count)`` returns ``(state, observation)`` for so many random starts. It draws
-            from torch's generator, which ``Rollouts`` seeds. Both are pytrees of tensors.
+        reset: ``reset(count)`` returns ``(state, observation)`` for ``count`` random starts. It
+            draws from torch's generator, which ``Rollouts`` seeds. Both are pytrees of tensors.
         step: ``step(state, action)`` returns ``(state, observation, reward, done)``. The action is
             the policy's output. A row that is done is still stepped, and its values are ignored.
         actions: How many numbers an action has. Only ``zogx control`` reads it, to size its policy.
-        max_steps: Of an episode, unless ``Rollouts`` is given another number.
+        max_steps: The step at which episodes are cut, unless ``Rollouts`` is given another number.
 
     The other methods are for a subclass that adapts another library's environments.
 
@@ -44,16 +44,16 @@ class Simulator:
         True
     """
 
-    #: The most rows that it can hold at once, if there is a limit. More go in turns.
+    #: The most rows that it can hold at once, if there is a limit. More take several batches.
     capacity: int | None = None
-    #: Without ``max_steps``, an episode that passes so many steps is an error.
+    #: Without ``max_steps``, an episode that passes this many steps is an error.
     step_limit = 10_000
     #: Why ``step`` cannot be compiled, if that is known beforehand.
     why_eager: str | None = None
     #: An object with ``encode(observation)`` and ``decode(outputs, observation)``, which an export
     #: pickles. Its ``act`` calls them before and after the policy.
     codec: Any = None
-    _has_rows_first = False  # as a reset with another count has shown
+    _has_rows_first = False  # whether a reset with another count has shown that axis 0 has the rows
 
     def __init__(
         self,
@@ -76,49 +76,49 @@ class Simulator:
         """Returns the first state and observation of some rows of a batch.
 
         Args:
-            seed: The generation's, or None for the starts that are held out of training.
+            seed: The generation's seed, or None for the starts that are held out of training.
             starts: A number for each row of the batch. Rows with the same number start alike.
-            rows: Those of the batch that this process plays now.
-            device: The policy's.
+            rows: The rows of the batch that this process plays now.
+            device: The policy's device.
         """
         first, last = map(int, starts.aminmax())
-        count, own = last + 1 - first, (starts[rows] - first).to(device, non_blocking=True)
-        torchs_seed = ((_HELD_OUT_SEED if seed is None else seed) + first) % (1 << 64)
+        count = last + 1 - first
+        chosen = (starts[rows] - first).to(device, non_blocking=True)
+        torch_seed = ((_HELD_OUT_SEED if seed is None else seed) + first) % (1 << 64)
 
         def reset(count: int, draws: Draws | None = None) -> tuple[Any, Any]:
             with (
-                random_state.forked(random_state.generators_for([own]), torchs_seed),
+                random_state.forked(random_state.generators_for([chosen]), torch_seed),
                 device if device != torch.get_default_device() else contextlib.nullcontext(),
-                draws.replacing_torchs() if draws else contextlib.nullcontext(),
+                draws.active() if draws else contextlib.nullcontext(),
             ):
                 return _checked_reset(self.reset, count)
 
         def draws_of(count: int, probe: Probe | None) -> Draws:
-            own_starts = torch.arange(first, first + count, device="cpu")
-            return Draws(seed_of_draws(None, 1), own_starts, device, probe)
+            numbers = torch.arange(first, first + count, device="cpu")
+            return Draws(seed_of_draws(None, 1), numbers, device, probe)
 
         # Another count tells the rows from any other axis. The real call comes last, since the
         # simulator may keep something of it.
         other = count - 1 if count > 2 else min(count + 1, self.capacity or 3)
-        if seed is None:  # each start has its own draws, so it is the same in a batch of any size
+        if seed is None:  # draws go by a start's number, so it is the same in a batch of any size
             reset(other, listed := draws_of(other, None))
             result = reset(count, draws_of(count, Probe(other, listed.shapes, shares_others=False)))
         else:
             result = reset(count)
-            is_unclear = count > 1 and any(count in x.shape[1:] for x in _tensors(result))
+            tensors = _tensors(result[0]) + _tensors(result[1])
+            is_unclear = count > 1 and any(count in x.shape[1:] for x in tensors)
             if is_unclear and not self._has_rows_first:
                 reset(other)
                 result, self._has_rows_first = reset(count), True
-        leaves: list[Any] = []
-        outline = trees.outline_of(result, leaves)
-        return trees.filled(outline, (_rows_of(leaf, own) for leaf in leaves))
+        return _rows_of(result[0], chosen), _rows_of(result[1], chosen)
 
     def is_over(self, state: Any) -> bool:
-        """Whether every row is known to be done. It runs at each step, so it must not sync."""
+        """Returns whether all rows are known to be done. Each step calls it: it must not sync."""
         return False
 
     def standardized(self, leaf: Tensor) -> Tensor:
-        """Which elements of a tensor of the observation are normalised, as a mask for one row."""
+        """Returns a mask of the elements to normalise, for one row of an observation's tensor."""
         is_image = leaf.ndim > 3
         return torch.full(leaf.shape[1:], leaf.is_floating_point() and not is_image, device="cpu")
 
@@ -158,20 +158,18 @@ def seed_of_draws(seed: int | None, purpose: int = 0) -> int:
     return step_seeds(_HELD_OUT_SEED if seed is None else seed, purpose, 0)[0]
 
 
-def _leaves(tree: Any) -> list[Any]:
-    leaves: list[Any] = []
-    trees.outline_of(tree, leaves)
-    return leaves
-
-
 def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in _leaves(tree) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in trees.flatten(tree)[0] if isinstance(leaf, Tensor)]
 
 
-def _rows_of(leaf: Tensor | None, rows: Tensor) -> Tensor | None:
-    if leaf is None or not leaf.ndim:
-        return leaf if leaf is None else leaf.to(rows.device, copy=True)
-    return leaf.to(rows.device).index_select(0, rows)
+def _rows_of(tree: Any, rows: Tensor) -> Any:
+    """Returns a copy of these rows of each tensor, on their device."""
+
+    def select(x: Tensor) -> Tensor:
+        return x.to(rows.device).index_select(0, rows) if x.ndim else x.to(rows.device, copy=True)
+
+    leaves, rebuild = trees.flatten(tree)
+    return rebuild([None if leaf is None else select(leaf) for leaf in leaves])
 
 
 def _checked_reset(reset: Callable[[int], Any], count: int) -> tuple[Any, Any]:
@@ -180,7 +178,7 @@ def _checked_reset(reset: Callable[[int], Any], count: int) -> tuple[Any, Any]:
         raise TypeError(f"reset returned {_summary(result)}; return (state, observation)")
     _check_rows(f"reset({count})", *result, count)
     for whole, part in itertools.permutations(_tensors(result[0]), 2):
-        if _is_slice_of(part, whole):  # repeating the rows would part them
+        if _is_slice_of(part, whole):  # repeating the rows would end their sharing of memory
             raise ValueError(
                 f"the state from reset holds a tensor of shape {list(whole.shape)} and a view of it"
                 f" of shape {list(part.shape)}; keep only the first, and slice it in step"
@@ -189,6 +187,7 @@ def _checked_reset(reset: Callable[[int], Any], count: int) -> tuple[Any, Any]:
 
 
 def _is_slice_of(part: Tensor, whole: Tensor) -> bool:
+    """Returns whether `part` has another shape than `whole`, and begins at one of its elements."""
     if part.shape == whole.shape or part.untyped_storage() is not whole.untyped_storage():
         return False
     offset = part.storage_offset() - whole.storage_offset()
@@ -201,7 +200,7 @@ def _is_slice_of(part: Tensor, whole: Tensor) -> bool:
 def _check_rows(source: str, state: Any, observation: Any, count: int) -> None:
     """Raises unless each tensor of a state has the rows on axis 0, or has no axes at all."""
     for name, tree in (("state", state), ("observation", observation)):
-        for place, leaf in enumerate(_leaves(tree)):
+        for place, leaf in enumerate(trees.flatten(tree)[0]):
             shape = leaf.shape if isinstance(leaf, Tensor) else None
             if shape and shape[0] == count:
                 continue
@@ -217,9 +216,9 @@ def _check_rows(source: str, state: Any, observation: Any, count: int) -> None:
 def check_first_step(state: Any, observation: Any, count: int, shapes: list[list[int]]) -> None:
     """Checks a first step fully. `shapes` are those of one row of the first observation."""
     _check_rows("step", state, observation, count)
-    if sorted(found := [list(x.shape[1:]) for x in _tensors(observation)]) != sorted(shapes):
+    if sorted(new := [list(x.shape[1:]) for x in _tensors(observation)]) != sorted(shapes):
         raise ValueError(
-            f"step returned an observation whose rows have the shapes {found}, and reset one with"
+            f"step returned an observation whose rows have the shapes {new}, and reset one with"
             f" {shapes}; let both return the same"
         )
 
@@ -243,8 +242,9 @@ def _summary(result: Any) -> str:
     return f"{len(result)} values" if isinstance(result, tuple) else checks.describe(result)
 
 
-CART, POLE, HALF_LENGTH, GRAVITY, FORCE = 1.0, 0.1, 0.5, 9.81, 15.0  # in SI units
-TRACK, TICK, TICKS = 2.4, 0.025, 240
+# The built-in swing-up, in SI units. Users' pickles name `_reset` and `_step`.
+CART, POLE, HALF_LENGTH = 1.0, 0.1, 0.5  # two masses, and half of the pole's length
+GRAVITY, FORCE, TRACK, DT = 9.81, 15.0, 2.4, 0.025
 State = tuple[Tensor, ...]  # position, speed, angle from upright, spin, and the angle's sin and cos
 
 
@@ -262,10 +262,10 @@ def _step(state: State, action: Tensor) -> tuple[State, Tensor, Tensor, Tensor]:
     x, speed, angle, spin, sin, cos = state
     push = (FORCE * action[:, 0].clamp(-1, 1) + POLE * HALF_LENGTH * spin**2 * sin) / (CART + POLE)
     inertia = HALF_LENGTH * (4 / 3 - POLE * cos**2 / (CART + POLE))
-    turn = (GRAVITY * sin - cos * push) / inertia
-    speed = speed + TICK * (push - POLE * HALF_LENGTH * turn * cos / (CART + POLE))
-    spin = spin + TICK * turn
-    x, angle = x + TICK * speed, angle + TICK * spin
+    angular = (GRAVITY * sin - cos * push) / inertia  # the pole's acceleration
+    speed = speed + DT * (push - POLE * HALF_LENGTH * angular * cos / (CART + POLE))
+    spin = spin + DT * angular
+    x, angle = x + DT * speed, angle + DT * spin
     state, observation = _observed(x, speed, angle, spin)
     centred, calm = 1 - 0.5 * (x / TRACK) ** 2, 0.5 + 0.5 / (1 + spin**2 / 8)
     return state, observation, (1 + state[5]) / 2 * centred * calm, x.abs() >= TRACK
@@ -284,4 +284,4 @@ def swingup() -> Simulator:
         >>> observation.shape, simulator.max_steps
         (torch.Size([3, 5]), 240)
     """
-    return Simulator(_reset, _step, actions=1, max_steps=TICKS)
+    return Simulator(_reset, _step, actions=1, max_steps=240)

@@ -1,4 +1,4 @@
-"""Between Gymnasium's spaces and a policy's tensors.
+"""Converts between Gymnasium's spaces and a policy's tensors.
 
 An exported policy encodes as training did because its pickle holds this file. So it imports nothing
 of zogx's.
@@ -35,10 +35,10 @@ def each(function: Callable[..., Any], space: Any, *values: Any) -> Any:
 
 
 def parts(space: Any, *values: Any) -> list[Any]:
-    """Each part of the space, in a tuple with its values."""
-    found: list[Any] = []
-    each(lambda *part: found.append(part), space, *values)
-    return found
+    """Returns each part of the space, in a tuple with its values."""
+    listed: list[Any] = []
+    each(lambda *part: listed.append(part), space, *values)
+    return listed
 
 
 def as_tensor(array: Any) -> Tensor:
@@ -56,15 +56,15 @@ def as_array(tensor: Tensor, like: Any) -> Any:
         return tensor.to(like.device)
     if isinstance(like, np.ndarray) or not hasattr(like, "__dlpack__"):
         return tensor.numpy(force=True)
-    own = hasattr(like, "__array_namespace__")
-    library = (
-        like.__array_namespace__() if own else sys.modules[type(like).__module__.split(".")[0]]
-    )
+    if hasattr(like, "__array_namespace__"):
+        library = like.__array_namespace__()
+    else:
+        library = sys.modules[type(like).__module__.split(".")[0]]
     return library.from_dlpack(tensor.to(as_tensor(like).device).contiguous())
 
 
 def is_measurement(space: Any) -> bool:
-    """Whether it holds real numbers that are no image, which are what is normalised."""
+    """Returns whether a space is normalised: it holds real numbers, and is no image."""
     return isinstance(space, spaces.Box) and space.dtype.kind == "f" and len(space.shape) < 3
 
 
@@ -112,10 +112,10 @@ class Codec:
         return torch.cat([self._flat(*part) for part in parts(self.observations, batch)], 1)
 
     def measurements(self) -> Tensor:
-        """Which elements of a flattened observation are normalised."""
-        found = [part for (part,) in parts(self.observations)]
-        mask = np.concatenate([np.full(spaces.flatdim(p), is_measurement(p)) for p in found])
-        return torch.from_numpy(mask.reshape(found[0].shape if self._is_one_box else -1))
+        """Returns a mask of the elements of a flattened observation that are normalised."""
+        leaves = [part for (part,) in parts(self.observations)]
+        mask = np.concatenate([np.full(spaces.flatdim(p), is_measurement(p)) for p in leaves])
+        return torch.from_numpy(mask.reshape(leaves[0].shape if self._is_one_box else -1))
 
     def _kept(self, space: Any, batch: Any) -> Tensor:
         if not isinstance(space, _ARRAYS):
@@ -134,22 +134,19 @@ class Codec:
         return _floating(rows)
 
     def _constant(self, space: Any, device: torch.device) -> list[Tensor]:
-        """A Box's bounds. For choices, the element and the value that each score stands for."""
-        if (found := self._constants.get((id(space), device))) is None:
+        """Returns a Box's bounds, or the element and the value that each score stands for."""
+        if (tensors := self._constants.get((id(space), device))) is None:
             if isinstance(space, spaces.Box):
                 arrays = [x.astype(np.result_type(x, np.float16)) for x in (space.low, space.high)]
             else:
                 counts, starts = _counts(space), np.ravel(space.start).astype(np.int64)
                 values = [start + np.arange(count) for start, count in zip(starts, counts)]
                 arrays = [np.arange(len(counts)).repeat(counts), np.concatenate(values)]
-            found = self._constants[id(space), device] = [as_tensor(x).to(device) for x in arrays]
-        return found
+            tensors = self._constants[id(space), device] = [as_tensor(x).to(device) for x in arrays]
+        return tensors
 
     def to_actions(self, outputs: Any, count: int) -> Any:
-        """Converts a row of outputs for each environment to actions.
-
-        Integers are taken as they are.
-        """
+        """Converts each environment's row of outputs to actions. Integers stay as they are."""
         if not isinstance(outputs, Tensor):
             raise TypeError(
                 f"the policy returned a {type(outputs).__name__}; return a tensor of actions, or"
@@ -188,12 +185,12 @@ class Codec:
         return chosen.reshape(-1, *space.shape).to(_dtype(space))
 
     def _first_part(self, observation: Any) -> tuple[Any, bool]:
-        """The observation's first array, and whether it is a batch."""
+        """Returns the observation's first array, and whether it is a batch."""
         space, array = parts(self.observations, observation)[0]
         return array, isinstance(space, _ARRAYS) and np.ndim(array) > len(space.shape or ())
 
     def batch(self, observation: Any) -> Any:
-        """Returns one observation, or a batch of them, as a batch of the space's own tensors."""
+        """Returns one observation, or a batch of them, as tensors in the space's structure."""
         batch = observation if self._first_part(observation)[1] else self.stacked([observation])
 
         def tensor(space: Any, values: Any) -> Tensor:

@@ -17,7 +17,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,21 +29,25 @@ from zogx.control import purity
 from zogx.control.draws import Draws
 from zogx.control.episodes import Actor, Batch, Episodes, Outcome
 from zogx.control.kernel.graph import UnsupportedError
-from zogx.control.kernel.program import Flat, Job, Program, Tick, Weights, play
-from zogx.control.kernel.recording import by_memory
-from zogx.control.purity import Snapshot, Watch, probe_of
+from zogx.control.kernel.program import FlatBatch, Job, Program, StepFunction, play
+from zogx.control.kernel.recording import by_storage, tensors_in, view_like
+from zogx.control.purity import Play, Snapshot, Watch
 from zogx.population import Population
 from zogx.population.batched import RefusalError
 
 _MOST_PROGRAMS = 3  # for an episode's first steps, which may differ, and for all later ones
-_MOST_COUNTED_ROWS = 4096
-_MOST_IN_A_ROW = 8  # generations that each need a new kernel
+_MOST_COUNTED_ROWS = 4096  # of a batch on which the step is recorded, to see if it counts them
+_MOST_BUILDS_IN_A_ROW = 8
 # The numbers of rows to trace and to compare with. None may be the length of another axis.
-_TRACED_ROWS, _COMPARED_ROWS = (7, 11, 13, 17, 19, 23, 29), (37, 41, 43, 47, 53, 59, 61)
+_TRACED_ROWS = 7, 11, 13, 17, 19, 23, 29
+_COMPARED_ROWS = 37, 41, 43, 47, 53, 59, 61
+_COMPARED_MEMBERS, _COMPARED_STEPS = 2, 4
+_TOLERANCE = 1e-3  # of a value, plus its tensor's typical size
+_MOST_ROWS_OFF = 1  # rounding may tip a comparison, after which that row goes another way
 
 
 class _SideEffectError(Exception):
-    """A step that was pure has changed something, as it may once its owner has set a flag."""
+    """A step that was pure has changed something, as it may once the user has set a flag."""
 
 
 class Compiled:
@@ -58,12 +62,13 @@ class Compiled:
         self._actor = actor
         self.why_eager: str | None = None
         self._programs: list[Program] = []
-        self._params: list[Tensor] = []  # those that a member may have its own values of
+        self._params: list[Tensor] = []  # those whose values may differ between members
+        # For each program, the operators whose numbers have changed since it was first traced.
         self._changed: list[set[int]] = [set() for _ in range(_MOST_PROGRAMS)]
         self._arguments: list[list[Tensor | int]] = []  # of each program
         self._snapshot: Snapshot | None = None  # from when those were recorded
-        self._modes: Any = None
-        self._counts: set[int] = set()  # of rows, on which the step is known to do the same
+        self._modes: Any = None  # the step, the default dtype and autocast at that time
+        self._row_counts: set[int] = set()  # on which the step is known to do the same
         self._builds_in_a_row = 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -78,33 +83,35 @@ class Compiled:
 
     def play(
         self,
+        episodes: Episodes,
+        play_eagerly: Play,
         watch: Watch,
         population: Population | None,
         per_member: int,
-        eagerly: Callable[[Episodes], Outcome],
-        episodes: Episodes,
     ) -> Outcome:
-        """Plays a batch. Without a population, the policy has its own weights.
+        """Plays a batch in the kernel, or else eagerly.
 
-        A new kernel is laid out for `per_member` episodes of each member.
+        Without a population, the policy has its unperturbed weights. A new kernel is laid out for
+        `per_member` episodes of each member.
         """
-        why = self.why_eager or episodes.loop.simulator.why_eager
+        why = self.why_eager or episodes.simulator.why_eager
         if not why and self._actor.has_reset:
             why = "the policy keeps its state to itself; return (outputs, state)"
-        while not (outcome := watch.first(eagerly, episodes, for_kernel=not why)) and not why:
+        while not (outcome := watch.check(episodes, play_eagerly, for_kernel=not why)) and not why:
             try:
                 advance = functools.partial(self._advance, population, per_member, episodes)
                 return episodes.play(advance)
             except _SideEffectError:
-                watch.look_again()
+                watch.note_side_effect()
             except RefusalError:  # the caller is inside of members(), which hides the weights
-                return watch.eagerly(eagerly, episodes)
+                return watch.play_checked(episodes, play_eagerly)
             except UnsupportedError as error:
                 why = str(error)
             self._programs, self._snapshot = [], None
             gc.collect()  # the tracer's views of the weights would slow `members()` down
-        outcome = outcome or watch.eagerly(eagerly, episodes)  # it raises the user's own error
-        self.why_eager = why or (None if watch.line is None else _impure(watch.line))
+        # If the step itself is at fault, the eager loop raises its error with the user's traceback.
+        outcome = outcome or watch.play_checked(episodes, play_eagerly)
+        self.why_eager = why or (None if watch.line is None else _why_impure(watch.line))
         return outcome
 
     def _advance(
@@ -115,40 +122,38 @@ class Compiled:
         batch: Batch,
         steps: int,
     ) -> tuple[Batch, int]:
+        """Plays all steps in the kernel, which it first builds if none fits."""
         trained = [*self._actor.parameters(), *(population.params if population else ())]
         params = list(dict.fromkeys([*self._params, *(p for p in trained if p.requires_grad)]))
-        flat, rows = Flat.of(batch), len(batch.ended)
+        flat, rows = FlatBatch.of(batch), len(batch.ended)
         is_alike = bool(self._programs) and flat.is_like(self._programs[0].before)
         if is_alike and len(params) == len(self._params) and self._is_current(episodes):
             self._builds_in_a_row = 0
         else:
-            self._params, self._programs, self._snapshot, self._counts = params, [], None, set()
+            self._params = params
             self._build(episodes, batch, per_member)
             if not self._is_current(episodes):
                 raise UnsupportedError("the step does something else at each call")
 
-        turn, programs = episodes.turn, self._programs
-        if (count := min(rows, _MOST_COUNTED_ROWS)) not in self._counts:
+        plan, first = episodes.plan, self._programs[0]
+        if (count := min(rows, _MOST_COUNTED_ROWS)) not in self._row_counts:
             draws = Draws.for_trials(count, batch.ended.device, self._probe)
-            with _refusing_errors():
-                programs[0].refuse_counting(self._tick(episodes, draws), batch.some_rows(count))
-            self._counts.add(count)
-        if population:
-            weights = _of_members(population, turn.members.start, params)
-            per_member = rows // len(turn.members)
-        else:
-            weights, per_member = Weights(lambda _: params, 0), programs[0].kernel.pack
-        starts = turn.starts[turn.rows].to(batch.ended.device, non_blocking=True)
-        job = Job(flat.rows_first(rows), per_member, weights, episodes.draws_seed, starts)
-        return play(programs, self._arguments, job, steps), steps
+            with _errors_as_refusals():
+                first.refuse_counting(self._step(episodes, draws), batch.with_rows(count))
+            self._row_counts.add(count)
+        weights = functools.partial(_weights_of, population, plan.members.start, params)
+        size = sum(p.nbytes for p in population.params if p.requires_grad) if population else 0
+        per_member = rows // len(plan.members) if population else first.kernel.pack
+        starts = plan.starts[plan.rows].to(batch.ended.device, non_blocking=True)
+        job = Job(flat.rows_first(rows), per_member, starts, episodes.draws_seed, weights, size)
+        return play(self._programs, self._arguments, job, steps), steps
 
-    def _tick(self, episodes: Episodes, draws: Draws) -> Tick:
-        def tick(batch: Batch, mode: Any) -> Batch:
-            with draws.replacing_torchs(), mode:
-                draws.begin(0)
-                return episodes.loop.tick(self._actor.act, self._scalings, batch)
+    def _step(self, episodes: Episodes, draws: Draws) -> StepFunction:
+        def step(batch: Batch, mode: Any) -> Batch:
+            with draws.active(), mode:
+                return episodes.step(batch, self._scalings)
 
-        return tick
+        return step
 
     def _is_current(self, episodes: Episodes) -> bool:
         """Returns whether the kernels still fit the step, and brings their arguments up to date.
@@ -160,17 +165,18 @@ class Compiled:
             for place, (shift, scale) in episodes.scalings.items():
                 self._scalings[place][0].copy_(shift)
                 self._scalings[place][1].copy_(scale)
-        step, device, snapshot = episodes.loop.simulator.step, episodes.loop.device, self._snapshot
-        modes = step, torch.get_default_dtype(), torch.is_autocast_enabled(device.type)
+        snapshot, users_step = self._snapshot, episodes.simulator.step
+        has_autocast = torch.is_autocast_enabled(episodes.device.type)
+        modes = users_step, torch.get_default_dtype(), has_autocast
         if not snapshot or modes != self._modes or snapshot.has_changed():
-            snapshot = Snapshot(self._actor.policy, step, but=self._params)
-        elif snapshot.is_whole:
+            snapshot = Snapshot(self._actor.policy, users_step, ignore=self._params)
+        elif snapshot.is_complete:
             return True
 
-        self._snapshot, generators = None, Snapshot(*purity.generators())
-        tick, records = self._tick(episodes, self._draws), []
+        self._snapshot = None
+        generators, records = Snapshot(*purity.generators()), []
         with contextlib.suppress(Exception):  # the traced rows may no longer suit the step
-            records = [program.record(tick) for program in self._programs]
+            records = [x.record(self._step(episodes, self._draws)) for x in self._programs]
         if snapshot.has_changed() or generators.has_changed():
             raise _SideEffectError
         for program, record, changed in zip(self._programs, records, self._changed):
@@ -178,58 +184,62 @@ class Compiled:
                 changed |= positions or set()
                 return False
         self._arguments = [program.arguments(x) for program, x in zip(self._programs, records)]
-        self._snapshot, self._modes = snapshot if records else None, modes
+        if records:
+            self._snapshot, self._modes = snapshot, modes
         return bool(records)
 
     def _build(self, episodes: Episodes, batch: Batch, per_member: int) -> None:
+        """Traces and compiles the step, and keeps the kernels if they agree with the eager loop."""
+        self._programs, self._snapshot, self._row_counts = [], None, set()
         self._builds_in_a_row += 1
-        if self._builds_in_a_row > _MOST_IN_A_ROW:
+        if self._builds_in_a_row > _MOST_BUILDS_IN_A_ROW:
             raise UnsupportedError("the step's operators or shapes change in every generation")
-        leaves = [x for x in pytree.tree_leaves(batch) if isinstance(x, Tensor)]
-        sizes = {size for x in leaves for size in x.shape[1:]}
+        sizes = {size for x in tensors_in(pytree.tree_leaves(batch)) for size in x.shape[1:]}
         sizes |= {size for param in self._actor.parameters() for size in param.shape}
-        few, more = (
-            batch.some_rows(next((n for n in counts if n not in sizes), counts[0]))
+        traced, compared = (
+            batch.with_rows(next((n for n in counts if n not in sizes), counts[0]))
             for counts in (_TRACED_ROWS, _COMPARED_ROWS)
         )
-        with _refusing_errors():
-            self._refuse_side_effects(episodes, few)
-        self._probe = probe_of(episodes)
+        with _errors_as_refusals():
+            self._refuse_side_effects(episodes, traced)
+        self._probe = purity.probe_of(episodes)
         self._draws, draws = (
-            Draws.for_trials(len(x.ended), x.ended.device, self._probe) for x in (few, more)
+            Draws.for_trials(len(x.ended), x.ended.device, self._probe) for x in (traced, compared)
         )
         self._scalings = pytree.tree_map(torch.clone, episodes.scalings)
-        tick = self._tick(episodes, self._draws)
-        with _refusing_errors():
-            programs = [Program(tick, few, self._params, self._changed[0])]
+        step = self._step(episodes, self._draws)
+        with _errors_as_refusals():
+            programs = [Program(step, traced, self._params, self._changed[0])]
             while not programs[-1].is_steady:
                 if len(programs) == _MOST_PROGRAMS:
                     raise UnsupportedError("the state changes its shape or dtype at each step")
                 changed = self._changed[len(programs)]
-                programs.append(Program(tick, programs[-1].result, self._params, changed))
-            expected = Reference(episodes.tick, more, self._params, draws, programs)
-            for program, rows in zip(programs, expected.batches):
-                program.refuse_counting(self._tick(episodes, draws), rows)
-            records = [program.record(tick) for program in programs]
+                programs.append(Program(step, programs[-1].result, self._params, changed))
+            reference = _Reference(episodes, compared, self._params, draws)
+            for program, rows in zip(programs, reference.batches):
+                program.refuse_counting(self._step(episodes, draws), rows)
+            records = [program.record(step) for program in programs]
         for program in programs:
             program.compile(per_member)
-        expected.compare([program.arguments(record) for program, record in zip(programs, records)])
+        reference.compare(programs, [program.arguments(x) for program, x in zip(programs, records)])
         self._programs = programs
 
     def _refuse_side_effects(self, episodes: Episodes, batch: Batch) -> None:
-        def call() -> None:
-            episodes.tick(batch.copy())
+        """Checks the policy and the step together. `Watch` has only seen the simulator's part."""
 
-        root = self._actor.policy, episodes.loop.simulator.step
+        def call() -> None:
+            episodes.step(batch.copy(), episodes.scalings)
+
+        root = self._actor.policy, episodes.simulator.step
         for by_line in (False, True):  # the first call may fill a cache
-            if (line := purity.changes(root, call, by_line)[1]) is None:
+            if (line := purity.find_side_effect(root, call, by_line)[1]) is None:
                 return
-        raise UnsupportedError(_impure(line))
+        raise UnsupportedError(_why_impure(line))
 
 
 @contextlib.contextmanager
-def _refusing_errors() -> Iterator[None]:
-    """A step may work on the real batch alone, as one does that reads rows which `reset` kept."""
+def _errors_as_refusals() -> Iterator[None]:
+    """A block for trial calls, which fail if a step reads rows that `reset` has kept, for one."""
     try:
         yield
     except (UnsupportedError, RefusalError):
@@ -242,113 +252,75 @@ def _refusing_errors() -> Iterator[None]:
         ) from error
 
 
-def _impure(line: str | None) -> str:
+def _why_impure(line: str) -> str:
     return (
         f"{line or 'the step'} changes something that is not in the state, such as a counter, a"
         " list, or Python's or NumPy's generator"
     )
 
 
-def _of_members(population: Population, first: int, params: Sequence[Tensor]) -> Weights:
-    def stacks(members: range) -> list[Tensor]:
-        drawn = population.stack(first + members.start, first + members.stop)
-        own = dict(zip(population.params, drawn))
-        return [own[param] if param in own and param.requires_grad else param for param in params]
-
-    return Weights(stacks, sum(p.nbytes for p in population.params if p.requires_grad))
-
-
-_MEMBERS, _STEPS = 2, 4
-_TOLERANCE = 1e-3  # of a value, plus its tensor's typical size
-_MOST_ROWS_OFF = 1  # rounding may tip a comparison, after which that row goes another way
+def _weights_of(
+    population: Population | None, first: int, params: Sequence[Tensor], members: range
+) -> list[Tensor]:
+    """Returns each parameter's stack for some members after `first`, or itself if untrained."""
+    if not population:
+        return list(params)
+    drawn = population.stack(first + members.start, first + members.stop)
+    stacks = dict(zip(population.params, drawn))
+    return [stacks.get(param, param) if param.requires_grad else param for param in params]
 
 
-class _OtherWeights(torch_private.DispatchMode):
-    """Gives operators other values of the parameters, however the step gets hold of them."""
+class _Reference:
+    """Plays a few steps eagerly, for a few members with random weights, to compare kernels with.
 
-    def __init__(self, params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-        super().__init__()
-        self._memories = {}
-        for address, numbers in by_memory(params).items():
-            storage = params[numbers[0]].untyped_storage().clone()
-            memory = self._memories[address] = params[numbers[0]].new_empty(0).set_(storage)
-            for number in numbers:
-                self._like(memory, params[number]).copy_(values[number])
-
-    @staticmethod
-    def _like(memory: Tensor, x: Tensor) -> Tensor:
-        return memory.as_strided(x.shape, x.stride(), x.storage_offset())
-
-    def _replaced(self, x: Any) -> Any:
-        if isinstance(x, (list, tuple)):
-            return [self._replaced(item) for item in x]
-        is_tensor = isinstance(x, Tensor) and x.numel()
-        memory = self._memories.get(x.untyped_storage().data_ptr()) if is_tensor else None
-        return x if memory is None else self._like(memory, x)
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return op(
-            *self._replaced(args), **{k: self._replaced(v) for k, v in (kwargs or {}).items()}
-        )
-
-
-class Reference:
-    """Plays a batch eagerly with each of a few members. `batches` has one's, step by step."""
+    `batches` has the last member's batch before each step.
+    """
 
     def __init__(
-        self,
-        tick: Callable[[Batch], Batch],
-        batch: Batch,
-        params: Sequence[Tensor],
-        draws: Draws,
-        programs: Sequence[Program],
+        self, episodes: Episodes, first: Batch, params: Sequence[Tensor], draws: Draws
     ) -> None:
-        self._draws, self._programs, self._first = draws, programs, Flat.of(batch)
+        self._starts, self._first = draws.starts, FlatBatch.of(first)
         generator = torch.Generator().manual_seed(0)
         self._stacks = []
         for param in params:  # a weight keeps its sign, since it may be a scale
-            noise = torch.randn((_MEMBERS, *param.shape), generator=generator, device="cpu")
-            noise = noise.to(param)
+            shape = _COMPARED_MEMBERS, *param.shape
+            noise = torch.randn(shape, generator=generator, device="cpu").to(param)
             self._stacks.append((param * (0.3 * noise).exp()).where(param != 0, 0.1 * noise))
-        self._last = []
-        for member in range(_MEMBERS):
-            own, self.batches = batch.copy(), []
+        self._results = []
+        for member in range(_COMPARED_MEMBERS):
+            batch, self.batches = first.copy(), []
             weights = _OtherWeights(params, [stack[member] for stack in self._stacks])
-            for step in range(_STEPS):
-                self.batches.append(own.copy())
-                with draws.replacing_torchs(), weights:
-                    draws.begin(step)
-                    own = tick(own)
-            self._last.append(own)
+            for step in range(_COMPARED_STEPS):
+                self.batches.append(batch.copy())
+                with draws.active(step), weights:
+                    batch = episodes.step(batch, episodes.scalings)
+            self._results.append(FlatBatch.of(batch))
 
-    def compare(self, arguments: Sequence[list[Tensor | int]]) -> None:
-        """Raises unless the programs give the same."""
-        rows = len(self._draws.starts)
-        tensors = [torch.cat([x] * _MEMBERS) for x in self._first.rows_first(rows)]
-        starts = self._draws.starts.repeat(_MEMBERS).to(tensors[0].device)
-        weights = Weights(lambda own: [x[own.start : own.stop] for x in self._stacks], 0)
-        found = play(self._programs, arguments, Job(tensors, rows, weights, 0, starts), _STEPS)
-        flats = [Flat.of(batch) for batch in self._last]
-        if not flats[0].is_like(self._programs[-1].after):
+    def compare(self, programs: list[Program], arguments: list[list[Tensor | int]]) -> None:
+        """Raises unless the programs give what the eager loop gave."""
+        rows = len(self._starts)
+        tensors = [torch.cat([x] * _COMPARED_MEMBERS) for x in self._first.rows_first(rows)]
+        starts = self._starts.repeat(_COMPARED_MEMBERS).to(tensors[0].device)
+        job = Job(tensors, rows, starts, 0, lambda m: [x[m.start : m.stop] for x in self._stacks])
+        actual = play(programs, arguments, job, _COMPARED_STEPS)
+        if not self._results[0].is_like(programs[-1].after):
             raise UnsupportedError("the state's shape depends on the number of rows or the step")
-        parts = zip(*(flat.rows_first(rows) for flat in flats))
-        expected = flats[0].with_tensors([torch.cat(own) for own in parts])
+        by_tensor = zip(*(result.rows_first(rows) for result in self._results))
+        expected = self._results[0].with_tensors([torch.cat(parts) for parts in by_tensor])
 
-        # Of a row that has ended, only the results count.
-        is_off = _differ(found[:3], expected[:3]) & ~expected.ended | _differ(
-            found[3:], expected[3:]
-        )
+        # The state, the observation and the hidden state of a row that has ended do not count.
+        is_off = _rows_that_differ(actual[:3], expected[:3]) & ~expected.ended
+        is_off |= _rows_that_differ(actual[3:], expected[3:])
         if (count := int(is_off.sum())) > _MOST_ROWS_OFF:
             raise UnsupportedError(
-                f"after {_STEPS} steps, the kernel differs from the eager loop in {count} of"
-                f" {len(is_off)} rows"
+                f"after {_COMPARED_STEPS} steps, the kernel differs from the eager loop in {count}"
+                f" of {len(is_off)} rows"
             )
 
 
-def _differ(found: Any, expected: Any) -> Tensor:
-    """Returns which rows differ in some tensor."""
+def _rows_that_differ(actual: Any, expected: Any) -> Tensor:
     flags = []
-    for a, b in zip(pytree.tree_leaves(found), pytree.tree_leaves(expected)):
+    for a, b in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected)):
         if isinstance(a, Tensor) and a.numel():
             is_close = a == b
             if a.is_floating_point():
@@ -356,3 +328,27 @@ def _differ(found: Any, expected: Any) -> Tensor:
                 is_close = a.isclose(b, _TOLERANCE, _TOLERANCE * typical + 1e-6, equal_nan=True)
             flags.append(~is_close.reshape(len(a), -1).all(1))
     return torch.stack(flags).any(0)
+
+
+class _OtherWeights(torch_private.DispatchMode):
+    """Gives operators other values of the parameters, however the step gets hold of them."""
+
+    def __init__(self, params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._copies = {}  # of the parameters' storages, by their addresses
+        for address, numbers in by_storage(params).items():
+            storage = params[numbers[0]].untyped_storage().clone()
+            copy = self._copies[address] = params[numbers[0]].new_empty(0).set_(storage)
+            for number in numbers:
+                view_like(copy, params[number]).copy_(values[number])
+
+    def _replaced(self, x: Any) -> Any:
+        if isinstance(x, (list, tuple)):
+            return [self._replaced(item) for item in x]
+        is_tensor = isinstance(x, Tensor) and x.numel()
+        copy = self._copies.get(x.untyped_storage().data_ptr()) if is_tensor else None
+        return x if copy is None else view_like(copy, x)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = {name: self._replaced(x) for name, x in (kwargs or {}).items()}
+        return op(*self._replaced(args), **kwargs)

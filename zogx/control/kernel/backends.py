@@ -43,7 +43,7 @@ def _headers() -> bytes:
 
 
 def cached(source: str, toolchain: str, build: Callable[[], bytes]) -> bytes:
-    """Returns what `build` returns, or once returned. A file that is damaged is made again."""
+    """Returns what `build` returns, from the disk if it can. A damaged file is made again."""
     name = hashlib.sha256(_headers() + f"{toolchain}\n{source}".encode()).hexdigest()
     path = cache_folder() / f"{name[:40]}.kernel"
     with contextlib.suppress(OSError):
@@ -51,7 +51,7 @@ def cached(source: str, toolchain: str, build: Callable[[], bytes]) -> bytes:
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
             return stored[32:]
     code = build()
-    with contextlib.suppress(OSError):  # without a usable folder, each process compiles its own
+    with contextlib.suppress(OSError):  # without a usable folder, each process compiles again
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             Path(scratch, name).write_bytes(hashlib.sha256(code).digest() + code)
@@ -126,9 +126,9 @@ def compile_for_cpu(source: str, command: list[str]) -> bytes:
 
 
 class CpuKernel:
-    """A loaded kernel. `launch` takes the words of a `Job`, and how many packs it has."""
+    """A kernel that is loaded on the CPU. `launch` takes a job's words, and its number of packs."""
 
-    weight_bytes = 16 << 20  # of the members that are drawn at once; the allocator reuses so much
+    weight_bytes = 16 << 20  # of the members that are drawn at once; the allocator reuses this much
 
     def __init__(self, printer: Printer, episodes: int, device: torch.device) -> None:
         lanes, flags = CPU_TARGETS[kernels.library.instruction_set()]
@@ -155,12 +155,12 @@ class CpuKernel:
 
     @property
     def least_members(self) -> int:
-        """So many keep all threads busy."""
+        """The members in a launch that keep all threads busy."""
         return 4 * self._group * torch.get_num_threads()
 
     @property
     def work(self) -> float:
-        """So many operations take some tenths of a second, after which Python sees Ctrl-C."""
+        """The operations in a launch. They take tenths of a second, so that Ctrl-C is seen."""
         return 2e8 * self._group * torch.get_num_threads()
 
     def launch(self, job: array.array[int], packs: int) -> None:
@@ -172,7 +172,7 @@ _WARP = 32
 # Of a thread's matrices and arrays, out of the 1,020 that it can have. Beside a long step, ptxas
 # spills a little, which takes fewer instructions than repeating the step in twice the threads.
 _REGISTER_BYTES = 640
-_LOCAL_BYTES = 16 << 10  # the driver sets so much aside for each thread that the card can hold
+_LOCAL_BYTES = 16 << 10  # the driver sets this much aside for each thread that the card can hold
 _MOST_BUFFERS = 250  # a kernel's arguments have 4 KB
 
 
@@ -196,7 +196,7 @@ def _bindings(name: str) -> Any:
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
-    """Takes what a function of the bindings returns: a status, and perhaps a value."""
+    """Returns the value from a call of the bindings, and raises if its status is an error."""
     if int(result[0]):
         raise UnsupportedError(f"CUDA reports {result[0].name}")
     return result[-1]
@@ -212,12 +212,13 @@ def _nvrtc() -> tuple[Any, tuple[int, int]]:
 
 
 def architecture_of(device: torch.device) -> str:
-    """A card that is newer than NVRTC gets PTX, which its driver compiles."""
+    """Returns NVRTC's target. A card that is newer than NVRTC gets PTX, for its driver."""
     major, minor = torch.cuda.get_device_capability(device)
-    own, known = 10 * major + minor, _checked(_nvrtc()[0].nvrtcGetSupportedArchs())
-    if own < min(known):
+    card = 10 * major + minor
+    known = _checked(_nvrtc()[0].nvrtcGetSupportedArchs())
+    if card < min(known):
         raise UnsupportedError(f"NVRTC does not compile for compute capability {major}.{minor}")
-    return f"sm_{own}" if own in known else f"compute_{max(x for x in known if x < own)}"
+    return f"sm_{card}" if card in known else f"compute_{max(x for x in known if x < card)}"
 
 
 def compile_for_cuda(source: str, architecture: str) -> bytes:
@@ -230,9 +231,9 @@ def compile_for_cuda(source: str, architecture: str) -> bytes:
         program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"episodes.cu", 0, [], []))
         try:
             failed = int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0])
-            kind = "ProgramLog" if failed else "CUBIN" if architecture.startswith("sm") else "PTX"
-            out = bytearray(_checked(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
-            _checked(getattr(nvrtc, f"nvrtcGet{kind}")(program, out))
+            output = "ProgramLog" if failed else "CUBIN" if architecture.startswith("sm") else "PTX"
+            out = bytearray(_checked(getattr(nvrtc, f"nvrtcGet{output}Size")(program)))
+            _checked(getattr(nvrtc, f"nvrtcGet{output}")(program, out))
         finally:
             nvrtc.nvrtcDestroyProgram(program)
         if failed:
@@ -243,16 +244,17 @@ def compile_for_cuda(source: str, architecture: str) -> bytes:
 
 
 class CudaKernel:
-    """A loaded kernel. It has the attributes that the CPU's has."""
+    """A kernel that is loaded on a GPU. It has the attributes of `CpuKernel`."""
 
     pack = 1
     weight_bytes = 1 << 28  # of the members that are drawn at once
     work = 4e11  # operations in one launch
 
     def __init__(self, printer: Printer, episodes: int, device: torch.device) -> None:
-        self._split, self._device, self._driver = cuda_layout(printer), device, _bindings("driver")
+        self._split, self._device = cuda_layout(printer), device
+        driver = self._driver = _bindings("driver")
         self.source = printer.source(self.pack, self._split)
-        code, driver = compile_for_cuda(self.source, architecture_of(device)), self._driver
+        code = compile_for_cuda(self.source, architecture_of(device))
         with torch.cuda.device(device):
             torch.cuda.synchronize()  # which also makes the device's context this thread's
             self._context = _checked(driver.cuCtxGetCurrent())
@@ -262,7 +264,7 @@ class CudaKernel:
 
     @property
     def least_members(self) -> int:
-        """So many have several times the threads that the largest cards run at once."""
+        """The members in a launch that have several times the threads of the largest cards."""
         return (1 << 17) // self._split
 
     def launch(self, job: array.array[int], packs: int) -> None:
@@ -276,7 +278,7 @@ class CudaKernel:
 
 @contextlib.contextmanager
 def _current(driver: Any, context: Any) -> Iterator[None]:
-    """The calling thread may have another device's context, or none yet."""
+    """A block in a device's context. The calling thread may have another's, or none yet."""
     _checked(driver.cuCtxPushCurrent(context))
     try:
         yield
@@ -288,3 +290,6 @@ def _unload(driver: Any, context: Any, module: Any) -> None:
     with contextlib.suppress(UnsupportedError), _current(driver, context):  # a fork has no context
         driver.cuCtxSynchronize()  # the last launch may still be running
         driver.cuModuleUnload(module)
+
+
+KERNELS: dict[str, Any] = {"cpu": CpuKernel, "cuda": CudaKernel}

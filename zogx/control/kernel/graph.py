@@ -3,6 +3,8 @@
 Each traced tensor has a twin, a `Value`, whose elements are codes. A code names an element of a
 node and the row that it belongs to. So torch itself carries out every view, `cat` and `roll` on
 the twin, and an operator that combines two rows shows in the codes.
+
+The functions at the end build indexing and matrix products from the primitives.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-WIDE = 16  # from so many elements on, an operation is one loop and not a statement for each
+WIDE = 16  # from this many elements on, an operation is one loop and not a statement for each
 MOST_NODES = 12_000
 MOST_EFFORT = 1_000_000  # in elements that the tracer handles one by one, which take about a second
 ROW_BITS = 5
@@ -27,9 +29,10 @@ ALL_ROWS = (1 << ROW_BITS) - 1  # in place of a row's number, for an element tha
 _LEVEL_SHIFT = 40
 _FOR_TRUTH = {"+": "|", "maximum": "|", "*": "&", "minimum": "&"}
 
-# The kernel computes in four types. Narrower integers are wrapped after each operation.
-KINDS = {torch.float32: "F", torch.float64: "D", torch.bool: "B"}
-KINDS |= dict.fromkeys((torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8), "Q")
+# The kernel computes in four C++ types: float, double, bool and int64. Narrower integers are
+# wrapped after each operation.
+CTYPES = {torch.float32: "F", torch.float64: "D", torch.bool: "B"}
+CTYPES |= dict.fromkeys((torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8), "Q")
 
 
 class UnsupportedError(Exception):
@@ -61,6 +64,8 @@ class Run(NamedTuple):
 class Node:
     """One primitive. `size` is 0 for a single value, and else the length of an array.
 
+    A carry is a value of the batch, which is kept from step to step.
+
     | op | inputs | detail |
     | literal | | its number |
     | source | | the key of a tensor from outside of the step, and its dtype |
@@ -76,7 +81,7 @@ class Node:
     """
 
     op: str
-    kind: str
+    ctype: str
     size: int
     inputs: tuple[Run, ...]
     detail: Any
@@ -84,10 +89,10 @@ class Node:
     first: int  # the id of its first element
 
 
-def kind_of(dtype: torch.dtype) -> str:
-    if dtype not in KINDS:
+def ctype_of(dtype: torch.dtype) -> str:
+    if dtype not in CTYPES:
         raise UnsupportedError(f"has no arithmetic in {dtype}")
-    return KINDS[dtype]
+    return CTYPES[dtype]
 
 
 class Graph:
@@ -106,18 +111,18 @@ class Graph:
     def add(
         self,
         op: str,
-        kind: str,
+        ctype: str,
         size: int,
         inputs: Sequence[Run] = (),
         detail: Any = None,
         level: Level = Level.LITERAL,
     ) -> Node:
-        key = op, kind, size, tuple(inputs), repr(detail)
+        key = op, ctype, size, tuple(inputs), repr(detail)
         if (node := self._known.get(key)) is None:
             if len(self.nodes) == MOST_NODES:
                 raise UnsupportedError(f"takes the step past {MOST_NODES:,} operations in a row")
             level = max([level, *(run.node.level for run in inputs)])
-            node = Node(op, kind, size, tuple(inputs), detail, level, self._next[level])
+            node = Node(op, ctype, size, tuple(inputs), detail, level, self._next[level])
             self._known[key] = node
             self.nodes.append(node)
             self._firsts[level].append(node.first)
@@ -144,18 +149,19 @@ class Graph:
         return list(places), which.view(outer)
 
     def element(self, id: int) -> Run:
+        """Returns the node that has an element, and the element's place in it."""
         level = id >> _LEVEL_SHIFT
         node = self._by_level[level][bisect.bisect(self._firsts[level], id) - 1]
         return Run(node, id - node.first)
 
     def single(self, id: int) -> Run:
-        """Returns an element as a node of its own."""
+        """Returns an element as a node with a single value."""
         run = self.element(id)
-        return Run(self.add("get", run.node.kind, 0, [run])) if run.node.size else run
+        return Run(self.add("get", run.node.ctype, 0, [run])) if run.node.size else run
 
     def runs(self, ids: Sequence[int]) -> list[tuple[Run, int]]:
         """Splits elements into evenly spaced runs, each with its length."""
-        found, at = [], 0
+        pieces, at = [], 0
         while at < len(ids):
             self.spend(4)
             node, start, _ = self.element(ids[at])
@@ -164,14 +170,14 @@ class Graph:
             end = at + 1
             while end < len(ids) and ids[end] - ids[end - 1] == stride and ids[end] in inside:
                 end += 1
-            found.append((Run(node, start, stride) if stride else self.single(ids[at]), end - at))
+            pieces.append((Run(node, start, stride) if stride else self.single(ids[at]), end - at))
             at = end
-        return found
+        return pieces
 
     def joined(self, ids: Sequence[int]) -> Node:
         """Returns a new array of these elements."""
         runs, lengths = zip(*self.runs(ids))
-        return self.add("join", runs[0].node.kind, len(ids), runs, lengths)
+        return self.add("join", runs[0].node.ctype, len(ids), runs, lengths)
 
     def run(self, ids: Sequence[int], from_memory: bool = False) -> Run:
         """Returns elements as one run. Only with `from_memory` is it left in a source."""
@@ -181,17 +187,17 @@ class Graph:
         return run
 
     def array(self, ids: Sequence[int], from_memory: bool = False) -> Run:
-        """Likewise, but a repeated single value becomes an array too."""
+        """Returns elements as one run, and makes an array even of a repeated single value."""
         run = self.run(ids, from_memory)
         return run if run.node.size else Run(self.joined(ids), 0, 1)
 
     def literal(self, number: Any, dtype: torch.dtype) -> Value:
-        if (kind := kind_of(dtype)) != "Q":
+        if (ctype := ctype_of(dtype)) != "Q":
             number = float(number) if dtype.is_floating_point else bool(number)
         else:  # wrapped, as torch does
             info = torch.iinfo(dtype)
             number = (int(number) - info.min) % (1 << info.bits) + info.min
-        node = self.add("literal", kind, 0, detail=number)
+        node = self.add("literal", ctype, 0, detail=number)
         return Value(self, as_ids(node.first << ROW_BITS | ALL_ROWS), dtype)
 
     def literals(self, tensor: Tensor) -> Value:
@@ -203,17 +209,19 @@ class Graph:
         expanded = torch.broadcast_tensors(*(x.codes for x in operands))
         self.spend(0, expanded[0].numel())
         codes = torch.stack(expanded, -1)
-        (distinct, which), rows, kind = self.distinct(codes), common_rows(codes), kind_of(dtype)
+        distinct, which = self.distinct(codes)
+        rows, ctype = common_rows(codes), ctype_of(dtype)
         if len(distinct) < WIDE:
             inputs = ([self.single(id) for id in ids] for ids in distinct)
-            found = as_ids([self.add("call", kind, 0, x, function).first for x in inputs])[which]
+            results = as_ids([self.add("call", ctype, 0, x, function).first for x in inputs])[which]
         else:
             runs = [self.run(ids) for ids in zip(*distinct)]
-            found = self.add("call", kind, len(distinct), runs, function).first + which
-        return Value(self, coded(found, rows), dtype)
+            results = self.add("call", ctype, len(distinct), runs, function).first + which
+        return Value(self, coded(results, rows), dtype)
 
 
 def coded(ids: Tensor, rows: Tensor | int) -> Tensor:
+    """Returns codes, which have an element's id in their upper bits and its row in the lower."""
     return ids << ROW_BITS | rows
 
 
@@ -298,7 +306,7 @@ class Value:
     def like(self, other: Any) -> Value:
         return other if isinstance(other, Value) else self.graph.literal(other, self.dtype)
 
-    def moved(self, codes: Tensor) -> Value:
+    def with_codes(self, codes: Tensor) -> Value:
         return Value(self.graph, codes, self.dtype)
 
     def call(self, function: str, *others: Any) -> Value:
@@ -317,41 +325,42 @@ class Value:
             return self != 0
         if self.dtype == torch.bool:
             return self.graph.literal(1, dtype).where(self, 0)
-        if (kind := kind_of(dtype)) == kind_of(self.dtype):
+        if (ctype := ctype_of(dtype)) == ctype_of(self.dtype):
             return Value(self.graph, self.codes, dtype).wrapped()
-        return self.graph.call(f"to_{kind}", dtype, self).wrapped()
+        return self.graph.call(f"to_{ctype}", dtype, self).wrapped()
 
     def wrapped(self, may_overflow: bool = True) -> Value:
         """Brings a narrow integer back into its range."""
-        if not may_overflow or kind_of(self.dtype) != "Q" or self.dtype == torch.int64:
+        if not may_overflow or ctype_of(self.dtype) != "Q" or self.dtype == torch.int64:
             return self
         wide, info = Value(self.graph, self.codes, torch.int64), torch.iinfo(self.dtype)
         wide = (wide << 64 - info.bits) >> 64 - info.bits if info.min else wide & info.max
-        return self.moved(wide.codes)
+        return self.with_codes(wide.codes)
 
     def require(self) -> None:
         """Has the kernel check that all of a row's elements are true."""
         ids = ids_of(self.codes).unique()
-        check = self.moved(coded(ids, ALL_ROWS)).fold("&", True)
+        check = self.with_codes(coded(ids, ALL_ROWS)).fold("&", True)
         self.graph.checks[self.graph.single(int(ids_of(check.codes))).node] = None
 
     def fold(self, function: str, empty: Any = 0) -> Value:
         """Combines the elements along the last axis, by "+", "*", "&", "|", minimum or maximum."""
-        graph, (*outer, count) = self.graph, self.codes.shape
+        graph = self.graph
+        *outer, count = self.codes.shape
         if not self.codes.numel():
-            return self.moved(self.like(empty).codes.expand(outer))
+            return self.with_codes(self.like(empty).codes.expand(outer))
         if self.dtype == torch.bool:
             function = _FOR_TRUTH.get(function, function)
         distinct, which = graph.distinct(self.codes)
         if count < WIDE or count <= len(distinct):
-            parts = map(self.moved, self.codes.unbind(-1))
+            parts = map(self.with_codes, self.codes.unbind(-1))
             return functools.reduce(lambda a, b: a.call(function, b), parts).wrapped()
-        kind, rows = kind_of(self.dtype), common_rows(self.codes)
-        nodes = [graph.add("fold", kind, 0, [graph.array(x)], (function, count)) for x in distinct]
-        return self.moved(coded(as_ids([node.first for node in nodes])[which], rows)).wrapped()
+        ctype, rows = ctype_of(self.dtype), common_rows(self.codes)
+        nodes = [graph.add("fold", ctype, 0, [graph.array(x)], (function, count)) for x in distinct]
+        return self.with_codes(coded(as_ids([node.first for node in nodes])[which], rows)).wrapped()
 
 
-_MOST_BY_COMPARING = 8  # a look-up among more candidates than this reads memory
+_MOST_BY_COMPARING = 8  # an index into more candidates than this reads memory
 _LEAST_IN_A_LAYER = 20  # a smaller matrix is a statement for each product
 
 # For each axis: None to keep it, a tensor that is known when the step is traced, or a value.
@@ -385,7 +394,9 @@ def _places(x: Value, indices: Indices) -> _Places:
         if isinstance(index, Value):
             index = (index + shape[axis]).where(index < 0, index)
             (is_valid := (index >= 0) & (index < shape[axis])).require()
-            chosen.append(index.moved(index.where(is_valid, 0).codes[after].expand(base.shape)))
+            chosen.append(
+                index.with_codes(index.where(is_valid, 0).codes[after].expand(base.shape))
+            )
             offsets = offsets[..., None] + arange(shape[axis]) * math.prod(shape[axis + 1 :])
     return _Places(base, offsets, chosen)
 
@@ -404,15 +415,16 @@ def _strides(graph: Graph, ids: Tensor) -> list[int] | None:
 
 def index_get(x: Value, indices: Indices) -> Value:
     """Returns `x[indices]`. The kernel checks the bounds of each index that it computes."""
-    places, flat, graph = _places(x, indices), x.codes.reshape(-1), x.graph
+    graph, flat = x.graph, x.codes.reshape(-1)
+    places = _places(x, indices)
     base, offsets = places.base, places.offsets.view(-1)
     if not (places.chosen and base.numel()):
-        return x.moved(flat[base])
+        return x.with_codes(flat[base])
     if len(offsets) <= _MOST_BY_COMPARING:
-        found, choice = x.moved(flat[base]), places.choice()
+        result, choice = x.with_codes(flat[base]), places.choice()
         for number, offset in enumerate(offsets[1:], 1):
-            found = x.moved(flat[base + offset]).where(choice == number, found)
-        return found
+            result = x.with_codes(flat[base + offset]).where(choice == number, result)
+        return result
     bases, which = base.unique(return_inverse=True)
     candidates = flat[bases[:, None] + offsets]
     ids = ids_of(candidates)
@@ -430,10 +442,10 @@ def index_get(x: Value, indices: Indices) -> Value:
     rows = common_rows(torch.stack([common_rows(candidates)[which], codes], -1))
     graph.spend(4 * base.numel())
     taken = [
-        graph.add("take", kind_of(x.dtype), 0, [runs[run], graph.single(index)]).first
+        graph.add("take", ctype_of(x.dtype), 0, [runs[run], graph.single(index)]).first
         for run, index in zip(which.view(-1).tolist(), ids_of(codes).reshape(-1).tolist())
     ]
-    return x.moved(coded(as_ids(taken).view(rows.shape), rows))
+    return x.with_codes(coded(as_ids(taken).view(rows.shape), rows))
 
 
 def index_put(
@@ -444,21 +456,24 @@ def index_put(
     base, offsets = places.base, places.offsets.view(-1)
     x.graph.spend(base.numel())
     values = new.codes.reshape(new.codes.shape[-base.ndim :]) if base.ndim else new.codes.view(())
-    values, choice = values.expand(base.shape).reshape(-1, 1), count and places.choice()
-    # Writes that may hit the same element take turns, in their order.
+    values = values.expand(base.shape).reshape(-1, 1)
+    choice = count and places.choice()
+    # Writes that may hit the same element go in separate rounds, in their order.
     seen: collections.Counter[int] = collections.Counter()
-    turns = collections.defaultdict(list)
+    rounds = collections.defaultdict(list)
     for number, start in enumerate(base.view(-1).tolist()):
-        turns[seen[start]].append(number)
+        rounds[seen[start]].append(number)
         seen[start] += 1
-    for turn in map(as_ids, turns.values()):
-        targets = base.reshape(-1, 1)[turn] + offsets
-        old, result = x.moved(flat[targets]), x.moved(values[turn])
+    for writes in map(as_ids, rounds.values()):
+        targets = base.reshape(-1, 1)[writes] + offsets
+        old, result = x.with_codes(flat[targets]), x.with_codes(values[writes])
         result = old + result if accumulate else result
         if choice is not None:
-            result = result.where(choice.moved(choice.codes.reshape(-1, 1)[turn]) == count, old)
+            result = result.where(
+                choice.with_codes(choice.codes.reshape(-1, 1)[writes]) == count, old
+            )
         flat[targets] = result.codes
-    return x.moved(flat.view(x.codes.shape))
+    return x.with_codes(flat.view(x.codes.shape))
 
 
 def matmul(a: Value, b: Value) -> Value:
@@ -468,24 +483,26 @@ def matmul(a: Value, b: Value) -> Value:
         is_shared = (matrices == matrices[:1]).all() and (matrices & ALL_ROWS == ALL_ROWS).all()
         is_fixed = is_shared and weights.level < Level.STEP
         if x.is_real and is_fixed and matrices[:1].numel() >= _LEAST_IN_A_LAYER:
-            found = _layer(x, ids_of(matrices[0]))
-            return _transposed(found) if transposed else found
-    columns = a.moved(a.codes[:, :, None, :]), b.moved(b.codes.mT[:, None, :, :])
+            product = _layer(x, ids_of(matrices[0]))
+            return _transposed(product) if transposed else product
+    columns = a.with_codes(a.codes[:, :, None, :]), b.with_codes(b.codes.mT[:, None, :, :])
     if (count := a.codes.shape[2]) >= WIDE or not count:
         return (columns[0] * columns[1]).fold("+")
     terms = (
-        a.moved(columns[0].codes[..., k]) * b.moved(columns[1].codes[..., k]) for k in range(count)
+        a.with_codes(columns[0].codes[..., k]) * b.with_codes(columns[1].codes[..., k])
+        for k in range(count)
     )
     return sum(terms, next(terms))
 
 
 def _transposed(x: Value) -> Value:
-    return x.moved(x.codes.mT)
+    return x.with_codes(x.codes.mT)
 
 
 def _layer(x: Value, matrix: Tensor) -> Value:
     """Multiplies each vector along the last axis of x by the same [input, output] matrix."""
-    graph, kind, columns = x.graph, kind_of(x.dtype), arange(matrix.shape[1])
+    graph, ctype = x.graph, ctype_of(x.dtype)
+    columns = arange(matrix.shape[1])
     if len(matrix[0].unique()) < len(columns):  # equal columns may stand for the rows
         distinct, columns = graph.distinct(coded(matrix.T, ALL_ROWS))
         matrix, columns = as_ids(distinct).T, columns.expand(matrix.shape[1])
@@ -496,11 +513,11 @@ def _layer(x: Value, matrix: Tensor) -> Value:
         graph.spend(matrix.numel())
         node, start, strides = graph.joined(matrix.reshape(-1).tolist()), 0, [outputs, 1]
     down, across = strides
-    laid_out = graph.add("matrix", kind, 0, [Run(node, start, across)], (down, outputs, inputs))
+    laid_out = graph.add("matrix", ctype, 0, [Run(node, start, across)], (down, outputs, inputs))
     vectors, which = graph.distinct(x.codes)
-    nodes = [graph.add("layer", kind, outputs, [Run(laid_out), graph.array(v)]) for v in vectors]
+    nodes = [graph.add("layer", ctype, outputs, [Run(laid_out), graph.array(v)]) for v in vectors]
     firsts = as_ids([node.first for node in nodes])[which]
-    return x.moved(coded(firsts[..., None] + columns, common_rows(x.codes)[..., None]))
+    return x.with_codes(coded(firsts[..., None] + columns, common_rows(x.codes)[..., None]))
 
 
 def masked_put(mask: Value, indices: Indices, x: Value, new: Value, accumulate: bool) -> Value:
@@ -510,5 +527,7 @@ def masked_put(mask: Value, indices: Indices, x: Value, new: Value, accumulate: 
     sizes = new.codes.shape
     if any(i is not None for i in indices[:-1]) or math.prod(sizes[: len(sizes) - after]) > 1:
         raise UnsupportedError("writes as many values as a mask chooses; use torch.where")
-    new = new.moved(new.codes.reshape(sizes[max(len(sizes) - after, 0) :]))
-    return (x + new if accumulate else new).where(mask.moved(mask.codes[(..., *[None] * after)]), x)
+    new = new.with_codes(new.codes.reshape(sizes[max(len(sizes) - after, 0) :]))
+    return (x + new if accumulate else new).where(
+        mask.with_codes(mask.codes[(..., *[None] * after)]), x
+    )

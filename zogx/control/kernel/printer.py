@@ -31,13 +31,13 @@ def _stored(dtype: torch.dtype) -> str:
 
 def _literal(node: Node) -> str:
     number = node.detail
-    if node.kind == "B":
+    if node.ctype == "B":
         return f"splat({str(number).lower()})"
-    if node.kind == "Q":
+    if node.ctype == "Q":
         return f"splat(int64_t({number % (1 << 64) if number < 0 else number}ull))"
     bits = torch.tensor(number, dtype=torch.float64, device="cpu").view(torch.int64).item()
     text = number.hex() if math.isfinite(number) else f"bit_cast<double>({bits % (1 << 64)}ull)"
-    return f"splat({'float' if node.kind == 'F' else 'double'}({text}))"
+    return f"splat({'float' if node.ctype == 'F' else 'double'}({text}))"
 
 
 def _applied(function: str, operands: Sequence[str]) -> str:
@@ -46,7 +46,7 @@ def _applied(function: str, operands: Sequence[str]) -> str:
     return f" {function} ".join(operands) if len(operands) > 1 else function + operands[0]
 
 
-def _kind_of_block(node: Node) -> tuple[bool, bool]:
+def _block_key(node: Node) -> tuple[bool, bool]:
     return node.op == "layer", node.size > 0
 
 
@@ -77,14 +77,15 @@ class Printer:
         self.buffers = len(inputs) + len(outputs) + len(self.sources)
 
         # A layer works on all of a pack's episodes at once. Any other block is a loop over them,
-        # and a value that outlives its block is kept for each. Single values have blocks of their
-        # own, so that the processor can fill one episode's waits with the next one's work.
+        # and a value that outlives its block is kept for each. Single values have separate
+        # blocks, so that the processor can fill one episode's waits with the next one's work.
         step = [n for n in self._nodes if n.level == Level.STEP and n.op != "carry"]
-        self._blocks = [list(own) for _, own in itertools.groupby(step, _kind_of_block)]
+        self._blocks = [list(nodes) for _, nodes in itertools.groupby(step, _block_key)]
         if not self._blocks or self._blocks[-1][0].op == "layer":
             self._blocks.append([])
         block_of: dict[Node | None, int] = {}
         block_of |= {node: i for i, block in enumerate(self._blocks) for node in block}
+        # None stands for the update of the carries, which is in the last block.
         self._users: dict[Node, list[Node | None]] = {node: [] for node in needed}
         for node in self._nodes:
             for run in node.inputs:
@@ -92,16 +93,11 @@ class Printer:
         for new in self._updates.values():
             self._users[new].append(None)
         last = len(self._blocks) - 1
-        self._kept = {
-            node
-            for node in self._nodes
-            if node.op == "carry"
-            or (node in block_of and node.op == "layer")
-            or (
-                node in block_of
-                and any(block_of.get(u, last) != block_of[node] for u in self._users[node])
-            )
-        }
+        self._kept = {node for node in self._nodes if node.op == "carry"}
+        for node in step:
+            users_blocks = {block_of.get(user, last) for user in self._users[node]}
+            if node.op == "layer" or users_blocks - {block_of[node]}:
+                self._kept.add(node)
         self._unstored: set[Node] = set()  # arrays that are only needed in their own loop
         self._body = "\n".join(self._function())
 
@@ -109,7 +105,7 @@ class Printer:
         return node.detail[1] * node.detail[2] if node.op == "matrix" else max(node.size, 1)
 
     def _bytes(self, nodes: Iterable[Node]) -> int:
-        return sum(self._elements(node) * _BYTES[node.kind] for node in nodes)
+        return sum(self._elements(node) * _BYTES[node.ctype] for node in nodes)
 
     @property
     def matrix_bytes(self) -> int:
@@ -120,7 +116,7 @@ class Printer:
         """Returns the words in a member's matrices, with their outputs padded to a split."""
         matrices = (node for node in self._nodes if node.op == "matrix")
         return sum(
-            -(-n.detail[1] // split) * split * n.detail[2] * _BYTES[n.kind] // 4 for n in matrices
+            -(-n.detail[1] // split) * split * n.detail[2] * _BYTES[n.ctype] // 4 for n in matrices
         )
 
     @property
@@ -132,7 +128,7 @@ class Printer:
         return by_element + sum(not n.size for n in nodes)
 
     def array_bytes(self, pack: int) -> int:
-        """Returns the size of a member's arrays, when it plays so many episodes side by side."""
+        """Returns the size of a member's arrays, when it plays `pack` episodes side by side."""
         arrays = [n for n in self._nodes if n.size and n.op != "source" and n not in self._unstored]
         kept = self._bytes(node for node in arrays if node in self._kept)
         return self._bytes(arrays) + (pack - 1) * kept
@@ -161,7 +157,7 @@ class Printer:
     def _function(self) -> Iterator[str]:
         first = len(self._inputs) + len(self._outputs)
         for buffer, node in enumerate(self.sources, first):
-            reader = f"Reader<{node.kind}, {_stored(node.detail[1])}>"
+            reader = f"Reader<{node.ctype}, {_stored(node.detail[1])}>"
             yield f"const {reader} {self._names[node]}(job.buffers[{buffer}], group, -1);"
         yield from self._statements(
             [node for node in self._nodes if node.level < Level.STEP and node.op != "source"]
@@ -172,7 +168,7 @@ class Printer:
         yield "ZOGX_FOR(e, kPack) {"
         for buffer, (carries, dtype) in enumerate(self._inputs):
             if used := [node for node in carries if node in self._names]:
-                reader = f"Reader<{used[0].kind}, {_stored(dtype)}>"
+                reader = f"Reader<{used[0].ctype}, {_stored(dtype)}>"
                 yield f"const {reader} in{buffer}(job.buffers[{buffer}], group, e);"
             for node in used:
                 name, element = self._name(node), node.detail[1]
@@ -201,7 +197,7 @@ class Printer:
         yield "}"
 
     def _update(self) -> Iterator[str]:
-        """Every old value is read before any is written, since a new one may be an old one."""
+        """Assigns the carries. It reads all before it writes any, since one may become another."""
         values = {}
         for carry, new in self._updates.items():
             values[carry] = self._name(new)
@@ -251,7 +247,7 @@ class Printer:
                 f"{self._names[run.node]}_k" if run.node in loop else self._part(run, size)
                 for run in node.inputs
             ]
-            yield f"const {node.kind} {self._names[node]}_k = {_applied(node.detail, operands)};"
+            yield f"const {node.ctype} {self._names[node]}_k = {_applied(node.detail, operands)};"
             if node in stored:
                 yield f"{self._name(node)}.part[k] = {self._names[node]}_k;"
         yield "}"
@@ -259,7 +255,7 @@ class Printer:
     def _statement(self, node: Node) -> Iterator[str]:
         name, inputs = self._name(node), [self._name(run.node) for run in node.inputs]
         _, start, stride = node.inputs[0] if node.inputs else (None, 0, 0)
-        begun = name if node in self._kept else f"{node.kind} {name}"
+        begun = name if node in self._kept else f"{node.ctype} {name}"
         if node.op == "call":
             yield f"{begun} = {_applied(node.detail, inputs)};"
         elif node.op == "get":
@@ -268,16 +264,17 @@ class Printer:
             yield f"{begun} = take({inputs[0]}, {start}, {stride}, {inputs[1]});"
         elif node.op == "fold":
             function, count = node.detail
-            kind = node.kind
-            combine = f"[]({kind} a, {kind} b) -> {kind} {{ return {_applied(function, 'ab')}; }}"
+            signature = f"[]({node.ctype} a, {node.ctype} b) -> {node.ctype}"
+            combine = f"{signature} {{ return {_applied(function, 'ab')}; }}"
             yield f"{begun} = fold<{count}>({inputs[0]}, {start}, {stride}, {combine});"
         elif node.op == "draw":
-            kind, number, is_shared = node.detail
-            own = "same_start(~0u)" if is_shared else "group.start[e]"
-            yield f"{self._declared(node)}{kind}({name}, job.seed, {own}, step, {number});"
+            distribution, number, is_shared = node.detail
+            its_start = "same_start(~0u)" if is_shared else "group.start[e]"
+            arguments = f"{name}, job.seed, {its_start}, step, {number}"
+            yield f"{self._declared(node)}{distribution}({arguments});"
         elif node.op == "matrix":
             down, outputs, columns = node.detail
-            matrix = f"Matrix<{node.kind}, {outputs}, {columns}>"
+            matrix = f"Matrix<{node.ctype}, {outputs}, {columns}>"
             yield f"const {matrix} {name}({inputs[0]}, {start}, {stride}, {down});"
         elif node.op == "layer":
             x = node.inputs[1]
@@ -294,9 +291,8 @@ class Printer:
             yield f"{self._declared(node)}ZOGX_FOR(k, parts({size})) {name}.part[k] = {part};"
             return
         yield self._declared(node)
-        for run, count, at in zip(
-            node.inputs, node.detail, itertools.accumulate((0, *node.detail))
-        ):
+        offsets = itertools.accumulate((0, *node.detail))
+        for run, count, at in zip(node.inputs, node.detail, offsets):
             value = self._name(run.node)
             if run.node.size:
                 value = f"get({value}, {run.start} + i * {run.stride})"
@@ -305,4 +301,4 @@ class Printer:
 
 
 def _type(node: Node) -> str:
-    return f"Array<{node.kind}, {node.size}>" if node.size else node.kind
+    return f"Array<{node.ctype}, {node.size}>" if node.size else node.ctype

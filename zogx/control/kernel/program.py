@@ -1,4 +1,8 @@
-"""One traced step with its kernel, and the tensors that go into that kernel and come out of it."""
+"""One traced step with its kernel, the tensors that go in and out, and the kernel's launches.
+
+A batch is split into launches so that memory is bounded and Ctrl-C is seen. A generation of a
+small policy is one launch.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +16,9 @@ import torch
 from torch import Tensor
 
 from zogx import kernels
-from zogx._utils import trees
 from zogx._utils.torch_private import pytree
 from zogx.control.episodes import Batch
-from zogx.control.kernel import backends
+from zogx.control.kernel.backends import KERNELS
 from zogx.control.kernel.graph import (
     ALL_ROWS,
     WIDE,
@@ -24,21 +27,25 @@ from zogx.control.kernel.graph import (
     UnsupportedError,
     Value,
     coded,
+    ctype_of,
     ids_of,
-    kind_of,
 )
 from zogx.control.kernel.printer import Leaf, Printer
-from zogx.control.kernel.recording import Recorder, by_memory
+from zogx.control.kernel.recording import Recorder, span_of, tensors_in, view_like
 from zogx.control.kernel.tracer import Selections, Tracer, is_by_rows
 
 MOST_STATEMENTS = 6_000  # which take the compiler some seconds
-KERNELS: dict[str, Any] = {"cpu": backends.CpuKernel, "cuda": backends.CudaKernel}
 
 # Takes a batch through one step, with the second argument entered around its operators.
-Tick = Callable[[Batch, Any], Batch]
+StepFunction = Callable[[Batch, Any], Batch]
 
 
-class Flat(NamedTuple):
+class _Row(NamedTuple):
+    dtype: torch.dtype
+    shape: list[int]  # with -1 for the rows
+
+
+class FlatBatch(NamedTuple):
     """A batch's tensors, and all else about it, which a kernel is compiled for."""
 
     tensors: list[Tensor]
@@ -48,10 +55,10 @@ class Flat(NamedTuple):
     others: list[Any]  # for each leaf: a tensor's dtype and a row's shape, or else the leaf
 
     @staticmethod
-    def of(batch: Batch) -> Flat:
-        leaves: list[Any] = []
-        structure = trees.outline_of(batch, leaves)
-        rows, tensors, axes, others = len(batch.ended), [], [], []
+    def of(batch: Batch) -> FlatBatch:
+        leaves, structure = pytree.tree_flatten(batch)
+        rows = len(batch.ended)
+        tensors, axes, others = [], [], []
         for leaf in leaves:
             if isinstance(leaf, Tensor):
                 shape = list(leaf.shape)
@@ -62,42 +69,34 @@ class Flat(NamedTuple):
                 leaf = _Row(leaf.dtype, shape)
             others.append(leaf)
         ended = next(place for place, x in enumerate(tensors) if x is batch.ended)
-        return Flat(tensors, axes, ended, structure, others)
+        return FlatBatch(tensors, axes, ended, structure, others)
 
-    def is_like(self, other: Flat) -> bool:
+    def is_like(self, other: FlatBatch) -> bool:
         return self.others == other.others and self.structure == other.structure
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> Batch:
         given = iter(tensors)
-        leaves = (next(given) if type(x) is _Row else x for x in self.others)
-        return trees.filled(self.structure, leaves)
+        leaves = [next(given) if type(x) is _Row else x for x in self.others]
+        return self.structure.unflatten(leaves)
 
     def rows(self) -> list[_Row]:
         """Returns one row of each of a kernel's tensors, the last of which flags a failed check."""
-        own = [
-            _Row(x.dtype, [n for n in x.shape if n >= 0]) for x in self.others if type(x) is _Row
-        ]
-        return [*own, _Row(torch.bool, [])]
+        rows = [x for x in self.others if type(x) is _Row] + [_Row(torch.bool, [])]
+        return [_Row(x.dtype, [size for size in x.shape if size >= 0]) for x in rows]
 
     def rows_first(self, rows: int) -> list[Tensor]:
-        """Returns the tensors as a kernel has them: each row's own, contiguous, on axis 0."""
+        """Returns the tensors as a kernel reads them: the rows on axis 0, and each contiguous."""
         return [
-            x.contiguous().expand(rows, *x.shape) if axis is None else _rows_first(x, axis)
+            x.contiguous().expand(rows, *x.shape)
+            if axis is None
+            else (x.movedim(axis, 0) if axis else x).contiguous()
             for x, axis in zip(self.tensors, self.axes)
         ]
 
 
-class _Row(NamedTuple):
-    dtype: torch.dtype
-    shape: list[int]  # with -1 for the rows
-
-
-def _rows_first(x: Tensor, axis: int) -> Tensor:
-    return (x.movedim(axis, 0) if axis else x).contiguous()
-
-
 @contextlib.contextmanager
-def _inference(mode: Any, rows: int) -> Iterator[None]:
+def _observed_by(mode: Any, rows: int) -> Iterator[None]:
+    """A block in which a tracer or a recorder sees the step's operators, both in the same form."""
     with torch.inference_mode(), torch.jit.optimized_execution(False), Selections(rows), mode:
         yield
 
@@ -110,24 +109,25 @@ class Program:
     """
 
     def __init__(
-        self, tick: Tick, batch: Batch, params: Sequence[Tensor], changed: Collection[int]
+        self, step: StepFunction, batch: Batch, params: Sequence[Tensor], changed: Collection[int]
     ) -> None:
-        self.before, self._rows = Flat.of(batch), len(batch.ended)
+        self.before, self._rows = FlatBatch.of(batch), len(batch.ended)
         self._params, self._device = params, batch.ended.device
         tensors = [x.clone(memory_format=torch.contiguous_format) for x in self.before.tensors]
-        tracer = Tracer(tensors, params, by_memory(params), self._rows, changed)
+        tracer = Tracer(tensors, params, self._rows, changed)
         inputs = [_carried(tracer, number, x) for number, x in enumerate(self.before.rows())]
         with torch.device("cpu"):  # the twins are there, whatever the default device
             for x, axis, leaf in zip(tensors, self.before.axes, inputs):
                 tracer.assign(x, self._value_of(tracer, leaf, x, axis))
         start = self.before.with_tensors(tensors)
-        self.result = tick(start, _inference(tracer.tracing(), self._rows))
-        self.after = Flat.of(self.result)
+        self.result = step(start, _observed_by(tracer.tracing(), self._rows))
+        self.after = FlatBatch.of(self.result)
         self._results = self.after.rows()
         self.is_steady = self.after.is_like(self.before)
-        self._plan, self._fixed, self._places = tracer.needs, tracer.fixed, tracer.places
-        self._operands, self.has_checks = tracer.operands, bool(tracer.graph.checks)
-        self._writes = any(id(tracer.memory(x).codes) in tracer.written for x in tensors)
+        self._needs, self._fixed = tracer.needs, tracer.fixed
+        self._locations, self._arithmetic = tracer.locations, tracer.arithmetic
+        self.has_checks = bool(tracer.graph.checks)
+        self._writes = any(map(tracer.is_written, tensors))
         with torch.device("cpu"):
             self._printer = self._printed(tracer, inputs, start)
         if self._printer.statements > MOST_STATEMENTS:
@@ -136,10 +136,12 @@ class Program:
                 f" are compiled is {MOST_STATEMENTS:,}"
             )
         self.work = self._printer.work
-        self._entries = (first := self.record(tick)).entries
-        self._refuse_differences(first, self.record(tick))
+        first = self.record(step)
+        self._entries = first.entries
+        self._refuse_differences(first, self.record(step))
 
     def _value_of(self, tracer: Tracer, leaf: Leaf, x: Tensor, axis: int | None) -> Value:
+        """Returns the twin of a tensor of the batch, whose rows are on this axis."""
         ids = torch.tensor([n.first + i for n in leaf.carries for i in range(n.size or 1)]).long()
         if axis is None:
             return Value(tracer.graph, coded(ids, ALL_ROWS).view(x.shape), x.dtype)
@@ -147,14 +149,14 @@ class Program:
         return Value(tracer.graph, codes.movedim(0, axis), x.dtype)
 
     def _printed(self, tracer: Tracer, inputs: list[Leaf], start: Batch) -> Printer:
+        """Finds each carry's next value, and prints the part of the graph that those need."""
         graph, after, outputs = tracer.graph, self.after, inputs
         if not self.is_steady:
-            rows = after.rows()
-            outputs = [_carried(tracer, number, x) for number, x in enumerate(rows, len(inputs))]
+            outputs = [_carried(tracer, *row) for row in enumerate(self._results, len(inputs))]
         for x in after.tensors:  # the step may return a tensor from outside as it is
             tracer.described(x)
         _refuse_shared_writes(tracer, start, self.result)
-        found = []
+        next_ids = []
         for x, axis in zip(after.tensors, after.axes):
             codes = tracer.value(x).codes
             codes = codes.expand(2, *x.shape) if axis is None else codes.movedim(axis, 0)
@@ -162,18 +164,19 @@ class Program:
                 raise UnsupportedError(
                     f"{tracer.suspect or 'the step'} mixes the rows, or tells them by their place"
                 )
-            found.append(ids_of(codes[0]).reshape(-1).tolist())
+            next_ids.append(ids_of(codes[0]).reshape(-1).tolist())
 
         def flag(node: Node) -> Value:
             return Value(graph, coded(torch.tensor(node.first), ALL_ROWS), torch.bool)
 
-        failed, had_ended = flag(inputs[-1].carries[0]), inputs[self.before.ended].carries[0]
+        failed = flag(inputs[-1].carries[0])
+        had_ended = flag(inputs[self.before.ended].carries[0])
         for check in graph.checks:  # a row that has ended may hold anything
-            failed = failed | ~(flag(check) | flag(had_ended))
-        found.append([int(ids_of(failed.codes))])
+            failed = failed | ~(flag(check) | had_ended)
+        next_ids.append([int(ids_of(failed.codes))])
 
         updates: dict[Node, Node] = {}
-        for ids, (carries, _) in zip(found, outputs):
+        for ids, (carries, _) in zip(next_ids, outputs):
             if len(ids) < WIDE:
                 updates |= {carry: graph.single(id).node for carry, id in zip(carries, ids)}
             else:
@@ -182,14 +185,13 @@ class Program:
                 updates[carries[0]] = node if is_whole else graph.joined(ids)
         return Printer(graph, inputs, outputs, updates, outputs[after.ended].carries[0])
 
-    def record(self, tick: Tick, batch: Flat | None = None) -> Recorder:
+    def record(self, step: StepFunction, batch: FlatBatch | None = None) -> Recorder:
         """Records the step as it is now, on the rows that were traced or on another batch."""
         flat = batch or self.before
         tensors = [x.clone() for x in flat.tensors] if self._writes or batch else flat.tensors
-        recorder = Recorder(self._plan, tensors, by_memory(self._params))
-        leaves, structure = pytree.tree_flatten(
-            tick(flat.with_tensors(tensors), _inference(recorder, len(tensors[flat.ended])))
-        )
+        recorder = Recorder(self._needs, tensors, self._params)
+        result = step(flat.with_tensors(tensors), _observed_by(recorder, len(tensors[flat.ended])))
+        leaves, structure = pytree.tree_flatten(result)
         recorder.entries.append((None, structure, *map(recorder.described, leaves)))
         return recorder
 
@@ -202,34 +204,37 @@ class Program:
             return set()
         if [entry[0] for entry in record.entries] != [entry[0] for entry in self._entries]:
             return None
-        return {
-            i for i, pair in enumerate(zip(record.entries, self._entries)) if pair[0] != pair[1]
-        }
+        return {i for i, entry in enumerate(record.entries) if entry != self._entries[i]}
 
-    def _place(self, positions: Collection[int] | None) -> str:
-        return (*self._places, "the step")[min(positions) if positions else -1]
+    def _first_location(self, positions: Collection[int] | None) -> str:
+        return (*self._locations, "the step")[min(positions) if positions else -1]
 
     def _refuse_differences(self, first: Recorder, second: Recorder) -> None:
-        """Refuses a step that takes other numbers each time, from a place that is not watched."""
+        """Refuses a step that gets other numbers each time, from what no snapshot can see."""
         if (positions := self.differences(second)) == set():
             positions = _other_sources(first, second)
         if positions != set():
-            raise UnsupportedError(f"{self._place(positions)} gets other numbers at each step")
+            raise UnsupportedError(
+                f"{self._first_location(positions)} gets other numbers at each step"
+            )
 
-    def refuse_counting(self, tick: Tick, batch: Batch) -> None:
+    def refuse_counting(self, step: StepFunction, batch: Batch) -> None:
         """Refuses a step that computes with the number of its rows, given a batch of more."""
-        record = self.record(tick, Flat.of(batch))
+        record = self.record(step, FlatBatch.of(batch))
         if (positions := self.differences(record)) is not None:
             positions = {
                 i
-                for i in positions & self._operands
+                for i in positions & self._arithmetic
                 if _numbers(record.entries[i]) != _numbers(self._entries[i])
             }
-            positions |= _other_sources(self.record(tick), record)
+            positions |= _other_sources(self.record(step), record)
         if positions != set():
-            raise UnsupportedError(f"{self._place(positions)} depends on the number of rows")
+            raise UnsupportedError(
+                f"{self._first_location(positions)} depends on the number of rows"
+            )
 
     def compile(self, episodes: int) -> None:
+        """Makes `kernel`, with a layout for this many episodes of each member."""
         if self._device.type not in KERNELS:
             raise UnsupportedError(f"there is no kernel for the {self._device.type} device")
         self.kernel = KERNELS[self._device.type](self._printer, episodes, self._device)
@@ -239,16 +244,19 @@ class Program:
 
     def arguments(self, record: Recorder) -> list[Tensor | int]:
         """Returns what the kernel reads besides the batch: tensors, and parameters by number."""
-        found: list[Tensor | int] = []
+        arguments: list[Tensor | int] = []
         for key, dtype in self._sources:
             if key[0] == "param":
-                found.append(key[1])
+                arguments.append(key[1])
             elif key[0] == "number":
-                found.append(torch.full((), record.sources[key], dtype=dtype, device=self._device))
+                arguments.append(
+                    torch.full((), record.sources[key], dtype=dtype, device=self._device)
+                )
             else:
                 x = self._fixed[key] if key[0] == "fixed" else record.sources[key]
-                found.append(x if x.device == self._device else _moved(x, self._device))
-        return found
+                # A copy must keep the strides, which the kernel has built in.
+                arguments.append(x if x.device == self._device else span_of(x).to(self._device))
+        return arguments
 
     def strided(self, argument: Tensor | int, weights: Sequence[Tensor]) -> tuple[Tensor, int]:
         """Returns an argument's tensor, and its stride from one member to the next."""
@@ -267,68 +275,55 @@ class Program:
         tensors: Sequence[Tensor],
         arguments: Sequence[tuple[Tensor, int]],
         rows: range,
-        episodes: int,
         steps: range,
-        draws: tuple[int, Tensor],
+        job: Job,
     ) -> None:
         """Plays some steps of some rows, which begin with a member's first.
 
         `tensors` are the batch's before those steps and after them. Each argument comes with its
-        stride from one member to the next, and `draws` has the seed and each row's start.
+        stride from one member to the next. The words are those of csrc/episode/job.h.
         """
-        seed, starts = draws
-        job = [len(rows), episodes, steps.start, steps.stop, kernels.signed(seed)]
-        job.append(starts.data_ptr() + 8 * rows.start)
+        words = [len(rows), job.episodes, steps.start, steps.stop, kernels.signed(job.seed)]
+        words.append(job.starts.data_ptr() + 8 * rows.start)
         for x in tensors:
             stride = x.stride(0)
-            job += x.data_ptr() + rows.start * stride * x.itemsize, stride
+            words += x.data_ptr() + rows.start * stride * x.itemsize, stride
         for x, stride in arguments:
-            job += x.data_ptr(), stride
-        packs = -(-len(rows) // episodes) * -(-episodes // self.kernel.pack)
-        self.kernel.launch(array.array("q", job), packs)
+            words += x.data_ptr(), stride
+        packs = -(-len(rows) // job.episodes) * -(-job.episodes // self.kernel.pack)
+        self.kernel.launch(array.array("q", words), packs)
 
 
 def _carried(tracer: Tracer, number: int, row: _Row) -> Leaf:
     """Makes the nodes that hold one row of a tensor from step to step."""
     try:
-        kind, count = kind_of(row.dtype), math.prod(row.shape)
+        ctype, count = ctype_of(row.dtype), math.prod(row.shape)
     except UnsupportedError as error:
         raise UnsupportedError(f"the kernel {error}") from None
     sizes = [count] if count >= WIDE else [0] * count
     add = tracer.graph.add
-    nodes = [add("carry", kind, size, (), (number, i), Level.STEP) for i, size in enumerate(sizes)]
+    nodes = [add("carry", ctype, size, (), (number, i), Level.STEP) for i, size in enumerate(sizes)]
     return Leaf(nodes, row.dtype)
 
 
 def _refuse_shared_writes(tracer: Tracer, before: Batch, after: Batch) -> None:
-    """A kernel keeps the batch's tensors apart, so a write to one would not show in another."""
-    held = [
-        [x for x in pytree.tree_leaves((batch.state, batch.memory)) if isinstance(x, Tensor)]
-        for batch in (before, after)
-    ]
-    if not any(id(tracer.memory(x).codes) in tracer.written for x in held[0]):
+    """Refuses a write to memory that two tensors of the state share. A kernel keeps them apart."""
+    old, new = (tensors_in(pytree.tree_leaves((x.state, x.hidden))) for x in (before, after))
+    if not any(map(tracer.is_written, old)):
         return
-    uses: dict[int, Tensor] = {}
-    for x in held[1]:
-        codes, offset, is_outside = tracer.memory(x)
-        counts = uses.setdefault(id(codes), torch.full_like(codes, int(is_outside)))
-        places = torch.arange(len(codes)).as_strided(
-            x.shape, x.stride(), x.storage_offset() - offset
-        )
+    users: dict[int, Tensor] = {}  # for each element of a storage, the tensors that hold it
+    for x in new:
+        codes, offset, is_outside = tracer.storage_of(x)
+        counts = users.setdefault(id(codes), torch.full_like(codes, int(is_outside)))
+        places = view_like(torch.arange(len(codes)), x, offset)
         counts += places.reshape(-1).bincount(minlength=len(codes))
-    for x, old in zip(held[1], held[0] if len(held[0]) == len(held[1]) else [None] * len(held[1])):
-        is_written = old is None or id(tracer.memory(old).codes) in tracer.written
-        if is_written and (uses[id(tracer.memory(x).codes)] > 1).any():
+    for place, x in enumerate(new):
+        is_written = len(old) != len(new) or tracer.is_written(old[place])
+        if is_written and (users[id(tracer.storage_of(x).codes)] > 1).any():
             raise UnsupportedError(
                 "the step writes in place to a tensor of its state that shares memory with another;"
                 " return a clone"
             )
-
-
-def _moved(x: Tensor, device: torch.device) -> Tensor:
-    """Copies a tensor with its strides, which the kernel has built in."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-    return x.as_strided((span,), (1,)).to(device)
 
 
 def _other_sources(first: Recorder, second: Recorder) -> set[int]:
@@ -348,51 +343,50 @@ def _are_equal(a: Any, b: Any) -> bool:
 
 
 def _numbers(entry: tuple[Any, ...]) -> list[str]:
+    """Returns the Python numbers in a record's entry, which has them as text."""
     return [part for part in entry if isinstance(part, str)]
 
 
-class Weights(NamedTuple):
-    """The values of the parameters, for some of the members at a time."""
-
-    # Returns each parameter with the members on a new axis 0, or as it is if they all share it.
-    of: Callable[[range], Sequence[Tensor]]
-    member_bytes: int
-
-
 class Job(NamedTuple):
+    """The episodes that `play` gives to the kernels."""
+
     tensors: list[Tensor]  # of the batch, with their rows first
     episodes: int  # the rows of each member
-    weights: Weights
-    seed: int  # of the draws
     starts: Tensor
+    seed: int  # of the draws
+    # Returns each parameter with some members on a new axis 0, or as it is if they all share it.
+    weights: Callable[[range], Sequence[Tensor]]
+    member_bytes: int = 0
 
 
 def play(
     programs: Sequence[Program], arguments: Sequence[list[Tensor | int]], job: Job, steps: int
 ) -> Batch:
-    """Plays all rows to their end, or for so many steps. Each program but the last takes one."""
-    programs, rows, episodes = programs[:steps], len(job.starts), job.episodes
-    last, members = programs[-1], -(-rows // episodes)
+    """Plays all rows to their end, or for `steps` steps. Each program but the last takes one."""
+    programs = programs[:steps]
+    last = programs[-1]
+    rows, episodes = len(job.starts), job.episodes
+    members = -(-rows // episodes)
     batches = [[*job.tensors, job.starts.new_zeros((), dtype=torch.bool).expand(rows)]]
     batches += [program.empty_results(rows) for program in programs]
 
-    height, length = _launch_size(last, job, members, steps)
-    for first in range(0, members, height):
-        own = range(first, min(first + height, members))
-        part = range(own.start * episodes, min(own.stop * episodes, rows))
+    chunk_size, launch_steps = _launch_size(last, job, members, steps)
+    for first in range(0, members, chunk_size):
+        chunk = range(first, min(first + chunk_size, members))
+        its_rows = range(chunk.start * episodes, min(chunk.stop * episodes, rows))
         if first and job.starts.is_cuda:  # Ctrl-C could not recall the launches that are queued
             torch.cuda.current_stream(job.starts.device).synchronize()
-        weights = job.weights.of(own)
+        weights = job.weights(chunk)
         for number, program in enumerate(programs):
-            given = [program.strided(x, weights) for x in arguments[number]]
+            inputs = [program.strided(x, weights) for x in arguments[number]]
             before, after = batches[number : number + 2]
             stop = steps if program is last else number + 1
-            for step in range(number, stop, length):
-                if step > number and after[last.after.ended][part.start : part.stop].all():
+            for step in range(number, stop, launch_steps):
+                if step > number and after[last.after.ended][its_rows.start : its_rows.stop].all():
                     break
                 tensors = [*(before if step == number else after), *after]
-                some = range(step, min(step + length, stop))
-                program.launch(tensors, given, part, episodes, some, (job.seed, job.starts))
+                its_steps = range(step, min(step + launch_steps, stop))
+                program.launch(tensors, inputs, its_rows, its_steps, job)
     *tensors, failed = batches[-1]
     if any(program.has_checks for program in programs) and failed.any():
         raise UnsupportedError("an index, a divisor or a distribution's argument is out of range")
@@ -402,8 +396,8 @@ def play(
 def _launch_size(program: Program, job: Job, members: int, steps: int) -> tuple[int, int]:
     """Returns how many members and how many steps one launch takes."""
     kernel, work = program.kernel, program.work * job.episodes
-    fitting = kernel.weight_bytes // max(job.weights.member_bytes, 1)
-    height = int(min(kernel.work // (work * steps), fitting))
+    fitting = kernel.weight_bytes // max(job.member_bytes, 1)
+    chunk_size = int(min(kernel.work // (work * steps), fitting))
     least = min(kernel.least_members, 16 * fitting) or 1
-    height = max(height // least, 1) * least
-    return height, max(int(kernel.work // (work * min(height, members))), 16)
+    chunk_size = max(chunk_size // least, 1) * least
+    return chunk_size, max(int(kernel.work // (work * min(chunk_size, members))), 16)

@@ -1,14 +1,16 @@
 """Lists the operators of one step, with all that they get from outside of the batch.
 
-Python may decide anything in a step, from numbers that its owner changes. So each generation
-records one small step, and a kernel is used only if the record is that of the step it was traced
-from. The record also brings the tensors and the numbers that the kernel takes as arguments.
+Python may decide anything in a step, from numbers that the user changes. So a kernel is used only
+while a record of one small step equals that of the step it was traced from. The record also brings
+the tensors and the numbers that the kernel takes as arguments.
+
+`Twins` extends the recorder for tracing: it keeps what each tensor holds in terms of the graph.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +18,7 @@ from torch import Tensor
 
 from zogx._utils import torch_private
 from zogx.control.kernel.graph import (
-    KINDS,
+    CTYPES,
     WIDE,
     Graph,
     Level,
@@ -28,13 +30,14 @@ from zogx.control.kernel.graph import (
 
 LIFT_FRESH = torch.ops.aten.lift_fresh.default  # of a tensor that Python has just made from a list
 NUMBERS = float, int, bool
+MOST_ELEMENTS = 1 << 22  # of a tensor that the step reads or makes, on the few rows that are traced
 
 
 @dataclasses.dataclass
-class Plan:
+class Needs:
     """How a kernel depends on the step's operators, each given by its position in the step."""
 
-    arguments: set[int] = dataclasses.field(default_factory=set)  # it takes their numbers
+    numbers: set[int] = dataclasses.field(default_factory=set)  # it takes their Python numbers
     results: set[int] = dataclasses.field(default_factory=set)  # it takes their results
     # It has the values of these tensors among their arguments built in, as for an index.
     built_in: dict[int, set[int]] = dataclasses.field(default_factory=dict)
@@ -47,12 +50,12 @@ def tensors_in(values: Any) -> list[Tensor]:
     return [values] if isinstance(values, Tensor) else []
 
 
-def by_memory(params: Sequence[Tensor]) -> dict[int, list[int]]:
+def by_storage(params: Sequence[Tensor]) -> dict[int, list[int]]:
     """Maps the address of a storage to the numbers of the parameters that lie in it."""
-    found: dict[int, list[int]] = {}
+    numbers: dict[int, list[int]] = {}
     for number, param in enumerate(params):
-        found.setdefault(param.untyped_storage().data_ptr(), []).append(number)
-    return found
+        numbers.setdefault(param.untyped_storage().data_ptr(), []).append(number)
+    return numbers
 
 
 class Recorder(torch_private.DispatchMode):
@@ -61,32 +64,33 @@ class Recorder(torch_private.DispatchMode):
     Use it in inference mode, where an operator such as `einsum` is one entry and not ten.
     """
 
-    def __init__(self, plan: Plan, inputs: Sequence[Tensor], trained: Mapping[int, Any]) -> None:
+    def __init__(self, needs: Needs, inputs: Sequence[Tensor], params: Sequence[Tensor]) -> None:
         super().__init__()
         self.entries: list[tuple[Any, ...]] = []
         self.sources: dict[Any, Any] = {}
         self.first_uses: dict[int, int] = {}  # of the tensors from outside, by their numbers
-        self.plan, self.trained = plan, trained
+        self._needs, self._trained = needs, by_storage(params)
         self._tensors = list(inputs)  # they are kept alive, so that no id is used twice
         self.numbers = {id(tensor): number for number, tensor in enumerate(inputs)}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        position, plan, kwargs = len(self.entries), self.plan, kwargs or {}
+        position, needs = len(self.entries), self._needs
+        kwargs = kwargs or {}
         values = (*args, *kwargs.values()) if kwargs else args
         entry = [op, *kwargs, *map(self.described, values)]
-        if position in plan.arguments or position in plan.results:
+        if position in needs.numbers or position in needs.results:
             for place, value in enumerate(values):
                 if type(value) in NUMBERS:
                     entry[place - len(values)] = type(value)
                     self.sources["number", position, place] = value
-        if position in plan.built_in:
+        if position in needs.built_in:
             tensors = tensors_in(values)
-            entry += [tensors[place].tolist() for place in plan.built_in[position]]
+            entry += [tensors[place].tolist() for place in needs.built_in[position]]
         result = self.run(op, args, kwargs)
         results = [result] if type(result) is Tensor else tensors_in(result)
         for tensor in results:
             self._number(tensor)
-        if position in plan.results:
+        if position in needs.results:
             for place, tensor in enumerate(results):
                 entry.append((tensor.shape, tensor.dtype))
                 copy = tensor.clone(memory_format=torch.contiguous_format)  # the step may write it
@@ -112,16 +116,14 @@ class Recorder(torch_private.DispatchMode):
         if not isinstance(value, Tensor):
             return value
         number = self._number(value)
-        self.sources["tensor", number], self.first_uses[number] = value, len(self.entries)
-        params = self.trained.get(value.untyped_storage().data_ptr())
+        self.sources["tensor", number] = value
+        self.first_uses[number] = len(self.entries)
+        params = self._trained.get(value.untyped_storage().data_ptr())
         layout = value.shape, value.stride(), params and value.storage_offset()
         return layout, value.dtype, value.device, params
 
 
-MOST_ELEMENTS = 1 << 22  # of a tensor that the step reads or makes, on the few rows that are traced
-
-
-class Memory(NamedTuple):
+class StorageTwin(NamedTuple):
     """The twin of a tensor's storage. Its views share it, so it sees their writes."""
 
     codes: Tensor
@@ -136,22 +138,19 @@ class Twins(Recorder):
     """
 
     def __init__(
-        self,
-        inputs: Sequence[Tensor],
-        params: Sequence[Tensor],
-        trained: dict[int, list[int]],
-        changed: Collection[int],
+        self, inputs: Sequence[Tensor], params: Sequence[Tensor], changed: Collection[int]
     ) -> None:
-        super().__init__(Plan(), inputs, trained)
-        self.graph, self.needs = Graph(), Plan()
+        super().__init__(Needs(), inputs, params)
+        self.graph = Graph()
+        self.needs = Needs()  # for later records to follow
         self.fixed: dict[Any, Tensor] = {}  # sources that never change, such as a long `arange`
-        self.operands: set[int] = set()  # the operators that compute with their numbers
-        self.written: set[int] = set()  # the ids of the memories that were written in place
+        self.arithmetic: set[int] = set()  # the operators that compute with their Python numbers
         self.arguments: list[Tensor] = []  # of the operator that the step itself has called
+        self._written: set[int] = set()  # the ids of the storages' codes that were changed in place
         self._params, self._changed = params, changed
-        self._made: dict[torch.UntypedStorage, Memory] = {}
+        self._made: dict[torch.UntypedStorage, StorageTwin] = {}
         # The kernel gets each tensor from outside by itself, whatever storage it lies in.
-        self._given: dict[int, tuple[Tensor, Memory]] = {}
+        self._given: dict[int, tuple[Tensor, StorageTwin]] = {}
 
     @property
     def position(self) -> int:
@@ -162,14 +161,15 @@ class Twins(Recorder):
     def is_changed(self) -> bool:
         return self.position in self._changed
 
-    def memory(self, tensor: Tensor) -> Memory:
-        if (memory := self._known(tensor)) is None:
-            self._given[id(tensor)] = tensor, (memory := self._outside(tensor))
-        return memory
+    def storage_of(self, tensor: Tensor) -> StorageTwin:
+        if (twin := self._known(tensor)) is None:
+            twin = self._outside(tensor)
+            self._given[id(tensor)] = tensor, twin
+        return twin
 
     def value(self, tensor: Tensor) -> Value:
-        codes, offset, _ = self.memory(tensor)
-        return Value(self.graph, _viewed(codes, offset, tensor), tensor.dtype)
+        codes, offset, _ = self.storage_of(tensor)
+        return Value(self.graph, view_like(codes, tensor, offset), tensor.dtype)
 
     def level(self, tensor: Tensor) -> Level:
         is_new = self._known(tensor) is None and not self._params_in(tensor)
@@ -178,37 +178,40 @@ class Twins(Recorder):
     def is_outside(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() not in self._made
 
+    def is_written(self, tensor: Tensor) -> bool:
+        return id(self.storage_of(tensor).codes) in self._written
+
     def assign(self, tensor: Tensor, value: Value) -> None:
         """Sets the twin of a tensor that the step has made, or has got in its batch."""
         storage = tensor.untyped_storage()
         size = _limited(storage.nbytes() // tensor.itemsize)
         self.graph.spend(0, tensor.numel())
         if storage not in self._made or len(self._made[storage].codes) < size:
-            self._made[storage] = Memory(torch.zeros(size, dtype=torch.int64, device="cpu"), 0)
+            self._made[storage] = StorageTwin(torch.zeros(size, dtype=torch.int64, device="cpu"), 0)
         codes = value.to(tensor.dtype).codes.clone()
         self._made[storage].codes[_places(tensor)] = codes.expand(tensor.shape)
 
     def write(self, target: Tensor, value: Value) -> None:
         """Sets the twin of a tensor that an operator has changed in place."""
         self.assign(target, value)
-        self.written.add(id(self.memory(target).codes))
+        self._written.add(id(self.storage_of(target).codes))
 
     def share(self, result: Tensor, tensors: Sequence[Tensor]) -> bool:
-        """Returns whether a result is a view of one of the tensors, whose memory it then shares."""
+        """Returns whether a result is a view of one of the tensors, whose twin it then shares."""
         storage = result.untyped_storage()
         if (base := next((x for x in tensors if x.untyped_storage() is storage), None)) is None:
             return False
         if base.dtype != result.dtype:
             raise UnsupportedError("reads a tensor's bits as another dtype")
         if self.is_outside(base):
-            self._given[id(result)] = result, self.memory(base)
+            self._given[id(result)] = result, self.storage_of(base)
         return True
 
     def source(self, key: Any, shape: Sequence[int], dtype: torch.dtype, level: Level) -> Value:
         """Returns an array that the kernel reads from memory."""
-        kind = KINDS.get(dtype, "")  # another dtype may be viewed and converted, but not read
+        ctype = CTYPES.get(dtype, "")  # another dtype may be viewed and converted, but not read
         size = _limited(torch.Size(shape).numel())
-        node = self.graph.add("source", kind, size, detail=(key, dtype), level=level)
+        node = self.graph.add("source", ctype, size, detail=(key, dtype), level=level)
         return Value(self.graph, codes_of(node).view(shape), dtype)
 
     def literals(self, tensor: Tensor) -> Value:
@@ -221,10 +224,10 @@ class Twins(Recorder):
 
     def number(self, number: Any, dtype: torch.dtype, place: int | None) -> Value:
         """Returns a Python number. It has a place if it is an argument of the step's operator."""
-        self.operands.add(self.position)
+        self.arithmetic.add(self.position)
         if place is None or not self.is_changed:
             return self.graph.literal(number, dtype)
-        self.needs.arguments.add(self.position)
+        self.needs.numbers.add(self.position)
         stored = torch.float64 if isinstance(number, float) else torch.int64
         return self.source(("number", self.position, place), (), stored, Level.CONSTANT).to(dtype)
 
@@ -244,24 +247,24 @@ class Twins(Recorder):
             self.needs.built_in.setdefault(self.position, set()).update(places)
         return bool(places)
 
-    def _known(self, tensor: Tensor) -> Memory | None:
+    def _known(self, tensor: Tensor) -> StorageTwin | None:
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
             raise UnsupportedError(f"reads a {type(tensor).__name__}, which is no plain tensor")
         return self._made.get(tensor.untyped_storage()) or self._given.get(id(tensor), (0, None))[1]
 
     def _params_in(self, tensor: Tensor) -> list[int]:
-        return self.trained.get(tensor.untyped_storage().data_ptr(), [])
+        return self._trained.get(tensor.untyped_storage().data_ptr(), [])
 
-    def _outside(self, tensor: Tensor) -> Memory:
+    def _outside(self, tensor: Tensor) -> StorageTwin:
+        """Makes the twin of a tensor that is neither in the batch nor made by the step."""
         if numbers := self._params_in(tensor):
-            return Memory(self._of_params(tensor, numbers), 0, True)
-        reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-        span = (reach + 1 if tensor.numel() else 0,)
+            return StorageTwin(self._of_params(tensor, numbers), 0, True)
+        span = span_of(tensor)
         if (key := ("tensor", self.numbers.get(id(tensor)))) in self.sources:
-            value = self.source(key, span, tensor.dtype, Level.CONSTANT)
+            value = self.source(key, span.shape, tensor.dtype, Level.CONSTANT)
         else:  # one of torch's operators has made it from a list
-            value = self.literals(tensor.as_strided(span, (1,)))
-        return Memory(value.codes, int(tensor.storage_offset()), True)
+            value = self.literals(span)
+        return StorageTwin(value.codes, int(tensor.storage_offset()), True)
 
     def _of_params(self, tensor: Tensor, numbers: list[int]) -> Tensor:
         """Returns the codes of a storage in which these parameters lie."""
@@ -270,8 +273,8 @@ class Twins(Recorder):
         for number in numbers:
             param = self._params[number]
             value = self.source(("param", number), param.shape, param.dtype, Level.MEMBER)
-            _viewed(codes, 0, param).copy_(value.codes)
-        if not _viewed(codes, 0, tensor).all():
+            view_like(codes, param).copy_(value.codes)
+        if not view_like(codes, tensor).all():
             raise UnsupportedError("reads a tensor that shares its memory with a trained one")
         return codes
 
@@ -286,13 +289,20 @@ def reads_its_writes(target: Tensor, source: Tensor) -> bool:
     return not is_ahead and bool(torch.isin(read.flatten(), written.flatten()).any())
 
 
-def _viewed(codes: Tensor, offset: int, like: Tensor) -> Tensor:
-    return codes.as_strided(like.shape, like.stride(), like.storage_offset() - offset)
+def span_of(tensor: Tensor) -> Tensor:
+    """Returns the part of a tensor's storage from its first element to its last, as a vector."""
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.as_strided((reach + 1 if tensor.numel() else 0,), (1,))
+
+
+def view_like(vector: Tensor, tensor: Tensor, offset: int = 0) -> Tensor:
+    """Views a vector as `tensor` views its storage, in which the vector begins at `offset`."""
+    return vector.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() - offset)
 
 
 def _places(tensor: Tensor) -> Tensor:
     """Returns where each of a tensor's elements is in its storage."""
-    return _viewed(arange(tensor.untyped_storage().nbytes() // tensor.itemsize), 0, tensor)
+    return view_like(arange(tensor.untyped_storage().nbytes() // tensor.itemsize), tensor)
 
 
 def _limited(size: int) -> int:

@@ -93,7 +93,7 @@ def _one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
 
 
 def _position_of(extreme: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """The first of equal elements wins, and a NaN wins over all."""
+    """Makes argmax or argmin. The first of equal elements wins, and a NaN wins over all."""
 
     def position(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
         x, dim = (x.reshape(-1), 0) if dim is None or not x.ndim else (x, dim)
@@ -129,7 +129,7 @@ def _running(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tenso
 def _sort(
     x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Counts the elements that come before each. It is stable, and NaN is the greatest."""
+    """Sorts by counting the elements that come before each. It is stable; NaN is greatest."""
     x = x.movedim(dim, -1)
     places = _positions(x, -1).float()  # which takes half the registers
     ranks = order = torch.zeros_like(x, dtype=torch.float32)
@@ -154,13 +154,14 @@ def _kth(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tenso
 
 
 def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
-    """A NaN among the elements is their median."""
-    (middle, place), (most, first) = _kth(x, (x.shape[dim] + 1) // 2, dim), x.max(dim)
+    """Returns the median and its position. A NaN among the elements is their median."""
+    middle, place = _kth(x, (x.shape[dim] + 1) // 2, dim)
+    most, first = x.max(dim)
     return most.where(most != most, middle), first.where(most != most, place)
 
 
 def _running_extreme(beats: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Any]:
-    """The last of equal elements wins, and a NaN wins over all."""
+    """Makes cummax or cummin. The last of equal elements wins, and a NaN wins over all."""
 
     def running(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
         first, *rest = x.unbind(dim)
@@ -174,8 +175,8 @@ def _running_extreme(beats: Callable[[Tensor, Tensor], Tensor]) -> Callable[...,
     return running
 
 
-def _search(table: Tensor, x: Any, right: bool = False, side: Any = None, **how: Any) -> Tensor:
-    if how.get("sorter") is not None:
+def _search(table: Tensor, x: Any, right: bool = False, side: Any = None, **options: Any) -> Tensor:
+    if options.get("sorter") is not None:
         raise UnsupportedError("has no rule for a sorter")
     x = x[..., None] if isinstance(x, Tensor) else x
     if isinstance(x, Tensor) and x.dtype != table.dtype:
@@ -211,7 +212,7 @@ def _deviation(*args: Any, **kwargs: Any) -> Tensor:
 
 
 def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., Any]:
-    return lambda x, dim=None, **how: (spread(x, dim, **how), x.mean(dim))
+    return lambda x, dim=None, **options: (spread(x, dim, **options), x.mean(dim))
 
 
 def _distances(a: Tensor, b: Tensor, p: float = 2, compute_mode: Any = None) -> Tensor:
@@ -245,7 +246,7 @@ def _eliminate(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _solve(a: Tensor, b: Tensor, left: bool = True, check_errors: bool = True) -> Tensor:
-    """A singular matrix fails the kernel's check even without `check_errors`."""
+    """Solves a x = b. A singular matrix fails the kernel's check even without `check_errors`."""
     if not left:
         return _solve(a.mT, b.mT).mT
     is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
@@ -259,7 +260,10 @@ def _inverse(a: Tensor, check_errors: bool = True) -> Tensor:
 
 
 def _with_info(function: Callable[..., Tensor]) -> Callable[..., Any]:
-    return lambda a, *args, **how: (function(a, *args, **how), torch.zeros_like(a[..., 0, 0]))
+    return lambda a, *args, **options: (
+        function(a, *args, **options),
+        torch.zeros_like(a[..., 0, 0]),
+    )
 
 
 def _determinant(a: Tensor) -> Tensor:
@@ -273,7 +277,7 @@ def _sign_and_log_determinant(a: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _cholesky(a: Tensor, upper: bool = False, check_errors: bool = True) -> Tensor:
-    """A matrix that is not positive definite fails the kernel's check."""
+    """Returns the Cholesky factor. A matrix that is not positive definite fails a check."""
     rest, columns = a.mT if upper else a, []
     for done in range(a.shape[-1]):
         require(rest[..., 0, 0] > 0, "a matrix is not positive definite")
@@ -293,9 +297,8 @@ def _solve_triangular(
         return _solve_triangular(a.flip(-2, -1), b.flip(-2), False, True, unitriangular).flip(-2)
     rows = []
     for i in range(a.shape[-1]):
-        rows.append(
-            b[..., :1, :] / (torch.ones_like(a) if unitriangular else a)[..., i, i, None, None]
-        )
+        diagonal = (torch.ones_like(a) if unitriangular else a)[..., i, i, None, None]
+        rows.append(b[..., :1, :] / diagonal)
         b = b[..., 1:, :] - a[..., i + 1 :, i, None] * rows[-1]
     return torch.cat(rows, -2)
 
@@ -366,7 +369,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """A query that may see no key gets zeros."""
+    """Computes scaled dot-product attention. A query that may see no key gets zeros."""
     if dropout_p:
         raise UnsupportedError("has dropout")
     if enable_gqa:
@@ -416,6 +419,7 @@ def _recurrent(cell: Callable[..., State]) -> Callable[..., State]:
     return run
 
 
+# A key is an operator's name, or that of one overload.
 REWRITES: dict[str, Callable[..., Any]] = {
     "gather": lambda x, dim, index, sparse_grad=False: aten.index(x, _along(index, dim)),
     "index_select": _index_select,
@@ -443,7 +447,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "cummin": _running_extreme(torch.le),
     "logcumsumexp": _running(torch.logaddexp),
     "searchsorted": _search,
-    "bucketize": lambda x, table, **how: _search(table, x, **how),
+    "bucketize": lambda x, table, **options: _search(table, x, **options),
     "mean": _mean,
     "linalg_vector_norm": _norm,
     "var.correction": _variance,

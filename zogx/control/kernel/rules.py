@@ -25,10 +25,10 @@ from zogx.control.kernel.graph import (
     arange,
     coded,
     codes_of,
+    ctype_of,
     ids_of,
     index_get,
     index_put,
-    kind_of,
     masked_put,
     matmul,
 )
@@ -80,7 +80,7 @@ def _number(x: Value) -> Any:
 
 
 def _power(x: Value, exponent: Value) -> Value:
-    """Small whole exponents are products, as in torch."""
+    """Raises x to a power. Small whole exponents are products, as in torch."""
     n = _number(exponent)
     if n in (0.5, -0.5):
         return x.call("sqrt") if n > 0 else 1 / x.call("sqrt")
@@ -247,13 +247,14 @@ class Call(NamedTuple):
 
     def operand(self, place: int, dtype: torch.dtype | None = None) -> Any:
         """Returns a tensor or a number as a value of a dtype, by default that of the result."""
-        x, dtype = (*self.args, *self.kwargs.values())[place], dtype or self.result.dtype
+        x = (*self.args, *self.kwargs.values())[place]
+        dtype = dtype or self.result.dtype
         if type(x) in NUMBERS:
             return self.twins.number(x, dtype, place if self.is_outermost else None)
         return self.read(x, dtype) if isinstance(x, Tensor) else x
 
     def read(self, tensor: Tensor, dtype: torch.dtype) -> Value:
-        kind_of(tensor.dtype)
+        ctype_of(tensor.dtype)  # which refuses a dtype that the kernel lacks
         return self.twins.value(tensor).to(dtype)
 
     def literal(self, number: Any) -> Value:
@@ -282,7 +283,7 @@ def _all_true(call: Call) -> Value:
 
 
 def _move(call: Call) -> Value:
-    """Runs the operator on the codes, in float64, which has kernels for all and holds them."""
+    """Runs the operator on the codes as float64, which holds them and suits every operator."""
 
     def codes(x: Tensor) -> Tensor:
         return call.read(x, call.result.dtype).codes.double()
@@ -291,7 +292,7 @@ def _move(call: Call) -> Value:
     if call.op is torch.ops.aten.constant_pad_nd and args[2:]:
         args, gap = args[:2], call.operand(2)
     moved = call.op(*pytree.tree_map_only(Tensor, codes, args), **call.kwargs)
-    return gap.moved(moved.long().where(moved != 0, gap.codes))
+    return gap.with_codes(moved.long().where(moved != 0, gap.codes))
 
 
 def _fold(function: str, empty: int, call: Call) -> Value:
@@ -302,30 +303,31 @@ def _fold(function: str, empty: int, call: Call) -> Value:
         return x
     dims = [dims] if isinstance(dims, int) else list(dims or range(codes.ndim))
     codes = codes.movedim(dims, list(range(-len(dims), 0))).flatten(-len(dims))
-    return x.moved(x.moved(codes).fold(function, empty).codes.reshape(call.result.shape))
+    return x.with_codes(x.with_codes(codes).fold(function, empty).codes.reshape(call.result.shape))
 
 
 def _indices(call: Call, may_mask: bool) -> list[Any]:
     """Returns an index that is the same in each step as it is, and the twin of any other."""
     twins, given = call.twins, call.args[1]
-    found: list[Any] = []
+    indices: list[Any] = []
     for place, index in enumerate(given, 1):
         if index is None:
-            found.append(None)
+            indices.append(None)
             continue
         is_mask = index.dtype in (torch.bool, torch.uint8)
         is_steady = is_mask or not twins.is_changed or twins.level(index) == Level.LITERAL
         if is_steady and twins.build_in(index):
-            found += index.cpu().nonzero().unbind(1) if is_mask else [index.cpu()]
+            indices += index.cpu().nonzero().unbind(1) if is_mask else [index.cpu()]
         elif is_mask and not (may_mask and place == len(given)):
             raise UnsupportedError("has a size that depends on a mask; use torch.where")
         else:
-            found.append(call.read(index, torch.bool if is_mask else torch.int64))
-    return found
+            indices.append(call.read(index, torch.bool if is_mask else torch.int64))
+    return indices
 
 
 def _index_put(call: Call) -> Value:
-    x, indices, new = call.operand(0), _indices(call, True), call.operand(2)
+    x, indices = call.operand(0), _indices(call, may_mask=True)
+    new = call.operand(2)
     accumulate = any(call.args[3:4])
     if isinstance(last := indices[-1], Value) and last.dtype == torch.bool:
         return masked_put(last, indices, x, new, accumulate)
@@ -335,7 +337,8 @@ def _index_put(call: Call) -> Value:
 
 
 def _draw(call: Call) -> Value:
-    graph, (rows, *_, number, is_normal, size, _) = call.twins.graph, call.args
+    graph = call.twins.graph
+    rows, *_, number, is_normal, size, _ = call.args
     detail = "normal" if is_normal else "uniform", number, rows is None
     codes = codes_of(graph.add("draw", "F", size, detail=detail, level=Level.STEP))
     owners = ALL_ROWS if rows is None else arange(len(rows))[:, None]
@@ -349,7 +352,7 @@ def _named(names: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), rule)
 
 
-# Each of these is one number throughout.
+# The result of each of these is one number throughout.
 FILLS = {
     **_named(
         "zero zeros zeros_like new_zeros empty empty_like new_empty empty_strided empty_permuted"

@@ -1,4 +1,8 @@
-"""Runs one step on a few rows, and builds the graph of what it computes for each row."""
+"""Runs one step on a few rows, and builds the graph of what it computes for each row.
+
+Two function modes help the tracer: one refuses the ways to take values out of torch, and the other
+turns `x[mask] += y[mask]` and the like into `torch.where`, whose sizes are fixed.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,7 @@ from zogx.control.purity import users_line
 _READS = {"item", "is_nonzero", "_local_scalar_dense", "equal", "allclose"}
 _CHECKS = {"require", "_assert_async"}
 _UNSHARED = "is a draw that rows cannot share"
-_OPERATORS_EFFORT = 100  # tracing an operator takes about as long as tracing so many elements
+_OPERATORS_EFFORT = 100  # tracing an operator takes about as long as tracing this many elements
 _MOST_NESTED = 3  # calls of one operator within each other; some decompositions go round in circles
 
 
@@ -42,17 +46,17 @@ class Tracer(Twins):
         self,
         inputs: Sequence[Tensor],
         params: Sequence[Tensor],
-        trained: dict[int, list[int]],
         rows: int,
         changed: Collection[int],
     ) -> None:
-        super().__init__(inputs, params, trained, changed)
-        self.places: list[str] = []  # each operator's name, and the user's line
+        super().__init__(inputs, params, changed)
+        self.locations: list[str] = []  # each operator's name, and the user's line
         self.refusal: UnsupportedError | None = None  # the user's code may swallow the first one
-        self._uneven = ""  # the first operator whose result differs by the place of a row
+        self._uneven = ""  # the first operator whose result depends on the position of a row
         self._partial = ""  # the last one that has written to a tensor without the rows
         self._rows = rows
         self._within: list[Any] = []  # the operators that are being decomposed
+        self._is_paused = False
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -68,55 +72,70 @@ class Tracer(Twins):
         """The operator to name if the rows turn out not to be treated alike."""
         return self._uneven or self._partial
 
+    def may_escape(self, tensor: Tensor, is_writable: bool) -> bool:
+        """Returns whether Python may read a tensor's values, and perhaps write to them."""
+        self._is_paused = True  # so that the operators on the twins are not traced
+        try:
+            with torch_private.without_torch_function():
+                if is_writable and not self.is_outside(tensor):
+                    return False
+                return self.level(tensor) <= Level.CONSTANT
+        finally:
+            self._is_paused = False
+
     def refused(self, reason: str) -> UnsupportedError:
         self.refusal = self.refusal or UnsupportedError(reason)
         return self.refusal
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._is_paused:
+            return op(*args, **(kwargs or {}))
         if self._within:
             return self._traced(op, args, kwargs or {})
-        self.places.append(place := f"{op.overloadpacket} at {users_line()}")
+        self.locations.append(location := f"{op.overloadpacket} at {users_line()}")
         try:
             with torch_private.without_torch_function():
                 return super().__torch_dispatch__(op, types, args, kwargs)
         except UnsupportedError as error:
-            place = (isinstance(error, MixingError) and self._uneven) or place
-            raise self.refused(f"{place} {error}") from None
+            location = (isinstance(error, MixingError) and self._uneven) or location
+            raise self.refused(f"{location} {error}") from None
         except Exception as error:
             message = str(error).strip().partition("\n")[0]
             raise self.refused(
-                f"{place} raises {type(error).__name__} when it is traced: {message}"
+                f"{location} raises {type(error).__name__} when it is traced: {message}"
             ) from error
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Traces an operator that the step itself has called."""
-        self.arguments, generator = _tensors(args, kwargs), torch.get_rng_state()
+        self.arguments = _tensors(args, kwargs)
+        random_state = torch.get_rng_state()
         result = self._traced(op, args, kwargs)
-        if kwargs.get("generator") or not generator.equal(torch.get_rng_state()):
+        if kwargs.get("generator") or not random_state.equal(torch.get_rng_state()):
             raise UnsupportedError(_UNSHARED)
         for tensor in tensors_in(result):
             if not self._uneven and tensor.shape[:1] == (self._rows,):
                 value = self.value(tensor)
                 if value.level == Level.STEP and not is_by_rows(value.codes):
-                    self._uneven = self.places[-1]
+                    self._uneven = self.locations[-1]
         return result
 
     def _traced(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Runs an operator, and gives its results their twins."""
         name, tensors = _name(op), _tensors(args, kwargs)
         self.graph.spend(_OPERATORS_EFFORT)
         if torch.Tag.inplace_view in op.tags or name == "detach_":
             if name in ("set_", "resize_", "resize_as_"):
                 raise UnsupportedError("changes a tensor's storage")
-            self.memory(args[0])
+            self.storage_of(args[0])
             return op(*args, **kwargs)
         if torch_private.written_arguments(op):
-            return self._written(op, args, kwargs)
+            return self._traced_write(op, args, kwargs)
         result = super().run(op, args, kwargs)
         if not (results := tensors_in(result)):
             self._without_results(op, tensors)
         elif not all(are_views := [self.share(x, tensors) for x in results]):
-            found = self._results(op, args, kwargs, results)
-            for tensor, value, is_view in zip(results, found, are_views, strict=True):
+            values = self._results(op, args, kwargs, results)
+            for tensor, value, is_view in zip(results, values, are_views, strict=True):
                 if not is_view:
                     self.assign(tensor, value)
         return result
@@ -138,7 +157,7 @@ class Tracer(Twins):
                 )
 
     def _results(self, op: Any, args: Any, kwargs: Any, results: list[Tensor]) -> list[Value]:
-        """Leaves what does not depend on the rows to torch, once in each generation."""
+        """Returns the results' twins. torch computes those without rows, once in a generation."""
         tensors = _tensors(args, kwargs)
         if self._within or _is_draw(op) or not self._are_constant(tensors):
             return self._followed(op, args, kwargs, results)
@@ -163,7 +182,7 @@ class Tracer(Twins):
         if op.namespace == "aten" and not (_tensors(args, kwargs) or _is_draw(op)):
             return [self.literals(x) for x in results]  # as of `arange` and `eye`
         parts = map(self.value, self._through(_decomposition(op), op, args, kwargs))
-        return [x.moved(x.codes.reshape(y.shape)) for x, y in zip(parts, results, strict=True)]
+        return [x.with_codes(x.codes.reshape(y.shape)) for x, y in zip(parts, results, strict=True)]
 
     def _through(self, function: Any, op: Any, args: Any, kwargs: Any) -> list[Tensor]:
         """Calls a function in place of an operator, and follows the operators that it calls."""
@@ -179,7 +198,7 @@ class Tracer(Twins):
             raise _no_rule(op)
         return tensors_in(result)
 
-    def _written(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _traced_write(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Traces an operator in place, or with `out`, as its functional form and a copy."""
         written = torch_private.written_arguments(op)
         targets = tensors_in([args[i] if i < len(args) else kwargs[key] for i, key in written])
@@ -195,14 +214,14 @@ class Tracer(Twins):
         functional = getattr(torch.ops.aten, name)
         if rule := RULES.get(name):
             result = functional(*args, **rest)
-            found = [rule(Call(self, functional, args, rest, result, not self._within))]
+            values = [rule(Call(self, functional, args, rest, result, not self._within))]
         else:
-            found = [self.value(x) for x in self._through(functional, op, args, rest)]
+            values = [self.value(x) for x in self._through(functional, op, args, rest)]
         result = op(*args, **kwargs)
-        for target, value in zip(targets, found, strict=True):
+        for target, value in zip(targets, values, strict=True):
             self.write(target, value)
             if self._rows not in target.shape and not self._within:
-                self._partial = self.places[-1]
+                self._partial = self.locations[-1]
         return result
 
 
@@ -217,22 +236,24 @@ def _name(op: Any) -> str:
 
 
 def _is_draw(op: Any) -> bool:
-    """An operator that is made of others, such as `dropout`, only draws if one of those does."""
+    """Returns whether an operator draws by itself, and not through others, as `dropout` does."""
     is_tagged = torch.Tag.nondeterministic_seeded in op.tags
     return _name(op) == "draw" or (is_tagged and not torch_private.decomposition(op))
 
 
 def _decomposition(op: Any) -> Callable[..., Any]:
-    """Returns an operator in terms of others. A user's may read things that no record shows."""
-    found = None
+    """Returns an operator in terms of others. A user's has none: no record shows what it reads."""
+    function = None
     if op.namespace == "prims":
-        found = getattr(op, "impl_aten", None)
+        function = getattr(op, "impl_aten", None)
     elif op.namespace == "aten" and not _is_draw(op):
-        found = REWRITES.get(op.__name__) or REWRITES.get(_name(op))
-        found = found or torch_private.decomposition(op) or torch_private.DECOMPOSITIONS.get(op)
-    if found is None:
+        function = REWRITES.get(op.__name__) or REWRITES.get(_name(op))
+        function = (
+            function or torch_private.decomposition(op) or torch_private.DECOMPOSITIONS.get(op)
+        )
+    if function is None:
         raise _no_rule(op)
-    return found
+    return function
 
 
 def _no_rule(op: Any) -> UnsupportedError:
@@ -255,7 +276,8 @@ class _Escapes(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, tracer, kwargs = getattr(func, "__name__", ""), self._tracer, kwargs or {}
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        tracer = self._tracer
         # torch.distributions checks that all matrices are symmetric, and branches on the result.
         is_all = name == "all" and len(args) == 1 and not kwargs
         if is_all and sys._getframe(1).f_globals is vars(constraints):
@@ -268,17 +290,16 @@ class _Escapes(TorchFunctionMode):
             listed = tensors_in([x for x in parts if not isinstance(x, Tensor)])
             read = [x for x in listed if x.numel() == 1]
         for x in read:
-            with torch_private.outside_modes(), torch_private.without_torch_function():
-                is_shared = name in self._SHARE and not tracer.is_outside(x)
-                if is_shared or tracer.level(x) > Level.CONSTANT:
-                    raise tracer.refused(f"{name} at {users_line()} takes values out of torch")
+            if not tracer.may_escape(x, is_writable=name in self._SHARE):
+                raise tracer.refused(f"{name} at {users_line()} takes values out of torch")
         return func(*args, **kwargs)
 
 
 def is_by_rows(codes: Tensor) -> bool:
     """Returns whether each entry of axis 0 computes the same, from its own row alone."""
-    own, rows = arange(len(codes)).view(-1, *[1] * (codes.ndim - 1)), codes & ALL_ROWS
-    return bool(((ids_of(codes) == ids_of(codes[:1])) & ((rows == own) | (rows == ALL_ROWS))).all())
+    rows = codes & ALL_ROWS
+    is_in_place = rows == arange(len(codes)).view(-1, *[1] * (codes.ndim - 1))
+    return bool(((ids_of(codes) == ids_of(codes[:1])) & (is_in_place | (rows == ALL_ROWS))).all())
 
 
 _METHODS = {*ARITHMETIC, *PREDICATES, *LOGIC, "square", "clone"}
@@ -307,7 +328,7 @@ class Selections(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        tensors = tensors_in([args, list(kwargs.values())]) if self._masks else []
+        tensors = _tensors(args, kwargs) if self._masks else []
         if not (selections := [x for x in tensors if id(x) in self._masks]):
             if name == "__getitem__" and (chosen := self._chosen(*args)):
                 return self._selection(chosen[0].clone(), chosen[1].clone())
