@@ -228,8 +228,7 @@ def test_a_helper_under_torch_compile_may_draw(compile):
     def held_out(draw):
         return played(lambda x, y: ((x, y), draw(x)), "cpu", compile)[0].play(3)
 
-    with pytest.warns(RuntimeWarning, match="compiled code runs eagerly"):
-        found = held_out(torch.compile(noise, backend="aot_eager"))
+    found = held_out(torch.compile(noise, backend="aot_eager"))
     assert_bits(found, held_out(noise))
 
 

@@ -320,6 +320,34 @@ def test_a_policy_that_changes_its_path_later_gets_each_members_return():
     assert rollouts.steps == len(seen)
 
 
+class ThroughNumPy(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 2)
+        self.kept = self.bias.detach().numpy()
+
+    def forward(self, x):
+        return x @ self.weight.T + torch.tensor(self.kept.tolist())
+
+
+class Mixing(nn.Linear):
+    def __init__(self, mix):
+        super().__init__(3, 2)
+        self.mix = mix
+
+    def forward(self, x):
+        return super().forward(self.mix(x))
+
+
+@pytest.mark.parametrize("mix", [None, lambda x: x / x.norm(), lambda x: 2 * x - x.mean(0)])
+def test_a_policy_that_is_wrong_in_a_batch_without_a_leak_of_weights_plays_alone(mix):
+    rollouts, optimizer, simulator = make(policy := Mixing(mix) if mix else ThroughNumPy())
+    with pytest.warns(RuntimeWarning) as caught:  # NumPy's view gets a warning of its own
+        returns = rollouts(population := optimizer.ask())
+    assert "depends on the other rows" in str(caught[-1].message)
+    expected, _ = common.by_hand(population, policy, simulator.firsts[0])
+    np.testing.assert_allclose(returns, expected, atol=1e-4)
+
+
 def test_two_heads_are_not_taken_for_a_state():
     class Heads(nn.Linear):
         def forward(self, x):

@@ -209,8 +209,7 @@ def test_language_models_and_generation_with_a_cache(device, name, rank, monkeyp
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_language_models_through_a_low_rank_call(device, name, monkeypatch):
-    monkeypatch.setattr("zogx.population.low_rank._built", None)
+def test_language_models_through_a_low_rank_call(device, name):
     model, tokens = language_model(name).to(device).eval(), torch.randint(50, (2, 6), device=device)
     population = zogx.optim.SGD(model.parameters(), 0.1, sigma=0.05, low_rank=2).ask()
     logits = population.call(model, tokens, {"use_cache": False}, shared=True).logits
@@ -373,15 +372,14 @@ def test_a_kernel_that_reads_through_a_pointer_sees_the_member(kept, mode):
     assert_alike([w], lambda: [through_a_pointer(read), through_a_pointer(read[1])], mode=mode)
 
 
-@pytest.mark.parametrize("cause", [None, "kept view", "compiled"])
+@pytest.mark.parametrize("cause", [None, "kept view"])
 def test_one_warning_names_what_slows_the_members(device, cause):
     layer, x = nn.Linear(3, 2).to(device), randn((4, 3), device=device)
     kept = layer.weight.detach() if cause == "kept view" else None  # noqa: F841
-    total = torch.compile(torch.sum, backend="eager") if cause == "compiled" else torch.sum
     optimizer = zogx.optim.SGD(layer.parameters(), 0.1, sigma=0.1, memory="inference")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            optimizer.step(lambda: total(layer(x)))
+            optimizer.step(lambda: layer(x).sum())
     found = [str(w.message) for w in caught if w.category is RuntimeWarning]
     assert [cause in message for message in found] == [True] * bool(cause)

@@ -330,9 +330,14 @@ def test_reads_that_pass_python_by_are_refused(device):
 
 
 def test_a_compiled_model_runs_eagerly(device):
-    model, x = torch.compile(mlp().to(device), backend="aot_eager"), randn((4, 5), device=device)
-    with pytest.warns(RuntimeWarning, match="runs eagerly"):
-        assert_as_member(population_of(model), model, x)
+    inner, x, seen = mlp().to(device), randn((4, 5), device=device), []
+    model = torch.compile(inner, backend="aot_eager")
+    inner[0].register_forward_hook(lambda *_: seen.append(torch.compiler.is_compiling()))
+    population = population_of(model, memory="inference")
+    with population.members():
+        model(x)
+    assert seen and not any(seen)
+    assert_as_member(population, model, x)
 
 
 @pytest.mark.parametrize("affine", ["trained", "frozen", None])

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import signal
 
 import pytest
 import torch
@@ -12,11 +13,11 @@ import zogx
 from tests.helpers import SIGMAS, assert_bits, each_method, randn, snapshot
 from tests.optim.common import dropout_model
 from tests.population.common import each_rank, language_model, one_by_one, population_of
-from zogx.population import low_rank, stacks
+from zogx.population import stacks
 
 
 class Mixed(nn.Module):
-    """Uses its matrices in each way that has a thin form."""
+    """Uses its matrices in each kind of product, and ties two of them."""
 
     def __init__(self):
         super().__init__()
@@ -58,10 +59,7 @@ def test_member_puts_the_row_of_stack_in_the_parameters_own_storage(device, meth
 @pytest.mark.parametrize(
     ("start", "stop", "chunk_size"), [(0, None, None), (0, None, 1), (1, 5, 3)]
 )
-def test_call_agrees_with_member(
-    device, method, rank, shared, start, stop, chunk_size, monkeypatch
-):
-    monkeypatch.setattr(low_rank, "_built", None)  # no member's matrix is ever built
+def test_call_agrees_with_member(device, method, rank, shared, start, stop, chunk_size):
     model = Mixed().to(device, torch.float64)
     groups = [
         {"params": list(model.parameters())[:3]},
@@ -83,9 +81,8 @@ def test_call_agrees_with_member(
     row = 0 if shared else slice(None)
     where = {"shared": shared, "start": start, "stop": stop, "chunk_size": chunk_size}
     result = population.call(model, (tokens[row], 2.0), {"shift": shift[row]}, **where)
-    tolerance = 1e-5 if rank else 1e-12  # low-rank noise is rounded to fp32, as all noise is
     expected = one_by_one(population, run, members)
-    torch.testing.assert_close(result, expected, rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(result, expected, rtol=1e-12, atol=1e-12)
     assert not result["logits"].requires_grad
 
 
@@ -115,26 +112,22 @@ def test_call_shares_dropout_masks_across_chunks(device):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_calls_reuse_their_memory_unless_an_output_holds_it(device):
-    model, addresses = nn.Linear(2, 3).to(device), []
-    model.forward = lambda: (
-        addresses.append(torch._C._functorch.get_unwrapped(model.bias).data_ptr()) or model.bias
-    )
+def test_an_output_that_is_a_weight_outlasts_later_calls(device):
+    model = nn.Linear(2, 3).to(device)
+    model.forward = lambda: model.bias
     population = zogx.optim.SGD(model.parameters(), 0.1, sigma=0.1, num_samples=3).ask()
     held = [population.call(model, (), start=start, stop=start + 2) for start in (0, 2, 4)]
     assert_bits(torch.cat(held), population.stack()[1])
-    del held
-    population.call(model, (), stop=2)
-    assert addresses[3] == addresses[2] or device.type == "cuda"
 
 
-def test_chunks_bound_the_memory_by_default(device, monkeypatch):
+@each_rank
+def test_chunks_bound_the_memory_by_default(device, rank, monkeypatch):
     monkeypatch.setitem(stacks.CHUNK_BYTES, device.type, 10_000)
     model, sizes = nn.Linear(10, 30, bias=False).to(device), []
     model.register_forward_hook(
         lambda m, *_: sizes.append(torch._C._functorch.get_unwrapped(m.weight).nbytes)
     )
-    population = zogx.optim.SGD(model.parameters(), 0.1, sigma=0.1, num_samples=50).ask()
+    population = population_of(model, rank, num_samples=50)
     assert population.call(model, torch.ones(100, 10, device=device)).shape == (100, 30)
     assert sum(sizes) == 100 * 1200 and max(sizes) <= 10_000
 
@@ -163,8 +156,25 @@ def test_a_low_rank_weight_is_never_read_unperturbed(device):
 
     model = Hiding(2, 2).to(device)
     population = zogx.optim.SGD(model.parameters(), 0.1, sigma=0.1, low_rank=1).ask()
-    with pytest.raises(RuntimeError, match=r"population\.member\(\)"):
-        population.call(model, torch.ones(2, 2, device=device))
+    outputs = population.call(model, torch.ones(2, 2, device=device))
+    torch.testing.assert_close(outputs, population.stack()[0].sum(1))
+
+
+def test_ctrl_c_stops_the_model_inside_call_at_once(device):
+    reached = []
+
+    def read(model, x):
+        signal.raise_signal(signal.SIGINT)
+        reached.append(True)
+
+    model = Reading(read, device)
+    weight, before = model.weight, signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            population_of(model).call(model, weight.detach().clone())
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert not reached and model.weight is weight and type(weight) is nn.Parameter
 
 
 def test_errors(device):
@@ -242,6 +252,20 @@ def test_call_refuses_a_weight_that_is_reached_by_an_alias(device, rank, kept):
     expected = one_by_one(population, lambda _: model(x), population.local)
     outputs = population.call(model, x, shared=True)
     torch.testing.assert_close(outputs, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("kept", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "read", [F.linear, lambda x, w: x * w.tolist()[0][0], lambda x, w: x * (w.data_ptr() % 2)]
+)
+def test_call_refuses_any_kind_of_read_through_an_alias(device, kept, mode, read):
+    model = Reading(lambda model, x: read(x @ model.weight, model.listed[0]), device)
+    if kept:
+        model.listed = [model.weight.detach()]
+    population, x = population_of(model), randn((4, 4), "float64", device)
+    with pytest.raises(RuntimeError, match="a list or a kept view"), mode():
+        population.call(model, x)
 
 
 @pytest.mark.parametrize("rank", [None, 1])

@@ -29,18 +29,18 @@ def routed(layer, x):
 
 
 UNSUITED = {
-    "time first": (lambda layer, x: layer(x.transpose(0, 1)).transpose(0, 1), "inner"),
-    "flattened": (lambda layer, x: layer(x.transpose(0, 1).flatten(0, 1)).view(x.shape), "inner"),
-    "routed": (routed, "inner"),
-    "mixing": (lambda layer, x: layer(x) - x.mean(0), "last"),
+    "time first": lambda layer, x: layer(x.transpose(0, 1)).transpose(0, 1),
+    "flattened": lambda layer, x: layer(x.transpose(0, 1).flatten(0, 1)).view(x.shape),
+    "routed": routed,
+    "mixing": lambda layer, x: layer(x) - x.mean(0),
 }
 
 
 @pytest.mark.parametrize("name", UNSUITED)
 @pytest.mark.parametrize("rank", [None, 1])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_first_module_that_differs_is_named(device, name, rank, dtype):
-    run, module = UNSUITED[name]
+def test_the_first_module_with_a_leak_is_named(device, name, rank, dtype):
+    run, module = UNSUITED[name], "last" if name == "mixing" else "inner"
     model, x = Around(run).to(device, dtype), torch.randn(8, 8, 6).to(device, dtype)
     with pytest.raises(RuntimeError, match=rf"'{module}', a Linear.*population\.member\(\)"):
         population_of(model, rank, sigma=0.01).verify(model, x)
@@ -50,7 +50,7 @@ def test_rows_that_the_members_cannot_share_out_go_to_each(device):
     x = torch.randn(3, 6, 6, device=device)
     model = Around(lambda layer, x: layer(x)).to(device)
     population_of(model).verify(model, x)
-    model.run = UNSUITED["time first"][0]
+    model.run = UNSUITED["time first"]
     with pytest.raises(RuntimeError, match="'inner'"):
         population_of(model).verify(model, x)
 
@@ -64,6 +64,23 @@ def test_a_suitable_model_passes_and_is_left_as_it_was(device, memory):
     assert_bits(list(model.parameters()), before)
     assert model.drop.training and not model.last._forward_hooks
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_model_that_has_passed_is_checked_again_on_another_batch(device):
+    model = Around(lambda layer, x: layer(x) if x.ndim == 2 else routed(layer, x)).to(device)
+    population = population_of(model)
+    population.verify(model, torch.randn(8, 6, device=device))
+    with pytest.raises(RuntimeError, match="does not suit"):
+        population.verify(model, torch.randn(8, 3, 6, device=device))
+
+
+def test_a_model_that_fails_does_not_end_the_step_on_other_ranks(device):
+    model, reported = Around(routed).to(device), []
+    population = population_of(model)
+    population._on_error = reported.append
+    with pytest.raises(RuntimeError, match="does not suit"):
+        population.verify(model, torch.randn(8, 3, 6, device=device))
+    assert not reported
 
 
 def test_frozen_layers_may_move_the_rows(device):
@@ -101,7 +118,7 @@ def test_positions_that_pass_for_rows_are_caught_at_any_sigma(device):
     table = nn.Embedding(8, 6).to(device)
     model = Around(lambda _, x: x + table(torch.arange(8, device=device))).to(device)
     model.table, x = table, torch.randn(4, 8, 6, device=device)
-    with pytest.raises(RuntimeError, match="'table', a Embedding"):
+    with pytest.raises(RuntimeError, match="'last', a Linear"):
         population_of(model, sigma=1e-6).verify(model, x)
 
 
@@ -162,7 +179,7 @@ def test_a_sound_model_passes_at_any_dtype_and_sigma(device, dtype, sigma):
 
 @pytest.mark.parametrize("name", UNSUITED)
 def test_the_first_batch_is_checked_without_being_asked(device, name):
-    model, x = Around(UNSUITED[name][0]).to(device), torch.randn(8, 8, 6, device=device)
+    model, x = Around(UNSUITED[name]).to(device), torch.randn(8, 8, 6, device=device)
     population = population_of(model)
     with population.members(0, 1, rows=8):  # one member has no other to be mixed up with
         model(x)
@@ -198,7 +215,8 @@ class Stateful(nn.Linear):
         return self.last
 
 
-def test_the_check_leaves_no_trace_in_the_model_or_its_inputs(device):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_check_leaves_no_trace_in_the_model_or_its_inputs(device, mode):
     model, x = Stateful(3, 2).to(device), torch.randn(4, 3, device=device)
     population = population_of(model)
 
@@ -207,7 +225,7 @@ def test_the_check_leaves_no_trace_in_the_model_or_its_inputs(device):
         x, cache = x.clone(), Memory()
         return [model(x, cache=cache) for _ in range(2)]
 
-    with population.members():
+    with mode(), population.members():
         found = run(x)
     expected = one_by_one(population, lambda i: run(x[i : i + 1]), range(4), torch.cat)
     torch.testing.assert_close(found, expected)

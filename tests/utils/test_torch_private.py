@@ -133,15 +133,13 @@ def _():
     assert seen == [(layer, (), {"input": x}), (compiled, (x,), {})]
 
 
-@relies("without_compilation", "compiled functions run eagerly and report, unless disabled")
+@relies("without_compilation", "compiled functions run eagerly")
 def _():
-    seen, x = [], torch.ones(1)
+    x = torch.ones(1)
     compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
-    with private.without_compilation(lambda: seen.append(1)):
-        torch.compiler.disable(abs)(x)
-        assert not seen
+    with private.without_compilation():
         assert compiled(x) == 1
-    assert seen and compiled(x) == 2
+    assert compiled(x) == 2
 
 
 @relies("add_all", "each tensor of a list is added in place")
@@ -279,25 +277,6 @@ def _():
     with torch.autograd.forward_ad.dual_level():
         assert private.is_transforming()
     assert not private.is_transforming()
-
-
-@relies("unwrap_batched", "it gives all members' values with their axis, or None for no axis")
-def _():
-    values = torch.arange(6).view(2, 3)
-
-    def member(x):
-        plain, axis = private.unwrap_batched(x, 1)
-        assert axis == 1 and torch.equal(plain, values)
-        assert private.unwrap_batched(values, 1)[1] is None
-        return x
-
-    torch.vmap(member, in_dims=1)(values)
-
-
-@relies("add_batch_axis", "each row of a plain tensor becomes one member's value")
-def _():
-    result = torch.vmap(lambda x: x + private.add_batch_axis(torch.arange(2), 0, 1))(torch.ones(2))
-    assert result.tolist() == [1, 2]
 
 
 @relies("wrap_functional", "a write to the clone of a wrapped tensor is functionalized")

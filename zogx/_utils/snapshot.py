@@ -12,7 +12,7 @@ import dataclasses
 import operator
 import sys
 import types
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ class SavedTensor(Saved):
         self._plain = target  # without the wrappers of torch.func
         while functorch.is_functorch_wrapped_tensor(self._plain):
             self._plain = functorch.get_unwrapped(self._plain)
-        self._version = torch_private.version(self._plain)
+        self._version = version_of(self._plain)
         super().__init__(target)
 
     def _read(self) -> Tensor:
@@ -60,7 +60,7 @@ class SavedTensor(Saved):
         Comparing on a GPU would wait for it.
         """
         now, old = self._plain, self.old
-        if torch_private.version(now) != self._version:
+        if version_of(now) != self._version:
             return True
         if not (now.is_cpu and type(old) is Tensor and is_dense(old)) or torch.equal(now, old):
             return False
@@ -141,8 +141,15 @@ class _Fields:
         object.__delattr__(self._record, name)
 
 
-def save(values: Iterable[Any], skipped: Container[int] = ()) -> list[Saved]:
-    """Saves all state in the values, except parameters and objects whose id is in `skipped`."""
+def save(
+    values: Iterable[Any],
+    skipped: Container[int] = (),
+    is_wanted: Callable[[Tensor], bool] = lambda _: True,
+) -> list[Saved]:
+    """Saves all state in the values, except parameters and objects whose id is in `skipped`.
+
+    Of the tensors, it copies only those for which `is_wanted` holds.
+    """
     array = getattr(sys.modules.get("numpy"), "ndarray", None)
     saved: list[Saved] = []
     pending, seen = list(values), set()
@@ -152,7 +159,7 @@ def save(values: Iterable[Any], skipped: Container[int] = ()) -> list[Saved]:
             continue
         seen.add(id(value))
         if isinstance(value, Tensor):
-            if not isinstance(value, nn.Parameter) and _is_writable(value):
+            if not isinstance(value, nn.Parameter) and is_wanted(value) and _is_writable(value):
                 saved.append(SavedTensor(value))
         elif type(value) is array and value.flags.writeable:
             saved.append(SavedArray(value))
@@ -194,14 +201,21 @@ def _has_attributes_to_save(kind: type) -> bool:
     return is_record(kind) or not (checks.is_library(kind.__module__) or issubclass(kind, type))
 
 
+def version_of(tensor: Tensor) -> int | None:
+    """Returns a tensor's version counter, or None for an inference tensor, which has none."""
+    return None if tensor.is_inference() else torch_private.version(tensor)
+
+
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _is_writable(tensor: Tensor) -> bool:
-    """Returns false for inference tensors and expanded ones, to which torch refuses to write."""
+    """Returns false for expanded tensors, and for inference tensors outside of inference mode."""
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        return False
     axes = zip(tensor.shape, tensor.stride()) if is_dense(tensor) else ()
-    return not (tensor.is_inference() or any(size > 1 and not stride for size, stride in axes))
+    return not any(size > 1 and not stride for size, stride in axes)
 
 
 def _are_identical(first: Any, second: Any) -> bool:

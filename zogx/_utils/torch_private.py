@@ -49,8 +49,6 @@ swap_contents = torch._C._swap_tensor_impl
 
 # vmap has no public way to reach all members' values.
 functorch = _functorch
-unwrap_batched = _functorch._unwrap_batched
-add_batch_axis = _functorch._add_batch_dim
 
 # functionalize wraps a function's arguments, and has no way to wrap a tensor that it holds.
 wrap_functional = _functorch._wrap_functional_tensor
@@ -265,17 +263,16 @@ class TorchOptimizer(torch.optim.Optimizer):
 
 
 @contextlib.contextmanager
-def without_compilation(notify: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """A block in which compiled functions run eagerly, and each call of one first calls `notify`.
+def without_compilation() -> Iterator[None]:
+    """A block in which compiled functions run eagerly.
 
-    `torch.compiler.set_stance` imports the compiler, and does not say whether such a function ran.
-    This block leaves the import to the user's code, and turns the compiler off once it has loaded.
+    `torch.compiler.set_stance` imports the compiler, which takes a second. This block leaves the
+    import to the user's code, and turns the compiler off once it has loaded.
     """
     with contextlib.ExitStack() as undo:
 
         def turn_off() -> None:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-            undo.enter_context(_on_compiled_calls(notify))
 
         if _COMPILER in sys.modules:
             turn_off()
@@ -306,24 +303,6 @@ def _after_import(module: str, then: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         sys.meta_path = [other for other in sys.meta_path if other is not finder]
-
-
-@contextlib.contextmanager
-def _on_compiled_calls(notify: Callable[[], None]) -> Iterator[None]:
-    from torch._dynamo import eval_frame
-
-    own = eval_frame._callback_from_stance
-
-    def choose(callback: Any) -> Any:
-        if callback:  # which is None for a function that is never compiled
-            notify()
-        return own(callback)
-
-    eval_frame._callback_from_stance = choose
-    try:
-        yield
-    finally:
-        eval_frame._callback_from_stance = own
 
 
 def is_transforming() -> bool:

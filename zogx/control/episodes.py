@@ -21,7 +21,7 @@ from zogx._utils.torch_private import pytree
 from zogx.control.draws import Draws, Probe
 from zogx.control.normalizer import Normalizer, Sums
 from zogx.control.simulator import Simulator, check_first_step, checked_step, seed_of_draws
-from zogx.population import Population
+from zogx.population import Population, batched
 
 Scalings = dict[int, tuple[Tensor, Tensor]]
 Hidden = tuple[Any, ...]  # a policy's further arguments: `(state,)` if it is recurrent, or `()`
@@ -279,9 +279,50 @@ class MembersCheck:
         rows = pytree.tree_map(lambda x: x[torch.arange(3, device=x.device) % len(x)], inputs)
         try:
             population.verify(self._actor, (_shifted(rows, noise),), {"steps": steps})
+            batches = [_shifted(rows, noise) for _ in range(3)]
+            _compare_with_member(population, self._actor, batches, steps)
         except RuntimeError as error:
             raise NotBatchableError(str(error)) from None
         self._steps = steps
+
+
+def _compare_with_member(
+    population: Population, actor: Actor, batches: list[Any], steps: int
+) -> None:
+    """Raises unless three rows get the same outputs in `members()` as in `member()`.
+
+    They are the first batch, and each run has other rows beside them. This shows two faults that
+    `verify` cannot see: a policy that mixes its rows' observations, and one that reads a weight
+    where `members()` cannot replace it, as through NumPy.
+    """
+    last, params = len(population) - 1, population.params
+    ids = {id(param) for param in params if param.requires_grad}
+
+    def outputs(other_rows: Any) -> batched.Outputs:
+        inputs = pytree.tree_map(lambda *rows: torch.cat(rows), batches[0], other_rows)
+        with random_state.forked(random_state.generators_for(params), 0):
+            return batched.record(actor, (inputs,), {"steps": steps}, ids, members=2, rows=6)
+
+    with population.members(last, rows=6):
+        together = outputs(batches[1])
+    with population.member(last):
+        alone = outputs(_shifted(batches[2], lambda x: x))  # doubled, to differ at any scale
+    # A module may have an autocast of its own.
+    dtypes = {x.dtype for samples in together.values() for x in samples}
+    eps = max([batched.coarsest_eps(params), *(torch.finfo(dtype).eps for dtype in dtypes)])
+
+    def differ(a: Tensor, b: Tensor) -> bool:
+        if a.shape != b.shape:  # as when only members() expands a row that all share
+            return False
+        a, b = a[0].double(), b[0].double()
+        return bool((a - b).square().sum() > eps * (a.square() + b.square()).sum())
+
+    for key, samples in together.items():
+        if (by_axis := list(map(differ, samples, alone.get(key, [])))) and all(by_axis):
+            raise RuntimeError(
+                f"the output of {key[0] or 'policy'!r} depends on the other rows of its batch, or"
+                " on weights that members() cannot replace"
+            )
 
 
 def _are_close(a: Tensor, b: Tensor) -> bool:

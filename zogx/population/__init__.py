@@ -1,4 +1,8 @@
-"""Ways to evaluate the members of a population."""
+"""The members of one step, and the ways to evaluate them.
+
+`Population` is what users see. Its `member` goes to the optimizer's `Evaluator`, `members` and
+`verify` to batched.py, and `stack` and `call` to stacks.py.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from zogx._utils import checks, shards, signals, torch_private
+from zogx._utils.random_state import in_eval_mode
 from zogx._utils.tensors import values_of
 from zogx.directions import Options
-from zogx.population import batched, stacks, verify, vmapped
+from zogx.population import batched, stacks
 from zogx.population.evaluator import Draw, Evaluator
-
-# The members of one step.
 
 
 class Population:
@@ -53,7 +56,8 @@ class Population:
     def __len__(self) -> int:
         return self._draw.members
 
-    def member(self, i: int) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def member(self, i: int) -> Iterator[None]:
         """A block in which the model computes with member ``i``'s weights.
 
         The weights and buffers come back to the bit, whatever happens inside. Torch's generators
@@ -66,20 +70,15 @@ class Population:
             ...     x.abs().item()
             0.5
         """
-        return signals.Block(self._member(i))
-
-    @contextlib.contextmanager
-    def _member(self, i: int) -> Iterator[None]:
-        with self._acquired("member()"):
+        with signals.deferred(), self._acquired("member()"):
             if not 0 <= (i := checks.integer("i", i, -(1 << 63))) < len(self):
                 raise IndexError(f"there is no member {i}; they are numbered 0 to {len(self) - 1}")
             self._evaluator.prepare(self._draw)
-            with self._evaluator.showing(self._draw, i):
+            with self._evaluator.showing(self._draw, i), signals.allowed():
                 yield
 
-    def members(
-        self, start: int = 0, stop: int | None = None, *, rows: int = 1
-    ) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def members(self, start: int = 0, stop: int | None = None, *, rows: int = 1) -> Iterator[None]:
         """A block in which the model runs the members from ``start`` to ``stop`` as one batch.
 
         The batch has ``rows`` rows for the first member, then as many for the next, and so on. The
@@ -97,57 +96,41 @@ class Population:
             ...     layer(torch.ones(8 * 5, 3)).shape
             torch.Size([40, 2])
         """
-        return signals.Block(self._members(start, stop, rows, self._evaluator.verified))
-
-    @contextlib.contextmanager
-    def _members(
-        self, start: int, stop: int | None, rows: int, verified: set[int]
-    ) -> Iterator[None]:
         self._refuse_shards("members()")
-        with self._acquired("members()"):
+        with signals.deferred(), self._acquired("members()"):
             if not (members := self._range(start, stop)):
                 raise ValueError(f"start and stop are both {start}; members() needs a member")
             rows = checks.integer("rows", rows, 1)
-            with batched.in_one_batch(self._draw, members, rows, self._evaluator, verified):
+            block = batched.in_one_batch(self._draw, members, rows, self._evaluator)
+            with block, signals.allowed():
                 yield
-
-    @contextlib.contextmanager
-    def _acquired(self, action: str) -> Iterator[None]:
-        self._evaluator.acquire(action, self._draw)
-        try:
-            yield
-        except Exception as error:
-            self._on_error(error)
-            raise
-        finally:
-            self._evaluator.release()
 
     def verify(self, model: nn.Module, args: Any, kwargs: dict[str, Any] | None = None) -> None:
         """Raises a RuntimeError unless the model suits :meth:`members`.
 
-        It compares the first and the last member with :meth:`member`, in ``eval()`` mode, and names
-        the first module that differs. It then makes the check of a model's first batch. Nothing
-        changes.
+        It makes the check of a model's first batch on these inputs, in ``eval()`` mode. The error
+        names the first module in whose output one member's weights change another member's rows.
+        Nothing changes.
 
         Args:
             args, kwargs: The model's inputs, best with rows that differ. If the rows are a multiple
-                of the members, they are shared out. Otherwise each member gets all of them.
+                of the members, they are shared out. Otherwise two members each get all of them.
 
         Example:
             >>> layer = torch.nn.Linear(3, 2)
             >>> population = zogx.optim.SGD(layer.parameters(), 0.1, sigma=0.1, num_samples=4).ask()
             >>> population.verify(layer, torch.randn(8, 3))
         """
-
-        def members(
-            start: int, stop: int, rows: int, verified: set[int]
-        ) -> contextlib.AbstractContextManager[None]:
-            return signals.Block(self._members(start, stop, rows, verified))
-
         self._refuse_shards("verify()")
-        self._evaluator.check("verify()", self._draw)
-        arguments = model, args, kwargs, self._draw, self._evaluator, self.member, members
-        signals.defer_interrupts(verify.verify, *arguments)
+        # An error goes to no other rank, since the step can go on with member().
+        with signals.deferred(), self._acquired("verify()", reports_errors=False):
+            self._check_model(model)
+            inputs = args if isinstance(args, tuple) else (args,), dict(kwargs or {})
+            (args, kwargs), count, rows = batched.shared_out(inputs, len(self))
+            self._evaluator.verified -= set(map(id, model.parameters()))  # to check it again
+            block = batched.in_one_batch(self._draw, range(count), rows, self._evaluator)
+            with in_eval_mode(model), block, signals.allowed():
+                model(*args, **kwargs)
 
     def stack(self, start: int = 0, stop: int | None = None) -> list[Tensor]:
         """Returns the members from ``start`` to ``stop``: for each parameter, along a new axis 0.
@@ -186,14 +169,15 @@ class Population:
         """Runs ``model`` for many members at once, under ``torch.vmap`` and without gradients.
 
         Returns the output pytree with the members on axis 0. The noise is drawn again at each
-        call, so for a rollout of many steps, use :meth:`members` instead.
+        call, and each member's matrices are built in full. So for a rollout of many steps, or with
+        ``low_rank``, use :meth:`members` instead.
 
         Args:
             args, kwargs: As for ``torch.func.functional_call``. Each tensor has one entry on axis
                 0 for each member from ``start`` to ``stop``.
             shared: All members get the same inputs, which have no such axis.
-            chunk_size: So many members at a time. By default, as many as keep their noise and
-                their widest layer's output under about 64 MB on the CPU, or 1 GB on a GPU. On the
+            chunk_size: So many members at a time. By default, as many as keep their weights and
+                their widest layer's output under about 32 MB on the CPU, or 1 GB on a GPU. On the
                 CPU a CNN takes fewer, which stay in the cache.
 
         Example:
@@ -202,18 +186,41 @@ class Population:
             >>> population.call(layer, torch.ones(5, 3), shared=True).shape
             torch.Size([8, 5, 2])
         """
-
         self._refuse_shards("call()")
+        draw, evaluator = self._draw, self._evaluator
+        with evaluator.lock, signals.deferred(), torch.no_grad():
+            evaluator.check("call()", draw)
+            self._check_model(model)
+            if not (members := self._range(start, stop)):
+                raise ValueError(f"start and stop are both {start}; call() needs a member")
+            shared = checks.flag("shared", shared)
+            chunk_size = checks.optional_count("chunk_size", chunk_size)
+            if not isinstance(args, tuple):
+                args = () if args is None else (args,)
+            inputs = args, dict(kwargs or {})
+            return stacks.call(model, inputs, shared, members, chunk_size, draw, evaluator)
 
-        def run() -> Any:
-            with self._evaluator.lock, torch.no_grad():
-                self._evaluator.check("call()", self._draw)
-                members = self._range(start, stop)
-                size = checks.optional_count("chunk_size", chunk_size)
-                inputs = vmapped.Inputs(args, kwargs, len(members), checks.flag("shared", shared))
-                return vmapped.call(model, inputs, self._draw, members, size, self._evaluator)
+    @contextlib.contextmanager
+    def _acquired(self, action: str, reports_errors: bool = True) -> Iterator[None]:
+        """A block that reserves the model for this thread, and passes an error to `on_error`."""
+        self._evaluator.acquire(action, self._draw)
+        try:
+            yield
+        except Exception as error:
+            if reports_errors:
+                self._on_error(error)
+            raise
+        finally:
+            self._evaluator.release()
 
-        return signals.defer_interrupts(run)
+    def _check_model(self, model: Any) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, but is {checks.describe(model)}")
+        if self._draw.trained_ids().isdisjoint(map(id, model.parameters())):
+            raise ValueError(
+                f"this {type(model).__name__} has none of the parameters that the optimizer trains;"
+                " pass the model that it was made for, not a copy"
+            )
 
     def _refuse_shards(self, action: str) -> None:
         shards.refuse(self._draw.params, action, "use member(i), or the optimizer's step()")
@@ -229,13 +236,10 @@ class Population:
         return range(start, stop)
 
 
-# How the integrations run a model: as for inference, and one micro-batch at a time.
-
-
 def losses_of(population: Population, loss: Callable[[], Tensor]) -> Tensor:
     """Returns the members' losses in fp64, so that a sum of batches keeps their differences."""
-    found = []
+    losses = []
     for i in population.local:
         with population.member(i):
-            found.append(loss().to(torch.float64, copy=True).reshape(()))
-    return torch.stack(found)
+            losses.append(loss().to(torch.float64, copy=True).reshape(()))
+    return torch.stack(losses)

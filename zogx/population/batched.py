@@ -1,13 +1,16 @@
-"""members(): many members in one ordinary batch, in which each has rows of its own."""
+"""members(): many members in one ordinary batch, and the check that a model keeps them apart.
+
+Each member has equally many rows of the batch. A weight is a stack of the members' values, or at
+low rank one shared matrix with a pair of factors for each member. by_rows.py has the layers.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -15,49 +18,262 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from zogx._utils import random_state, signals, torch_private
+from zogx._utils import random_state, signals, snapshot, torch_private
 from zogx._utils.torch_private import pytree
-from zogx.directions import METHODS, Directions, Group, directions_for
-from zogx.population import buffers, interception, operators, stacks
+from zogx.directions import METHODS, Directions, Group, LowRankDirections, directions_for
+from zogx.population import buffers, operators, stacks
 from zogx.population.by_rows import Rows, RowsWeight, UnsuitedError
 from zogx.population.evaluator import Draw, Evaluator
-from zogx.population.factors import Factored
-from zogx.population.interception import Args, Interceptor, Keywords, Source, StandIn, Weight
-from zogx.population.snapshot import Snapshot
-from zogx.population.stacks import Empty
+from zogx.population.interception import Args, Interceptor, Keywords, StandIn, Weight
 
 KEPT_BYTES = {"cpu": 1 << 30, "cuda": 4 << 30}  # of noise that is drawn once for the whole block
+_SAMPLE = 1 << 16  # about so many elements of each output are compared
+_LEAK = 0.01  # of the change in a member's rows, the share that rounding may cause in other rows
+
+Factors = tuple[Tensor, Tensor]  # left and right, each [member, rank, length]
+# By a module's name, its call and its output: [member, element] for each axis that may be the rows.
+Outputs = dict[tuple[str, int, int], list[Tensor]]
 
 
-class _Noise:
-    """A block's noise. That of the smallest parameters is kept, and the rest drawn at each read."""
+class RefusalError(RuntimeError):
+    """A function cannot run inside members()."""
 
-    def __init__(
-        self, directions: Directions, groups: list[Group], members: Sequence[int], empty: Empty
-    ) -> None:
-        self._directions, self._members = directions, members
-        bases = [base for group in groups for base in group.params]
-        sizes = [len(members) * stacks.member_bytes(directions, base) for base in bases]
-        budget = KEPT_BYTES[bases[0].device.type]
-        if sum(sizes) > budget:
-            order = sorted(range(len(bases)), key=sizes.__getitem__)
-            totals = itertools.accumulate(sizes[i] for i in order)
-            kept = {bases[i] for i, total in zip(order, totals) if total <= budget}
-            groups = stacks.select(groups, kept.__contains__)
-        full = stacks.select(groups, lambda param: not directions.has_factors(param))
-        thin = stacks.select(groups, directions.has_factors)
-        self.kept_values = stacks.values(directions, full, members, empty)
-        self.kept_factors = stacks.factors(directions, thin, members, empty)
 
-    def values(self, source: Source, part: slice) -> Tensor:
-        return self._draw(stacks.values, source, self._members[part])
+@contextlib.contextmanager
+def in_one_batch(draw: Draw, members: range, rows: int, evaluator: Evaluator) -> Iterator[None]:
+    """The block of members(). It must be entered and left with Ctrl-C deferred."""
+    interceptor = Interceptor(draw.params, draw.groups)
+    reader = _RowsReader(interceptor, len(members), rows)
+    modes = contextlib.ExitStack()
+    batch_norm = _BatchNormByMember(reader)
+    called: set[nn.Module] = set()
 
-    def factors(self, source: Source) -> tuple[Tensor, Tensor]:
-        return self._draw(stacks.factors, source, self._members)
+    def check_first_call(model: nn.Module, args: Args, kwargs: Keywords) -> None:
+        if model in called:
+            return
+        with signals.deferred():
+            called.update(model.modules())  # so that the check's passes do not come back here
+            evaluator.buffers.add(model)
+            batch_norm.enter_once(modes, evaluator.buffers)
+            trained = draw.trained_ids().intersection(map(id, model.parameters()))
+            if len(members) > 1 and not trained <= evaluator.verified:
+                try:
+                    _check_for_leaks(model, args, kwargs, draw, reader, weights)
+                except BaseException:
+                    called.clear()  # so that a second try is checked too
+                    raise
+                evaluator.verified |= trained
 
-    def _draw(self, draw: Callable[..., Any], source: Source, members: Sequence[int]) -> Any:
-        group = Group([source.base], [source.leaf], source.sigma)
-        return draw(self._directions, [group], members)[source.leaf]
+    # Blocks that start at different members must not repeat each other's draws.
+    seed = (draw.torch_seed + members.start) % (1 << 64)
+    try:
+        with torch.no_grad():
+            weights = reader.weights(draw.directions, interceptor.groups, members)
+            interceptor.assign(weights)
+            with (
+                evaluator.restoring_buffers(draw),
+                random_state.forked(random_state.generators_for(draw.params), seed),
+                interceptor.eagerly(reader, evaluator.warn_once),
+                modes,
+            ):
+                batch_norm.enter_once(modes, evaluator.buffers)
+                if not buffers.has_all(evaluator.verified, draw.groups):
+                    modes.enter_context(torch_private.before_module_calls(check_first_call))
+                yield
+                if not reader.was_read and members.stop > draw.directions.method.baseline:
+                    raise RuntimeError(
+                        "members() ended, and no torch operator read a trained parameter, so its"
+                        " results are not the members'. Run the model that the optimizer was made"
+                        " for, not a copy."
+                    )
+    except RuntimeError as error:
+        if reader.refusal and str(reader.refusal) not in str(error):  # TorchScript drops it
+            raise RuntimeError(str(reader.refusal)) from error
+        raise
+    finally:
+        reader.close()
+
+
+class _RowsReader(Rows):
+    """Computes each function by its rule in operators.py, and refuses one that has none."""
+
+    is_open = True
+    was_read = False
+    refusal: RuntimeError | None = None  # the last one that was raised into C++
+
+    def close(self) -> None:
+        """Lets go of the parameters, since a tensor derived from one may outlive the block."""
+        self.interceptor.close()
+        del self.interceptor
+        self.is_open = False
+        self.refusal = None
+
+    def weights(
+        self, directions: Directions, groups: list[Group], members: Sequence[int]
+    ) -> list[Weight]:
+        """Returns, for each of the groups' parameters, its weight for these members.
+
+        The noise of the smallest parameters is kept, and the rest is drawn at each read.
+        """
+        kept = _within_budget(directions, groups, len(members))
+        full_rank = stacks.select(kept, lambda param: not directions.has_factors(param))
+        values = _values(directions, full_rank, members)
+        factors = _factors(directions, stacks.select(kept, directions.has_factors), members)
+
+        def weight(base: Tensor, leaf: int, sigma: float) -> Weight:
+            if leaf in values:
+                return self.weight_of(values.pop(leaf), base)
+            alone = [Group([base], [leaf], sigma)]
+
+            def draw(part: slice) -> Tensor:
+                return _values(directions, alone, members[part])[leaf]
+
+            if not directions.has_factors(base):
+                return _Drawn(self, base, draw)
+            if not base.is_inference():
+                base.requires_grad_()  # so that autocast casts it once, as it does the parameter
+            pair = factors.pop(leaf, None)
+            return _LowRank(
+                self, base, draw, lambda: pair or _factors(directions, alone, members)[leaf]
+            )
+
+        return [weight(*pair, g.sigma) for g in groups for pair in zip(g.params, g.leaves)]
+
+    def alias(self, tensor: Tensor) -> Weight:
+        return _Alias(self, tensor)
+
+    def function(self, func: Any, args: Args, kwargs: Keywords) -> Any:
+        if not self.is_open:
+            raise RuntimeError(
+                f"{_name_of(func)} got a tensor that was derived from a parameter inside members(),"
+                " and is valid only there; derive it again in each block"
+            )
+        self.was_read = True
+        if func is F.linear and not kwargs and not self.interceptor.alias_mode:
+            result = self._usual_linear(*args)
+            if result is not None:
+                return result
+        return self.interceptor.on_weights(self, self.apply_rule, func, args, kwargs)
+
+    def _usual_linear(self, x: Any, matrix: Any, bias: Any = None) -> Tensor | None:
+        """Computes a layer whose parameters are all trained, or returns None for any other case.
+
+        For a small policy, the general way takes longer than the product.
+        """
+        weight, shift = getattr(matrix, "zogx_weight", None), getattr(bias, "zogx_weight", None)
+        if type(x) is not Tensor or not (
+            weight and weight.reader is self and weight.base.ndim == 2
+        ):
+            return None
+        if bias is not None and not (shift and shift.reader is self and shift.base.ndim == 1):
+            return None
+        try:
+            return weight.linear(x, shift)
+        except UnsuitedError as error:
+            raise _refusal(F.linear, str(error)) from None
+
+    def apply_rule(self, func: Any, args: Args, kwargs: Keywords) -> Any:
+        try:
+            result = operators.lazily(func, args, kwargs)
+            if result is None and (rule := operators.HANDLERS.get(func)) and rule.by_rows:
+                result = None if "out" in kwargs else rule.by_rows(self, func, *args, **kwargs)
+        except UnsuitedError as error:
+            raise _refusal(func, str(error)) from None
+        if result is None:
+            raise _refusal(func, "it uses a parameter in a way that has no form by rows")
+        return result
+
+    def operator(self, func: Any, args: Args, kwargs: Keywords) -> Any:
+        self.refusal = _refusal(
+            func, "it reads a parameter through a kept view, TorchScript or C++"
+        )
+        raise self.refusal
+
+
+def _refusal(func: Any, reason: str) -> RuntimeError:
+    return RefusalError(
+        f"{_name_of(func)} cannot run inside members(): {reason}. population.member() evaluates any"
+        " model, one member at a time."
+    )
+
+
+def _name_of(func: Any) -> str:
+    name = torch.overrides.resolve_name(func) or getattr(func, "__qualname__", None) or str(func)
+    return name.removesuffix(".__get__")
+
+
+class _BatchNormByMember(TorchFunctionMode):
+    """Keeps the members' batch statistics apart, also in a layer with no trained parameter."""
+
+    def __init__(self, reader: _RowsReader) -> None:
+        super().__init__()
+        self._reader = reader
+        self._is_entered = False
+
+    def enter_once(self, modes: contextlib.ExitStack, tracked: buffers.Buffers) -> None:
+        """Enters this mode if the model has a batch norm. Any mode slows all functions down."""
+        if tracked.has_batch_norm and not self._is_entered:
+            self._is_entered = True
+            modes.enter_context(self)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        has_stand_in = any(issubclass(cls, StandIn) for cls in types)  # which gets there anyway
+        if func is F.batch_norm and kwargs["training"] and not has_stand_in:
+            return self._reader.apply_rule(func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def _within_budget(directions: Directions, groups: list[Group], count: int) -> list[Group]:
+    """Returns the smallest parameters, as many as keep so many members' noise in `KEPT_BYTES`."""
+
+    def size(param: Tensor) -> int:
+        has_factors = directions.has_factors(param)
+        return count * (4 * directions.low_rank * sum(param.shape) if has_factors else param.nbytes)
+
+    params = [param for group in groups for param in group.params]
+    budget = KEPT_BYTES[params[0].device.type]
+    if sum(map(size, params)) <= budget:
+        return groups
+    params.sort(key=size)
+    totals = itertools.accumulate(map(size, params))
+    kept = {param for param, total in zip(params, totals) if total <= budget}
+    return stacks.select(groups, kept.__contains__)
+
+
+def _values(
+    directions: Directions, groups: list[Group], members: Sequence[int]
+) -> dict[int, Tensor]:
+    """As `stacks.values`, for members that may repeat, as they do in the check for leaks."""
+    if isinstance(members, range):
+        return stacks.values(directions, groups, members)
+    drawn = stacks.values(directions, groups, range(max(members) + 1))
+    return {leaf: stack[members] for leaf, stack in drawn.items()}
+
+
+def _factors(
+    directions: Directions, groups: list[Group], members: Sequence[int]
+) -> dict[int, Factors]:
+    """Returns the members' factors of each matrix, by leaf."""
+    if not isinstance(members, range):
+        drawn = _factors(directions, groups, range(max(members) + 1))
+        return {leaf: (left[members], right[members]) for leaf, (left, right) in drawn.items()}
+
+    def empty(matrix: Tensor, axis: int) -> Tensor:
+        shape = len(members), directions.low_rank, matrix.shape[axis]
+        return torch.empty(shape, dtype=torch.float32, device=matrix.device)
+
+    factors = {}
+    for group in groups:
+        assert isinstance(directions, LowRankDirections)
+        lefts = [empty(matrix, 0) for matrix in group.params]
+        rights = [empty(matrix, 1) for matrix in group.params]
+        directions.write_member_factors(lefts, rights, group, members.start)
+        for matrix, leaf, left, right in zip(group.params, group.leaves, lefts, rights):
+            if matrix.dtype != torch.float32:
+                left, right = left.to(matrix.dtype), right.to(matrix.dtype)
+            factors[leaf] = left, right
+    return factors
 
 
 class _Drawn(RowsWeight):
@@ -85,21 +301,25 @@ class _LowRank(_Drawn):
         reader: Rows,
         base: Tensor,
         draw: Callable[[slice], Tensor],
-        get_factors: Callable[[], tuple[Tensor, Tensor]],
+        get_factors: Callable[[], Factors],
     ) -> None:
         self.reader, self.base, self._draw, self._factors = reader, base, draw, get_factors
 
     def linear(self, x: Tensor, bias: Tensor | Weight | None) -> Tensor:
         x, shape = self.reader.vectors(x)
-        shared_bias = None if isinstance(bias, Weight) else bias
-        out = Factored(self.base, *self._factors()).linear(x, shared_bias)
+        left, right = self._factors()
+        out = F.linear(x, self.base, None if isinstance(bias, Weight) else bias)
+        _add_product(out, torch.bmm(x, right.mT), left)
         if isinstance(bias, RowsWeight):
             out.add_(bias.aligned(2))
         return out.view(*shape, out.shape[2])
 
     def lookup(self, indices: Tensor) -> Tensor:
         indices, shape = self.reader.indices(indices)
-        out = Factored(self.base, *self._factors()).lookup(indices)
+        left, right = self._factors()
+        out = F.embedding(indices, self.base)  # first, since it checks their range
+        places = indices.long().unsqueeze(1).expand(*left.shape[:2], -1)
+        _add_product(out, left.gather(2, places).mT, right)
         return out.view(*shape, out.shape[2])
 
     def transposed(self) -> Weight:
@@ -108,12 +328,19 @@ class _LowRank(_Drawn):
         )
 
     def cast(self, dtype: torch.dtype) -> Weight:
-        def cast_factors() -> tuple[Tensor, Tensor]:
+        def cast_factors() -> Factors:
             left, right = self._factors()
             return left.to(dtype), right.to(dtype)
 
         base = self.base.to(dtype)
         return _LowRank(self.reader, base, lambda i: self._draw(i).to(dtype), cast_factors)
+
+
+def _add_product(out: Tensor, coefficients: Tensor, factor: Tensor) -> None:
+    """Adds `coefficients @ factor` to `out`, for each member."""
+    if factor.dtype != out.dtype:  # under autocast
+        factor = factor.to(out.dtype)
+    (out.addcmul_ if factor.shape[1] == 1 else out.baddbmm_)(coefficients, factor)
 
 
 class _Alias(RowsWeight):
@@ -123,198 +350,130 @@ class _Alias(RowsWeight):
         raise UnsuitedError("it reads a parameter through a view that was made beforehand")
 
 
-class _RowsReader(Rows):
-    def __init__(self, interceptor: Interceptor, members: int, rows: int) -> None:
-        super().__init__(members, rows)
-        self.interceptor: Interceptor | None = interceptor
-        self.was_read = False
-        self.refusal: RuntimeError | None = None  # the last one that was raised into C++
+def shared_out(inputs: Any, members: int) -> tuple[Any, int, int]:
+    """Returns a copy of verify()'s inputs as a batch, with its members and the rows of each.
 
-    def weights(
-        self, directions: Directions, groups: list[Group], members: Sequence[int], empty: Empty
-    ) -> list[Weight]:
-        """Returns, for each of the groups' parameters, its weight for these members."""
-        noise = _Noise(directions, groups, members, empty)
-        sources = (Source(*pair, g.sigma) for g in groups for pair in zip(g.params, g.leaves))
-        return [self._weight(source, directions, noise) for source in sources]
+    An input has its rows on its first axis that is as long as the first input. Rows that the
+    members cannot share out are repeated, for two of them.
+    """
+    tensors = (x for x in pytree.tree_leaves(inputs) if isinstance(x, Tensor) and x.ndim)
+    rows = len(next(tensors, ()))
+    if not rows:
+        raise ValueError("verify() needs an input with rows on axis 0; pass the model a batch")
+    if rows % members == 0:
+        return pytree.tree_map_only(Tensor, torch.clone, inputs), members, rows // members
 
-    def _weight(self, source: Source, directions: Directions, noise: _Noise) -> Weight:
-        base, leaf = source.base, source.leaf
-        if leaf in noise.kept_values:
-            return self.weight_of(noise.kept_values[leaf], base)
-        draw = functools.partial(noise.values, source)
-        if not directions.has_factors(base):
-            return _Drawn(self, base, draw)
-        if not base.is_inference():
-            base.requires_grad_()  # so that autocast casts it once, as it does the parameter
-        kept = noise.kept_factors.get(leaf)
-        return _LowRank(self, base, draw, lambda: kept or noise.factors(source))
+    def twice(x: Tensor) -> Tensor:
+        return torch.cat([x, x], x.shape.index(rows)) if rows in x.shape else x.clone()
 
-    def function(self, func: Any, args: Args, kwargs: Keywords) -> Any:
-        if self.interceptor is None:
-            raise RuntimeError(
-                f"{interception.name_of(func)} got a tensor that was derived from a parameter"
-                " inside members(), and is valid only there; derive it again in each block"
-            )
-        self.was_read = True
-        if func is F.linear and not kwargs and not self.interceptor.checks_every_operator:
-            result = self._usual_linear(*args)
-            if result is not None:
-                return result
-        return self.interceptor.answer(self, self.read, func, args, kwargs)
+    return pytree.tree_map_only(Tensor, twice, inputs), 2, rows
 
-    def _usual_linear(self, x: Any, matrix: Any, bias: Any = None) -> Tensor | None:
-        """Computes a layer whose parameters are all trained, or returns None for any other case.
 
-        For a small policy, the general way takes longer than the product.
-        """
-        weight, shift = getattr(matrix, "zogx_weight", None), getattr(bias, "zogx_weight", None)
-        if type(x) is not Tensor or not (
-            weight and weight.reader is self and weight.base.ndim == 2
-        ):
-            return None
-        if bias is not None and not (shift and shift.reader is self and shift.base.ndim == 1):
-            return None
+def _check_for_leaks(
+    model: nn.Module,
+    args: Args,
+    kwargs: Keywords,
+    draw: Draw,
+    reader: _RowsReader,
+    weights: list[Weight],
+) -> None:
+    """Raises if one member's weights change another member's rows. It then puts `weights` back.
+
+    The model runs on the same batch with the same weights for all members, and then with other
+    weights for half of them. The remaining rows meet the same kernels on the same numbers, so their
+    outputs must not change. The check uses a sigma far above the weights' rounding error.
+    """
+    interceptor, count = reader.interceptor, reader.members
+    eps = coarsest_eps(draw.params)
+    low_rank = draw.directions.low_rank or None
+    directions = directions_for(METHODS["naive"], 0, "rademacher", low_rank, {})
+    groups = interceptor.paused(_with_large_sigmas, interceptor.groups, eps)
+    state = interceptor.paused(snapshot.save, (model, args, kwargs), (), buffers.is_worth_copying)
+
+    def restore() -> None:
+        for saved in state:  # only what has changed, since the rest may be read-only
+            # A write to a GPU's tensor may not show, since its values are not compared.
+            if saved.has_changed() or getattr(saved.target, "is_cuda", False):
+                saved.restore()
+
+    def run(members: list[int]) -> Outputs:
+        interceptor.replace_weights(interceptor.paused(reader.weights, directions, groups, members))
         try:
-            return weight.linear(x, shift)
-        except UnsuitedError as error:
-            raise _refusal(F.linear, str(error)) from None
-
-    def read(self, func: Any, args: Args, kwargs: Keywords) -> Any:
-        try:
-            result = operators.thin(func, args, kwargs)
-            if result is None and (rule := operators.HANDLERS.get(func)) and rule.by_rows:
-                result = None if "out" in kwargs else rule.by_rows(self, func, *args, **kwargs)
-        except UnsuitedError as error:
-            raise _refusal(func, str(error)) from None
-        if result is None:
-            raise _refusal(func, "it uses a parameter in a way that has no form by rows")
-        return result
-
-    def operator(self, func: Any, args: Args, kwargs: Keywords) -> Any:
-        if interception.reads_no_element(func):
-            return interception.on_bases(func, args, kwargs)
-        self.refusal = _refusal(
-            func, "it reads a parameter through a kept view, TorchScript or C++"
-        )
-        raise self.refusal
-
-
-class RefusalError(RuntimeError):
-    """A function cannot run inside members()."""
-
-
-def _refusal(func: Any, reason: str) -> RuntimeError:
-    return RefusalError(
-        f"{interception.name_of(func)} cannot run inside members(): {reason}. population.member()"
-        " evaluates any model, one member at a time."
-    )
-
-
-class _BatchNormByMember(TorchFunctionMode):
-    """Keeps the members' batch statistics apart, also in a layer with no trained parameter."""
-
-    def __init__(self, reader: _RowsReader) -> None:
-        super().__init__()
-        self._reader = reader
-
-    @signals.defers_interrupts
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        has_stand_in = any(issubclass(kind, StandIn) for kind in types)  # which gets there anyway
-        if func is F.batch_norm and kwargs["training"] and not has_stand_in:
-            return self._reader.read(func, args, kwargs)
-        return func(*args, **kwargs)
-
-
-class _Block:
-    """One use of members(). It checks each model that is called for the first time."""
-
-    def __init__(self, draw: Draw, members: range, rows: int, evaluator: Evaluator) -> None:
-        self._draw, self._buffers = draw, evaluator.buffers
-        self.interceptor = Interceptor(draw.params, draw.groups)
-        self.reader = _RowsReader(self.interceptor, len(members), rows)
-        self.modes = contextlib.ExitStack()
-        self._has_batch_norm = False
-        self._called: set[nn.Module] = set()
-
-    def keep_statistics_apart(self) -> None:
-        if self._buffers.has_batch_norm and not self._has_batch_norm:
-            self._has_batch_norm = True
-            self.modes.enter_context(_BatchNormByMember(self.reader))
-
-    @signals.defers_interrupts
-    def check(self, verified: set[int], model: nn.Module, args: Args, kwargs: Keywords) -> None:
-        """Raises if a model that has a parameter outside of `verified` mixes up the members."""
-        if model in self._called:
-            return
-        self._called.update(model.modules())
-        self._buffers.add(model)
-        self.keep_statistics_apart()
-        trained = {id(param) for group in self._draw.groups for param in group.params}
-        own = trained.intersection(map(id, model.parameters()))
-        if own - verified and self.reader.members > 1:
-            try:
-                check(model, args, kwargs, self._draw, self.reader, self.interceptor)
-            except BaseException:
-                self._called.clear()  # so that a second try is checked too
-                raise
-            verified |= own
-
-
-@contextlib.contextmanager
-def in_one_batch(
-    draw: Draw, members: range, rows: int, evaluator: Evaluator, verified: set[int]
-) -> Iterator[None]:
-    """The block of members(). It must be entered and left with Ctrl-C deferred."""
-    block = _Block(draw, members, rows, evaluator)
-    interceptor, reader = block.interceptor, block.reader
-    # Blocks that start at different members must not repeat each other's draws.
-    seed = (draw.torch_seed + members.start) % (1 << 64)
-    with evaluator.scratch.lease() as lease, torch.no_grad():
-        try:
-            interceptor.assign(
-                reader.weights(draw.directions, interceptor.groups, members, lease.empty)
-            )
-            with (
-                evaluator.restoring_buffers(draw),
-                random_state.forked(random_state.generators_for(draw.params), seed),
-                interceptor.eagerly(reader, functools.partial(_Alias, reader), evaluator.warn_once),
-                block.modes as modes,
-            ):
-                block.keep_statistics_apart()
-                if not buffers.has_all(verified, draw.groups):
-                    check = functools.partial(block.check, verified)
-                    modes.enter_context(torch_private.before_module_calls(check))
-                yield
-                if not reader.was_read and members.stop > draw.directions.method.baseline:
-                    raise RuntimeError(
-                        "members() ended, and no torch operator read a trained parameter, so its"
-                        " results are not the members'. Run the model that the optimizer was made"
-                        " for, not a copy."
-                    )
-        except RuntimeError as error:
-            if reader.refusal and str(reader.refusal) not in str(error):  # TorchScript drops it
-                raise RuntimeError(str(reader.refusal)) from error
-            raise
+            with random_state.forked(random_state.generators_for(draw.params)):
+                return record(model, args, kwargs, draw.trained_ids(), count, reader.total)
         finally:
-            reader.interceptor = reader.refusal = None
-            interceptor.close()
+            interceptor.replace_weights(weights)
+            interceptor.paused(restore)
+
+    alike = run([0] * count)
+    # Halves show a transposition or a flip, and alternation shows a mix-up of neighbours.
+    for changed in ([int(i < count // 2) for i in range(count)], [i % 2 for i in range(count)]):
+        name = _first_leak(alike, run(changed), changed, eps)
+        # A model that does not repeat itself, as when it draws from NumPy, cannot be checked.
+        if name is not None and _first_leak(alike, run([0] * count), changed, eps) is None:
+            where = repr(name) if name else "the model itself"
+            cls = type(dict(model.named_modules())[name])
+            raise RuntimeError(
+                "this model does not suit members(): one member's weights change another member's"
+                f" rows in the output of {where}, a {cls.__name__}. Each trained layer needs the"
+                " rows on axis 0 and in order, and no layer may mix them. Use population.member()"
+                " for it."
+            )
 
 
-# Checks that, in members(), one member's weights have no effect on another member's rows.
-#
-# The model runs on the same batch with the same weights for all members, and then with other
-# weights
-# for half of them. The remaining rows meet the same kernels on the same numbers, so their outputs
-# must not change. The check has a sigma of its own, far above the weights' rounding error.
+def coarsest_eps(params: list[Tensor]) -> float:
+    """Returns the epsilon of the coarsest arithmetic that the model may use, at least fp32's."""
+    dtypes = {torch.float32, *(param.dtype for param in params if param.is_floating_point())}
+    for device in {param.device.type for param in params} & {"cpu", "cuda"}:
+        if torch.is_autocast_enabled(device):
+            dtypes.add(torch.get_autocast_dtype(device))
+        if device == "cuda":  # TF32 is as coarse
+            dtypes.add(torch.float16)
+    return max(torch.finfo(dtype).eps for dtype in dtypes if dtype.itemsize > 1)
 
-_SAMPLE = 1 << 16  # about so many elements of each output are compared
-_LEAK = 0.01  # of the change in a member's own rows, the share that rounding may cause in others
+
+def _with_large_sigmas(groups: list[Group], eps: float) -> list[Group]:
+    """Returns a group for each parameter, with a sigma in proportion to its root mean square."""
+    share = max(2 * math.sqrt(eps), 0.05)
+    singles = []
+    for group in groups:
+        for base, leaf in zip(group.params, group.leaves):
+            rms = base.detach().flatten()[:_SAMPLE].double().square().mean().sqrt().item()
+            singles.append(Group([base], [leaf], share * rms if 0 < rms < math.inf else share / 10))
+    return singles
 
 
-# By a module's name, its call and its output: [member, element] for each axis that may be the rows.
-Outputs = dict[tuple[str, int, int], list[Tensor]]
+def record(
+    model: nn.Module, args: Args, kwargs: Keywords, ids: Container[int], members: int, rows: int
+) -> Outputs:
+    """Runs the model on a batch of `rows` rows in all, and returns samples of its modules' outputs.
+
+    It takes the modules that hold a parameter with one of the `ids`, in the order of their calls.
+    """
+    outputs = {}
+    calls: collections.Counter[nn.Module] = collections.Counter()
+    names = {module: name for name, module in model.named_modules()}
+
+    def hook(module: nn.Module, _: Any, output: Any) -> None:
+        calls[module] += 1
+        tensors = [(i, x) for i, x in enumerate(pytree.tree_leaves(output)) if _is_dense_float(x)]
+        for i, x in tensors:
+            axes = [axis for axis, size in enumerate(x.shape) if size % rows == 0]
+            # Later outputs, such as a recurrent state, may have the rows on any axis.
+            is_first = i == tensors[0][0]
+            if is_first and len(axes) > 1 and not any(map(_is_time_first, module.modules())):
+                axes = axes[:1]
+            outputs[names[module], calls[module], i] = [_sample(x, axis, members) for axis in axes]
+
+    with signals.deferred(), contextlib.ExitStack() as hooks, _WithoutRejectionSampling():
+        for module in names:
+            is_trained = any(id(param) in ids for param in module.parameters())
+            if is_trained and not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_hook(hook))
+        with signals.allowed():
+            model(*args, **kwargs)
+    return outputs
+
 
 # How many random numbers these take depends on their arguments, so one row shifts another's draws.
 _MEANS: dict[str, Callable[..., Tensor]] = {
@@ -328,97 +487,9 @@ _MEANS: dict[str, Callable[..., Tensor]] = {
 class _WithoutRejectionSampling(TorchFunctionMode):
     """Makes each of torch's rejection samplers return its mean."""
 
-    @signals.defers_interrupts
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         mean = _MEANS.get(getattr(func, "__name__", ""))
         return mean(*args) if mean and args else func(*args, **(kwargs or {}))
-
-
-def coarsest_eps(draw: Draw) -> float:
-    """The machine epsilon of the coarsest arithmetic that the model may use, at least fp32's."""
-    dtypes = {torch.float32, *(p.dtype for p in draw.params if p.is_floating_point())}
-    for kind in {param.device.type for param in draw.params} & {"cpu", "cuda"}:
-        if torch.is_autocast_enabled(kind):
-            dtypes.add(torch.get_autocast_dtype(kind))
-        if kind == "cuda":  # TF32 is as coarse
-            dtypes.add(torch.float16)
-    return max(torch.finfo(dtype).eps for dtype in dtypes if dtype.itemsize > 1)
-
-
-def unsuited(modules: Mapping[str, nn.Module], name: str, found: str, hint: str = "") -> Exception:
-    """The error for a model that mixes up the members, first in the module of this name."""
-    where = f"{repr(name) if name else 'the model itself'}, a {type(modules[name]).__name__}"
-    return RuntimeError(
-        f"this model does not suit members(): {found} in the output of {where}. {hint}Each trained"
-        " layer needs the rows on axis 0 and in order, and no layer may mix them. Use"
-        " population.member() for it."
-    )
-
-
-def check(
-    model: nn.Module, args: Args, kwargs: Keywords, draw: Draw, rows: Any, interceptor: Interceptor
-) -> None:
-    """Raises if the model mixes up the members. It runs inside the block whose reader is `rows`."""
-    eps, count, modules = coarsest_eps(draw), rows.members, dict(model.named_modules())
-    low_rank = draw.directions.low_rank or None
-    directions = directions_for(METHODS["naive"], 0, "rademacher", low_rank, {})
-    groups = interceptor.paused(_with_large_sigmas, interceptor.groups, eps)
-    state = interceptor.paused(Snapshot, model, args, kwargs)
-    generators = random_state.generators_for(draw.params)
-    trained = {id(param) for group in draw.groups for param in group.params}
-    compared = {n: m for n, m in modules.items() if not trained.isdisjoint(map(id, m.parameters()))}
-
-    def run(members: list[int]) -> Outputs:
-        weights = interceptor.paused(rows.weights, directions, groups, members, torch.empty)
-        try:
-            with interceptor.substituted(weights), random_state.forked(generators):
-                return _record(model, args, kwargs, compared, rows)
-        finally:
-            interceptor.paused(state.restore)
-
-    alike = run([0] * count)
-    # Halves show a transposition or a flip, and alternation shows a mix-up of neighbours.
-    for changed in ([int(i < count // 2) for i in range(count)], [i % 2 for i in range(count)]):
-        name = _first_leak(alike, run(changed), changed, eps)
-        # A model that does not repeat itself, as when it draws from NumPy, cannot be checked.
-        if name is not None and _first_leak(alike, run([0] * count), changed, eps) is None:
-            raise unsuited(modules, name, "one member's weights change another member's rows")
-
-
-def _with_large_sigmas(groups: list[Group], eps: float) -> list[Group]:
-    """Returns a group for each parameter, with a sigma in proportion to its root mean square."""
-    share, found = max(2 * math.sqrt(eps), 0.05), []
-    for group in groups:
-        for base, leaf in zip(group.params, group.leaves):
-            size = base.detach().flatten()[:_SAMPLE].double().square().mean().sqrt().item()
-            found.append(Group([base], [leaf], share * size if 0 < size < math.inf else share / 10))
-    return found
-
-
-def _record(
-    model: nn.Module, args: Args, kwargs: Keywords, modules: dict[str, nn.Module], rows: Rows
-) -> Outputs:
-    """Runs the model, and returns samples of the modules' outputs in the order of their calls."""
-    outputs = {}
-    calls: collections.Counter[nn.Module] = collections.Counter()
-    names = {module: name for name, module in modules.items()}
-
-    def hook(module: nn.Module, _: Any, output: Any) -> None:
-        tensors = [x for x in pytree.tree_leaves(output) if _is_dense_float(x)]
-        calls[module] += 1
-        for i, x in enumerate(tensors):
-            axes = [axis for axis, size in enumerate(x.shape) if size % rows.total == 0]
-            # Later outputs, such as a recurrent state, may have the rows on any axis.
-            if not i and len(axes) > 1 and not any(map(_is_time_first, module.modules())):
-                axes = axes[:1]
-            outputs[names[module], calls[module], i] = [_sample(x, a, rows.members) for a in axes]
-
-    with contextlib.ExitStack() as hooks, _WithoutRejectionSampling():
-        for module in names:
-            if not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_hook(hook))
-        model(*args, **kwargs)
-    return outputs
 
 
 def _is_dense_float(x: Any) -> bool:
@@ -431,12 +502,13 @@ def _is_time_first(module: nn.Module) -> bool:
 
 
 def _sample(x: Tensor, axis: int, members: int) -> Tensor:
+    """Returns some elements of each member, as a copy. An odd stride reaches all columns."""
     stride = min(x.numel() // _SAMPLE, x.numel() // members // 256) | 1
     return x.detach().movedim(axis, 0).reshape(members, -1)[:, ::stride].nan_to_num(0, 0, 0)
 
 
 def _first_leak(before: Outputs, after: Outputs, changed: list[int], eps: float) -> str | None:
-    """The name of the first module whose output has changed in rows whose weights have not."""
+    """Returns the first module whose output has changed in rows whose weights have not."""
 
     def leaks(a: Tensor, b: Tensor) -> bool:
         if a.shape != b.shape:
@@ -448,6 +520,6 @@ def _first_leak(before: Outputs, after: Outputs, changed: list[int], eps: float)
         return bool(errors[~is_changed].mean() > allowed)
 
     for key, samples in before.items():
-        if (found := list(map(leaks, samples, after.get(key, [])))) and all(found):
+        if (by_axis := list(map(leaks, samples, after.get(key, [])))) and all(by_axis):
             return key[0]
     return None

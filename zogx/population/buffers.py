@@ -15,13 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from zogx._utils import signals, torch_private
+from zogx._utils.snapshot import version_of
 from zogx.directions import Group
 
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 def has_all(ids: set[int], groups: Iterable[Group]) -> bool:
-    """Whether the set holds the id of each of the groups' parameters."""
+    """Returns whether the set holds the id of each of the groups' parameters."""
     return all(ids.issuperset(map(id, group.params)) for group in groups)
 
 
@@ -40,10 +41,6 @@ def _buffer(module: nn.Module, name: str) -> Tensor | None:
     return table[name] if name in table else None  # noqa: SIM401, a scripted module's has no get
 
 
-def _version(tensor: Tensor | None) -> int | None:
-    return None if tensor is None or tensor.is_inference() else torch_private.version(tensor)
-
-
 class _Saved(NamedTuple):
     """One buffer of a module, as it was at some time."""
 
@@ -56,8 +53,10 @@ class _Saved(NamedTuple):
     @classmethod
     def now(cls, module: nn.Module, name: str) -> _Saved:
         tensor = _buffer(module, name)
-        copy = tensor.detach().clone() if tensor is not None and is_worth_copying(tensor) else None
-        return cls(module, name, tensor, _version(tensor), copy)
+        if tensor is None:
+            return cls(module, name, None, None, None)
+        copy = tensor.detach().clone() if is_worth_copying(tensor) else None
+        return cls(module, name, tensor, version_of(tensor), copy)
 
     def was_replaced(self) -> bool:
         return _buffer(self.module, self.name) is not self.tensor
@@ -67,10 +66,12 @@ class _Saved(NamedTuple):
 
         The version counter is not enough: batch norm skips it, and inference tensors have none.
         """
-        if self.was_replaced() or _version(self.tensor) != self.version:
+        if self.tensor is None or self.was_replaced():
+            return self.was_replaced()
+        if version_of(self.tensor) != self.version:
             return True
         is_uncounted = self.module.training or self.version is None
-        return is_uncounted and self.copy is not None and 0 not in self.tensor.stride()  # type: ignore[union-attr]
+        return is_uncounted and self.copy is not None and 0 not in self.tensor.stride()
 
     def differs_from(self, other: _Saved) -> bool:
         if self.copy is None or other.copy is None or self.copy.shape != other.copy.shape:
@@ -97,25 +98,26 @@ class Buffers:
         self.has_batch_norm = False
         self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # those with buffers
-        self._found: set[int] = set()  # the ids of their parameters
+        self._param_ids: set[int] = set()  # of all those modules
         self._saved: list[_Saved] = []
         self._writes: list[tuple[_Saved, _Saved]] = []  # before and after the last member
         self._step: int | None = None  # the seed of that member's step
 
-    @signals.defers_interrupts
     def add(self, model: nn.Module, *_: object) -> None:
         """Starts tracking a model and its submodules, and saves the buffers of the new ones."""
-        for module in () if model in self._modules else model.modules():
-            if module not in self._modules:
+        if model in self._modules:
+            return
+        with signals.deferred():
+            for module in [module for module in model.modules() if module not in self._modules]:
                 self._modules.add(module)
-                self._found.update(map(id, module.parameters(recurse=False)))
+                self._param_ids.update(map(id, module.parameters(recurse=False)))
                 self.has_batch_norm |= isinstance(module, _BATCH_NORMS)
                 if torch_private.persistent_buffers(module):
                     self._owners.add(module)
                     self._saved += _save([module])
 
     def are_absent(self, step: int) -> bool:
-        """Whether this step's first member has shown that there are no buffers to restore."""
+        """Returns whether this step's first member has shown that there are no buffers."""
         return step == self._step and not self._owners
 
     @contextlib.contextmanager
@@ -128,7 +130,7 @@ class Buffers:
         if is_first or any(map(_Saved.may_have_changed, self._saved)):
             self._saved = _save(self._owners)
         try:
-            if is_first and not has_all(self._found, groups):
+            if is_first and not has_all(self._param_ids, groups):
                 with torch_private.before_module_calls(self.add):
                     yield
             else:
@@ -139,7 +141,7 @@ class Buffers:
             for before, _ in writes:
                 before.put_back()
         if is_first:
-            refuse_offloaded(self._modules, groups)
+            _refuse_offloaded(self._modules, groups)
         for before, after in writes:
             if before.tensor is not None and before.copy is None and before.tensor is after.tensor:
                 raise RuntimeError(
@@ -152,20 +154,21 @@ class Buffers:
                     f"a member wrote to {before.describe()}, which a log cannot replay. The buffers"
                     " are as they were. Call model.eval(), or make the optimizer without log="
                 )
-        self._writes, self._step = writes, step
+        self._writes = writes
+        self._step = step
 
     def commit(self, step: int | None) -> None:
         """Applies the last member's writes, except to a buffer that they made infinite or NaN."""
         writes = self._writes if step in (None, self._step) else []
         self._saved, self._writes, self._step = [], [], None
         for before, after in writes:
-            old, new, tensor = before.copy, after.copy, after.tensor
+            old, new = before.copy, after.copy
             if before.was_replaced():  # by the user, since then
                 continue
             if old is not None and new is not None and old.shape == new.shape:
                 # torch.where, since a branch on the values would sync a GPU.
                 is_finite = (new.isfinite() | (new == old)).all()
-                current = before.tensor if before.tensor is tensor else old.to(new)
+                current = before.tensor if before.tensor is after.tensor else old.to(new)
                 after = after._replace(copy=torch.where(is_finite & (new != old), new, current))  # type: ignore[arg-type]
             after.put_back()
 
@@ -174,10 +177,7 @@ def _save(modules: Iterable[nn.Module]) -> list[_Saved]:
     return [_Saved.now(m, name) for m in modules for name in torch_private.persistent_buffers(m)]
 
 
-# Refuses a model that was offloaded after its optimizer was made.
-
-
-def refuse_offloaded(modules: Collection[nn.Module], groups: list[Group]) -> None:
+def _refuse_offloaded(modules: Collection[nn.Module], groups: list[Group]) -> None:
     """Raises if accelerate has replaced trained parameters by meta tensors, to offload them.
 
     `modules` are those that the members have called.

@@ -1,4 +1,4 @@
-"""Layers on a batch whose rows belong to many members, in equal runs along axis 0.
+"""Torch's layers for members(), on a batch in which each member has equally many rows of axis 0.
 
 Each rule takes the batch's `Rows`, and then a torch function with its arguments. It returns None
 where it does not apply.
@@ -14,12 +14,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zogx import kernels  # noqa: F401  (it loads the operator)
 from zogx._utils import torch_private
 from zogx._utils.torch_private import pytree
-from zogx.population.interception import Reader, Weight, first_of, replaced
+from zogx.population.interception import Interceptor, Reader, Weight, first_of, replaced
 
 Operand = Tensor | Weight
+State = list[Tensor]  # a recurrent layer's output, and for an LSTM its cell too
+
+# This computes bmm(x, weight) + bias, and is the quicker up to these sizes for each member. The
+# number of members plays no part, so that a member's result does not depend on the ranks.
+layer_kernel = torch.ops.zogx.layer.default
+_MOST_ROWS = 16
+_MOST_WEIGHTS = 128 * 128
 
 
 class UnsuitedError(Exception):
@@ -29,11 +35,13 @@ class UnsuitedError(Exception):
 class Rows(Reader):
     """The layout of a batch: how many members it holds, and how many rows in all."""
 
-    def __init__(self, members: int, rows: int) -> None:
-        self.members, self.total = members, members * rows
+    def __init__(self, interceptor: Interceptor, members: int, rows: int) -> None:
+        super().__init__(interceptor)
+        self.members = members
+        self.total = members * rows
 
     def checked(self, x: Tensor, inner_axes: int) -> Tensor:
-        """The input with a shared row expanded. Raises if its axis 0 cannot be the rows."""
+        """Returns the input with a shared row expanded. Raises if axis 0 cannot be the rows."""
         shape = x.shape
         if len(shape) > inner_axes and shape[0] % self.total == 0:
             return x
@@ -45,18 +53,19 @@ class Rows(Reader):
         )
 
     def split(self, x: Tensor, inner_axes: int = 0) -> Tensor:
-        """The input, viewed as [member, its rows, ...]."""
+        """Views the input as [member, its rows, ...]."""
         x = self.checked(x, inner_axes)
         shape = x.shape
         return x.view(self.members, shape[0] // self.members, *shape[1:])
 
     def vectors(self, x: Tensor) -> tuple[Tensor, list[int]]:
-        """The input as [member, vector, element], and the shape of all its axes but the last."""
+        """Returns the input as [member, vector, element], and its shape without the last axis."""
         x = self.checked(x, 1)
         *shape, width = x.shape
         return x.reshape(self.members, math.prod(shape) // self.members, width), shape
 
     def indices(self, x: Tensor) -> tuple[Tensor, torch.Size]:
+        """Returns the input as [member, index], and its shape."""
         x = self.checked(x, 0)
         return x.reshape(self.members, x.numel() // self.members), x.shape
 
@@ -78,7 +87,7 @@ class RowsWeight(Weight):
     reader: Rows
 
     def stacked(self) -> Tensor:
-        """The members' values along a new axis 0."""
+        """Returns the members' values along a new axis 0."""
         raise NotImplementedError
 
     def value(self) -> NoReturn:
@@ -88,7 +97,7 @@ class RowsWeight(Weight):
         )
 
     def aligned(self, ndim: int, trailing: int = 0) -> Tensor:
-        """The members' values, viewed to broadcast with an input of `ndim` axes after `split`.
+        """Views the members' values to broadcast with an input of `ndim` axes after `split`.
 
         The parameter's axes come before the input's last `trailing` ones.
         """
@@ -153,9 +162,14 @@ class _Kept(RowsWeight):
     def _product(self, x: Tensor, bias: Any) -> Tensor:
         if self._columns is None:
             self._columns = self._stacked.mT
-        if suits(x, self._columns) and _is_plain_inference(x):
+        if _suits_layer_kernel(x, self._columns):
             if self._laid_out is None:
-                self._laid_out = laid_out(self._stacked).mT
+                # The kernel wants the longer axis contiguous, and in a square matrix the outputs'.
+                _, inputs, outputs = self._columns.shape
+                is_wide = outputs >= inputs
+                self._laid_out = (
+                    self._columns.contiguous() if is_wide else self._stacked.contiguous().mT
+                )
             bias = bias if bias is None or bias.ndim == 3 else bias.view(1, 1, -1)
             return layer_kernel(x, self._laid_out, bias)
         return (
@@ -163,8 +177,13 @@ class _Kept(RowsWeight):
         )
 
 
-def _is_plain_inference(x: Tensor) -> bool:
-    """Whether the layer kernel may run, which has no derivative and ignores autocast."""
+def _suits_layer_kernel(x: Tensor, weight: Tensor) -> bool:
+    """Returns whether to use the kernel on [member, row, input] and [member, input, output]."""
+    _, inputs, outputs = weight.shape
+    is_small = x.shape[1] <= _MOST_ROWS and inputs * outputs <= _MOST_WEIGHTS
+    if not (is_small and x.dtype == weight.dtype == torch.float32):
+        return False
+    # It has no derivative, and ignores autocast.
     differentiates = torch.is_grad_enabled() or torch_private.is_transforming()
     return not (differentiates or torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda"))
 
@@ -172,24 +191,22 @@ def _is_plain_inference(x: Tensor) -> bool:
 def derived(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Applies a function of parameters alone, such as a view or `exp`, and returns a weight."""
     leaves, spec = pytree.tree_flatten((args, kwargs))
-    if any(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves) and func not in _LENT_DTYPE:
+    is_cast = func in (Tensor.to, Tensor.type_as)  # which take only another tensor's dtype
+    if not is_cast and any(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves):
         return None
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, RowsWeight)]
 
     def of_one_member(*values: Tensor) -> Any:
-        own = dict(zip(places, values))
-        args, kwargs = spec.unflatten([own.get(i, leaf) for i, leaf in enumerate(leaves)])
+        value_at = dict(zip(places, values))
+        args, kwargs = spec.unflatten([value_at.get(i, leaf) for i, leaf in enumerate(leaves)])
         return func(*args, **kwargs)
 
     results = torch.vmap(of_one_member)(*(leaves[i].stacked() for i in places))
     return pytree.tree_map(lambda stacked: rows.weight_of(stacked).stand_in(), results)
 
 
-_LENT_DTYPE = Tensor.to, Tensor.type_as
-
-
 def elementwise(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """An elementwise function of weights and tensors. Those with the most axes have the rows."""
+    """Computes an elementwise function. The tensors with the most axes are taken to have rows."""
     values = (*args, *kwargs.values()) if kwargs else args
     ndim = max([x.ndim for x in values if isinstance(x, Tensor)], default=0)
     if not ndim:
@@ -233,21 +250,21 @@ def in_place(rows: Rows, func: Any, input: Any, *args: Any, **kwargs: Any) -> Te
 
 def expand(rows: Rows, func: Any, weight: RowsWeight, *sizes: Any, **kwargs: Any) -> Any:
     """Expands a class token or a first state over the rows, which gives a plain tensor."""
-    own = weight.base.shape
+    before = weight.base.shape
     shape = func(weight.base, *sizes, **kwargs).shape
-    keeps_first_axis = len(shape) == len(own) and shape[:1] == own[:1]
+    keeps_first_axis = len(shape) == len(before) and shape[:1] == before[:1]
     if not shape or (keeps_first_axis and shape[0] != 1):
         return derived(rows, func, weight, *sizes, **kwargs)
     like = rows.split(weight.base.new_empty(()).expand(shape))
-    # Always a copy, as a state that is then written to would else change the members' weights.
+    # This is always a copy, so that a write to the state cannot change the members' weights.
     repeated = weight.aligned(len(shape)).expand_as(like)
     return repeated.clone(memory_format=torch.contiguous_format).flatten(0, 1)
 
 
 def repeat(rows: Rows, func: Any, weight: RowsWeight, *sizes: Any) -> Any:
-    """`weight.repeat(...)`, where it repeats only axes of length one and so equals `expand`."""
-    own, shape = weight.base.shape, func(weight.base.to("meta"), *sizes).shape
-    grows_only_ones = all(size in (1, new) for size, new in zip(reversed(own), reversed(shape)))
+    """Computes a `repeat` that repeats only axes of length one, and so equals `expand`."""
+    shape = func(weight.base.to("meta"), *sizes).shape
+    grows_only_ones = all(old in (1, new) for old, new in zip(weight.base.shape[::-1], shape[::-1]))
     return expand(rows, Tensor.expand, weight, shape) if grows_only_ones else None
 
 
@@ -257,7 +274,7 @@ def expand_as(rows: Rows, _: Any, weight: RowsWeight, other: Operand) -> Any:
 
 
 def linear(rows: Rows, _: Any, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
-    """`F.linear` with a frozen matrix and a trained bias, or with a trained vector."""
+    """Computes `F.linear` with a frozen matrix and a trained bias, or with a trained vector."""
     if isinstance(input, Weight):
         return None
     if isinstance(weight, Tensor):
@@ -266,20 +283,21 @@ def linear(rows: Rows, _: Any, input: Any, weight: Any, bias: Any = None) -> Ten
 
 
 def addmm(rows: Rows, _: Any, input: Any, mat1: Any, mat2: Any, **scales: Any) -> Tensor | None:
-    """`input + mat1 @ mat2`, where only the added tensor is trained."""
+    """Computes `input + mat1 @ mat2`, where only the added tensor is trained."""
     return None if scales or first_of(Weight, (mat1, mat2)) else input.add_to(mat1 @ mat2)
 
 
 def matmul(rows: Rows, _: Any, input: Any = None, other: Any = None, **options: Any) -> Any:
-    """`input @ other`, where the second operand is a trained vector."""
+    """Computes `input @ other`, where the second operand is a trained vector."""
     if options or not isinstance(input, Tensor) or other.base.ndim != 1:
         return None
     return rows.weight_of(other.stacked().unsqueeze(1)).linear(input, None).squeeze(-1)
 
 
 def _affine(rows: Rows, x: Tensor, weight: Any, bias: Any, trailing: int = 0) -> Tensor:
-    split, ndim = rows.split(x), x.ndim
-    scale, shift = _aligned(weight, ndim, trailing), _aligned(bias, ndim, trailing)
+    """Computes `x * weight + bias`, whose axes come before the input's last `trailing` ones."""
+    split = rows.split(x)
+    scale, shift = _aligned(weight, x.ndim, trailing), _aligned(bias, x.ndim, trailing)
     if scale is None or shift is None:
         out = split + shift if scale is None else split * scale
     else:
@@ -331,11 +349,11 @@ def channel_norm(
 
 
 def _batch_norm_of_each_member(rows: Rows, x: Tensor, *running: Any, **options: Any) -> Tensor:
-    """Normalises each member's rows by their own statistics. The running ones take their mean."""
+    """Normalises each member's rows by those rows alone. Running statistics get their mean."""
     side_by_side = rows.split(x, 1).transpose(0, 1).flatten(1, 2)  # the members as more channels
-    own: list[Any] = [None if stat is None else stat.repeat(rows.members) for stat in running]
-    out = F.batch_norm(side_by_side, *own, **options)
-    for stat, moved in zip(running, own):
+    copies: list[Any] = [None if stat is None else stat.repeat(rows.members) for stat in running]
+    out = F.batch_norm(side_by_side, *copies, **options)
+    for stat, moved in zip(running, copies):
         if moved is not None:
             stat.copy_(moved.view(rows.members, -1).mean(0))
     return out.unflatten(1, (rows.members, -1)).transpose(0, 1).flatten(0, 1).contiguous()
@@ -351,13 +369,13 @@ def prelu(rows: Rows, _: Any, input: Any, weight: Any) -> Tensor | None:
 def convolution(
     rows: Rows, func: Any, input: Any, weight: Any, bias: Any = None, *args: Any, **options: Any
 ) -> Tensor | None:
-    """A convolution of all members as one grouped convolution, with a group for each."""
+    """Computes all members' convolutions as one grouped convolution, with a group for each."""
     if isinstance(input, Weight):
         return None
-    own = weight.base if isinstance(weight, Weight) else weight
-    split = rows.split(input, own.ndim - 1)
+    base = weight.base if isinstance(weight, Weight) else weight
+    split = rows.split(input, base.ndim - 1)
     if not isinstance(weight, RowsWeight):
-        return _affine(rows, func(input, own, None, *args, **options), None, bias, own.ndim - 2)
+        return _affine(rows, func(input, base, None, *args, **options), None, bias, base.ndim - 2)
     last = ("output_padding", "groups", "dilation")
     names = "stride", "padding", *(last if "transpose" in func.__name__ else ("dilation", "groups"))
     options |= dict(zip(names, args))
@@ -369,24 +387,20 @@ def convolution(
         return out.unflatten(1, (len(filters), -1)).transpose(0, 1)
 
     out = weight.by_parts(convolve).flatten(0, 1).contiguous()
-    return out if bias is None else _affine(rows, out, None, bias, own.ndim - 2)
-
-
-# Recurrent layers and attention.
-
-State = list[Tensor]  # the output, and for an LSTM the cell too
+    return out if bias is None else _affine(rows, out, None, bias, base.ndim - 2)
 
 
 def _lstm(from_input: Tensor, from_state: Tensor, state: State) -> State:
-    enter, forget, candidate, leave = (from_input + from_state).chunk(4, -1)
-    cell = forget.sigmoid() * state[1] + enter.sigmoid() * candidate.tanh()
-    return [leave.sigmoid() * cell.tanh(), cell]
+    input_gate, forget_gate, candidate, output_gate = (from_input + from_state).chunk(4, -1)
+    cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
+    return [output_gate.sigmoid() * cell.tanh(), cell]
 
 
 def _gru(from_input: Tensor, from_state: Tensor, state: State) -> State:
-    (reset, keep, new), old = from_input.chunk(3, -1), from_state.chunk(3, -1)
+    reset, update, new = from_input.chunk(3, -1)
+    old = from_state.chunk(3, -1)
     new = (new + (reset + old[0]).sigmoid() * old[2]).tanh()
-    return [new + (keep + old[1]).sigmoid() * (state[0] - new)]
+    return [new + (update + old[1]).sigmoid() * (state[0] - new)]
 
 
 _STEPS: dict[str, Callable[[Tensor, Tensor, State], State]] = {
@@ -401,7 +415,7 @@ CELLS = {getattr(torch, f"{name}_cell"): step for name, step in _STEPS.items()}
 def cell(
     rows: Rows, func: Any, x: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
 ) -> Any:
-    """One step of a recurrent cell."""
+    """Computes one step of a recurrent cell."""
     if first_of(Weight, (x, hx)):
         return None
     state = [hx] if isinstance(hx, Tensor) else list(hx)
@@ -410,6 +424,7 @@ def cell(
 
 
 def recurrent(rows: Rows, func: Any, x: Any, hx: Any, params: Any, *options: Any) -> Any:
+    """Computes a recurrent network step by step, for each of its layers and directions."""
     if isinstance(hx, Tensor) and not hx.is_floating_point():
         raise UnsuitedError("a PackedSequence does not keep its rows in order. Pass a padded batch")
     if first_of(Weight, (x, hx)):
@@ -417,7 +432,8 @@ def recurrent(rows: Rows, func: Any, x: Any, hx: Any, params: Any, *options: Any
     has_biases, layers, dropout, training, both_ways, batch_first = options
     x = rows.checked(x if batch_first else x.transpose(0, 1), 2)
     first = [hx] if isinstance(hx, Tensor) else hx
-    ways, finals = 1 + both_ways, []
+    ways = 2 if both_ways else 1
+    finals = []
     size = len(params) // (layers * ways)
 
     def run(x: Tensor, number: int) -> Iterator[Tensor]:
@@ -445,12 +461,10 @@ def recurrent(rows: Rows, func: Any, x: Any, hx: Any, params: Any, *options: Any
 def attention(rows: Rows, func: Any, *args: Any, **options: Any) -> Any:
     """Computes multi-head attention, with each member's projections for its own rows.
 
-    Torch's own function does the rest, and is given identity matrices as its projections.
+    Torch's function does the rest, and is given identity matrices as its projections.
     """
-    inputs, (width, heads, packed, biases, *appended, zeros, dropout, out_w, out_b) = (
-        args[:3],
-        args[3:],
-    )
+    inputs = args[:3]
+    width, heads, packed, biases, *appended, zeros, dropout, out_w, out_b = args[3:]
     if first_of(Weight, inputs):
         return None
     names = "q_proj_weight", "k_proj_weight", "v_proj_weight"
@@ -487,32 +501,3 @@ def _third(rows: Rows, vector: Any, i: int) -> Tensor | Weight:
 
 def _plus(x: Tensor, bias: Tensor | Weight) -> Tensor:
     return bias.add_to(x) if isinstance(bias, Weight) else x + bias.to(x.dtype)
-
-
-# The kernel for small linear layers.
-
-_MOST_ROWS, _MOST_WEIGHTS = 16, 128 * 128  # for each member
-
-# From (x, weight, bias or None) to bmm(x, weight) + bias.
-layer_kernel = torch.ops.zogx.layer.default
-
-
-def suits(x: Tensor, weight: Tensor) -> bool:
-    """Takes [member, row, input] and [member, input, output].
-
-    The number of members plays no part, so a member's result does not depend on the ranks.
-    """
-    _, inputs, outputs = weight.shape
-    is_small = x.shape[1] <= _MOST_ROWS and inputs * outputs <= _MOST_WEIGHTS
-    return is_small and x.dtype == weight.dtype == torch.float32
-
-
-def laid_out(stack: Tensor) -> Tensor:
-    """Makes the longer axis of the members' matrices contiguous, as the kernel reads them.
-
-    A square one gets its first axis contiguous, which in a `Linear` is the outputs'. Anything but
-    a small matrix is returned as it is.
-    """
-    if stack.ndim != 3 or stack[0].numel() > _MOST_WEIGHTS:
-        return stack
-    return stack.mT.contiguous().mT if stack.shape[1] >= stack.shape[2] else stack.contiguous()

@@ -1,4 +1,4 @@
-"""What an optimizer needs to show its members in the model, whichever kind of memory it has."""
+"""Shows one member at a time in the model: the interface, and the evaluator of memory="copy"."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from zogx._utils import random_state, shards, torch_private
 from zogx.directions import Directions, Group
 from zogx.kernels import mark_written
 from zogx.population.buffers import Buffers
-from zogx.population.scratch import Scratch
 
 
 class Draw(NamedTuple):
@@ -29,8 +28,11 @@ class Draw(NamedTuple):
     local: range
     torch_seed: int
 
+    def trained_ids(self) -> set[int]:
+        return {id(param) for group in self.groups for param in group.params}
+
     def seeded(self) -> AbstractContextManager[None]:
-        """Gives torch's generators the step's seed, and their own state back afterwards."""
+        """A block that gives torch's generators the step's seed, and restores them on exit."""
         return random_state.forked(random_state.generators_for(self.params), self.torch_seed)
 
 
@@ -44,7 +46,6 @@ class Evaluator:
     def __init__(self) -> None:
         self.draw: Draw | None = None
         self.lock = threading.RLock()
-        self.scratch = Scratch()
         self.dtypes: dict[Tensor, torch.dtype] = {}  # what parameters are cast to for a pass
         self.buffers = Buffers()
         self.forbids_buffer_updates = False  # a member that writes to a buffer is then an error
@@ -53,7 +54,7 @@ class Evaluator:
         self._user: int | None = None  # the thread that is in a member or a step
 
     def check(self, action: str, draw: Draw | None = None) -> None:
-        """Refuses an action that needs the model's own weights, or whose draw is out of date."""
+        """Refuses an action that needs the unperturbed weights, or whose draw is out of date."""
         if draw is not None and draw is not self.draw:
             raise RuntimeError(
                 f"{action} was called on a stale population: the optimizer has moved on since. Call"
@@ -111,43 +112,32 @@ class Evaluator:
         """Does the work that all members share, before the first is shown."""
 
     def _member(self, draw: Draw, member: int) -> AbstractContextManager[None]:
+        """Returns a block in which the model computes with this member's weights."""
         raise NotImplementedError
 
     @property
     def originals(self) -> Mapping[int, Tensor]:
-        """The parameters' own values by leaf, for as long as they may hold a member."""
+        """The unperturbed values by leaf, for as long as the parameters may hold a member."""
         return {}
 
     def restore(self) -> None:
-        """Gives the parameters their own values back."""
+        """Gives the parameters their unperturbed values back."""
 
     def commit(self) -> None:
         """Ends a successful step: the parameters keep their new values, and the buffers move."""
         self.buffers.commit(self.draw.torch_seed if self.draw else None)
 
 
-# memory="copy": writes each member into the parameters, and keeps a copy of their own values.
-
-
-def _fits(copy: Tensor | None, param: Tensor) -> bool:
-    if copy is None:
-        return False
-    return (copy.shape, copy.dtype, copy.device) == (param.shape, param.dtype, param.device)
-
-
-def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if shards.any_in(targets):
-        targets, sources = shards.all_local(targets), shards.all_local(sources)
-    torch_private.copy_all(targets, sources)
-
-
 class CopyingEvaluator(Evaluator):
-    """Backs up the trained parameters at each step, into the same memory to avoid page faults."""
+    """memory="copy": writes each member into the parameters, which it backs up at each step.
+
+    It keeps the backup's memory from step to step, to avoid page faults.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._copies: dict[int, Tensor] = {}
-        self._borrowed: list[Tensor] = []
+        self._borrowed: list[Tensor] = []  # the parameters that may hold a member
 
     def prepare(self, draw: Draw) -> None:
         params = {leaf: draw.params[leaf] for group in draw.groups for leaf in group.leaves}
@@ -157,11 +147,11 @@ class CopyingEvaluator(Evaluator):
                 leaf: kept[leaf] if _fits(kept.get(leaf), param) else torch.empty_like(param)
                 for leaf, param in params.items()
             }
-            del kept
+            del kept  # frees the copies that no longer fit
             _copy_all(list(self._copies.values()), list(params.values()))
         self._borrowed = list(params.values())
 
-    def _member(self, draw: Draw, member: int) -> contextlib.AbstractContextManager[None]:
+    def _member(self, draw: Draw, member: int) -> AbstractContextManager[None]:
         self.write(draw, member)
         return contextlib.nullcontext()
 
@@ -185,3 +175,15 @@ class CopyingEvaluator(Evaluator):
     def commit(self) -> None:
         self._borrowed = []
         super().commit()
+
+
+def _fits(copy: Tensor | None, param: Tensor) -> bool:
+    if copy is None:
+        return False
+    return (copy.shape, copy.dtype, copy.device) == (param.shape, param.dtype, param.device)
+
+
+def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if shards.any_in(targets):
+        targets, sources = shards.all_local(targets), shards.all_local(sources)
+    torch_private.copy_all(targets, sources)

@@ -1,4 +1,8 @@
-"""memory="inference": each function that reads a parameter gets the member's value instead."""
+"""memory="inference": each function that reads a parameter gets the member's value instead.
+
+The parameters are never written. A small one is perturbed into a temporary for each read. A large
+matrix is perturbed and multiplied a few rows at a time, and an embedding only in the rows in use.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zogx._utils import torch_private
+from zogx._utils.torch_private import pytree
 from zogx.directions import Directions, Group
 from zogx.kernels import compute_dtype
 from zogx.population import interception, operators
 from zogx.population.evaluator import Draw, Evaluator
 from zogx.population.interception import (
-    DIRECT_READS,
     Args,
     Interceptor,
     Keywords,
@@ -24,12 +28,50 @@ from zogx.population.interception import (
     Source,
     StandIn,
     Weight,
-    elements_spanned,
-    read_directly,
-    span_of,
 )
 
+# On the CPU a tile stays in the cache. On a GPU, one launch is quickest for all but huge matrices.
+TILE_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 28}
+BUNDLE_ELEMENTS = 1 << 18  # which stay in the CPU's cache until they are read
+_ROW_COST = 4096  # the overhead of perturbing one row by itself, in elements drawn
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+class OnReadEvaluator(Evaluator):
+    """Intercepts the reads of the parameters. One reader serves all members of a step."""
+
+    _reader: _MemberReader | None = None
+
+    def prepare(self, draw: Draw) -> None:
+        interceptor = Interceptor(draw.params, draw.groups)
+        reader = self._reader = _MemberReader(interceptor)
+        self._bundles = _bundles_of(draw.directions, interceptor.groups)
+        interceptor.assign(
+            [_MemberWeight(reader, source.base, source) for source in interceptor.sources]
+        )
+
+    @contextlib.contextmanager
+    def _member(self, draw: Draw, member: int) -> Iterator[None]:
+        reader = self._reader
+        assert reader is not None
+        weights = reader.weights = MemberWeights(
+            draw.directions, reader.interceptor, self._bundles, member
+        )
+        try:
+            with reader.interceptor.eagerly(reader, self.warn_once):
+                yield
+        finally:
+            reader.weights = None
+        if not weights.reads and not weights.is_baseline:
+            raise RuntimeError(
+                f"member {member} ended, and no torch operator read a parameter, so its loss is not"
+                " the member's. CUDA graphs and copies of the weights need memory='copy'."
+            )
+
+    def restore(self) -> None:
+        if self._reader:
+            self._reader.interceptor.close()
+        self._reader, self._bundles = None, {}
 
 
 class _MemberWeight(Weight):
@@ -38,7 +80,7 @@ class _MemberWeight(Weight):
     def __init__(self, reader: _MemberReader, base: Tensor, source: Source | None = None) -> None:
         """`source` is given if this is the whole of a parameter."""
         self.reader, self.base, self.source = reader, base, source
-        self.is_large = is_large(base)
+        self.is_large = _is_large(base)
 
     def value(self) -> Tensor:
         weights = self.reader.weights
@@ -59,11 +101,11 @@ class _MemberWeight(Weight):
         if not (self.is_large and self.reader.weights):
             return None
         bias = bias.value() if isinstance(bias, Weight) else bias
-        return linear(self.reader.weights, x, self.base, bias)
+        return _tiled_linear(self.reader.weights, x, self.base, bias)
 
     def lookup(self, indices: Tensor) -> Tensor | None:
         weights = self.reader.weights
-        return lookup(weights, self.base, indices) if weights else None
+        return _tiled_lookup(weights, self.base, indices) if weights else None
 
     def transposed(self) -> Weight:
         return _MemberWeight(self.reader, self.base.t())
@@ -75,9 +117,7 @@ class _MemberWeight(Weight):
 
 
 class _MemberReader(Reader):
-    def __init__(self, interceptor: Interceptor) -> None:
-        self.interceptor = interceptor
-        self.weights: MemberWeights | None = None
+    weights: MemberWeights | None = None  # of the member that is being shown
 
     def alias(self, tensor: Tensor) -> Weight:
         return _MemberWeight(self, tensor)
@@ -86,24 +126,22 @@ class _MemberReader(Reader):
         # With gradients, autograd has to see the stand-ins, so that it keeps no member's values.
         only_reads = func in operators.ONLY_READ and not (kwargs and operators.writes(kwargs))
         if only_reads and not torch.is_grad_enabled():
-            if func is not F.embedding and (values := self._small(args)):
+            if func is not F.embedding and (values := self._with_small_values(args)):
                 return func(*values, **kwargs)
-            return self.interceptor.answer(self, _read, func, args, kwargs)
-        if func in DIRECT_READS:
-            return self.interceptor.answer(self, read_directly, func, args, kwargs)
+            return self.interceptor.on_weights(self, _read, func, args, kwargs)
         if func == _SET_DATA and isinstance(args[0], StandIn) and self.weights:
             if args[1] is args[0]:  # as in a model.to() that changes nothing
                 return None
             raise _written("an assignment to .data, as in model.double(),")
-        return interception.through_operators(func, args, kwargs)
+        return super().function(func, args, kwargs)
 
-    def _small(self, args: Args) -> Args | None:
-        """The arguments with the member's values, if all that they need is a small weight's value.
+    def _with_small_values(self, args: Args) -> Args | None:
+        """Returns the arguments with the member's values, if each stand-in is a small parameter.
 
         That is so for most reads, and the general way takes twice as long.
         """
         weights, values = self.weights, None
-        if weights is None or self.interceptor.checks_every_operator:
+        if weights is None or self.interceptor.alias_mode:
             return None
         for i, x in enumerate(args):
             if issubclass(type(x), StandIn):
@@ -115,11 +153,11 @@ class _MemberReader(Reader):
         return values
 
     def operator(self, func: Any, args: Args, kwargs: Keywords) -> Any:
-        if self.weights is None or interception.reads_no_element(func):
+        if self.weights is None:
             return interception.on_bases(func, args, kwargs)
         if func.is_view:
             views = interception.on_bases(func, args, kwargs)
-            return torch_private.pytree.tree_map_only(Tensor, self._stand_in, views)
+            return pytree.tree_map_only(Tensor, lambda view: self.alias(view).stand_in(), views)
         # cuDNN's recurrent layers read their weights from a tensor that they make of the storage.
         args = [self.alias(x) if self._is_alias(x) else x for x in args]
         for at, name in torch_private.written_arguments(func):
@@ -130,12 +168,9 @@ class _MemberReader(Reader):
     def _is_alias(self, x: Any) -> bool:
         return type(x) is Tensor and bool(self.interceptor.addresses.find(x))
 
-    def _stand_in(self, view: Tensor) -> Tensor:
-        return self.alias(view).stand_in()
-
 
 def _read(func: Any, args: Args, kwargs: Keywords) -> Any:
-    result = operators.thin(func, args, kwargs)
+    result = operators.lazily(func, args, kwargs)
     return interception.on_values(func, args, kwargs) if result is None else result
 
 
@@ -146,53 +181,12 @@ def _written(what: object) -> RuntimeError:
     )
 
 
-class OnReadEvaluator(Evaluator):
-    _reader: _MemberReader | None = None
+def _bundles_of(directions: Directions, groups: Sequence[Group]) -> dict[int, Group]:
+    """Returns, by leaf, the small neighbouring parameters that the CPU perturbs together.
 
-    def prepare(self, draw: Draw) -> None:
-        interceptor = Interceptor(draw.params, draw.groups)
-        reader = self._reader = _MemberReader(interceptor)
-        self._bundles = bundles_of(draw.directions, interceptor.groups)
-        interceptor.assign(
-            [_MemberWeight(reader, source.base, source) for source in interceptor.sources]
-        )
-
-    @contextlib.contextmanager
-    def _member(self, draw: Draw, member: int) -> Iterator[None]:
-        reader = self._reader
-        assert reader is not None
-        weights = reader.weights = MemberWeights(
-            draw.directions, reader.interceptor, self._bundles, member
-        )
-        try:
-            with reader.interceptor.eagerly(reader, reader.alias, self.warn_once):
-                yield
-        finally:
-            reader.weights = None
-        if not weights.reads and not weights.is_baseline:
-            raise RuntimeError(
-                f"member {member} ended, and no torch operator read a parameter, so its loss is not"
-                " the member's. CUDA graphs and copies of the weights need memory='copy'."
-            )
-
-    def restore(self) -> None:
-        if self._reader:
-            self._reader.interceptor.close()
-        self._reader, self._bundles = None, {}
-
-
-# One member's weights, computed piece by piece from parameters that are never written.
-
-BUNDLE_ELEMENTS = 1 << 18  # which stay in the CPU's cache until they are read
-Bundles = dict[int, Group]
-
-
-def bundles_of(directions: Directions, groups: Sequence[Group]) -> Bundles:
-    """By leaf, the small neighbouring parameters that are perturbed together on the CPU.
-
-    For such a parameter, a kernel call of its own would cost more than its noise does.
+    For such a parameter, a separate kernel call would cost more than its noise does.
     """
-    found = {}
+    bundles = {}
     for params, leaves, sigma in groups:
         bundle, room = Group([], [], sigma), BUNDLE_ELEMENTS
         for param, leaf in zip(params, leaves):
@@ -202,31 +196,45 @@ def bundles_of(directions: Directions, groups: Sequence[Group]) -> Bundles:
                     bundle, room = Group([], [], sigma), BUNDLE_ELEMENTS
                 bundle.params.append(param)
                 bundle.leaves.append(leaf)
-                found[leaf], room = bundle, room - size
-    return found
+                bundles[leaf] = bundle
+                room -= size
+    return bundles
 
 
 class MemberWeights:
     """Computes a member's value of any tensor in a parameter's memory, found by address."""
 
     def __init__(
-        self, directions: Directions, interceptor: Interceptor, bundles: Bundles, member: int
+        self,
+        directions: Directions,
+        interceptor: Interceptor,
+        bundles: dict[int, Group],
+        member: int,
     ) -> None:
         self._directions, self._interceptor, self._member = directions, interceptor, member
         self.is_baseline = member < directions.method.baseline
         self._factors: tuple[int, list[Tensor]] = -1, []  # of the last leaf that was read
         self._make = directions.maker(member)
-        self._bundles, self._last_bundle = bundles, Group([], [], 0.0)
+        self._bundles = bundles
+        self._last_bundle = Group([], [], 0.0)
         self._ahead: dict[int, Tensor] = {}  # by leaf, the values that wait for their first read
         self._wasted: set[int] = set()  # the first leaves of bundles that were not read in order
         self.reads = 0
         self.pinned: dict[object, Tensor] = {}  # values whose addresses have been handed out
 
-    def run_of(self, tensor: Tensor) -> tuple[Source, int] | None:
+    def locate(self, tensor: Tensor) -> tuple[Source, int] | None:
         """Returns the contiguous parameter that a tensor lies inside, and its offset there."""
-        if (source := self._interceptor.source_of.get(id(tensor))) and tensor.is_contiguous():
+        if (source := self._interceptor.source_by_id.get(id(tensor))) and tensor.is_contiguous():
             return source, 0  # which saves sorting all the addresses
-        return self._interceptor.addresses.run_of(tensor)
+        sources = self._interceptor.addresses.find(tensor)
+        if len(sources) != 1 or tensor.is_neg():
+            return None
+        param = sources[0].base
+        begin, end = (address - param.data_ptr() for address in interception.span_of(tensor))
+        is_inside = begin >= 0 and end <= param.nbytes
+        if is_inside and param.is_contiguous() and param.dtype == tensor.dtype:
+            return sources[0], begin // tensor.element_size()
+        return None
 
     def write(
         self, source: Source, out: Sequence[Tensor], x: list[Tensor], offsets: Sequence[int]
@@ -245,7 +253,7 @@ class MemberWeights:
         )
 
     def whole(self, source: Source) -> Tensor:
-        """The member's value of a whole parameter."""
+        """Returns the member's value of a whole parameter."""
         self.reads += 1
         value = self._ahead.pop(source.leaf, None)
         if value is None and (bundle := self._bundles.get(source.leaf)):
@@ -266,17 +274,18 @@ class MemberWeights:
         return self._ahead.pop(leaf, None)
 
     def value(self, tensor: Tensor) -> Tensor:
-        """What a tensor would hold if the member were in the parameters."""
-        if run := self.run_of(tensor):
-            spanned = tensor.as_strided((elements_spanned(tensor),), (1,))
+        """Returns what a tensor would hold if the member were in the parameters."""
+        if run := self.locate(tensor):
+            spanned = tensor.as_strided((interception.elements_spanned(tensor),), (1,))
             out = torch.empty_like(spanned)
             self.write(run[0], [out], [spanned], [run[1]])
             return out.as_strided(tensor.shape, tensor.stride())
-        found = self._interceptor.addresses.find(tensor)
-        return self._from_a_copy_of_memory(tensor, found) if found else tensor
+        sources = self._interceptor.addresses.find(tensor)
+        return self._from_a_copy_of_memory(tensor, sources) if sources else tensor
 
-    def _from_a_copy_of_memory(self, tensor: Tensor, found: list[Source]) -> Tensor:
-        spans = [span_of(tensor), *(span_of(source.base) for source in found)]
+    def _from_a_copy_of_memory(self, tensor: Tensor, sources: list[Source]) -> Tensor:
+        """Copies a tensor's bytes, and writes the member into the parameters that overlap them."""
+        spans = [interception.span_of(x) for x in (tensor, *(source.base for source in sources))]
         begin = min(span[0] for span in spans)
         begin -= (begin - spans[1][0]) % 16  # in the copy, the parameters are aligned
         size = -(-(max(span[1] for span in spans) - begin) // 16) * 16
@@ -290,42 +299,32 @@ class MemberWeights:
         offset = tensor.storage_offset() * tensor.element_size()
         raw = memory.new_empty(0).set_(tensor.untyped_storage(), offset, (stop - start,), (1,))
         memory[start - begin : stop - begin] = raw
-        for source in found:
+        for source in sources:
             self.write(source, [like(source.base)], [source.base], ())
         value = like(tensor).neg() if tensor.is_neg() else like(tensor)
         return value.conj_physical() if tensor.is_conj() else value
 
 
-# Matrix products and embedding lookups that perturb a large matrix a few rows at a time.
-#
-# `linear` and `lookup` return None where they do not apply.
+def _tile_elements(matrix: Tensor) -> int:
+    return TILE_ELEMENTS["cpu" if matrix.is_cpu else "cuda"]
 
 
-# On the CPU a tile stays in the cache. On a GPU, one launch is quickest for all but huge matrices.
-TILE_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 28}
-_ROW_COST = 4096  # a row's own overhead, in elements drawn
-
-
-def _kind(tensor: Tensor) -> str:
-    return "cpu" if tensor.is_cpu else "cuda"
-
-
-def is_large(matrix: Tensor) -> bool:
-    return matrix.ndim == 2 and matrix.numel() > TILE_ELEMENTS[_kind(matrix)]
+def _is_large(matrix: Tensor) -> bool:
+    return matrix.ndim == 2 and matrix.numel() > _tile_elements(matrix)
 
 
 def _is_plain(x: Tensor) -> bool:
-    """Whether `out=` works on this tensor, which it does not under vmap or jvp."""
+    """Returns whether `out=` works on this tensor, which it does not under vmap or jvp."""
     is_dense = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
     return is_dense and not torch_private.is_transforming()
 
 
 def _tiles(weights: MemberWeights, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Yields the member's matrix in blocks of rows, which all share one buffer."""
-    run = weights.run_of(matrix)
+    run = weights.locate(matrix)
     assert run is not None
     rows, columns = matrix.shape
-    step = max(TILE_ELEMENTS[_kind(matrix)] // columns, 1)
+    step = max(_tile_elements(matrix) // columns, 1)
     step -= step % 16 if step > 16 else 0
     buffer = matrix.new_empty((min(step, rows), columns))
     for start in range(0, rows, step):
@@ -335,16 +334,18 @@ def _tiles(weights: MemberWeights, matrix: Tensor) -> Iterator[tuple[slice, Tens
         yield slice(start, start + step), tile
 
 
-def linear(weights: MemberWeights, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor | None:
-    """Computes x @ matrix.T + bias for a large matrix, which it perturbs tile by tile."""
+def _tiled_linear(
+    weights: MemberWeights, x: Tensor, matrix: Tensor, bias: Tensor | None
+) -> Tensor | None:
+    """Computes `x @ matrix.T + bias` tile by tile, or returns None where that cannot be done."""
     if not _is_plain(x) or x.shape[-1:] != matrix.shape[1:] or x.dtype != matrix.dtype:
         return None
-    if torch.is_autocast_enabled(x.device.type) or weights.run_of(matrix) is None:
+    if torch.is_autocast_enabled(x.device.type) or weights.locate(matrix) is None:
         return None
     flat = x.reshape(-1, x.shape[-1])
     if matrix.is_contiguous():
         out = _by_columns(weights, flat, matrix, bias)
-    elif matrix.t().is_contiguous() and (_kind(x) == "cpu" or x.dtype == compute_dtype(x)):
+    elif matrix.t().is_contiguous() and (x.is_cpu or x.dtype == compute_dtype(x)):
         out = _by_terms(weights, flat, matrix.t(), bias)
     else:  # on a GPU, a half type's product is many times faster than a wider one
         return None
@@ -373,21 +374,21 @@ def _by_terms(weights: MemberWeights, x: Tensor, matrix: Tensor, bias: Tensor | 
     return out.to(x.dtype)
 
 
-def lookup(weights: MemberWeights, table: Tensor, indices: Tensor) -> Tensor | None:
-    on_cpu = _kind(table) == "cpu"
-    if not (table.numel() > _ROW_COST if on_cpu else is_large(table)):
+def _tiled_lookup(weights: MemberWeights, table: Tensor, indices: Tensor) -> Tensor | None:
+    """Looks up rows of the member's table, or returns None if it is quicker to perturb it all."""
+    if not (table.numel() > _ROW_COST if table.is_cpu else _is_large(table)):
         return None
     is_plain = _is_plain(indices) and indices.numel()
-    if not (is_plain and table.is_contiguous() and (run := weights.run_of(table))):
+    if not (is_plain and table.is_contiguous() and (run := weights.locate(table))):
         return None
-    if not on_cpu:  # reading the indices would wait for the device
+    if not table.is_cpu:  # reading the indices would wait for the device
         out = torch.embedding(table, indices)  # which checks their range
         for part, tile in _tiles(weights, table):
-            found = torch.embedding(tile, (indices - part.start).clamp(0, len(tile) - 1))
-            out = torch.where((indices >= part.start).unsqueeze(-1), found, out)
+            rows = torch.embedding(tile, (indices - part.start).clamp(0, len(tile) - 1))
+            out = torch.where((indices >= part.start).unsqueeze(-1), rows, out)
         return out
     used, places = indices.unique(return_inverse=True)
-    if not is_large(table) and table.numel() <= len(used) * _ROW_COST:
+    if not _is_large(table) and table.numel() <= len(used) * _ROW_COST:
         return None
     rows = torch.embedding(table, used)
     views = list(rows.unbind())

@@ -1,4 +1,4 @@
-"""A table of how to compute torch functions on `Weight`s, for member(), members() and call()."""
+"""A table of how to compute torch functions on `Weight`s, for memory="inference" and members()."""
 
 from __future__ import annotations
 
@@ -10,31 +10,31 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zogx.population import by_rows
+from zogx.population.by_rows import Operand
 from zogx.population.interception import Args, Keywords, Weight, on_bases
 
 aten = torch.ops.aten
-Operand = Tensor | Weight
 
 
 class Handlers(NamedTuple):
     """The ways to compute one torch function on weights. Each returns None if it cannot."""
 
-    thin: Callable[..., Any] | None = None  # without building the full perturbed weight
+    lazy: Callable[..., Any] | None = None  # without building the full perturbed weight
     by_rows: Callable[..., Any] | None = None  # for a batch whose rows belong to many members
     only_reads: bool = True  # it neither writes to an argument nor returns a view of one
 
 
-def thin(func: Any, args: Args, kwargs: Keywords) -> Any:
+def lazily(func: Any, args: Args, kwargs: Keywords) -> Any:
     """Computes a function without building the full perturbed weights, or returns None."""
     rule = HANDLERS.get(func)
-    if rule is None or rule.thin is None or "out" in kwargs:
+    if rule is None or rule.lazy is None or "out" in kwargs:
         return None
-    result = rule.thin(func, *args, **kwargs)
+    result = rule.lazy(func, *args, **kwargs)
     return result.stand_in() if isinstance(result, Weight) else result
 
 
 def writes(kwargs: Keywords) -> bool:
-    """Whether these keywords make a function of `ONLY_READ` write to an argument after all."""
+    """Returns whether these keywords make a function of `ONLY_READ` write to an argument."""
     return "out" in kwargs or kwargs.get("max_norm") is not None
 
 
@@ -71,6 +71,7 @@ def _addmm(_: Any, input: Any, mat1: Any, mat2: Any, *rest: Any, **scales: Any) 
 
 
 def _product(a: Any, b: Any, bias: Operand | None) -> Tensor | None:
+    """Computes `a @ b + bias` as a linear layer, whichever of the two is the weight."""
     if _is_matrix(b):
         return _linear(None, a, b.transposed(), bias)
     if not isinstance(b, Tensor) or b.layout != torch.strided:
@@ -116,11 +117,12 @@ def _functions(names: str, *owners: Any) -> Iterator[Any]:
 
 
 def _for(rule: Handlers, names: str, *owners: Any) -> dict[Any, Handlers]:
+    """Maps the functions of these names to a rule. By default they are torch's and Tensor's."""
     return dict.fromkeys(_functions(names, *(owners or (torch, Tensor))), rule)
 
 
 def _getters(rule: Handlers, names: str) -> dict[Any, Handlers]:
-    return {found.__get__: rule for found in _functions(names, Tensor)}
+    return {prop.__get__: rule for prop in _functions(names, Tensor)}
 
 
 _BOTH_AXES = {0, 1}, {0, -1}, {-2, 1}, {-2, -1}
@@ -141,13 +143,13 @@ HANDLERS: dict[Any, Handlers] = {
     aten.mm.default: Handlers(_matmul),
     aten.mv.default: Handlers(_matmul),
     aten.embedding.default: Handlers(_lookup),
-    **_for(_VIEW._replace(thin=_transpose), "t transpose"),
-    **_getters(_VIEW._replace(thin=_transpose), "T mT"),
-    **_for(_VIEW._replace(thin=_cast), "to type_as float double half bfloat16", Tensor),
-    **_for(_VIEW._replace(thin=_contiguous), "contiguous", Tensor),
-    **_for(_VIEW._replace(thin=lambda _, weight: weight), "detach"),
-    **_getters(_VIEW._replace(thin=lambda _, weight: weight), "data"),
-    **_for(_VIEW._replace(thin=_shaped_like), "view_as reshape_as"),
+    **_for(_VIEW._replace(lazy=_transpose), "t transpose"),
+    **_getters(_VIEW._replace(lazy=_transpose), "T mT"),
+    **_for(_VIEW._replace(lazy=_cast), "to type_as float double half bfloat16", Tensor),
+    **_for(_VIEW._replace(lazy=_contiguous), "contiguous", Tensor),
+    **_for(_VIEW._replace(lazy=lambda _, weight: weight), "detach"),
+    **_getters(_VIEW._replace(lazy=lambda _, weight: weight), "data"),
+    **_for(_VIEW._replace(lazy=_shaped_like), "view_as reshape_as"),
     **_for(_VIEW, "view reshape flatten unflatten squeeze unsqueeze permute narrow"),
     **_for(_VIEW, "chunk split unbind __getitem__"),
     **_for(Handlers(by_rows=by_rows.expand, only_reads=False), "expand broadcast_to"),

@@ -21,14 +21,19 @@ from torch import Tensor, nn
 
 from zogx._utils import shards, torch_private
 from zogx.directions import Group
+from zogx.population import stacks
 from zogx.population.evaluator import CopyingEvaluator, Draw, Evaluator
+
+Hook = Callable[[], None]
+Place = tuple[nn.Module, str, int, float]  # a parameter's module and name, its leaf and its sigma
 
 
 def units_among(objects: Iterable[Any]) -> list[Any]:
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-    if kind is None or not torch.distributed.is_initialized():
+    """Returns the FSDP2 modules among the objects, without importing FSDP2."""
+    cls = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    if cls is None or not torch.distributed.is_initialized():
         return []
-    return [thing for thing in objects if issubclass(type(thing), kind)]
+    return [thing for thing in objects if issubclass(type(thing), cls)]
 
 
 def reshard(modules: Iterable[nn.Module]) -> None:
@@ -36,16 +41,9 @@ def reshard(modules: Iterable[nn.Module]) -> None:
         unit.reshard()
 
 
-def _nothing() -> None:
-    pass
-
-
-Hook = Callable[[], None]
-
-
 @contextlib.contextmanager
 def _hooked(
-    unit: Any, before: Hook, gathered: Hook = _nothing, after: Hook = _nothing
+    unit: Any, before: Hook, gathered: Hook = lambda: None, after: Hook = lambda: None
 ) -> Iterator[None]:
     """Calls hooks before the unit's gather, after it, and after its forward pass."""
     with (
@@ -64,30 +62,31 @@ class ShardedModules:
     """
 
     def __init__(self, params: Sequence[Tensor]) -> None:
-        own, is_sharded = set(params), shards.any_in(params)
+        wanted = set(params)
+        is_sharded = shards.any_in(params)
         if is_sharded and gc.get_freeze_count():
             raise RuntimeError("gc.freeze() hides FSDP2's modules; make the optimizer before it")
 
         def has_some(unit: nn.Module) -> bool:
-            return not own.isdisjoint(unit.parameters())
+            return not wanted.isdisjoint(unit.parameters())
 
-        def everything() -> Iterator[Any]:
+        def everything() -> Iterator[Any]:  # lazy, since most programs have no FSDP2
             yield from gc.get_objects()
 
-        found = [unit for unit in units_among(everything()) if is_sharded or has_some(unit)]
-        reshard(found)  # a gathered unit does not show its own parameters
-        if found and any(map(_is_freed, params)):
+        units = [unit for unit in units_among(everything()) if is_sharded or has_some(unit)]
+        reshard(units)  # a gathered unit lists the copies in place of its parameters
+        if units and any(map(_is_freed, params)):
             raise ValueError(
                 "some of the parameters are FSDP2's gathered copies, which it keeps after a forward"
                 " pass; call model.reshard() before model.parameters()"
             )
-        found = list(filter(has_some, found))
-        inner = {module for unit in found for module in unit.modules() if module is not unit}
-        self._roots = weakref.WeakSet(unit for unit in found if unit not in inner)
+        units = list(filter(has_some, units))
+        inner = {module for unit in units for module in unit.modules() if module is not unit}
+        self._roots = weakref.WeakSet(unit for unit in units if unit not in inner)
         self._all = weakref.WeakSet(
             unit for root in self._roots for unit in units_among(root.modules())
         )
-        self._shown = {param for root in self._roots for param in root.parameters()} & own
+        self._shown = {param for root in self._roots for param in root.parameters()} & wanted
         self._has_failed = False
 
     def __iter__(self) -> Iterator[Any]:
@@ -121,7 +120,8 @@ class ShardedModules:
             stack.callback(self.drop_gathers)
             if self._has_failed:
                 self._check_resharded()
-            self._has_failed, passes = True, itertools.count()
+            self._has_failed = True  # until the block has ended without an error
+            passes = itertools.count()
             for root in self._roots:
                 stack.enter_context(_hooked(root, lambda: before_forward(next(passes))))
             yield
@@ -181,11 +181,11 @@ class InGathersEvaluator(_Sharded):
 
     @contextlib.contextmanager
     def _member(self, draw: Draw, member: int) -> Iterator[None]:
-        groups = [_plain_part(group) for group in draw.groups]
-        plain, gathers = draw._replace(groups=groups), _Gathers(draw, member)
+        plain = draw._replace(groups=stacks.select(draw.groups, lambda p: not shards.is_sharded(p)))
+        gathers = _Gathers(draw, member)
         with self._units.fresh(self._before_forward), contextlib.ExitStack() as stack:
             stack.callback(self._unsharded.restore)
-            if any(group.params for group in groups):
+            if plain.groups:
                 self._unsharded.prepare(plain)
                 self._unsharded.write(plain, member)
             for unit, places in self._places.items():
@@ -199,14 +199,6 @@ class InGathersEvaluator(_Sharded):
             )
 
 
-def _plain_part(group: Group) -> Group:
-    kept = [pair for pair in zip(group.params, group.leaves) if not shards.is_sharded(pair[0])]
-    return Group([param for param, _ in kept], [leaf for _, leaf in kept], group.sigma)
-
-
-Place = tuple[nn.Module, str, int, float]  # a parameter's module and name, its leaf and its sigma
-
-
 def _places(units: Iterable[nn.Module], draw: Draw) -> dict[nn.Module, list[Place]]:
     """Returns, for each FSDP module, the trained parameters that it gathers."""
     wanted = {
@@ -215,12 +207,12 @@ def _places(units: Iterable[nn.Module], draw: Draw) -> dict[nn.Module, list[Plac
         for param, leaf in zip(group.params, group.leaves)
         if shards.is_sharded(param)
     }
-    found: dict[nn.Module, list[Place]] = {unit: [] for unit in units}
+    by_unit: dict[nn.Module, list[Place]] = {unit: [] for unit in units}
     missing = set(wanted)
-    for unit, places in found.items():
+    for unit, places in by_unit.items():
         waiting = [unit]
         for module in waiting:
-            waiting += (child for child in module.children() if child not in found)
+            waiting += (child for child in module.children() if child not in by_unit)
             for name, param in module.named_parameters(recurse=False):
                 if param in wanted:
                     places.append((module, name, *wanted[param]))
@@ -230,14 +222,15 @@ def _places(units: Iterable[nn.Module], draw: Draw) -> dict[nn.Module, list[Plac
             f"{len(missing)} of the DTensors are in no module that fully_shard has wrapped, so"
             " nothing gathers them; use memory='copy'"
         )
-    return found
+    return by_unit
 
 
 class _Gathers:
     """Perturbs gathered weights for one member: once, even if they serve several passes."""
 
     def __init__(self, draw: Draw, member: int) -> None:
-        self._draw, self._member, self.count = draw, member, 0
+        self._draw, self._member = draw, member
+        self.count = 0  # of the calls of `perturb`
         self._perturbed: dict[int, tuple[nn.Module, str]] = {}
 
     def forget(self) -> None:
