@@ -19,8 +19,7 @@ from zogx.kernels import accumulate, noise, perturb
 from zogx.language.guided import Guided as _Guided
 from zogx.optim.replay import replay
 from zogx.optim.tuning import calibrate
-from zogx.search.loop import minimize
-from zogx.search.search import Search
+from zogx.search import Search, minimize
 
 optim.Guided = _Guided  # type: ignore[misc]
 

@@ -38,11 +38,10 @@ _HOMES = {
     "zogx.language.layers": "_guide.layers",
     "zogx.language.recording": "_guide.recording",
     "zogx.language.finetune": "_cli.finetune.training",
-    "zogx.search.loop": "_optim.minimize _minimize.loop",
+    "zogx.search": "_optim.minimize _minimize.loop _minimize.search",
     "zogx.search.evolution": "_minimize.evolution",
     "zogx.search.plan": "_minimize.plan",
     "zogx.search.quasi_newton": "_minimize.quasi_newton",
-    "zogx.search.search": "_minimize.search",
     "zogx.search.space": "_minimize.space",
     # Parts of release 0.1's optimizers, of which only the attributes are read.
     None: "_optim.keeper _optim.options _optim.ranks _optim.scratch",

@@ -23,8 +23,8 @@ from zogx.optim.strategy import (
     by_ranking,
 )
 
-LARGEST_SIZE = 4096  # at which its three matrices take 400 MB
-PATHS = "sigma_path", "correlation_path", "diagonal_path"
+_LARGEST_SIZE = 4096  # at which its three matrices take 400 MB
+_PATHS = "sigma_path", "correlation_path", "diagonal_path"
 _LEAST_EIGENVALUE = 1e-14
 
 
@@ -58,11 +58,11 @@ class CMA(Strategy):
 
     @staticmethod
     def _state_names(group: Settings) -> Sequence[str]:
-        return "sigma", *PATHS
+        return "sigma", *_PATHS
 
     @classmethod
     def _flat_init(cls, sigma: Tensor) -> FlatState:
-        return super()._flat_init(sigma) | identity(len(sigma), sigma.device)
+        return super()._flat_init(sigma) | _identity(len(sigma), sigma.device)
 
     @staticmethod
     def _flat_ask(generation: Generation) -> Generation:
@@ -85,15 +85,19 @@ class CMA(Strategy):
 
     @staticmethod
     def _flat_tell(generation: _Correlated, losses: list[float], settings: Settings) -> Adapted:
-        positive, signed = weights_for(losses, max(generation.flat.size, 1))
-        positive, signed = generation.with_failed(positive), generation.with_failed(signed)
+        by_rank = _constants(max(generation.flat.size, 1), len(losses)).weights
+        signed = generation.with_failed(by_ranking(losses, by_rank))
+        if len(set(losses)) == len(losses):
+            positive = [max(weight, 0.0) for weight in signed]
+        else:  # members that tie share their positive weights too
+            positive = generation.with_failed(by_ranking(losses, [max(w, 0.0) for w in by_rank]))
         # A negative weight counts a step at full length, so clipped ones would ruin C.
         for member in generation.clipped:
             signed[member] = max(signed[member], 0.0)
         state = generation.state
         if generation.flat.dtype != torch.float64:
-            state = state | {name: state[name].double() for name in ("sigma", *PATHS)}
-        return adapted(state, generation.z, (positive, signed), len(losses))
+            state = state | {name: state[name].double() for name in ("sigma", *_PATHS)}
+        return _adapted(state, generation.z, positive, signed, len(losses))
 
     def _flat_state(self, flat: Flat) -> FlatState:
         """Adds the correlation, which starts anew when other parameters are trained."""
@@ -101,7 +105,7 @@ class CMA(Strategy):
         group = self.param_groups[0]
         saved = group.get("correlation")
         if not saved or saved["leaves"] != flat.leaves or len(saved["root"]) != flat.size:
-            saved = {**identity(flat.size, flat.device), "leaves": flat.leaves}
+            saved = {**_identity(flat.size, flat.device), "leaves": flat.leaves}
         moved = {k: v.to(flat.device) if isinstance(v, Tensor) else v for k, v in saved.items()}
         group["correlation"] = moved
         return super()._flat_state(flat) | moved
@@ -139,10 +143,10 @@ class _Correlated(Generation):
 
 
 def check_size(size: int, instead: str = "zogx.optim.LMMA") -> None:
-    if size > LARGEST_SIZE:
+    if size > _LARGEST_SIZE:
         raise ValueError(
             f"CMA-ES keeps matrices of n x n, and n is {size:,}, above its limit of"
-            f" {LARGEST_SIZE:,}; use {instead}, which takes linear memory"
+            f" {_LARGEST_SIZE:,}; use {instead}, which takes linear memory"
         )
 
 
@@ -181,16 +185,7 @@ def _constants(n: int, members: int) -> _Constants:
     return _Constants(weights, mu, c_s, d_s, full, rates(n))
 
 
-def weights_for(losses: list[float], n: int) -> tuple[list[float], list[float]]:
-    """Returns each member's weight in the mean, and in the covariance, where it may be negative."""
-    weights = _constants(n, len(losses)).weights
-    signed = by_ranking(losses, weights)
-    if len(set(losses)) == len(losses):
-        return [max(weight, 0.0) for weight in signed], signed
-    return by_ranking(losses, [max(weight, 0.0) for weight in weights]), signed
-
-
-def identity(n: int, device: torch.device) -> dict[str, Any]:
+def _identity(n: int, device: torch.device) -> dict[str, Any]:
     """Returns the first state of the correlation C: its root, that root's inverse, and the rest."""
     eye = torch.eye(n, dtype=torch.float64, device=device)
     matrices = {"root": eye, "inverse": eye, "change": torch.zeros_like(eye)}
@@ -208,13 +203,15 @@ def decomposed(covariance: Tensor) -> tuple[Tensor, dict[str, Any]]:
     return deviations, {**matrices, **rest}
 
 
-def adapted(state: FlatState, z: Tensor, weights: Sequence[list[float]], members: int) -> Adapted:
+def _adapted(
+    state: FlatState, z: Tensor, positive: list[float], signed: list[float], members: int
+) -> Adapted:
     """Does one CMA-ES update. Returns the shift of the mean, and the new sigma, paths and C.
 
-    The members were sigma * (z @ root) from the mean, and `members` of them count. sigma is the
-    step size times the diagonal D, and the last two paths are stored divided by D.
+    The members were sigma * (z @ root) from the mean, and `members` of them count. The `positive`
+    weights are for the mean, and the `signed` ones for the covariance. sigma is the step size times
+    the diagonal D, and the last two paths are stored divided by D.
     """
-    positive, signed = weights
     n = z.shape[1]
     constants, new = _constants(n, members), dict(state)
     # It differs from mu only where members tie, and keeps sigma from shrinking on a plateau.
@@ -227,7 +224,9 @@ def adapted(state: FlatState, z: Tensor, weights: Sequence[list[float]], members
     spread = (z.T * for_spread) @ z
 
     c, gammas = constants.c_s, state["gammas"]
-    path = new[PATHS[0]] = (state[PATHS[0]] * (1 - c)).add_(mean, alpha=math.sqrt(c * (2 - c) * mu))
+    path = new[_PATHS[0]] = (state[_PATHS[0]] * (1 - c)).add_(
+        mean, alpha=math.sqrt(c * (2 - c) * mu)
+    )
     length = float(path @ path) ** 0.5
     new["gammas"] = [(1 - c) ** 2 * gammas[0] + c * (2 - c)]  # each path's expected variance
     chi = math.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n * n))
@@ -236,7 +235,7 @@ def adapted(state: FlatState, z: Tensor, weights: Sequence[list[float]], members
 
     terms = []  # for C and for D: the whitened path, and what is expected of the whole change
     both_rates = constants.correlation, constants.diagonal
-    for name, gamma, rates in zip(PATHS[1:], gammas[1:], both_rates):
+    for name, gamma, rates in zip(_PATHS[1:], gammas[1:], both_rates):
         c = rates.path
         new[name] = (state[name] * (1 - c)).add_(step, alpha=h * math.sqrt(c * (2 - c) * mu))
         new["gammas"].append(gamma := (1 - c) ** 2 * gamma + h * c * (2 - c))
@@ -260,7 +259,7 @@ def adapted(state: FlatState, z: Tensor, weights: Sequence[list[float]], members
         factor *= deviations
         new |= correlation
 
-    for name in PATHS[1:]:
+    for name in _PATHS[1:]:
         new[name] /= factor
     new["sigma"] = factor.mul_(state["sigma"]).mul_(math.exp(growth))
     return step.mul_(state["sigma"]), new

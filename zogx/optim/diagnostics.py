@@ -77,11 +77,6 @@ class Diagnostics:
         self._scale = 0.0  # the size of the largest loss in the first steps
         self._high = 0  # steps on end whose mean loss was far above the first
 
-    def silence(self) -> None:
-        """Turns the warnings off, for a caller that deals with ties and failed steps itself."""
-        self._warned |= {"empty", "ties", "diverged"}
-        self._checked_sigma = 0.0
-
     def check_sigma(
         self, param_groups: ParamGroups, dtypes: Mapping[Tensor, torch.dtype], on_gpu: bool
     ) -> None:

@@ -9,58 +9,75 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx.directions import METHODS, Directions
+from zogx.directions import METHODS
 from zogx.kernels import step_seeds
-from zogx.optim import cma
-from zogx.optim.lmma import LMMA
-from zogx.optim.optimizer import Optimizer
-from zogx.optim.separable import PGPE, SNES, SepCMA
+from zogx.optim import CMA, LMMA, PGPE, SNES, SepCMA, cma
+from zogx.optim.strategy import Flat, Generation, Strategy, limit_sigma, usable
 from zogx.search.space import Fold, Space
 
+STRATEGIES: dict[str, type[Strategy]]
+STRATEGIES = {"cma": CMA, "lm-ma": LMMA, "sep-cma": SepCMA, "snes": SNES, "pgpe": PGPE}
 _SIGMA_PER_SPEED = 15  # the length of PGPE's sigma, in its longest steps
-_LEAST_SIGMA = 1e-290  # so that it never becomes 0
-_OPTIMIZERS: dict[str, Any] = {"sep-cma": SepCMA, "snes": SNES, "lm-ma": LMMA}
+_LEAST_SIGMA = 1e-290  # of CMA, so that it never becomes 0
 
 
 class Evolution:
-    """The part of a run that all strategies share. Its `state` has all that changes."""
+    """Drives a strategy on its flat vector, with no optimizer. `state` has all that changes."""
 
-    size: int  # the number of points that `ask` gives
+    _generation: Generation | None = None  # between ask and tell; it can be drawn again
 
-    def __init__(self, space: Space, start: Tensor, members: int) -> None:
-        self._space, self._fold = space, Fold(space) if space.has_bounds else None
-        self._start = self._fold.inverse(start) if self._fold else start
-        self._window = 10 + math.ceil(30 * len(start) / members)
-        self.state: dict[str, Any] = {"bests": [], "medians": [], "spread": math.inf}
-
-    @property
-    def mean(self) -> Tensor:
-        """The centre, before it is folded into the bounds."""
-        raise NotImplementedError
+    def __init__(
+        self, space: Space, start: Tensor, sigma: Tensor, members: int, seed: int, method: str
+    ) -> None:
+        self._space, self._seed = space, seed
+        self._strategy = STRATEGIES[method]
+        self._fold = Fold(space) if space.has_bounds else None
+        self._window = 10 + math.ceil(30 * len(start) / members)  # generations, to judge progress
+        self.size = members - members % 2 if method == "pgpe" else members
+        self.state: dict[str, Any] = {
+            "mean": self._fold.inverse(start) if self._fold else start,  # before it is folded
+            "strategy": self._strategy._flat_init(sigma.clone()),
+            "bests": [],  # of each generation's values
+            "medians": [],
+            "spread": math.inf,  # of the last one's
+        }
 
     @property
     def sigma(self) -> Tensor:
-        raise NotImplementedError
-
-    def _members(self) -> Tensor:
-        raise NotImplementedError
-
-    def _update(self, values: list[float]) -> None:
-        raise NotImplementedError
+        return self.state["strategy"]["sigma"]
 
     @property
     def centre(self) -> Tensor:
-        return self._fold(self.mean) if self._fold else self.mean.clone()
+        """The mean, folded into the bounds."""
+        return self._fold(self.state["mean"]) if self._fold else self.state["mean"].clone()
+
+    def set_covariance(self, covariance: Tensor) -> None:
+        """Makes CMA begin with this covariance, which is in units of sigma."""
+        deviations, correlation = cma.decomposed(covariance)
+        self.state["strategy"] |= {"sigma": deviations * self.sigma, **correlation}
+
+    def _drawn(self) -> Generation:
+        if self._generation is None:
+            seed = step_seeds(self._seed, len(self.state["bests"]), 0)[0]
+            source = METHODS[self._strategy._method], seed, "normal"
+            flat = Flat([self.state["mean"]], [0])
+            plain = Generation(*source, flat, self.state["strategy"], self.size)
+            self._generation = self._strategy._flat_ask(plain)
+        return self._generation
 
     def ask(self) -> Tensor:
-        return self._fold(self._members()) if self._fold else self._members()
+        generation = self._drawn()
+        members = self.sigma.new_empty(self.size, generation.flat.size)
+        generation.write_part([members], generation.flat.group, 0, rows=self.size)
+        return self._fold(members) if self._fold else members
 
     def tell(self, values: list[float]) -> None:
-        self._update(values)
+        self._adapt(values)
+        self._generation = None
         if self._fold:
             self.sigma.clamp_(max=self._fold.widest)
         if self._space.has_integers:  # or they would soon all round to one value, and stay there
-            share = min(0.3, 0.8 / math.sqrt(len(self.mean)))
+            share = min(0.3, 0.8 / math.sqrt(len(self.sigma)))
             self.sigma.clamp_(min=share * self._space.unit(self.centre))
         ranked = sorted(values)
         self.state["bests"].append(ranked[0])
@@ -68,14 +85,31 @@ class Evolution:
         # Some members always try another integer, so their values never come together.
         self.state["spread"] = 0.0 if self._space.has_integers else ranked[-1] - ranked[0]
 
+    def _adapt(self, values: list[float]) -> None:
+        """Updates the strategy. Failures rank last in CMA, and else tie with the worst value."""
+        generation, settings = self._drawn(), {}
+        if self._strategy is not CMA and not (values := usable(values, "worst", 1)[0]):
+            return
+        if self._strategy is PGPE:
+            speed = math.hypot(*self.sigma.tolist()) / _SIGMA_PER_SPEED
+            settings = {"lr": 0.75 * speed, "max_speed": max(speed, 1e-37)}
+            settings |= {"momentum": 0.9, "sigma_lr": 0.5}
+        shift, new = self._strategy._flat_tell(generation, values, settings)
+        self.state["mean"] = self.state["mean"] + shift
+        self.state["strategy"] = generation.state | new | {"step": generation.state["step"] + 1}
+        if self._strategy is CMA:
+            self.sigma.clamp_(min=_LEAST_SIGMA)
+        else:
+            limit_sigma(self.sigma, generation.flat)
+
+    def _range_of(self, bests: list[float]) -> float:
+        """Returns how far these best values lie apart, or the last generation's if that is more."""
+        return max(max(bests) - min(bests), self.state["spread"])
+
     def is_within(self, xtol: float | None, ftol: float | None) -> str | None:
         """Returns the name of a tolerance that the run has met."""
         recent = self.state["bests"][-10:]
-        if (
-            ftol
-            and len(recent) == 10
-            and max(max(recent) - min(recent), self.state["spread"]) < ftol
-        ):
+        if ftol and len(recent) == 10 and self._range_of(recent) < ftol:
             return "ftol"
         if not xtol:
             return None
@@ -86,25 +120,26 @@ class Evolution:
         return "xtol" if is_settled else None
 
     def has_run_away(self) -> bool:
-        """Returns whether it is so far out that the function can have no floor."""
+        """Returns whether it is so far out that the function can have no minimum."""
         return len(self.state["bests"]) % 10 == 0 and not (
-            (self.mean.abs() + self.sigma).max() < math.sqrt(torch.finfo(torch.float64).max)
+            (self.state["mean"].abs() + self.sigma).max()
+            < math.sqrt(torch.finfo(torch.float64).max)
         )
 
     def reason_to_end(self, record: float) -> str | None:
-        """`record` is the least value of the runs before."""
+        """Returns why the run should end, or None. `record` is the least value of earlier runs."""
         window, bests = self._window, self.state["bests"]
         if len(bests) % 10:
             return None
-        centre, dtype = self.mean, self._space.dtype
-        if torch.equal((centre + self.sigma / 4).to(dtype), centre.to(dtype)):
+        mean, dtype = self.state["mean"], self._space.dtype
+        if torch.equal((mean + self.sigma / 4).to(dtype), mean.to(dtype)):
             return "flat"  # since the steps round away
         if self.has_run_away():
-            return "no floor"
+            return "no minimum"
         if len(bests) < window:
             return None
         recent = bests[-window:]
-        if not max(max(recent) - min(recent), self.state["spread"]) > 1e-12 * abs(min(recent)):
+        if not self._range_of(recent) > 1e-12 * abs(min(recent)):
             return "flat" if min(recent) < math.inf else "failing"
         if max(recent) - min(recent) < 0.1 * (min(recent) - record):
             return "settling above the record"
@@ -121,91 +156,24 @@ class Evolution:
         before, now = medians[-2 * window : -window], medians[-window:]
         return not statistics.median_high(now) < statistics.median_high(before)
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.state
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_generation"}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.state = state
-
-
-class FullCovariance(Evolution):
-    """CMA-ES on `zogx.optim.CMA`'s own update. An optimizer's checks would double its time."""
-
-    def __init__(self, space: Space, start: Tensor, sigma: Tensor, members: int, seed: int) -> None:
-        super().__init__(space, start, members)
-        self.size, self._seed = members, seed
-        paths = {name: torch.zeros_like(start) for name in cma.PATHS}
-        own = {"sigma": sigma.clone(), **paths, **cma.identity(len(start), start.device)}
-        self.state |= {"mean": self._start, "cma": own}
-
-    @property
-    def mean(self) -> Tensor:
-        return self.state["mean"]
-
-    @property
-    def sigma(self) -> Tensor:
-        return self.state["cma"]["sigma"]
-
-    def take_shape(self, covariance: Tensor) -> None:
-        """Begins with this covariance, which is in units of sigma."""
-        deviations, correlation = cma.decomposed(covariance)
-        self.state["cma"] |= {"sigma": deviations * self.sigma, **correlation}
-
-    def correlation(self) -> Tensor:
-        return self.state["cma"]["root"] @ self.state["cma"]["root"]
-
-    def _members(self) -> Tensor:
-        seed = step_seeds(self._seed, len(self.state["bests"]), 0)[0]
-        self._z = self.mean.new_empty(self.size, len(self.mean))
-        Directions(METHODS["naive"], seed, "normal").write_noise(self._z, 0, 0)
-        return torch.addcmul(self.mean, self._z @ self.state["cma"]["root"], self.sigma)
-
-    def _update(self, values: list[float]) -> None:
-        weights = cma.weights_for(values, len(self.mean))
-        move, self.state["cma"] = cma.adapted(self.state["cma"], self._z, weights, self.size)
-        self.state["mean"] = self.mean + move
-        self.sigma.clamp_(min=_LEAST_SIGMA)
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        if optimizer := fields.pop("_optimizer", None):  # release 0.3 ran one, but for CMA
+            mean = fields.pop("_x")
+            fields["state"] |= {"mean": mean.detach(), "strategy": optimizer.state[mean]}
+            fields |= {"_strategy": type(optimizer), "_seed": optimizer._run.header.seed}
+        vars(self).update({"_strategy": CMA, **fields, "state": upgraded(fields["state"])})
 
 
-class LinearMemory(Evolution):
-    """A run of one of zogx's other strategies."""
+FullCovariance = LinearMemory = Evolution  # the names in release 0.3's pickles
 
-    def __init__(
-        self, space: Space, start: Tensor, sigma: Tensor, members: int, seed: int, method: str
-    ) -> None:
-        super().__init__(space, start, members)
-        self._x = self._start.clone().requires_grad_()
-        own: dict[str, Any] = {"sigma": sigma, "seed": seed, "nonfinite": "worst"}
-        self._optimizer: Optimizer
-        if method == "pgpe":
-            self._optimizer = PGPE([self._x], 0.0, sigma_lr=0.5, num_samples=members // 2, **own)
-        else:
-            self._optimizer = _OPTIMIZERS[method]([self._x], num_samples=members, **own)
-        self.size = members - (method == "pgpe") * (members % 2)
-        self._optimizer._run.diagnostics.silence()
 
-    @property
-    def mean(self) -> Tensor:
-        return self._x.detach()
-
-    @property
-    def sigma(self) -> Tensor:
-        return self._optimizer.state[self._x]["sigma"]
-
-    def _members(self) -> Tensor:
-        return self._optimizer.ask().stack()[0]
-
-    def _update(self, values: list[float]) -> None:
-        if isinstance(self._optimizer, PGPE):
-            speed = math.hypot(*self.sigma.tolist()) / _SIGMA_PER_SPEED
-            self._optimizer.param_groups[0].update(lr=0.75 * speed, max_speed=max(speed, 1e-37))
-        self._optimizer.ask()  # which a copy of the optimizer has forgotten
-        self._optimizer.tell(values)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {**self.state, "mean": self.mean, "optimizer": self._optimizer.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._optimizer.load_state_dict(state.pop("optimizer"))
-        self.mean.copy_(state.pop("mean"))
-        self.state = state
+def upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """Returns a run's state in today's form. Release 0.3 had two others for a strategy's."""
+    if "cma" in state:
+        state["strategy"] = state.pop("cma") | {"step": len(state["bests"])}
+    elif "optimizer" in state:
+        state["strategy"] = state.pop("optimizer")["state"][0]
+    return state

@@ -28,7 +28,8 @@ class QuasiNewton:
     def __init__(self, space: Space, start: Tensor, value: float, budget: float) -> None:
         self._space, self._scale, self._budget = space, space.sigma, budget
         self._low, self._high = space.low / self._scale, space.high / self._scale
-        self._eps, x = torch.finfo(space.dtype).eps, start / self._scale
+        self._eps = torch.finfo(space.dtype).eps
+        x = start / self._scale
         self._memory = _MOST_PAIRS if len(x) <= _MOST_PAIRS else _PAIRS_IF_LARGE
         self.state: dict[str, Any] = {"x": x, "value": value, "gradient": None, "step": None}
         self.state |= {"s": x.new_zeros(0, len(x)), "y": x.new_zeros(0, len(x))}
@@ -47,10 +48,8 @@ class QuasiNewton:
         return 1 if state["line"] else min(left, _POINTS_AT_ONCE)
 
     def _vectors(self, x: Tensor) -> Tensor:
-        vectors = x * self._scale
-        return (
-            vectors.clamp_(self._space.low, self._space.high) if self._space.has_bounds else vectors
-        )
+        space, vectors = self._space, x * self._scale
+        return vectors.clamp_(space.low, space.high) if space.has_bounds else vectors
 
     def _within(self, x: Tensor) -> Tensor:
         return x.clamp(self._low, self._high) if self._space.has_bounds else x
@@ -70,9 +69,8 @@ class QuasiNewton:
             return self._vectors(x.add(line["direction"], alpha=line["next"]))[None]
         first = len(self.state["found"])
         at = torch.arange(first, first + self.size, device=x.device)[:, None]
-        return self._vectors(
-            x.repeat(len(at), 1).scatter_add_(1, at % len(x), self._shifts().take(at))
-        )
+        points = x.repeat(len(at), 1).scatter_add_(1, at % len(x), self._shifts().take(at))
+        return self._vectors(points)
 
     def tell(self, values: list[float]) -> None:
         state = self.state
@@ -86,7 +84,8 @@ class QuasiNewton:
 
     def _tell_gradient(self) -> None:
         state, x, shifts = self.state, self.state["x"], self._shifts()
-        values, state["found"] = x.new_tensor(state["found"]).view_as(shifts), []
+        values = x.new_tensor(state["found"]).view_as(shifts)
+        state["found"] = []
         if state["sides"] == 2:
             gradient = (values[0] - values[1]) / (shifts[0] - shifts[1])
         else:
@@ -99,9 +98,8 @@ class QuasiNewton:
             free = ~(((x <= self._low) & (gradient > 0)) | ((x >= self._high) & (gradient < 0)))
         if state["step"] is not None:
             change = gradient - state["gradient"]
-            self._remember(
-                state["step"], change if free is None else change * (free | (state["step"] != 0))
-            )
+            change = change if free is None else change * (free | (state["step"] != 0))
+            self._remember(state["step"], change)
         state["gradient"], state["step"] = gradient, None
         gradient = gradient if free is None else gradient * free
         direction = -self.times_inverse_hessian(gradient[:, None])[:, 0]
@@ -172,7 +170,7 @@ class QuasiNewton:
 
 
 def _next_trial(trials: list[list[float]], at: int, slope: float) -> float:
-    """Takes the sorted pairs of distance and value, and the place of the least value."""
+    """Returns the next distance to try, from sorted (distance, value) pairs whose best is `at`."""
     if 0 < at < len(trials) - 1 and math.isfinite(trials[at + 1][1]):
         (a, fa), (b, fb), (c, fc) = trials[at - 1 : at + 2]
         left, right = (b - a) * (fc - fb), (c - b) * (fa - fb)

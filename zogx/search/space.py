@@ -16,7 +16,7 @@ _FORMS = "(low, high) as two arrays or tensors, or scipy.optimize.Bounds(low, hi
 _WIDEST, _WIDEST_LOG = 1001, 15.1 * math.log(10)
 
 
-def as_tensor(name: str, values: Any) -> Tensor:
+def _as_tensor(name: str, values: Any) -> Tensor:
     """Returns a floating copy, which is fp64 unless the values have another floating type."""
     try:
         if isinstance(values, Tensor):
@@ -36,7 +36,7 @@ def as_tensor(name: str, values: Any) -> Tensor:
 
 def _for_each(name: str, values: Any, start: Tensor) -> Tensor:
     """Returns a number, or one for each element, as a flat fp64 vector."""
-    tensor = as_tensor(name, values)
+    tensor = _as_tensor(name, values)
     tensor = tensor.view_as(start) if tensor.shape == (start.numel(),) else tensor
     try:
         tensor = tensor.expand_as(start)
@@ -96,7 +96,7 @@ def _sides(bounds: Any, start: Tensor) -> tuple[Tensor, Tensor]:
     return (fitting or readings)[0]
 
 
-def _marked(name: str, indices: Any, start: Tensor) -> Tensor:
+def _mask_of(name: str, indices: Any, start: Tensor) -> Tensor:
     mask = torch.zeros(start.numel(), dtype=torch.bool, device=start.device)
     listed = indices.tolist() if hasattr(indices, "tolist") else indices
     if listed is not None and not isinstance(listed, (list, tuple, range, set)):
@@ -118,6 +118,7 @@ def _rounded_inwards(low: Tensor, high: Tensor, dtype: torch.dtype) -> tuple[Ten
 
 
 def _refuse(wrong: Tensor, message: str, *shown: Tensor) -> None:
+    """Raises for the first wrong element, with its values from `shown` in the message."""
     if wrong.any():
         at = int(wrong.nonzero()[0])
         raise ValueError(f"element {at} " + message.format(*(f"{x[at]:g}" for x in shown)))
@@ -134,13 +135,13 @@ class Space:
     has_default_sigma = False
 
     def __init__(self, x0: Any, sigma: Any, bounds: Any, integer: Any, log_scale: Any) -> None:
-        given = as_tensor("x0", x0)
+        given = _as_tensor("x0", x0)
         if not (given.numel() and given.isfinite().all()):
             raise ValueError(
                 f"x0 is {checks.describe(x0)}; it must hold finite numbers, at least one"
             )
         self._shape, self.dtype, self._is_tensor = given.shape, given.dtype, isinstance(x0, Tensor)
-        whole, logs = _marked("integer", integer, given), _marked("log_scale", log_scale, given)
+        whole, logs = _mask_of("integer", integer, given), _mask_of("log_scale", log_scale, given)
         low, high = _sides(bounds, given)
         is_empty = ~(low <= high) | (low == math.inf) | (high == -math.inf)
         _refuse(is_empty, "has the bounds {} and {}, with no point between them", low, high)
@@ -183,18 +184,19 @@ class Space:
     def _sigma(self, sigma: Any, given: Tensor) -> Tensor:
         width = self.high - self.low
         if sigma is None:
-            self.has_default_sigma, size = True, self.start.abs()
+            self.has_default_sigma = True
+            size = self.start.abs()
             # What rounding left of a 0 is no scale, nor are bounds that only rule out the absurd.
             zero = 10 * min(torch.finfo(self.dtype).eps, 1e-7) * min(float(size.max()), 1)
             by_start = (size / 2).where((size > zero) & ~self._logs, 1)
             widest = (_WIDEST * size.clamp(min=1)).where(~self._logs, _WIDEST_LOG)
-            found = (width / 4).where(width <= widest, by_start)
+            sigma = (width / 4).where(width <= widest, by_start)
         else:
-            found = _for_each("sigma", sigma, given)
-            if not ((found > 0) & found.isfinite()).all():
+            for_each = _for_each("sigma", sigma, given)
+            if not ((for_each > 0) & for_each.isfinite()).all():
                 raise ValueError(f"sigma is {sigma!r:.60}; it must be finite and above 0")
-            found = found[self._free]
-        return found.maximum(self.unit(self.start) / 2).minimum(width / 2)
+            sigma = for_each[self._free]
+        return sigma.maximum(self.unit(self.start) / 2).minimum(width / 2)
 
     def unit(self, centre: Tensor) -> Tensor:
         """Returns the distance between neighbouring integers there, and 0 for real variables."""
@@ -212,14 +214,14 @@ class Space:
         return vectors.to(self.dtype).view(-1, *self._shape)
 
     def for_user(self, points: Tensor) -> Any:
-        """Returns a copy of x0's kind, since the user's function may write to it."""
+        """Returns a tensor or an array, like x0. It is a copy, since the user may write to it."""
         return points.clone() if self._is_tensor else points.numpy().copy()
 
     def described(self) -> dict[str, Any]:
         """Returns all that a resumed search has to share with the saved one."""
         vectors = {"x0": self._full, "sigma": self.sigma, "bounds": torch.stack(self._limits)}
-        kind = {"shape of x0": list(self._shape), "dtype of x0": str(self.dtype)}
-        return {**kind, **vectors, "integer": self._whole, "log_scale": self._logs}
+        form = {"shape of x0": list(self._shape), "dtype of x0": str(self.dtype)}
+        return {**form, **vectors, "integer": self._whole, "log_scale": self._logs}
 
 
 class Fold:
@@ -242,17 +244,14 @@ class Fold:
         x = ((vectors - start) % (2 * (stop - start)) + start).where(is_far, vectors)
         x = x.minimum(2 * stop - x)
         x = x.maximum(2 * start - x)
-        near_low, near_high = (
-            (self._low + margin - x).clamp_(min=0),
-            (x - self._high + margin).clamp_(min=0),
-        )
+        near_low = (self._low + margin - x).clamp_(min=0)
+        near_high = (x - self._high + margin).clamp_(min=0)
         x = x + (near_low.square_() - near_high.square_()) / (4 * margin)
         return x.clamp_(self._low, self._high)
 
     def inverse(self, vector: Tensor) -> Tensor:
         for bound, edge, sign in ((self._low, self._from, 1), (self._high, self._to, -1)):
             gap = (sign * (vector - bound)).clamp(min=0)
-            vector = vector.where(
-                gap >= self._margin, edge + sign * (4 * self._margin * gap).sqrt()
-            )
+            on_parabola = edge + sign * (4 * self._margin * gap).sqrt()
+            vector = vector.where(gap >= self._margin, on_parabola)
         return vector
