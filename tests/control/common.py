@@ -87,12 +87,12 @@ def make(policy, simulator=None, nonfinite="raise", **keywords):
 @torch.no_grad()
 def one_episode(policy, state, shift=0, scale=1, max_steps=99):
     """Its return, and the observations that the policy acted on."""
-    total, seen, memory, done = 0.0, [], (), False
+    total, seen, hidden, done = 0.0, [], (), False
     getattr(policy, "reset", lambda: None)()
     while not done and len(seen) < max_steps:
         seen.append(observed(state)[0].cpu().double().numpy())
         inputs = torch.tensor((seen[-1] - shift) * scale)[None].to(state["x"])
-        action, *memory = out if isinstance(out := policy(inputs, *memory), tuple) else (out,)
+        action, *hidden = out if isinstance(out := policy(inputs, *hidden), tuple) else (out,)
         state, _, reward, done = step(state, action)
         total += reward.item()
     return total, seen

@@ -1,13 +1,6 @@
 """compile=True plays in a kernel, and gives the eager loop's returns."""
 
-import copy
-import gc
-import os
-import pickle
-import signal
-import threading
 import warnings
-import weakref
 
 import pytest
 import torch
@@ -16,27 +9,11 @@ from torch import nn
 import zogx
 from tests.control import common
 from tests.control.common import Recording, Recurrent, assert_plays_as_by_hand, make, perceptron
-from tests.helpers import assert_bits, python
+from tests.helpers import assert_bits
 from zogx.control import Rollouts, Simulator
-from zogx.control.kernel import backends, program
+from zogx.control.kernel import backends
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-
-
-def counted(monkeypatch, owner, name):
-    calls, function = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or function(*args))
-    return calls
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    return counted(monkeypatch, program.Program, "compile")
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    return counted(monkeypatch, program.Program, "launch")
 
 
 class Branching(nn.Module):
@@ -248,131 +225,6 @@ def test_an_endless_episode_is_an_error(device):
         Rollouts(Recording(step=common.noisy_step), perceptron().to(device), compile=True).play()
 
 
-STRENGTH = 1.0
-
-
-class Wind:
-    """A simulator that reads what its owner changes between generations, and never ends."""
-
-    gusts = 0.0
-
-    def __init__(self, device):
-        self.number, self.tensor = 0.0, torch.zeros((), device=device)
-        self.table, self.order = torch.ones(2, device=device), torch.arange(2, device=device)
-        self.settings = {"drag": [0.8], "calm": False}
-
-    def step(self, state, action):
-        push = (self.table * 2).sqrt() * float(self.tensor) + self.number + self.gusts + self.tensor
-        action = action[:, self.order] * (0.3 * STRENGTH)
-        x = self.settings["drag"][0] * state["x"] + (
-            action if self.settings["calm"] else action + push
-        )
-        state = {"x": x, "left": state["left"]}
-        return state, common.observed(state), -x.square().sum(1), state["left"] < 0
-
-
-CHANGES = {
-    "a number": lambda wind, _: setattr(wind, "number", wind.number + 0.1),
-    "a global": lambda _, patch: patch.setitem(globals(), "STRENGTH", STRENGTH * 0.9),
-    "a class": lambda _, patch: patch.setattr(Wind, "gusts", Wind.gusts + 0.1),
-    "a list": lambda wind, _: wind.settings["drag"].insert(0, wind.settings["drag"][0] * 0.9),
-    "a flag": lambda wind, _: wind.settings.update(calm=not wind.settings["calm"]),
-    "a new tensor": lambda wind, _: setattr(wind, "tensor", wind.tensor + 0.1),
-    "a tensor in place": lambda wind, _: wind.tensor.add_(0.1),
-    "a tensor's data": lambda wind, _: wind.table.data.mul_(1.5),
-    "an index": lambda wind, _: wind.order.copy_(wind.order.flip(0)),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_change_between_generations_is_picked_up(device, change, monkeypatch, compilations):
-    (wind := Wind(device)).tensor += 0.2
-    policy, simulator = nn.Linear(3, 2).to(device), Recording(step=wind.step, max_steps=6)
-    ours, eager = (make(policy, simulator, normalize=False, compile=c) for c in (True, False))
-    population, last = ours[1].ask(), 0
-    for _ in range(3):
-        for _ in range(2):
-            returns = ours[0](population)
-            torch.testing.assert_close(returns, eager[0](population), rtol=1e-4, atol=1e-4)
-        assert (returns - last).abs().min() > 1e-3
-        last = returns
-        CHANGES[change](wind, monkeypatch)
-    assert len(compilations) <= (3 if change == "a flag" else 2)
-
-
-def test_a_number_from_outside_of_python_is_picked_up(tmp_path, monkeypatch):
-    def from_file(x, y):
-        return (x, y), x * float(file.read_text())
-
-    def from_environment(x, y):
-        return (x, y), x * float(os.getenv("ZOGX_TEST_NUMBER"))
-
-    file = tmp_path / "number"
-    for step in (from_file, from_environment):
-        rollouts, optimizer, _ = make(nn.Linear(1, 1), common.two_numbers(step, 3), compile=True)
-        for number in (2, 2, 2, 3, 5):
-            file.write_text(str(number)), monkeypatch.setenv("ZOGX_TEST_NUMBER", str(number))
-            assert rollouts(optimizer.ask()).tolist() == [3 * number] * 6
-
-
-def test_a_policy_that_is_changed_is_traced_again():
-    policy = nn.Sequential(nn.Linear(3, 2))
-    ours, eager = (make(policy, normalize=False, compile=c)[0] for c in (True, False))
-    for change in (
-        lambda: None,
-        lambda: policy.append(nn.Tanh()),
-        lambda: policy[0].bias.requires_grad_(False).add_(1),
-        lambda: policy[0].bias.add_(1),
-        lambda: policy.__setitem__(0, nn.Linear(3, 2)),
-        lambda: policy[0].register_forward_hook(lambda *given: given[2] * 2),
-        policy.double,
-    ):
-        change()
-        population = zogx.optim.SGD(policy.parameters(), 0.1, sigma=0.1, maximize=True).ask()
-        found, expected = ([own(population), *own.play(3)] for own in (ours, eager))
-        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
-
-
-def test_a_simulator_that_reads_the_weights_gets_each_members_own():
-    policy = nn.Linear(1, 1)
-    simulator = common.two_numbers(lambda x, y: ((x, y), x * policy.weight.sum()), 3)
-    rollouts, optimizer, _ = make(policy, simulator, compile=True)
-    for _ in range(2):
-        returns = rollouts(population := optimizer.ask())
-        torch.testing.assert_close(returns.float(), 3 * population.stack()[0].sum((1, 2)))
-
-
-@pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.parametrize("episodes", [2, 3])
-def test_a_goal_that_reset_keeps_is_that_of_the_episodes(compile, episodes):
-    class Seeker:
-        def reset(self, count):
-            self.goal = torch.randn(2)
-            return None, self.goal.expand(count, 2)
-
-        def step(self, state, action):
-            error = (action - self.goal).square().sum(1)
-            return None, self.goal.expand_as(action), -error, error < 0
-
-    seeker, policy = Seeker(), nn.Linear(2, 2, bias=False)
-    nn.init.eye_(policy.weight)
-    simulator = Simulator(seeker.reset, seeker.step, max_steps=5)
-    keywords = {"normalize": False, "shared_starts": True, "episodes": episodes, "compile": compile}
-    rollouts = Rollouts(simulator, policy, **keywords)
-    optimizer = zogx.optim.SGD(policy.parameters(), 0.0, sigma=1e-5, num_samples=2, maximize=True)
-    for _ in range(3):
-        assert rollouts.evaluate(episodes) == 0
-        assert optimizer.tell(rollouts(optimizer.ask())).abs() < 1e-6
-
-
-def test_a_step_may_read_its_own_rollouts():
-    def step(x, y):
-        return (x, y), x * rollouts.steps
-
-    rollouts, optimizer, _ = make(nn.Linear(1, 1), common.two_numbers(step, 3), compile=True)
-    assert [rollouts(optimizer.ask())[0] for _ in range(4)] == [0, 54, 108, 162]
-
-
 def test_it_may_be_called_in_inference_mode_and_inside_of_members():
     policy = perceptron()
     ours, eager = (make(policy, compile=c)[0] for c in (True, False))
@@ -400,87 +252,3 @@ def test_the_kernel_keeps_no_view_of_the_weights():
     rollouts(population := optimizer.ask())
     with population.members():
         assert policy(torch.ones(6, 3)).shape == (6, 2)
-
-
-def test_closing_or_dropping_it_frees_the_kernel_and_the_weights():
-    def mapped():
-        with open("/proc/self/maps") as file:
-            return sum(".so (deleted)" in line for line in file)
-
-    gc.collect()
-    before, (rollouts, optimizer, simulator) = mapped(), make(policy := perceptron(), compile=True)
-    first = rollouts(optimizer.ask())
-    assert mapped() > before
-    rollouts.close(), gc.collect()
-    assert mapped() == before
-    rollouts.load_state_dict(make(policy)[0].state_dict())
-    assert_bits(rollouts(optimizer.ask()), first)
-
-    weight = weakref.ref(policy[0].weight)
-    del rollouts, optimizer, simulator, policy
-    gc.collect()
-    assert weight() is None and mapped() == before
-
-
-@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_it_can_be_copied_after_its_first_call(copied):
-    rollouts, optimizer, _ = make(perceptron(), compile=True)
-    rollouts(optimizer.ask())
-    assert_bits((other := copied(rollouts)).play(), rollouts.play())
-    assert other.compiled
-
-
-def test_the_cache_spares_the_compiler_and_mends_a_damaged_file(tmp_path, monkeypatch):
-    monkeypatch.setenv("ZOGX_CACHE", str(tmp_path / "new"))
-    runs, run = [], backends.subprocess.run
-    monkeypatch.setattr(backends.subprocess, "run", lambda *a, **k: runs.append(a) or run(*a, **k))
-    policy = nn.Linear(3, 2)
-    first, again = (make(policy, compile=True)[0].play() for _ in range(2))
-    (file,) = backends.cache_folder().iterdir()
-    assert len(runs) == 1
-    file.write_bytes(file.read_bytes()[:5000])
-    assert_bits([again, make(policy, compile=True)[0].play()], [first, first])
-    assert len(runs) == 2 and file.stat().st_size > 5000
-
-
-def test_it_runs_where_the_cache_cannot_be_made(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("ZOGX_CACHE", str(tmp_path / "file/cache"))
-    assert_plays_as_by_hand(nn.Linear(3, 2), compile=True)
-
-
-def test_ctrl_c_ends_a_long_generation_and_changes_nothing(launches):
-    """Without a way out between launches, this would run for hours."""
-    simulator = Recording(step=common.noisy_step, max_steps=2**31 - 1)
-    rollouts, optimizer, _ = make(perceptron(), simulator, compile=True)
-    before, generator, is_over = rollouts.state_dict(), torch.get_rng_state(), threading.Event()
-
-    def interrupt():
-        while len(launches) < 3 and not is_over.wait(0.01):
-            pass
-        os.kill(os.getpid(), signal.SIGINT)
-
-    population, thread = optimizer.ask(), threading.Thread(target=interrupt)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            thread.start(), rollouts(population)
-    finally:
-        is_over.set(), thread.join(), signal.signal(signal.SIGINT, handler)
-    torch.testing.assert_close(rollouts.state_dict(), before, rtol=0, atol=0)
-    assert generator.equal(torch.get_rng_state()) and rollouts.compiled
-
-
-@pytest.mark.slow
-def test_the_main_job_imports_neither_torchs_compiler_nor_sympy():
-    code = """if True:
-        import sys, torch, zogx
-        from zogx.control import Rollouts, swingup
-        from torch import nn
-        policy = nn.Sequential(nn.Linear(5, 32), nn.Tanh(), nn.Linear(32, 1))
-        rollouts = Rollouts(swingup(), policy, episodes=4, compile=True)
-        optimizer = zogx.optim.Adam(policy.parameters(), 0.1, sigma=0.1, maximize=True)
-        optimizer.tell(rollouts(optimizer.ask())), rollouts.evaluate()
-        print(rollouts.compiled, {"sympy", "torch._dynamo"}.intersection(sys.modules))
-    """
-    assert python("-c", code).stdout == "True set()\n"

@@ -25,6 +25,10 @@ from zogx.cli import runs
 from zogx.cli.runs import UsageError
 from zogx.control import Rollouts, Simulator, swingup
 
+Affine = tuple[Tensor, Tensor]  # x * the first + the second
+_UNBOUNDED = 2**31 - 1  # a bound this large stands for none
+_WIDEST_TRIED = 64
+
 
 @dataclasses.dataclass
 class Settings:
@@ -121,7 +125,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         " environment or a function that makes one",
     )
     add("--env-kwargs", metavar="JSON", help="keywords for the environment, as a JSON object")
-    add("--max-steps", type=int, help="of an episode; by default the environment's own limit")
+    add("--max-steps", type=int, help="the limit of an episode; by default the environment's")
     add("--algorithm", choices=ALGORITHMS, help="ars by default")
     add(
         "--hidden",
@@ -134,7 +138,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     add("--episodes", type=int, help="for each member in a generation, or to --play")
     add("--alive-bonus", type=float, help="taken off each reward in training")
     add("--pairs", type=int, help="half the members of a generation")
-    add("--top", type=int, help="keep only so many pairs, for ars and openes")
+    add("--top", type=int, help="keep only this many pairs, for ars and openes")
     add("--sigma", type=float, help="the size of a perturbation")
     add("--lr", type=float, help="the first learning rate")
     add("--halve-at", type=int, help="the step at which the learning rate has halved")
@@ -286,11 +290,6 @@ class Source:
 def _is_environment(value: Any) -> bool:
     gymnasium = sys.modules.get("gymnasium")  # the user's file has imported it, if it is one
     return bool(gymnasium and isinstance(value, (gymnasium.Env, gymnasium.vector.VectorEnv)))
-
-
-Affine = tuple[Tensor, Tensor]  # x * the first + the second
-_UNBOUNDED = 2**31 - 1  # a bound this large stands for none
-_WIDEST_TRIED = 64
 
 
 def policy_for(source: Source, settings: Settings, device: torch.device) -> nn.Module:

@@ -328,7 +328,7 @@ def _training_batches(
     An episode has the same row of the same batch, however the members are divided among ranks.
     """
     capacity = capacity or size * episodes
-    width = min(episodes, capacity)  # a batch has so many episodes of each of `height` members
+    width = min(episodes, capacity)  # a batch has this many episodes of each of `height` members
     height = capacity // width
     plans = []
     for first in range(members.start // height * height, members.stop, height):

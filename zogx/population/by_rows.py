@@ -429,8 +429,17 @@ def recurrent(rows: Rows, func: Any, x: Any, hx: Any, params: Any, *options: Any
         raise UnsuitedError("a PackedSequence does not keep its rows in order. Pass a padded batch")
     if first_of(Weight, (x, hx)):
         return None
+    axis = 0 if options[-1] else 1  # of the rows, by batch_first
+    x = rows.checked(x.transpose(0, axis), 2).transpose(0, axis)
+    return unrolled(rows.linear, func.__name__, x, hx, params, *options)
+
+
+def unrolled(
+    linear: Callable[..., Tensor], name: str, x: Tensor, hx: Any, params: Any, *options: Any
+) -> Any:
+    """Computes the recurrent network of this name step by step, with `linear` for its products."""
     has_biases, layers, dropout, training, both_ways, batch_first = options
-    x = rows.checked(x if batch_first else x.transpose(0, 1), 2)
+    x = x if batch_first else x.transpose(0, 1)
     first = [hx] if isinstance(hx, Tensor) else hx
     ways = 2 if both_ways else 1
     finals = []
@@ -441,10 +450,10 @@ def recurrent(rows: Rows, func: Any, x: Any, hx: Any, params: Any, *options: Any
         b_ih, b_hh = rest[:2] if has_biases else (None, None)
         projection = rest[2:] if has_biases else rest
         state = [part[number] for part in first]
-        for from_input in rows.linear(x, w_ih, b_ih).unbind(1):
-            state = _STEPS[func.__name__](from_input, rows.linear(state[0], w_hh, b_hh), state)
+        for from_input in linear(x, w_ih, b_ih).unbind(1):
+            state = _STEPS[name](from_input, linear(state[0], w_hh, b_hh), state)
             if projection:
-                state[0] = rows.linear(state[0], projection[0], None)
+                state[0] = linear(state[0], projection[0], None)
             yield state[0]
         finals.append(state)
 

@@ -27,6 +27,8 @@ MOST_EFFORT = 1_000_000  # in elements that the tracer handles one by one, which
 ROW_BITS = 5
 ALL_ROWS = (1 << ROW_BITS) - 1  # in place of a row's number, for an element that all rows have
 _LEVEL_SHIFT = 40
+_MOST_BY_COMPARING = 8  # an index into more candidates than this reads memory
+_LEAST_IN_A_LAYER = 20  # a smaller matrix is a statement for each product
 _FOR_TRUTH = {"+": "|", "maximum": "|", "*": "&", "minimum": "&"}
 
 # The kernel computes in four C++ types: float, double, bool and int64. Narrower integers are
@@ -359,9 +361,6 @@ class Value:
         nodes = [graph.add("fold", ctype, 0, [graph.array(x)], (function, count)) for x in distinct]
         return self.with_codes(coded(as_ids([node.first for node in nodes])[which], rows)).wrapped()
 
-
-_MOST_BY_COMPARING = 8  # an index into more candidates than this reads memory
-_LEAST_IN_A_LAYER = 20  # a smaller matrix is a statement for each product
 
 # For each axis: None to keep it, a tensor that is known when the step is traced, or a value.
 Indices = Sequence[Tensor | Value | None]

@@ -111,8 +111,8 @@ class Program:
     def __init__(
         self, step: StepFunction, batch: Batch, params: Sequence[Tensor], changed: Collection[int]
     ) -> None:
-        self.before, self._rows = FlatBatch.of(batch), len(batch.ended)
-        self._params, self._device = params, batch.ended.device
+        self.before, self._params = FlatBatch.of(batch), params
+        self._rows, self._device = len(batch.ended), batch.ended.device
         tensors = [x.clone(memory_format=torch.contiguous_format) for x in self.before.tensors]
         tracer = Tracer(tensors, params, self._rows, changed)
         inputs = [_carried(tracer, number, x) for number, x in enumerate(self.before.rows())]

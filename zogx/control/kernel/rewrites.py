@@ -7,6 +7,7 @@ the operators that they call. It gives their results the shapes and dtypes of to
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from torch.nn.functional import linear
 
 from zogx.control.draws import require
 from zogx.control.kernel.graph import UnsupportedError
-from zogx.population.by_rows import CELLS
+from zogx.population.by_rows import CELLS, unrolled
 
 aten = torch.ops.aten
 _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -26,6 +27,9 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "amax": torch.maximum,
     "amin": torch.minimum,
 }
+
+
+# Indexing, sorting and reductions
 
 
 def _positions(x: Tensor, dim: int) -> Tensor:
@@ -215,6 +219,9 @@ def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., Any]:
     return lambda x, dim=None, **options: (spread(x, dim, **options), x.mean(dim))
 
 
+# Products, and the linear algebra of small matrices
+
+
 def _distances(a: Tensor, b: Tensor, p: float = 2, compute_mode: Any = None) -> Tensor:
     return torch.linalg.vector_norm(a[..., :, None, :] - b[..., None, :, :], p, -1)
 
@@ -308,7 +315,7 @@ def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
     return _solve_triangular(lower.mT, _solve_triangular(lower, b, False), True)
 
 
-State = Sequence[Tensor]
+# The layers of torch.nn
 
 
 def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -381,42 +388,24 @@ def _attention(
     return scores.softmax(-1).where(scores.amax(-1, True) != -math.inf, 0) @ value
 
 
-def _cell(function: Any) -> Callable[..., State]:
-    def cell(x: Tensor, state: State, *weights: Any) -> State:
-        """Takes the weights of the input and of the hidden state, and then their biases, if any."""
-        gates = linear(x, *weights[::2]), linear(state[0], *weights[1::2])
-        return CELLS[function](*gates, list(state))
-
-    return cell
+def _cell(function: Any, x: Tensor, state: Any, *weights: Any) -> list[Tensor]:
+    """Takes the weights of the input and of the hidden state, and then their biases, if any."""
+    state = [state] if isinstance(state, Tensor) else list(state)
+    return CELLS[function](linear(x, *weights[::2]), linear(state[0], *weights[1::2]), state)
 
 
-_lstm_cell, _gru_cell = _cell(torch.lstm_cell), _cell(torch.gru_cell)
+def _linear_by_step(x: Tensor, *weights: Any) -> Tensor:
+    """Keeps a sequence's steps apart. The kernel would have to copy them into one array."""
+    if x.ndim < 3:
+        return linear(x, *weights)
+    return torch.stack([linear(step, *weights) for step in x.unbind(1)], 1)
 
 
-def _recurrent(cell: Callable[..., State]) -> Callable[..., State]:
-    def run(x: Tensor, first: Any, params: State, *settings: Any) -> State:
-        has_biases, layers, dropout, is_training, is_bidirectional, is_batch_first = settings
-        if dropout and is_training:
-            raise UnsupportedError("has dropout between its layers")
-        first = [first] if isinstance(first, Tensor) else first
-        directions, count = 1 + is_bidirectional, 2 + 2 * has_biases
-        each = len(params) // (layers * directions)  # one more than `count` with a projection
-        inputs, lasts = x.unbind(int(is_batch_first)), []
-        for layer in range(layers):
-            outputs = []
-            for number, order in zip(range(layer * directions, (layer + 1) * directions), (1, -1)):
-                weights, hidden = params[number * each : (number + 1) * each], []
-                state: State = [part[number] for part in first]
-                for step in inputs[::order]:
-                    state = cell(step, state, *weights[:count])
-                    state = [linear(state[0], weights[-1]), state[1]] if each > count else state
-                    hidden.append(state[0])
-                outputs.append(hidden[::order])
-                lasts.append(state)
-            inputs = tuple(torch.cat(parts, -1) for parts in zip(*outputs))
-        return torch.stack(inputs, int(is_batch_first)), *map(torch.stack, zip(*lasts))
-
-    return run
+def _recurrent(name: str, x: Tensor, state: Any, params: Any, *options: Any) -> Any:
+    _, _, dropout, is_training, *_ = options
+    if dropout and is_training:
+        raise UnsupportedError("has dropout between its layers")
+    return unrolled(_linear_by_step, name, x, state, params, *options)
 
 
 # A key is an operator's name, or that of one overload.
@@ -481,10 +470,10 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "leaky_relu": lambda x, negative_slope=0.01: x.where(x > 0, x * negative_slope),
     "hardtanh": lambda x, min_val=-1, max_val=1: x.clamp(min_val, max_val),
     "scaled_dot_product_attention": _attention,
-    "lstm_cell": _lstm_cell,
-    "gru_cell": lambda x, hidden, *weights: _gru_cell(x, [hidden], *weights),
-    "lstm.input": _recurrent(_lstm_cell),
-    "gru.input": _recurrent(_gru_cell),
-    "rnn_tanh.input": _recurrent(_cell(torch.rnn_tanh_cell)),
-    "rnn_relu.input": _recurrent(_cell(torch.rnn_relu_cell)),
+    "lstm_cell": functools.partial(_cell, torch.lstm_cell),
+    "gru_cell": functools.partial(_cell, torch.gru_cell),
+    "lstm.input": functools.partial(_recurrent, "lstm"),
+    "gru.input": functools.partial(_recurrent, "gru"),
+    "rnn_tanh.input": functools.partial(_recurrent, "rnn_tanh"),
+    "rnn_relu.input": functools.partial(_recurrent, "rnn_relu"),
 }

@@ -38,6 +38,13 @@ _UNSHARED = "is a draw that rows cannot share"
 _OPERATORS_EFFORT = 100  # tracing an operator takes about as long as tracing this many elements
 _MOST_NESTED = 3  # calls of one operator within each other; some decompositions go round in circles
 
+# The functions that `Selections` lets a selection pass through.
+_METHODS = {*ARITHMETIC, *PREDICATES, *LOGIC, "square", "clone"}
+_METHODS |= {"to", "float", "double", "long", "int", "bool"}
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift invert eq ne"
+_ELEMENTWISE = {name + suffix for name in _METHODS - {"poisson"} for suffix in ("", "_")}
+_ELEMENTWISE |= {f"__{prefix}{name}__" for name in _OPERATORS.split() for prefix in ("", "r", "i")}
+
 
 class Tracer(Twins):
     """Follows each operator by a rule, or else through the operators that it decomposes into."""
@@ -300,13 +307,6 @@ def is_by_rows(codes: Tensor) -> bool:
     rows = codes & ALL_ROWS
     is_in_place = rows == arange(len(codes)).view(-1, *[1] * (codes.ndim - 1))
     return bool(((ids_of(codes) == ids_of(codes[:1])) & (is_in_place | (rows == ALL_ROWS))).all())
-
-
-_METHODS = {*ARITHMETIC, *PREDICATES, *LOGIC, "square", "clone"}
-_METHODS |= {"to", "float", "double", "long", "int", "bool"}
-_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift invert eq ne"
-_ELEMENTWISE = {name + suffix for name in _METHODS - {"poisson"} for suffix in ("", "_")}
-_ELEMENTWISE |= {f"__{prefix}{name}__" for name in _OPERATORS.split() for prefix in ("", "r", "i")}
 
 
 class Selections(TorchFunctionMode):
