@@ -120,26 +120,26 @@ class Actor(nn.Module):
 
 
 class Episodes:
-    """Plays one batch of episodes, from their first state and observation."""
+    """Starts one batch of episodes, and plays it. `normalizer_for` gets their first observation."""
 
     def __init__(
         self,
         plan: BatchPlan,
-        start: tuple[Any, Any],
         simulator: Simulator,
         actor: Actor,
-        normalizer: Normalizer,
+        normalizer_for: Callable[[Any], Normalizer],
         max_steps: int | None,
     ) -> None:
         self.plan, self.simulator = plan, simulator
-        self._start, self._actor, self._normalizer = start, actor, normalizer
-        self._max_steps = max_steps
+        self._actor, self._max_steps = actor, max_steps
         self._limit = max_steps or simulator.step_limit
         self._like = actor.like()
         self.device, self._dtype = self._like.device, self._like.dtype
+        self._start = simulator.start(plan.seed, plan.starts, plan.rows, self.device)
+        self._normalizer = normalizer = normalizer_for(self._start[1])
         self._structure = normalizer.structure  # of an observation
         self._is_one_tensor = self._structure.is_leaf()  # pytrees take longer than a small layer
-        self._sums = normalizer.empty_sums(start[1])
+        self._sums = normalizer.empty_sums(self._start[1])
         self.scalings = normalizer.scalings()
         self.draws_seed = seed_of_draws(plan.seed)
         self.probe: Probe | None = None  # without one, torch makes the step's draws

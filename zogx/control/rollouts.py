@@ -263,10 +263,8 @@ class Rollouts:
     def _play_batch(
         self, plan: BatchPlan, population: Population | None, play_eagerly: Play
     ) -> Outcome:
-        """Starts a batch and plays it, in the kernel if there is one, and checks the policy."""
-        start = self._simulator.start(plan.seed, plan.starts, plan.rows, self._actor.like().device)
-        normalizer = self._statistics(start[1])
-        episodes = Episodes(plan, start, self._simulator, self._actor, normalizer, self.max_steps)
+        """Plays a batch, in the kernel if there is one, and checks the policy."""
+        episodes = Episodes(plan, self._simulator, self._actor, self._statistics, self.max_steps)
 
         def play() -> Outcome:
             if not self._compiled:
