@@ -252,7 +252,7 @@ def _errors_as_refusals() -> Iterator[None]:
         ) from error
 
 
-def _why_impure(line: str) -> str:
+def _why_impure(line: str | None) -> str:
     return (
         f"{line or 'the step'} changes something that is not in the state, such as a counter, a"
         " list, or Python's or NumPy's generator"

@@ -56,7 +56,8 @@ class FlatBatch(NamedTuple):
 
     @staticmethod
     def of(batch: Batch) -> FlatBatch:
-        leaves, structure = pytree.tree_flatten(batch)
+        leaves: list[Any] = []
+        structure = _flatten(batch, leaves)
         rows = len(batch.ended)
         tensors, axes, others = [], [], []
         for leaf in leaves:
@@ -76,8 +77,8 @@ class FlatBatch(NamedTuple):
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> Batch:
         given = iter(tensors)
-        leaves = [next(given) if type(x) is _Row else x for x in self.others]
-        return self.structure.unflatten(leaves)
+        leaves = (next(given) if type(x) is _Row else x for x in self.others)
+        return _unflatten(self.structure, leaves)
 
     def rows(self) -> list[_Row]:
         """Returns one row of each of a kernel's tensors, the last of which flags a failed check."""
@@ -92,6 +93,36 @@ class FlatBatch(NamedTuple):
             else (x.movedim(axis, 0) if axis else x).contiguous()
             for x, axis in zip(self.tensors, self.axes)
         ]
+
+
+def _flatten(tree: Any, leaves: list[Any]) -> Any:
+    """Appends a pytree's leaves to a list, and returns its structure, to compare or to fill.
+
+    torch's walk would add a twentieth to a small generation, so it only gets the rarer types.
+    """
+    cls = type(tree)
+    if cls is Tensor or tree is None:
+        leaves.append(tree)
+        return None
+    if cls is dict:
+        return cls, [_flatten(value, leaves) for value in tree.values()], list(tree)
+    if cls is tuple or cls is list or (isinstance(tree, tuple) and hasattr(cls, "_fields")):
+        return cls, [_flatten(value, leaves) for value in tree], None
+    its_leaves, spec = pytree.tree_flatten(tree)
+    leaves += its_leaves
+    return spec, [None] * len(its_leaves), None
+
+
+def _unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    cls, parts, keys = structure
+    values = [_unflatten(part, leaves) for part in parts]
+    if cls is dict:
+        return dict(zip(keys, values))
+    if cls is tuple or cls is list:
+        return cls(values)
+    return cls(*values) if isinstance(cls, type) else cls.unflatten(values)
 
 
 @contextlib.contextmanager
