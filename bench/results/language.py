@@ -131,8 +131,8 @@ def on_other_text(model: Any, tokenizer: Any) -> Row:
 def attempt(who: str, rate: float, settings: Settings, test: str, out: str) -> Row:
     """The seconds and the peak are those of loading and training, without the test."""
     with contextlib.redirect_stdout(io.StringIO()):
-        start, job = time.process_time(), task.load(settings)
-        rows = task.load(replace(settings, eval_data=test)).held_out
+        start, job = time.process_time(), task.load_task(settings)
+        rows = task.load_task(replace(settings, eval_data=test)).held_out
         found: Row = {}
         if who == "zogx":
             load, found = ours(settings, out)

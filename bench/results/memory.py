@@ -45,7 +45,7 @@ def train(settings: Settings) -> dict[str, float]:
 
 def evaluate(settings: Settings) -> dict[str, float]:
     """The same rows, in batches of the same size, by the same loss."""
-    job = task.load(settings)
+    job = task.load_task(settings)
     scorer = Scorer(job.model.weights(), job.choices)
     scorer.evaluate(job.training, settings.batch)
     return {"MB to evaluate": resident("VmHWM") / 1e6}
@@ -53,7 +53,7 @@ def evaluate(settings: Settings) -> dict[str, float]:
 
 def timed(settings: Settings) -> dict[str, float]:
     """In turns: a forward pass, and a step as the command takes it. Step 0 checks the direction."""
-    model = (job := task.load(settings)).model.weights()
+    model = (job := task.load_task(settings)).model.weights()
     scorer, optimizer = Scorer(model, job.choices), zogx.optim.Guided(model)
     batch = scorer.collate(job.training[: settings.batch])
     fewer = with_fewer_targets(batch, optimizer.max_positions, 0)

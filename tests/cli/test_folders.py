@@ -102,6 +102,15 @@ def test_a_damaged_file_is_named(finished, tmp_path, capsys, damage):
         assert_one_line(finished[0](out, "--resume", "--steps", 15), capsys, out / name)
 
 
+def test_a_copy_with_other_times_is_as_finished_as_its_metrics_say(finished, tmp_path, capsys):
+    out = shutil.copytree(finished[1], tmp_path / "out")
+    os.utime(out / "curve.png", (0, 0))
+    assert_one_line(finished[0](out), capsys, "holds a run already")
+    earlier = metrics(out) | {"curve": metrics(out)["curve"][:-1]}
+    (out / "metrics.json").write_text(json.dumps(earlier))
+    assert finished[0](out) == 0 and metrics(out) == metrics(finished[1])
+
+
 def test_a_finished_run_without_its_model_is_not_called_whole(finished, tmp_path, capsys):
     shutil.rmtree((out := shutil.copytree(finished[1], tmp_path / "out")) / "model")
     assert_one_line(finished[0](out, "--resume"), capsys, out / "model", "is missing")

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.helpers import python
 from zogx.cli import runs
 
 
@@ -35,3 +36,9 @@ def test_a_file_that_does_not_load_is_a_usage_error(folder, file, source, messag
     (folder / "score.py").write_text(source)
     with pytest.raises(runs.UsageError, match=message):
         runs.load_from_file(str(folder / file), "f")
+
+
+def test_help_needs_no_transformers_and_a_command_names_its_extra():
+    code = "import sys; sys.modules['transformers'] = None; from zogx.cli.main import main"
+    result = python("-c", f"{code}; main(['finetune']); main(['--help'])")
+    assert "pip install 'zogx[finetune]'" in result.stderr and "predict" in result.stdout

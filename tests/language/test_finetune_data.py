@@ -108,7 +108,7 @@ def test_a_task_that_is_unclear_is_refused(tmp_path, row, options, message):
 def test_it_shows_the_task_the_unused_columns_and_a_row(tmp_path, capsys):
     data = write(tmp_path / "a.jsonl", [{**PROBLEM, "problem": f"q{i}"} for i in range(3)])
     settings = Settings(str(tiny.folder(tmp_path / "model")), str(data), text_column="problem")
-    assert task.load(settings).layout == examples.Layout("text", "problem")
+    assert task.load_task(settings).layout == examples.Layout("text", "problem")
     said = capsys.readouterr().out
     assert "task: to write all of the column 'problem'" in said and "  | q[[0</s>]]" in said
     assert "not using the columns ['solution']; to learn one as the answer, give --compl" in said
@@ -121,10 +121,10 @@ def test_a_prompt_without_an_answer_is_refused_unless_the_run_is_resumed(tmp_pat
         str(tiny.folder(tmp_path / "model")), str(data), template="{Sentence}" + end
     )
     with pytest.raises(UsageError, match=r"\['Module'\] are not used.* --label-column"):
-        task.load(settings)
-    assert task.load(settings, {"task": None}).layout.task == "text"
+        task.load_task(settings)
+    assert task.load_task(settings, {"task": None}).layout.task == "text"
     settings.template += "."
-    assert task.load(settings).layout.task == "text"
+    assert task.load_task(settings).layout.task == "text"
 
 
 def test_what_is_no_label_is_no_class(tmp_path, capsys):
@@ -185,7 +185,7 @@ def test_a_data_set_by_name_gives_its_own_words_for_the_labels(tmp_path):
     datasets.Dataset.from_dict(rows, datasets.Features(kinds)).to_parquet(
         tmp_path / "set/train.parquet"
     )
-    job = task.load(Settings(str(tiny.folder(tmp_path / "model")), str(tmp_path / "set")))
+    job = task.load_task(Settings(str(tiny.folder(tmp_path / "model")), str(tmp_path / "set")))
     assert len(job.training + job.held_out) == 2
     assert {k: tiny.tokenizer().decode(v.ids) for k, v in job.choices.words.items()} == {
         "0": " s",

@@ -20,14 +20,14 @@ def finetune(device, tmp_path, monkeypatch):
     monkeypatch.setattr(runs, "require", lambda *_: None)
     devices = set()
 
-    def look(watcher, step, original=Watcher.look):
+    def evaluate(watcher, step, original=Watcher.evaluate):
         devices.update(param.device.type for param in watcher._trainer.model.parameters())
         original(watcher, step)
 
     def run(rows, *options):
         table = tables.Table("rows", list(rows[0]), rows, {})
         monkeypatch.setattr(tables, "read", lambda *_: table)
-        monkeypatch.setattr(Watcher, "look", look)
+        monkeypatch.setattr(Watcher, "evaluate", evaluate)
         base, out = tiny.folder(tmp_path / "base", layers=1), tmp_path / "out"
         options = "--device", device, "--model", base, "--data", "rows", "--out", out, *options
         assert main(["finetune", *map(str, options)]) == 0 and devices == {device.type}

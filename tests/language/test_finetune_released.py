@@ -65,7 +65,7 @@ def parameters(folder):
 def test_a_checkpoint_of_the_example_converts_and_trains_on(checkpoint, capsys):
     convert(checkpoint)
     assert_bits(parameters("converted"), list(torch.load(checkpoint)["weights"].values()))
-    assert finetune("--resume") == 1 and "convert it" in capsys.readouterr().err
+    assert finetune("--resume") == 1 and "there is no run" in capsys.readouterr().err
     options = "--model", "converted", "--data", "data.jsonl", "--lr", "1e-4", "--steps", "1"
     assert finetune(*options, "--out", "more") == 0
 

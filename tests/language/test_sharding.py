@@ -13,6 +13,7 @@ from tests.language.test_transformers import ROWS, InOrder, arguments
 from tests.tiny import transformers
 from zogx.language import sharding, trainer
 
+load_file = pytest.importorskip("safetensors.torch").load_file
 pytestmark = pytest.mark.usefixtures("one_rank")
 CPU, TOKENS = torch.device("cpu"), torch.tensor([[3, 4, 5]])
 
@@ -44,6 +45,23 @@ def test_the_saved_config_describes_the_model_as_it_is(tmp_path):
     loaded = auto.from_pretrained(tmp_path / "saved")
     assert loaded.dtype == torch.float32
     assert loaded.config.architectures == ["GPT2ForSequenceClassification"]
+
+
+@pytest.mark.parametrize("kind", ["bert", "mixtral"])
+def test_tied_weights_and_experts_are_saved_as_without_shards(tmp_path, kind):
+    (model := tiny.model(kind)).save_pretrained(tmp_path / "plain")
+    sharding.shard(model, CPU)
+    sharding.save_pretrained(model, tmp_path / "sharded")
+    found, expected = (load_file(tmp_path / f"{n}/model.safetensors") for n in ("sharded", "plain"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_plain_module_is_saved_as_its_state_dict(tmp_path):
+    model = torch.nn.Linear(2, 3)
+    expected = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    sharding.save_pretrained(dist.fsdp.fully_shard(model), tmp_path / "new")
+    found = load_file(tmp_path / "new/model.safetensors")
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_a_checkpoint_has_buffers_and_layers_that_are_frozen_by_now(tmp_path):

@@ -150,10 +150,10 @@ def check(folder: Path) -> None:
 def report(folder: Path, metrics: dict[str, Any], curve: list[Any], **labels: str) -> None:
     from matplotlib.figure import Figure
 
-    write_json(folder / "metrics.json", metrics)
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
     axes.plot([x for x, _ in curve], [y for _, y in curve])
     axes.set(**labels)
     write(folder / "curve.png", lambda file: figure.savefig(file, format="png"))
+    write_json(folder / "metrics.json", metrics)  # last, since it shows that a run has finished
     print(f"learning curve: {folder / 'curve.png'}")

@@ -30,12 +30,10 @@ except ImportError as error:
 __all__ = ["ForwardOnly"]
 
 
-def _package_of(kind: type) -> Any:
+def _package_of(cls: type) -> Any:
     """Returns which of Lightning's two packages a module class derives from, if any."""
     packages = filter(None, map(sys.modules.get, ("lightning.pytorch", "pytorch_lightning")))
-    return next(
-        (package for package in packages if issubclass(kind, package.LightningModule)), None
-    )
+    return next((p for p in packages if issubclass(cls, p.LightningModule)), None)
 
 
 class ForwardOnly:
@@ -122,7 +120,7 @@ class _Logged:
 
 
 class _Step:
-    """The members' losses, summed over the micro-batches so far."""
+    """Sums the members' losses over a step's micro-batches, and then tells them."""
 
     def __init__(self, trainer: Any) -> None:
         _check(trainer)
@@ -130,8 +128,9 @@ class _Step:
         self.losses: Tensor | None = None
         self.is_busy = False  # a member's training_step is running
         self.logged = _Logged()
-        self._ranks, self._share = trainer.world_size, 1 / trainer.accumulate_grad_batches
-        if self._ranks > 1:  # each rank may have drawn a seed of its own
+        self._ranks = trainer.world_size
+        self._share = 1 / trainer.accumulate_grad_batches
+        if self._ranks > 1:  # each rank may have drawn another seed
             state = self.optimizer.state_dict()
             state["zogx"] = trainer.strategy.broadcast(state["zogx"])
             self.optimizer.load_state_dict(state)
@@ -187,9 +186,11 @@ def _check(trainer: Any) -> None:
             f"configure_optimizers() returned {type(optimizer).__name__}, which needs gradients;"
             " return one of zogx.optim, or wrap this one in zogx.optim.ZeroOrder"
         )
-    kinds = _package_of(type(trainer.lightning_module)).strategies
-    is_plain = isinstance(trainer.strategy, (kinds.SingleDeviceStrategy, kinds.DDPStrategy))
-    if not is_plain or isinstance(trainer.strategy, kinds.DeepSpeedStrategy):
+    strategies = _package_of(type(trainer.lightning_module)).strategies
+    is_plain = isinstance(
+        trainer.strategy, (strategies.SingleDeviceStrategy, strategies.DDPStrategy)
+    )
+    if not is_plain or isinstance(trainer.strategy, strategies.DeepSpeedStrategy):
         name = type(trainer.strategy).__name__
         raise ValueError(f"ForwardOnly does not work with {name}; use one device, or 'ddp'")
     if trainer.gradient_clip_val:

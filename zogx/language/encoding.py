@@ -24,13 +24,27 @@ from zogx.language.tables import RefusedRowError, UnusableRowError, usable
 
 _PRIVATE_USE = 0x100000  # where Unicode's last plane begins
 _THOUGHTS = "<think>", "</think>"  # which chat templates look for in an answer
+UNSCORED = -1  # the target of a position that has none
+_MAX_CLASSES, _LONGEST_WORD = 1000, 200
+_ADVICE = "For answers that are not a few classes, give --completion-column in its place."
+# The chat template for a tokenizer that has none. It is saved with the model.
+PLAIN_CHAT = (
+    "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
+    "{% if m.role == 'assistant' %}{{ eos_token or '' }}{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
+_MARK = re.compile(r"zogxMark(\d+)End")  # of letters, which a template's JSON leaves as they are
+_CHARACTERS_IN_A_TOKEN = 16  # far above any language's mean
+_SHOWN = 600  # characters of an example
 
 
 class Text:
-    """`guard` the data, fill a template with it, and `encode` the result.
+    """Tokenizes a template's output so that the data in it never becomes a control token.
 
-    Guarding swaps the first character of each control token for one that no text has. Encoding
-    swaps it back, and spells such a token out as ordinary text.
+    `guard` the data, fill a template with it, and `encode` the result. Guarding swaps the first
+    character of each control token for one that no text has. Encoding swaps it back, and spells
+    such a token out as ordinary text.
     """
 
     def __init__(self, tokenizer: Any) -> None:
@@ -45,8 +59,8 @@ class Text:
     def guard(self, value: Any, keeps: tuple[str, ...] = ()) -> Any:
         """Guards a string, or all strings in lists and dicts, such as a chat's messages."""
 
-        def swapped(found: re.Match[str]) -> str:
-            name = found[0]
+        def swapped(match: re.Match[str]) -> str:
+            name = match[0]
             return name if name in keeps else chr(_PRIVATE_USE + ord(name[0]) % 0xFFFE) + name[1:]
 
         if isinstance(value, dict):
@@ -63,32 +77,27 @@ class Text:
         """Returns the tokens, with none added at the ends, and where each lies in the text."""
         options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
         if self.restored(text) == text:
-            found = self._tokenizer(text, **options)
-            return found["input_ids"], found["offset_mapping"]
+            tokens = self._tokenizer(text, **options)
+            return tokens["input_ids"], tokens["offset_mapping"]
         ids, spans, at = [], [], 0
         for part in self._pattern.split(text):
             if part in self._ids:
                 ids.append(self._ids[part])
                 spans.append((at, at + len(part)))
             else:
-                found = self._tokenizer(self.restored(part), split_special_tokens=True, **options)
-                ids += found["input_ids"]
-                spans += [(at + start, at + stop) for start, stop in found["offset_mapping"]]
+                tokens = self._tokenizer(self.restored(part), split_special_tokens=True, **options)
+                ids += tokens["input_ids"]
+                spans += [(at + start, at + stop) for start, stop in tokens["offset_mapping"]]
             at += len(part)
         return ids, spans
 
     def encode(self, text: str, ends: bool = True) -> list[int]:
-        """With `ends`, it adds the tokens that the tokenizer puts around any text."""
+        """Returns the tokens, and with `ends` also those that the tokenizer puts around a text."""
         if self.restored(text) == text:
             return self._tokenizer.encode(text, add_special_tokens=ends, verbose=False)
         around = self._tokenizer.encode("a", add_special_tokens=ends)
-        own = [at for at, token in enumerate(around) if token not in self.control]
-        return around[: own[0]] + self.spans(text)[0] + around[own[-1] + 1 :]
-
-
-UNSCORED = -1
-_MAX_CLASSES, _LONGEST_WORD = 1000, 200
-_ADVICE = "For answers that are not a few classes, give --completion-column in its place."
+        inner = [at for at, token in enumerate(around) if token not in self.control]
+        return around[: inner[0]] + self.spans(text)[0] + around[inner[-1] + 1 :]
 
 
 class Tokens(NamedTuple):
@@ -99,7 +108,7 @@ class Tokens(NamedTuple):
 
 
 def label_words(labels: Iterable[str], given: str | None, names: list[str]) -> dict[str, str]:
-    """The word for each value of the label column. `names` are the data's own, if it has any."""
+    """Returns the word for each label: from --labels, the data's `names`, or the label itself."""
     counts = collections.Counter(labels)
     values = sorted(counts)
     if all(re.fullmatch(r"-?\d+(\.\d+)?", value) for value in values):
@@ -166,16 +175,6 @@ class Choices:
         return logits[:, self.tokens].masked_fill(~self.rivals[targets], -torch.inf)
 
 
-# For a tokenizer with none of its own. It is saved with the model.
-PLAIN_CHAT = (
-    "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
-    "{% if m.role == 'assistant' %}{{ eos_token or '' }}{% endif %}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:{% endif %}"
-)
-_ROLES = {"system", "developer", "user", "assistant", "tool"}
-_MARK = re.compile(r"zogxMark(\d+)End")  # of letters, which a template's JSON leaves as they are
-
-
 def render(tokenizer: Any, messages: Messages, tools: Sequence[Any], **options: Any) -> str:
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_CHAT
     for role in sorted({message["role"] for message in messages} - _ROLES):
@@ -191,7 +190,7 @@ def render(tokenizer: Any, messages: Messages, tools: Sequence[Any], **options: 
 
 
 def _marked(number: int, message: dict[str, Any]) -> dict[str, Any]:
-    """An answer with no text stays so, since templates ask whether it has any."""
+    """Marks the end of a message's text. An empty answer stays so, since templates test that."""
     text = message["content"].rstrip()
     if not text and message["role"] == "assistant":
         return message
@@ -203,7 +202,7 @@ def _is_learnt(message: dict[str, Any]) -> bool:
     return bool(message["role"] == "assistant" and has_any and message.get("weight", 1))
 
 
-def _shared(first: str, second: str) -> int:
+def _common_length(first: str, second: str) -> int:
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
@@ -224,7 +223,8 @@ class _Chat:
         parts = _MARK.split(render(tokenizer, self._messages, tools))
         if "".join(parts[::2]) != self.text:
             raise UnusableRowError("with a message that the chat template rewrites")
-        self._ends, at = {}, 0  # where each message's text ends
+        self._ends = {}  # where each message's text ends
+        at = 0
         for before, number in zip(parts[::2], parts[1::2]):
             at = self._ends[int(number)] = at + len(before)
 
@@ -238,26 +238,27 @@ class _Chat:
     def answer(self, turn: int) -> tuple[int, int]:
         """Returns where this turn begins, which is after the prompt for it, and where it ends."""
         at, prompt = self._ending(turn, add_generation_prompt=True)
-        start = at + _shared(prompt, self.text[at : at + len(prompt)])
+        start = at + _common_length(prompt, self.text[at : at + len(prompt)])
         if not (calls := self._messages[turn].get("tool_calls")):
             if turn not in self._ends:
                 raise UnusableRowError("with an answer that the chat template leaves out")
             return start, self._ends[turn]
         # From the last call's name on, the turn reads as it would if the chat ended with it.
-        name, (at, rest) = calls[-1]["function"]["name"], self._ending(turn + 1)
+        name = calls[-1]["function"]["name"]
+        at, rest = self._ending(turn + 1)
         limit = min((end for end in self._ends.values() if end > max(at, start)), default=None)
         places = [m.start() for m in re.finditer(re.escape(name), self.text[start:limit])]
         if not places or not all(call["function"]["name"] in rest for call in calls):
             raise UnusableRowError("with tool calls, which the chat template leaves out")
         ending = rest[rest.rindex(name) :].rstrip()
-        lengths = {start + p: _shared(ending, self.text[start + p : limit]) for p in places}
+        lengths = {start + p: _common_length(ending, self.text[start + p : limit]) for p in places}
         return start, max((length, place + length) for place, length in lengths.items())[1]
 
 
-def encoded(
+def _encode_chat(
     tokenizer: Any, text: Text, messages: Messages, tools: Sequence[Any], longest: int
 ) -> Tokens:
-    """Only the answers count, each with the token that ends it.
+    """Returns a chat's tokens, of which the answers are scored, each with the token that ends it.
 
     It stops soon after `longest` tokens from the first answer, since the rest would be cut.
     """
@@ -266,10 +267,12 @@ def encoded(
         raise UnusableRowError("with no answer from the assistant")
     chat = _Chat(tokenizer, messages, tools)
     ids, spans = text.spans(chat.text)
-    stops, targets, first = [stop for _, stop in spans], [UNSCORED] * len(ids), len(ids)
+    stops = [stop for _, stop in spans]
+    targets, first = [UNSCORED] * len(ids), len(ids)
     for turn in turns:
         start, stop = chat.answer(turn)
-        begin, last = bisect.bisect_right(stops, start), bisect.bisect_right(stops, stop) - 1
+        begin = bisect.bisect_right(stops, start)
+        last = bisect.bisect_right(stops, stop) - 1
         is_cut_short = stops[last] < stop and ids[last + 1] not in text.control
         last += is_cut_short  # a token may hold the answer's last characters and a line break
         if ids[last] not in text.control or not messages[turn].get("tool_calls"):
@@ -278,21 +281,14 @@ def encoded(
         targets[begin : last + 1] = ids[begin : last + 1]
         if last > (first := min(first, begin)) + longest:
             break
-    if (
-        last == len(ids) - 1
-        and ids[last] not in text.control
-        and tokenizer.eos_token_id is not None
-    ):
-        return Tokens(ids, [*targets[1:], tokenizer.eos_token_id])  # the template left it open
+    is_left_open = last == len(ids) - 1 and ids[last] not in text.control
+    if is_left_open and tokenizer.eos_token_id is not None:
+        return Tokens(ids, [*targets[1:], tokenizer.eos_token_id])
     return Tokens(ids[:last], targets[1 : last + 1])
 
 
-_CHARACTERS_IN_A_TOKEN = 16  # far above any language's mean
-_SHOWN = 600  # characters of an example
-
-
 class Encoder:
-    """`choices` is set for labels, before anything is encoded."""
+    """Turns examples into rows of up to `longest` tokens. For labels, first set `choices`."""
 
     choices: Choices | None = None
 
@@ -355,10 +351,11 @@ class Encoder:
             return self._labelled(example.prompt, self.choices.words[example.answer])
         if self._is_chat(example):
             chat = example.messages or [], example.tools
-            return encoded(self.tokenizer, self.text, *chat, self.longest)
+            return _encode_chat(self.tokenizer, self.text, *chat, self.longest)
         # A token begins with its space, so a space at the prompt's end belongs to the answer.
         asked = example.prompt.rstrip(" ")
-        prompt, both = self.text.encode(asked), self.text.encode(example.prompt + example.answer)
+        prompt = self.text.encode(asked)
+        both = self.text.encode(example.prompt + example.answer)
         if both[: len(prompt)] == prompt:
             answer = both[len(prompt) :] + self._end
         else:  # a token would hold parts of both
@@ -395,20 +392,18 @@ class Encoder:
         ids, targets = row.tolist()
         if self.choices:
             word = f"[[{self.choices.spelt[example.answer]}]]"
-            own = len(self.choices.words[example.answer].ids) - 1
+            count = len(self.choices.words[example.answer].ids) - 1
             if self._is_masked:
                 masks = rf"(\s*{re.escape(self.tokenizer.mask_token)})+"
                 text = re.sub(masks, lambda _: word, self.tokenizer.decode(ids))
             else:
-                text = self.tokenizer.decode(ids[: len(ids) - own]) + word
+                text = self.tokenizer.decode(ids[: len(ids) - count]) + word
         else:
             pairs = zip([*ids, targets[-1]], [UNSCORED, *targets])
             parts = itertools.groupby(pairs, lambda pair: pair[1] != UNSCORED)
-            text = "".join(
-                ("[[{}]]" if is_learnt else "{}").format(
-                    self.tokenizer.decode([t for t, _ in own if t != UNSCORED])
-                )
-                for is_learnt, own in parts
-            )
+            text = ""
+            for is_learnt, part in parts:
+                decoded = self.tokenizer.decode([token for token, _ in part if token != UNSCORED])
+                text += f"[[{decoded}]]" if is_learnt else decoded
         half = _SHOWN // 2
         return text if len(text) <= _SHOWN else f"{text[:half]} ... {text[-half:]}"

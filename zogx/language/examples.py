@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import hashlib
 import json
 import re
@@ -19,12 +20,31 @@ from zogx.cli.runs import UsageError
 from zogx.language.settings import Settings
 from zogx.language.tables import Row, Table, UnusableRowError, json_or_text_in, text_in, usable
 
-FIELD = r"\{([\w .-]+)\}"
+T = TypeVar("T")
+Messages = list[dict[str, Any]]
+
+_FIELD = r"\{([\w .-]+)\}"
 _PROMPTS = "prompt", "instruction", "question", "text", "input"
 _TEXTS = "text", "sentence", "question", "review", "content"
 _LABELS = "label", "labels", "category", "class", "intent", "sentiment", "target"
 _COMPLETIONS = "completion", "output", "response", "answer"
 CHATS = "messages", "conversations"
+_NEEDS = {
+    "labels": "this needs a text and a label; see --text-column and --label-column",
+    "completions": "this needs a prompt and an answer; see --text-column and --completion-column",
+    "chats": "this needs `messages` or `conversations`",
+    "text": "this needs `text`; name another with --text-column",
+    "rewards": "--reward needs `prompt`; name another with --text-column",
+}
+
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool"}
+_MESSAGE_KEYS = {"role", "content"}, {"role", "tool_calls"}, {"from", "value"}
+_MEDIA = "image", "images", "image_url", "audio", "audios", "video", "videos"
+
+MASK = "\0mask"  # {mask} in a prompt, in a form that no text of the data has
+MAX_HELD_OUT = 200
+_NO_LABELS = {"nan", "n/a", "#n/a", "null"}  # "NA" and "None" can be real classes
 
 
 class Layout(NamedTuple):
@@ -38,13 +58,21 @@ class Layout(NamedTuple):
 
     def fields(self, table: Table) -> dict[str, str]:
         """Returns the column for each name in the template."""
-        names = set(re.findall(FIELD, self.template or "")) - {"mask"}
-        found = {n: self.prompt if n == "text" and self.prompt else table.find(n) for n in names}
-        if self.template and not (names and all(found.values())):
+        names = set(re.findall(_FIELD, self.template or "")) - {"mask"}
+        named = {n: self.prompt if n == "text" and self.prompt else table.find(n) for n in names}
+        if self.template and not (names and all(named.values())):
             raise table.lacks(
                 f"--template {self.template!r} has to name some of them, as in '{{text}} It was'"
             )
-        return {name: str(column) for name, column in found.items()}
+        return {name: str(column) for name, column in named.items()}
+
+    def pinned_in(self, settings: Settings) -> Settings:
+        """Returns settings that name the columns, so that another file is read as this one was."""
+        answer = {"labels": "label_column", "completions": "completion_column"}.get(self.task)
+        named: dict[str, Any] = {answer: self.answer} if answer else {}
+        uses_text = not settings.template or "{text}" in settings.template
+        named["text_column"] = self.prompt if uses_text else None
+        return dataclasses.replace(settings, template=self.template, **named)
 
     def described(self) -> str:
         asked = (
@@ -62,6 +90,7 @@ class Layout(NamedTuple):
 def _named(
     table: Table, given: str | None, usual: tuple[str, ...], but: str | None = None
 ) -> str | None:
+    """Returns the column that an option gives, or else the first usual one other than `but`."""
     if given and not table.find(given):
         raise table.lacks(f"none is {given!r}")
     others = (name for name in usual if not but or table.find(name) != but)
@@ -69,7 +98,7 @@ def _named(
 
 
 def task_of(table: Table, settings: Settings, needs_answer: bool = True) -> str:
-    """The options decide, and then the columns' names. Naming the prompt changes nothing."""
+    """Picks the task by the options, and then by the columns. Naming the prompt changes nothing."""
     text = _named(table, settings.text_column, _TEXTS)
     if settings.reward:
         return "rewards"
@@ -77,7 +106,8 @@ def task_of(table: Table, settings: Settings, needs_answer: bool = True) -> str:
         return "completions"
     if settings.label_column or settings.labels or "{mask}" in (settings.template or ""):
         return "labels"
-    prompt, chats = _named(table, settings.text_column, _PROMPTS), table.find(*CHATS)
+    prompt = _named(table, settings.text_column, _PROMPTS)
+    chats = table.find(*CHATS)
     if _has_preferences(table) and prompt != table.find("chosen"):
         return "completions" if settings.text_column or settings.template else "chats"
     if chats and not settings.template and (not settings.text_column or text == chats):
@@ -98,15 +128,11 @@ def task_of(table: Table, settings: Settings, needs_answer: bool = True) -> str:
     )
 
 
-def has_chats(table: Table) -> bool:
-    return bool(table.find(*CHATS))
-
-
 def _has_preferences(table: Table) -> bool:
     return bool(table.find("chosen") and table.find("rejected", *CHATS))
 
 
-def verdicts_of(table: Table, layout: Layout) -> str | None:
+def _verdicts_of(table: Table, layout: Layout) -> str | None:
     """Returns the column that marks each answer as good or bad, as in data for KTO."""
     column = table.find("kto_tag", "label")
     is_answered = layout.task == "chats" or str(layout.answer).strip().lower() in _COMPLETIONS
@@ -137,8 +163,8 @@ def layout_of(table: Table, settings: Settings, task: str, needs_answer: bool = 
         given = settings.label_column if task == "labels" else settings.completion_column
         usual = _LABELS if task == "labels" else _COMPLETIONS
         usual = ("chosen", *usual) if task != "labels" and _has_preferences(table) else usual
-        own = table.find(settings.text_column)
-        answer = _named(table, given, usual, own) if needs_answer or table.find(given) else None
+        text = table.find(settings.text_column)
+        answer = _named(table, given, usual, text) if needs_answer or table.find(given) else None
     asked = (*CHATS, *_PROMPTS) if _has_preferences(table) else (*_PROMPTS, *CHATS)
     prompts = {"completions": asked, "chats": (*CHATS, "chosen"), "rewards": _PROMPTS}
     usual = prompts.get(task, _TEXTS)
@@ -157,51 +183,35 @@ def layout_of(table: Table, settings: Settings, task: str, needs_answer: bool = 
     return layout
 
 
-_NEEDS = {
-    "labels": "this needs a text and a label; see --text-column and --label-column",
-    "completions": "this needs a prompt and an answer; see --text-column and --completion-column",
-    "chats": "this needs `messages` or `conversations`",
-    "text": "this needs `text`; name another with --text-column",
-    "rewards": "--reward needs `prompt`; name another with --text-column",
-}
-
-
-Messages = list[dict[str, Any]]
-
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-_ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool"}
-_MEDIA = "image", "images", "image_url", "audio", "audios", "video", "videos"
-
-
-def refuse_media(fields: Row) -> None:
-    if found := [key for key in fields if key.lower() in _MEDIA and fields[key]]:
+def _refuse_media(fields: Row) -> None:
+    if media := [key for key in fields if key.lower() in _MEDIA and fields[key]]:
         raise UnusableRowError(
-            f"with content other than text, in {found[0]!r} (drop it to train on the text)"
+            f"with content other than text, in {media[0]!r} (drop it to train on the text)"
         )
 
 
 def _decoded(value: Any, what: str) -> Any:
-    """Takes a value, or its JSON as a string."""
+    """Decodes a string as JSON, and returns any other value as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         raise UnusableRowError(f"with {what} that are not JSON") from None
 
 
-def functions(value: Any, what: str) -> list[dict[str, Any]]:
+def _functions(value: Any, what: str) -> list[dict[str, Any]]:
     """Returns tools or calls, each as {"type": "function", "function": {"name": ...}}."""
-    entries, found = _decoded(value or [], what), []
+    entries, wrapped = _decoded(value or [], what), []
     for entry in entries if isinstance(entries, list) else [entries]:
         function = entry.get("function", entry) if isinstance(entry, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise UnusableRowError(f"with {what} that have no name")
         outer = entry if function is not entry else {}
-        found.append({"type": "function", **outer, "function": dict(function)})
-    return found
+        wrapped.append({"type": "function", **outer, "function": dict(function)})
+    return wrapped
 
 
 def _calls(value: Any) -> list[dict[str, Any]]:
-    calls = functions(value, "tool calls")
+    calls = _functions(value, "tool calls")
     for function in (call["function"] for call in calls):
         function["arguments"] = _decoded(function.get("arguments") or {}, "a call's arguments")
     return calls
@@ -233,8 +243,9 @@ def _message(turn: Any, column: str) -> dict[str, Any]:
     turn = {k: v for k, v in turn.items() if v is not None} if isinstance(turn, dict) else {}
     if not (speaker := str(turn.pop("from", turn.get("role", ""))).strip().lower()):
         raise UnusableRowError(f"with an entry in {column!r} that has no role")
-    refuse_media(turn)
-    role, content = _ROLES.get(speaker, speaker), turn.pop("value", turn.get("content", ""))
+    _refuse_media(turn)
+    role = _ROLES.get(speaker, speaker)
+    content = turn.pop("value", turn.get("content", ""))
     calls = turn.pop("tool_calls", None) or turn.pop("function_call", None)
     if role == "function_call":  # ShareGPT's
         role, content, calls = "assistant", "", content
@@ -244,25 +255,21 @@ def _message(turn: Any, column: str) -> dict[str, Any]:
     return {**message, "tool_calls": _calls(calls)} if calls else message
 
 
-def as_turns(value: Any) -> Any:
+def _as_turns(value: Any) -> Any:
     """Returns a list for one message, or for the JSON of messages. Other values stay the same."""
     if isinstance(value, str) and value.startswith(("[{'role':", "[{'content':", "[{'from':")):
         raise UnusableRowError("with messages as Python prints them (write them by json.dumps)")
     with contextlib.suppress(UnusableRowError):
-        found = _decoded(value, "messages")
-        turns = found if isinstance(found, list) else [found]
+        decoded = _decoded(value, "messages")
+        turns = decoded if isinstance(decoded, list) else [decoded]
         keys = set(turns[0]) if turns and isinstance(turns[0], dict) else set()
-        if (
-            keys >= {"role", "content"}
-            or keys >= {"role", "tool_calls"}
-            or keys >= {"from", "value"}
-        ):
+        if any(keys >= pair for pair in _MESSAGE_KEYS):
             return turns
     return value
 
 
 def messages_in(row: Row, column: str, role: str | None = None) -> Messages:
-    """Takes OpenAI's `role` and `content`, or ShareGPT's `from` and `value`.
+    """Reads messages with OpenAI's `role` and `content`, or ShareGPT's `from` and `value`.
 
     Given a `role`, it also takes one text.
     """
@@ -273,18 +280,11 @@ def messages_in(row: Row, column: str, role: str | None = None) -> Messages:
     return [{"role": role, "content": text_in(row, column)}]
 
 
-def as_prompt(messages: Messages, count: int | None = None) -> Messages:
+def _as_prompt(messages: Messages, count: int | None = None) -> Messages:
     """Marks the first `count` messages as not to be learnt: by default, up to the last question."""
     if count is None:
         count = max((at for at, one in enumerate(messages) if one["role"] == "user"), default=0)
     return [{**message, "weight": 0} for message in messages[:count]] + messages[count:]
-
-
-T = TypeVar("T")
-
-MASK = "\0mask"  # {mask} in a prompt, where the data's own text could not pass for it
-MAX_HELD_OUT = 200
-_NO_LABELS = {"nan", "n/a", "#n/a", "null"}  # "NA" and "None" can be real classes
 
 
 class Example(NamedTuple):
@@ -300,7 +300,7 @@ class Example(NamedTuple):
     number: int = 0  # of its row, from 1
 
     def key(self, questions: int | None = 1) -> str:
-        """What makes two examples ask the same. A chat is judged by its first so many questions."""
+        """Returns a text that equal prompts share. Of a chat, so many first questions count."""
         asked = [m["content"] for m in self.messages or () if m["role"] == "user"][:questions]
         return " ".join((self.prompt or " ".join(asked) or self.answer).lower().split())
 
@@ -313,14 +313,15 @@ class Converter:
     ) -> None:
         self._table, self._guard = table, guard
         self._layout = layout if needs_answer else layout._replace(answer=None)
-        self._fields, self._chosen = layout.fields(table), table.find("chosen")
+        self._fields = layout.fields(table)
+        self._chosen = table.find("chosen")
         is_chat = layout.task in ("chats", "completions", "rewards") and not layout.template
         self._system = is_chat and table.find("system", "system_prompt")
         self._tools = is_chat and table.find("tools", "functions")
         more = is_chat and layout.task != "chats" and table.find("input", "context")
         self._more = more not in (layout.prompt, layout.answer) and more
         used = *(self._fields.values() or [layout.prompt]), layout.answer
-        self._verdicts = verdicts_of(table, layout) if needs_answer else None
+        self._verdicts = _verdicts_of(table, layout) if needs_answer else None
         used += self._system, self._tools, self._more, self._verdicts
         self.unused = [column for column in table.columns if column not in used]
 
@@ -342,41 +343,40 @@ class Converter:
             asked, reply = self.prompt_in(row), self._text(row, answer) if answer else ""
             is_apart = not reply or asked[-1].isspace() or reply[0].isspace()
             return Example(asked if is_apart else asked + space, reply, number=number)
-        refuse_media(row)
+        _refuse_media(row)
         system = self._text(row, self._system, required=False).strip() if self._system else ""
         chat = [{"role": "system", "content": system}] if system else []
-        tools = self._guard(functions(self._tools and row.get(self._tools), "tools"))
+        tools = self._guard(_functions(self._tools and row.get(self._tools), "tools"))
         assert prompt
         if task != "rewards":
-            row = {**row, prompt: as_turns(row.get(prompt))}
+            row = {**row, prompt: _as_turns(row.get(prompt))}
         # After a plain prompt, the JSON of a message may be the very text to learn.
         if answer and (isinstance(row.get(prompt), list) or answer == self._chosen):
-            row = {**row, answer: as_turns(row.get(answer))}
+            row = {**row, answer: _as_turns(row.get(answer))}
         if task == "chats" or list in (type(row.get(prompt)), type(row.get(answer or ""))):
             turns = self._guard(self._chat(row, prompt, answer))
             return Example("", "", chat + turns, tools, number)
         asked, reply = self.prompt_in(row), self._text(row, answer) if answer else ""
         chat.append({"role": "user", "content": asked})
         chat += [{"role": "assistant", "content": reply.strip()}] if answer else []
-        needs_roles = (
-            system or tools or (prompt != self._table.find("prompt") and task != "rewards")
-        )
+        is_instruction = prompt != self._table.find("prompt") and task != "rewards"
+        needs_roles = system or tools or is_instruction
         return Example("" if needs_roles else asked, reply, chat, tools, number)
 
     def _chat(self, row: Row, prompt: str, answer: str | None) -> Messages:
         if self._layout.task == "chats":
             turns = messages_in(row, prompt)
-            return as_prompt(turns) if prompt == self._chosen else turns
+            return _as_prompt(turns) if prompt == self._chosen else turns
         reply = messages_in(row, answer, "assistant") if answer else []
         if reply and answer == self._chosen and reply[0]["role"] in ("system", "user"):
-            return as_prompt(reply)  # it is the whole chat, with its prompt
+            return _as_prompt(reply)  # it is the whole chat, with its prompt
         asked = messages_in(row, prompt, "user")
         is_answered = asked and asked[-1]["role"] == "assistant"
         if reply and is_answered and prompt == self._table.find(*CHATS):
             raise UnusableRowError(
                 f"with an answer both in {answer!r} and at the end of {prompt!r}"
             )
-        return as_prompt(asked + reply, len(asked))
+        return _as_prompt(asked + reply, len(asked))
 
     def _text(self, row: Row, column: str, required: bool = True) -> str:
         return self._guard(text_in(row, column, required))
@@ -390,7 +390,7 @@ class Converter:
         values = {name: self._guard(json_or_text_in(row, c)) for name, c in self._fields.items()}
         if not any(map(str.strip, values.values())):
             raise UnusableRowError(f"with nothing in {min(self._fields.values())!r}")
-        return re.sub(FIELD, lambda match: values.get(match[1], MASK), self._layout.template)
+        return re.sub(_FIELD, lambda match: values.get(match[1], MASK), self._layout.template)
 
     def _label(self, row: Row, column: str) -> str:
         value = re.sub(r"^(-?\d+)\.0$", r"\1", text_in(row, column).strip())

@@ -20,6 +20,14 @@ _NAMES |= {"down_proj", "dense_4h_to_h", "fc2", "fc_out", "lin2", "w2"}
 # BERT's first layer of an MLP is a `dense` too, and an expert sees only some of the positions.
 _ELSEWHERE = {"intermediate", "experts"}
 
+# For the rates. Distances are shares of the size of a layer's output.
+UNMEASURED = {"slope": None, "curvature": None, "probe": 0.05}
+_LONGEST_NEWTON_STEP = 4.0
+_USUAL_RATE = 0.02
+_PROBE = 0.25  # of the Newton step: far above the rounding of bf16, and still nearly quadratic
+_ATTEMPTS = 3
+_SHARE, _LARGEST_SHARE = 0.6, 0.25  # of the Newton step; the first is for a single position
+
 # Adds to a parameter of a half type, given (parameter, change, rate).
 Adder = Callable[[Tensor, Tensor, float], None]
 
@@ -87,12 +95,12 @@ class _Adapted(Layer):
         """
         a, b = (param.to(compute_dtype(param)) for param in self.params)
         module: Any = self.module
-        rank, rate = len(a), rate / module.scaling[self._adapter]
+        rate = rate / module.scaling[self._adapter]
         left = torch.cat([b.T, rate * move.outputs.to(b)])
         right = torch.cat([a, move.inputs.to(a)])
         for _ in range(2):
             b = torch.linalg.qr(left.T @ (right @ a.T)).Q
-            b = F.pad(b, (0, rank - b.shape[1]))  # if the rank exceeds the layer's width
+            b = F.pad(b, (0, len(a) - b.shape[1]))  # if the rank exceeds the layer's width
             a = (left @ b).T @ right
         for param, value in zip(self.params, (a, b)):
             if param.dtype == value.dtype:
@@ -125,7 +133,10 @@ def blocks_of(model: Any) -> nn.ModuleList:
 
 
 def _in_upper_half(blocks: nn.ModuleList) -> list[nn.Module]:
-    """Lower down, the error at the top is a poor guess, and a layer is far more sensitive."""
+    """Returns the layers that add to the stream in the upper half of the blocks.
+
+    Lower down, the error at the top is a poor guess, and a layer is far more sensitive.
+    """
     return [
         module
         for block in blocks[len(blocks) // 2 :]
@@ -171,21 +182,13 @@ def add_rounded(noise: Directions, leaf: int, param: Tensor, change: Tensor, rat
     """Adds `rate` times the change to a parameter of a half type, and rounds stochastically.
 
     That is one step of the kernel's rule for momentum, with the change as the velocity and an
-    estimate of 0. It rounds by the step's own seed, so all ranks and a resumed run round alike.
+    estimate of 0. It rounds by the step's seed, so all ranks and a resumed run round alike.
     """
     rule = Kernel(RuleId.MOMENTUM, [-rate, 0.0, 1.0])  # the rate, the decay and the momentum
-    velocity, slopes = change.float().contiguous(), torch.zeros(1, device="cpu")
+    velocity = change.float().contiguous()
+    slopes = torch.zeros(1, device="cpu")
     noise.update(Group([param], [leaf], 1.0), [], [velocity], rule, slopes, None)
     mark_written([param])
-
-
-# Distances are shares of the size of a layer's output.
-UNMEASURED = {"slope": None, "curvature": None, "probe": 0.05}
-_LONGEST_NEWTON_STEP = 4.0
-_USUAL_RATE = 0.02
-_PROBE = 0.25  # of the Newton step: far above the rounding of bf16, and still nearly quadratic
-_ATTEMPTS = 3
-_SHARE, _LARGEST_SHARE = 0.6, 0.25  # of the Newton step; the first is for a single position
 
 
 def _newton_step(slope: float, curvature: float) -> float:
@@ -196,10 +199,11 @@ def _newton_step(slope: float, curvature: float) -> float:
 def measure_direction(
     group: Mapping[str, Any], loss: float, both_sides: Callable[[float], list[float]]
 ) -> dict[str, float]:
-    """Returns a group's new slope, curvature and probe. Half of the old ones is carried over.
+    """Returns a group's new slope, curvature and probe, by antithetic differences of the loss.
 
-    `both_sides(probe)` gives the losses so far along the direction, and against it. If the probe
-    turns out far too long or too short, it tries another.
+    `both_sides(probe)` gives the losses at that distance along the direction, and against it. If
+    the probe is far too long or too short, it tries another. Half of the old slope and curvature is
+    carried over.
     """
     probe, slope, curvature = group["probe"], 0.0, 0.0
     for _ in range(_ATTEMPTS):

@@ -13,10 +13,10 @@ cross-entropy. It also computes the usual losses in fp32.
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -28,16 +28,20 @@ from zogx._utils import checks, random_state, signals, torch_private
 from zogx.kernels import compute_dtype
 from zogx.language.layers import Layer
 
+_FP16_SCALE = 1024.0  # of the loss, or the errors of a large batch would underflow
+
 
 class Positions:
     """The positions of one call of the model: all rows of the batch, end to end."""
 
     def __init__(self, count: int, kept: Tensor) -> None:
-        self.count, self.kept = count, kept  # only the errors at those indices are needed
+        self.count = count
+        self.kept = kept  # the indices of those whose errors are needed
         self.have_loss = torch.zeros(count, dtype=torch.bool, device=kept.device)
 
 
-current: contextvars.ContextVar[Positions | None] = contextvars.ContextVar("zogx", default=None)
+# The positions of the call that is being recorded.
+_current: ContextVar[Positions | None] = ContextVar("zogx", default=None)
 
 
 class _Linear(torch.autograd.Function):
@@ -51,9 +55,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         weight, positions = ctx.weight, ctx.positions
-        grad, kept = grad.reshape(positions.count, -1), positions.kept.to(grad.device)
-        low, high = grad.amin(1), grad.amax(1)
-        have_loss = (low != 0) | (high != 0)
+        grad = grad.reshape(positions.count, -1)
+        kept = positions.kept.to(grad.device)
+        have_loss = (grad.amin(1) != 0) | (grad.amax(1) != 0)
         positions.have_loss |= have_loss.to(positions.kept.device)
         rows = kept[have_loss[kept]]
         out = weight.new_zeros(positions.count, weight.shape[1])
@@ -67,7 +71,8 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, ignored: int, reduction: str) -> Tensor:
         ctx.logs, ctx.target = logits.log_softmax(1), target
-        ctx.counts, ctx.is_mean = target != ignored, reduction == "mean"
+        ctx.counts = target != ignored
+        ctx.is_mean = reduction == "mean"
         return F.nll_loss(ctx.logs, target, ignore_index=ignored, reduction=reduction)
 
     @staticmethod
@@ -84,7 +89,7 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
-    positions = current.get()
+    positions = _current.get()
     is_plain = type(weight) is nn.Parameter and not isinstance(bias, Traced)
     if positions and is_plain and input.shape[:-1].numel() == positions.count and weight.ndim == 2:
         return _Linear.apply(input, weight.detach(), bias, positions)
@@ -101,7 +106,7 @@ def _cross_entropy(
     return None
 
 
-_OWN_DERIVATIVES: dict[Any, Any] = {F.linear: _linear, F.cross_entropy: _cross_entropy}
+_LEAN_DERIVATIVES: dict[Any, Any] = {F.linear: _linear, F.cross_entropy: _cross_entropy}
 # A loss in a half type would round away the differences that the checks look for.
 _LOSSES = {F.cross_entropy, F.nll_loss, F.mse_loss, F.binary_cross_entropy_with_logits, F.kl_div}
 
@@ -119,23 +124,20 @@ class Traced(Tensor):
         if func in _LOSSES:
             args, kwargs = torch_private.pytree.tree_map(_widened, (args, kwargs))
         if func in (Tensor.detach, Tensor.__format__):  # so that what the user keeps is plain
-            return func(untraced(args[0]), *args[1:])
-        if func in _OWN_DERIVATIVES and current.get() and torch.is_grad_enabled():
+            return func(_untraced(args[0]), *args[1:])
+        if func in _LEAN_DERIVATIVES and _current.get() and torch.is_grad_enabled():
             with torch_private.without_subclass_functions():
-                if (result := _OWN_DERIVATIVES[func](*args, **(kwargs or {}))) is not None:
+                if (result := _LEAN_DERIVATIVES[func](*args, **(kwargs or {}))) is not None:
                     return result.as_subclass(Traced)
-        if not all(issubclass(cls, kind) for kind in types):  # as with a quantised output layer
-            plain = torch_private.pytree.tree_map_only(Traced, untraced, (args, kwargs or {}))
+        if not all(issubclass(cls, other) for other in types):  # as with a quantised output layer
+            plain = torch_private.pytree.tree_map_only(Traced, _untraced, (args, kwargs or {}))
             return func(*plain[0], **plain[1])
         return super().__torch_function__(func, types, args, kwargs)
 
 
-def untraced(tensor: Tensor) -> Tensor:
+def _untraced(tensor: Tensor) -> Tensor:
     with torch_private.without_subclass_functions():
         return tensor.as_subclass(Tensor)
-
-
-_FP16_SCALE = 1024.0  # of the loss, or the errors of a large batch would underflow
 
 
 class Top(NamedTuple):
@@ -192,7 +194,8 @@ class Recorder:
         limit: int,
         generator: torch.Generator,
     ) -> None:
-        self._layers, self._top, self._limit, self._generator = layers, top, limit, generator
+        self._layers, self._top = layers, top
+        self._limit, self._generator = limit, generator
         self._entries = [model, *(m for m in model.modules() if isinstance(m, nn.Embedding))]
         self._calls: list[_Call] = []
         self._hints: Sequence[Tensor | None] = ()
@@ -220,21 +223,23 @@ class Recorder:
     def _record(
         self, closure: Callable[[], Any], hints: Sequence[Tensor | None]
     ) -> tuple[Tensor, Sample, list[Tensor]]:
-        """It takes a hint for each call of the model, and also returns the true ones."""
-        self._calls, self._hints, self.are_recorded = [], hints, []
+        """Takes a hint for each call of the model. It also returns which positions had a loss."""
+        self._calls, self.are_recorded = [], []
+        self._hints = hints
         self._was_entered, self._wants_gradient = False, None
-        token = current.set(None)
+        token = _current.set(None)
         try:
             with contextlib.ExitStack() as hooks, torch.enable_grad():
                 self._attach(hooks)
-                loss = signals.allow_interrupts(closure)
+                with signals.allowed():
+                    loss = closure()
             errors = self._errors(loss)
         finally:
-            current.reset(token)
+            _current.reset(token)
             calls, self._calls = self._calls, []
         parts = [self._sample(*pair, self._limit // len(calls)) for pair in zip(calls, errors)]
         have_loss = [call.positions.have_loss for call in calls]
-        return untraced(loss.detach()), Sample.joined(parts), have_loss
+        return _untraced(loss.detach()), Sample.joined(parts), have_loss
 
     def _attach(self, hooks: contextlib.ExitStack) -> None:
         for module in self._entries:  # since a closure may call the model again
@@ -251,13 +256,14 @@ class Recorder:
         torch.set_grad_enabled(False)
 
     def _some(self, indices: Tensor, count: int) -> Tensor:
+        """Returns a random sample of up to `count` indices, in order."""
         if len(indices) <= count:
             return indices
         order = torch.randperm(len(indices), generator=self._generator, device="cpu")
         return indices[order[: max(count, 1)].sort().values]
 
     def _begin_call(self, count: int, device: torch.device) -> None:
-        """Without a hint it keeps twice as many positions, since some will have no loss."""
+        """Picks the positions to keep: without a hint twice as many, as some will have no loss."""
         hint = self._hints[len(self._calls)] if len(self._calls) < len(self._hints) else None
         if hint is not None and hint.numel() == count:
             kept = self._some(hint.flatten().cpu().nonzero()[:, 0], self._limit)
@@ -295,7 +301,7 @@ class Recorder:
             if (call.positions.count, layer.width) != (math.prod(shape[:-1]), shape[-1]):
                 raise _unsuited(layer, f"has another shape than the residual stream's {shape}")
         torch.set_grad_enabled(True)
-        current.set(call.positions)
+        _current.set(call.positions)
         call.top = stream.detach().requires_grad_()
         return call.top.clone().as_subclass(Traced)  # a copy, which the head may write to
 
@@ -318,7 +324,7 @@ class Recorder:
                 )
             with torch.enable_grad():
                 scale = _FP16_SCALE if tops[0].dtype == torch.float16 else 1
-                loss = untraced(loss) * scale
+                loss = _untraced(loss) * scale
             errors = torch.autograd.grad(loss, tops, allow_unused=True)
             if any(error is not None for error in errors):
                 return [torch.zeros_like(t) if e is None else e for t, e in zip(tops, errors)]
@@ -339,9 +345,9 @@ class Recorder:
         errors *= positions.have_loss.sum() / max(len(rows), 1)  # each stands for so many
         sizes, inputs = [], []
         for x, size in map(call.seen.pop, self._layers):
-            own = rows.to(x.device)
-            sizes.append(size[own].to(errors))
-            inputs.append(x[own])
+            indices = rows.to(x.device)
+            sizes.append(size[indices].to(errors))
+            inputs.append(x[indices])
         return Sample(errors, torch.stack(sizes, 1), inputs)
 
 

@@ -11,50 +11,58 @@ import math
 import statistics
 import threading
 import warnings
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-import zogx
 from zogx._utils.random_state import in_eval_mode
 from zogx.language import sharding
 from zogx.language.encoding import Text
 from zogx.language.trainer import Groups, Trainer
+from zogx.population import Population
 
 # The cache of keys and values grows with the tokens, and the logits with the sequences.
 TOKENS_AT_ONCE = {"cpu": 1 << 15, "cuda": 1 << 17}
 SEQUENCES_AT_ONCE = {"cpu": 256, "cuda": 1024}
 # On a GPU, attention builds a plan for each new length of a batch.
 _LENGTH_STEP = {"cpu": 1, "cuda": 32}
+_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+_TIED_STEPS = 3  # if the members tie in so many first steps, it warns
+# In calibrate's sigmas. Greedy completions differ only under more noise than a loss needs.
+_SIGMA, _WALK = 2.0, 4.0
+
+Reward = Callable[..., Any]
+Prompts = Sequence[Sequence[int]]  # as tokens
 
 
 class Generator:
-    """Completes prompts with up to `new_tokens` tokens. `ends` stop it, beside the model's own."""
+    """Completes prompts greedily with up to `new_tokens` tokens, in batches of a bounded size.
+
+    The tokens in `ends` stop a completion, as the model's and the tokenizer's end tokens do.
+    """
 
     def __init__(
         self, model: Any, tokenizer: Any, new_tokens: int, ends: Sequence[int] = ()
     ) -> None:
         self.new_tokens = new_tokens
-        own = model.generation_config.eos_token_id
-        every = {*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id, *ends}
+        eos = model.generation_config.eos_token_id
+        every = {*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id, *ends}
         self._ends = sorted(every - {None})
         paddings = tokenizer.pad_token_id, tokenizer.eos_token_id, 0
         self._padding = next(token for token in paddings if token is not None)
 
-    def padded(self, prompts: Sequence[Sequence[int]], device: torch.device) -> dict[str, Tensor]:
+    def padded(self, prompts: Prompts, device: torch.device) -> dict[str, Tensor]:
         """Returns a batch that is padded on the left."""
         ids = nn.utils.rnn.pad_sequence(list(map(torch.tensor, prompts)), True, -1, "left")
         ids = nn.functional.pad(ids, (-ids.shape[1] % _LENGTH_STEP[device.type], 0), value=-1)
-        batch = {
-            "input_ids": ids.where(ids >= 0, self._padding),
-            "attention_mask": (ids >= 0).long(),
-        }
+        is_real = ids >= 0
+        batch = {"input_ids": ids.where(is_real, self._padding), "attention_mask": is_real.long()}
         return {name: value.to(device) for name, value in batch.items()}
 
-    def at_once(self, prompts: Sequence[Sequence[int]], device: torch.device) -> int:
+    def at_once(self, prompts: Prompts, device: torch.device) -> int:
         """Returns how many sequences as long as these fit in one batch."""
         length = max(map(len, prompts)) + self.new_tokens
         return max(min(TOKENS_AT_ONCE[device.type] // length, SEQUENCES_AT_ONCE[device.type]), 1)
@@ -62,47 +70,37 @@ class Generator:
     def tokens(self, model: Any, batch: dict[str, Tensor], copies: int = 1) -> Tensor:
         """Returns the new tokens for so many copies of a batch, with padding after their ends."""
         inputs = {name: value.repeat(copies, 1) for name, value in batch.items()}
-        options: dict[str, Any] = {
-            "do_sample": False,
-            "num_beams": 1,
-            "use_cache": True,
-            "max_length": None,
-        }
-        options |= {"eos_token_id": self._ends or None, "pad_token_id": self._padding}
-        options |= {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
-        tokens = model.generate(**inputs, max_new_tokens=self.new_tokens, **options)
+        options = {**_GREEDY, "use_cache": True, "max_length": None}
+        ends = {"eos_token_id": self._ends or None, "pad_token_id": self._padding}
+        tokens = model.generate(**inputs, max_new_tokens=self.new_tokens, **options, **ends)
         return tokens[:, batch["input_ids"].shape[1] :]
 
     def complete(self, model: Any, batch: dict[str, Tensor], copies: int = 1) -> list[list[int]]:
         """Returns each completion's tokens, up to and with the one that ends it."""
-        found = self.tokens(model, batch, copies).tolist()
-        ends = (
-            next((at for at, t in enumerate(own) if t in self._ends), len(own)) for own in found
-        )
-        return [own[: end + 1] for own, end in zip(found, ends)]
+        rows = self.tokens(model, batch, copies).tolist()
+        ends = (next((at for at, t in enumerate(row) if t in self._ends), len(row)) for row in rows)
+        return [row[: end + 1] for row, end in zip(rows, ends)]
 
-    def all(
-        self, model: Any, prompts: Sequence[Sequence[int]], device: torch.device
-    ) -> list[list[int]]:
-        size = self.at_once(prompts, device)
-        batches = (
-            self.padded(prompts[at : at + size], device) for at in range(0, len(prompts), size)
-        )
-        return [own for batch in batches for own in self.complete(model, batch)]
-
-
-Reward = Callable[..., Any]
+    def all(self, model: Any, prompts: Prompts, device: torch.device) -> list[list[int]]:
+        """Completes any number of prompts, a batch at a time."""
+        size, completions = self.at_once(prompts, device), []
+        for at in range(0, len(prompts), size):
+            completions += self.complete(model, self.padded(prompts[at : at + size], device))
+        return completions
 
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop on a thread of its own: clients stay bound to it, and a notebook has one running."""
+    """Returns the loop for async functions.
+
+    It lasts, since clients stay bound to it. It has a thread, since a notebook runs a loop already.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
 
-async def _gathered(pending: list[Awaitable[Any]]) -> list[Any]:
+async def _gathered(pending: Iterable[Awaitable[Any]]) -> list[Any]:
     return await asyncio.gather(*pending)
 
 
@@ -111,12 +109,10 @@ def _name(function: Reward) -> str:
 
 
 def _call(function: Reward, offered: dict[str, Any]) -> Any:
-    """Passes the keywords that the function takes."""
+    """Calls a function with those of the offered keywords that it takes."""
     signature = inspect.signature(function)
-    if not any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values()):
-        given = {name: value for name, value in offered.items() if name in signature.parameters}
-    else:
-        given = offered
+    takes_all = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
+    given = {k: v for k, v in offered.items() if takes_all or k in signature.parameters}
     try:
         signature.bind(**given)
     except TypeError as error:
@@ -125,7 +121,7 @@ def _call(function: Reward, offered: dict[str, Any]) -> Any:
 
 
 def _numbers(function: Reward, result: Any, count: int) -> list[float]:
-    """Checks a function's result. None becomes NaN, so a NaN of its own is refused."""
+    """Checks a function's result. None becomes NaN, so a NaN in the result is refused."""
     try:
         values = list(result)
         if len(values) == count and all(v is None or math.isfinite(v) for v in values):
@@ -139,7 +135,7 @@ def _numbers(function: Reward, result: Any, count: int) -> list[float]:
 
 
 class Rewards:
-    """Some reward functions, whose scores are added."""
+    """Calls reward functions as TRL does, and adds their scores."""
 
     def __init__(self, functions: Reward | Sequence[Reward], tokenizer: Any) -> None:
         self._functions = list(functions) if isinstance(functions, Sequence) else [functions]
@@ -163,17 +159,12 @@ class Rewards:
             for prompt, text in zip(prompts, texts)
         ]
         offered |= {"prompts": prompts, "completions": completions, "completion_ids": ids}
+        offered |= {"trainer_state": state, "log_metric": self._log}
         # There is no table of completions for `log_extra` to add a column to.
-        offered |= {
-            "trainer_state": state,
-            "log_metric": self._log,
-            "log_extra": lambda *_, **__: None,
-        }
+        offered["log_extra"] = lambda *_, **__: None
         results = [_call(function, offered) for function in self._functions]
         if pending := {i: r for i, r in enumerate(results) if inspect.isawaitable(r)}:
-            waiting = asyncio.run_coroutine_threadsafe(
-                _gathered([*pending.values()]), _event_loop()
-            )
+            waiting = asyncio.run_coroutine_threadsafe(_gathered(pending.values()), _event_loop())
             for i, result in zip(pending, waiting.result()):
                 results[i] = result
         numbers = [_numbers(*pair, len(rows)) for pair in zip(self._functions, results)]
@@ -187,11 +178,6 @@ class Rewards:
         """Returns the mean of each figure that the functions have logged since the last call."""
         metrics, self._metrics = self._metrics, collections.defaultdict(list)
         return {name: statistics.fmean(values) for name, values in metrics.items()}
-
-
-_TIED_STEPS = 3  # if the members tie in so many first steps, it warns
-# In calibrate's sigmas. Greedy completions differ only under more noise than a loss needs.
-_SIGMA, _WALK = 2.0, 4.0
 
 
 class RewardTrainer(Trainer):
@@ -258,7 +244,7 @@ class RewardTrainer(Trainer):
         self._generator = Generator(model, tokenizer, max_new_tokens)
         args = copy.copy(args or transformers.TrainingArguments("tmp_trainer"))
         args.remove_unused_columns = False
-        keywords |= {"processing_class": tokenizer, "data_collator": _Prompts(tokenizer)}
+        keywords |= {"processing_class": tokenizer, "data_collator": _Collator(tokenizer)}
         super().__init__(model, args, method="noise", **keywords)
         self._side_by_side: bool | None = None
         self._tied_steps: int | None = 0  # None once members have differed
@@ -269,47 +255,42 @@ class RewardTrainer(Trainer):
         copies = len(completions) // len(rows)
         return self._rewards(rows * copies, completions, self.state).view(copies, -1)
 
-    def _suits_members(
-        self, population: zogx.optim.Population, model: nn.Module, prompts: Any
-    ) -> bool:
-        if self._side_by_side is None:
-            few = self._generator.padded([own[-8:] for own in prompts[:2]], torch.device("cpu"))
-            try:
-                population.verify(model, (), self._prepare_inputs(few))
-                self._side_by_side = True
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as error:  # as for experts, which take rows in any order
-                self._say(
-                    f"zogx generates for one member at a time, since {str(error).split('. ')[0]}"
-                )
-                self._side_by_side = False
-        return self._side_by_side
+    def _suits_members(self, population: Population, model: Any, prompts: Prompts) -> bool:
+        """Returns whether the members can generate side by side."""
+        few = self._generator.padded([ids[-8:] for ids in prompts[:2]], torch.device("cpu"))
+        try:
+            population.verify(model, (), self._prepare_inputs(few))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # as for experts, which take rows in any order
+            self._say(f"zogx generates for one member at a time, since {str(error).split('. ')[0]}")
+            return False
+        return True
 
     def _member_rewards(
-        self, population: zogx.optim.Population, model: nn.Module, prompts: Any, rows: Any
+        self, population: Population, model: Any, prompts: Prompts, rows: Any
     ) -> Tensor:
         """Returns [member, row] for rows that fit in one batch."""
-        device, local, found = self.args.device, population.local, []
-        batch, together = self._generator.padded(prompts, device), self._side_by_side
-        count = self._generator.at_once(prompts, device) // len(rows) if together else 1
+        device, local, rewards = self.args.device, population.local, []
+        batch = self._generator.padded(prompts, device)
+        count = self._generator.at_once(prompts, device) // len(rows) if self._side_by_side else 1
         for start in local[::count]:
             stop = min(start + count, local.stop)
             with (
                 population.members(start, stop, rows=len(rows))
-                if together
+                if self._side_by_side
                 else population.member(start),
                 self.accelerator.autocast(),
             ):
                 completions = self._generator.complete(model, batch, stop - start)
-            found.append(self._rewards_of(rows, completions))
-        return torch.cat(found)
+            rewards.append(self._rewards_of(rows, completions))
+        return torch.cat(rewards)
 
-    def _member_losses(
-        self, population: zogx.optim.Population, model: nn.Module, inputs: Any, items: Any
-    ) -> Tensor:
+    def _member_losses(self, population: Population, model: Any, inputs: Any, items: Any) -> Tensor:
         prompts, rows = inputs["batch"].prompts, inputs["batch"].rows
-        self._suits_members(population, model, prompts)
+        self.on_passes(len(population))
+        if self._side_by_side is None:
+            self._side_by_side = self._suits_members(population, model, prompts)
         size = self._generator.at_once(prompts, self.args.device)
         parts = (slice(at, at + size) for at in range(0, len(rows), size))
         table = torch.cat(
@@ -318,10 +299,10 @@ class RewardTrainer(Trainer):
         means = table.nanmean(1)
         # A member with no scored completion is neither better nor worse than the others.
         means = means.where(~means.isnan(), means.nanmean().nan_to_num())
-        self._note_ties(means)
+        self._warn_of_ties(means)
         return means / -self.current_gradient_accumulation_steps
 
-    def _note_ties(self, means: Tensor) -> None:
+    def _warn_of_ties(self, means: Tensor) -> None:
         if self._tied_steps is not None:
             self._tied_steps = self._tied_steps + 1 if means.min() == means.max() else None
         if self._tied_steps == min(_TIED_STEPS, self.state.max_steps):
@@ -334,6 +315,7 @@ class RewardTrainer(Trainer):
             )
 
     def _calibrate(self, batches: list[Any], items: Any) -> Groups:
+        """Calibrates on the cross-entropy of the first tokens that the model writes."""
         prompts, device = batches[0]["batch"].prompts, self.args.device
         inputs = self._generator.padded(prompts[: self._generator.at_once(prompts, device)], device)
         answers = self._generator.tokens(self.model, inputs)[:, :4]
@@ -345,14 +327,15 @@ class RewardTrainer(Trainer):
         if "logits_to_keep" in inspect.signature(plain.forward).parameters:
             batch["logits_to_keep"] = answers.shape[1]
 
-        def surprise() -> Tensor:
+        def cross_entropy() -> Tensor:
+            self.on_passes(1)
             logits = self.model(**batch).logits[:, -answers.shape[1] :]
             # Flat, since CUDA adds up a loss over two axes in an order that varies between runs.
             return nn.functional.cross_entropy(logits.float().flatten(0, 1), answers.flatten())
 
         # Shaping makes each slope about 1, so the rate alone decides how far the weights wander.
-        groups = self._calibrate_on(surprise)
-        pace = math.sqrt(self._keywords["num_samples"] / self.state.max_steps)
+        groups = self._calibrate_on(cross_entropy)
+        pace = math.sqrt(self._noise_keywords["num_samples"] / self.state.max_steps)
         for group in groups:
             walk, sigma = _WALK * group["sigma"], _SIGMA * group["sigma"]
             group |= {"lr": walk * sigma * pace, "sigma": sigma}
@@ -381,13 +364,13 @@ class RewardTrainer(Trainer):
 
 
 class _Batch:
-    """A batch's rows and their prompts' tokens. It is no container, so it stays on the host."""
+    """Holds rows and their prompts' tokens. It is no container, so it stays on the host."""
 
     def __init__(self, rows: list[dict[str, Any]], prompts: list[list[int]]) -> None:
         self.rows, self.prompts = rows, prompts
 
 
-class _Prompts:
+class _Collator:
     """Tokenizes a batch's prompts. A message's text never becomes a control token."""
 
     def __init__(self, tokenizer: Any) -> None:

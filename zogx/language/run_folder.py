@@ -15,71 +15,127 @@ import itertools
 import json
 import math
 import shutil
+import zlib
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+
 from zogx.cli import folders, runs
 from zogx.cli.runs import UsageError
+from zogx.language import sharding
 from zogx.language.settings import Settings
-from zogx.language.task import Task, with_columns
+from zogx.language.task import Task
+from zogx.language.trainer import last_complete_checkpoint
 
-RECORD, MODEL, CARD, FORMAT = "run.json", "model", "zogx.json", 3
-_FIELDS = {"format", "settings", "rows", "curve", "best"}
+FORMAT = 3
+RECORD, MODEL, CARD = "run.json", "model", "zogx.json"
+_EDITABLE = ".json", ".jinja", ".md"  # the files of a model that have no checksum
+
+Metrics = dict[str, float]
 
 
-def _json(path: Path, fields: set[str]) -> dict[str, Any]:
-    """Reads a record or a card. Its settings come whole, with those that a release lacked."""
+def _read_json(path: Path, fields: set[str]) -> dict[str, Any]:
+    """Reads a record or a card, and fills in what its release did not store."""
     try:
-        found = json.loads(path.read_bytes())
-        if found["format"] > FORMAT:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] > FORMAT:
             raise UsageError(f"a newer release wrote {path}; upgrade zogx")
-        if found["format"] == 1:
-            is_tsv = str(found["settings"]["data"]).lower().endswith(".tsv")
-            found["settings"] |= {"method": "noise", "no_quoting": is_tsv}
-            found["task"] = "labels" if "accuracy" in found["curve"][0] else None
-        if found["format"] < 3:
-            found |= {"base": None, "space": ""}
-        found["settings"] = dataclasses.asdict(Settings(**found["settings"]))
-        if set(found) == {*fields, "task", "base", "space"}:
-            return found
+        if stored["format"] == 1:
+            is_tsv = str(stored["settings"]["data"]).lower().endswith(".tsv")
+            stored["settings"] |= {"method": "noise", "no_quoting": is_tsv}
+            stored["task"] = "labels" if "accuracy" in stored["curve"][0] else None
+        if stored["format"] < 3:
+            stored |= {"base": None, "space": ""}
+        stored["settings"] = dataclasses.asdict(Settings(**stored["settings"]))
+        if set(stored) == {*fields, "format", "settings", "task", "base", "space"}:
+            return stored
     except (OSError, ValueError, LookupError, TypeError):
         pass
     raise UsageError(f"{path} is damaged, or not from `zogx finetune`")
 
 
-def record(folder: Path) -> dict[str, Any]:
-    if (folder / RECORD).exists():
-        return _json(folder / RECORD, _FIELDS)
-    if (folder / "checkpoint.pt").exists():
+def read_record(folder: Path) -> dict[str, Any]:
+    if not (folder / RECORD).exists():
+        raise UsageError(f"there is no run in {folder}; leave out --resume, or give --out")
+    return _read_json(folder / RECORD, {"rows", "curve", "best"})
+
+
+def unfinished_record(folder: Path, settings: Settings) -> dict[str, Any]:
+    """Returns the record of an unfinished run with these settings, or {} for an unused folder."""
+    if not any(any(folder.glob(name)) for name in (RECORD, MODEL, "checkpoint*")):
+        return {}
+    if not (folder / RECORD).exists():
         raise UsageError(
-            f"{folder / 'checkpoint.pt'} is not from `zogx finetune`. If examples/finetune.py wrote"
-            " it, convert it as the changelog shows, and give the result as --model."
+            f"{folder} holds a model or a checkpoint, but no run.json; give another --out"
         )
-    raise UsageError(f"there is no run in {folder}; leave out --resume, or give --out")
+    saved = read_record(folder)
+    if saved["settings"] != dataclasses.asdict(settings) or _has_finished(folder, settings.steps):
+        raise UsageError(f"{folder} holds a run already; pass --resume, or another --out")
+    print(f"resuming the unfinished run in {folder}")
+    return saved
 
 
-def card(model: Path) -> dict[str, Any]:
-    return _json(model / CARD, {"format", "settings", "labels", "figures"})
+def _has_finished(folder: Path, steps: int) -> bool:
+    """Returns whether the last step has its checkpoint, and the metrics reach that step."""
+    try:
+        reported = json.loads((folder / "metrics.json").read_bytes())["curve"][-1]["step"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+    return reported == steps and folders.is_sealed(folder / f"checkpoint-{steps}")
 
 
-def best_model(folder: Path) -> Path:
-    """Returns the best model's folder. A kill may have come while it was being replaced."""
-    places = (folder / f"{MODEL}{end}" for end in ("", ".replaced", ".old"))  # the last is 0.2's
-    return next(filter(Path.exists, places), folder / MODEL)
+def best_model(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """Checks the best model of a run, or a model's folder, and returns that folder and its card.
 
-
-def check_model(model: Path) -> None:
+    A kill may have come while the model was being replaced. Release 0.2 named it model.old for that
+    time, and had no card, so the run's record stands in.
+    """
+    names = MODEL, f"{MODEL}.replaced", f"{MODEL}.old"
+    model = next(filter(Path.exists, map(folder.joinpath, names)), folder / MODEL)
+    model = folder if (folder / CARD).exists() else model
+    if not ((model / CARD).exists() or (folder / RECORD).exists()):
+        raise UsageError(f"there is no run of `zogx finetune` in {folder}; give that run's --out")
     if folders.is_sealed(model):
-        return folders.check(model)
-    return _check_unsealed(model, ())
+        folders.check(model)
+    else:
+        _check_unsealed(model)
+    if (model / CARD).exists():
+        return model, _read_json(model / CARD, {"labels", "figures"})
+    record = read_record(folder)
+    return model, {**record, "labels": None, "figures": record["best"]}
 
 
-def _check_unsealed(folder: Path, needed: tuple[str, ...]) -> None:
-    """Checks all that can be checked of a folder from release 0.2, which has no checksums."""
-    from safetensors import safe_open
+def _last_checkpoint(folder: Path) -> tuple[int, Path | None]:
+    """Returns the step and the folder of the last sealed checkpoint, which it checks."""
+    steps = {path: path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*")}
+    whole = [(int(n), path) for path, n in steps.items() if n.isdigit() and folders.is_sealed(path)]
+    if whole:
+        folders.check(max(whole)[1])
+    return max(whole, default=(0, None))
 
+
+def _upgrade(folder: Path) -> None:
+    """Checks the last checkpoint of a run of release 0.2, and seals it as later releases do."""
+    checkpoint = last_complete_checkpoint(folder)
+    if checkpoint and not folders.is_sealed(checkpoint):
+        states = [state.name for state in checkpoint.glob("rng_state*.pth")] or ["rng_state.pth"]
+        _check_unsealed(checkpoint, "optimizer.pt", "scheduler.pt", *states)
+        if runs.leads():
+            folders.seal(checkpoint)
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def _check_unsealed(folder: Path, *archives: str) -> None:
+    """Checks all that can be checked of the weights and archives of a folder with no checksums."""
     weights = list(folder.glob("*.safetensors")) or [folder / "model.safetensors"]
-    for path in [*([] if (folder / "shards").is_dir() else weights), *map(folder.joinpath, needed)]:
+    for path in [
+        *([] if sharding.has_shards(folder) else weights),
+        *map(folder.joinpath, archives),
+    ]:
         try:
             if path.suffix == ".safetensors":
                 safe_open(path, "pt")
@@ -89,31 +145,12 @@ def _check_unsealed(folder: Path, needed: tuple[str, ...]) -> None:
             raise folders.damaged(path) from None
 
 
-def last_checkpoint(folder: Path, is_sealed: bool) -> tuple[int, Path | None]:
-    """Returns the step and the folder of the last complete checkpoint, which it checks."""
-    from zogx.language.trainer import last_whole
-
-    if not is_sealed:
-        step, path = last_whole(folder)
-        if path:
-            states = [state.name for state in path.glob("rng_state*.pth")] or ["rng_state.pth"]
-            _check_unsealed(path, ("optimizer.pt", "scheduler.pt", *states))
-        return step, path
-    found = {path: path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*")}
-    whole = [(int(n), path) for path, n in found.items() if n.isdigit() and folders.is_sealed(path)]
-    if whole:
-        folders.check(max(whole)[1])
-    return max(whole, default=(0, None))
-
-
-def has_finished(folder: Path, steps: int) -> bool:
-    """The report comes last, so a run is over once that is newer than its final checkpoint."""
-    last, report = folder / f"checkpoint-{steps}" / folders.CHECKSUMS, folder / "curve.png"
-    return last.exists() and report.exists() and report.stat().st_mtime >= last.stat().st_mtime
-
-
-Metrics = dict[str, float]
-_EDITED = ".json", ".jinja", ".md"
+def _checksum(rows: list[Any]) -> int:
+    total = 0
+    for row in rows:
+        data = row.numpy().tobytes() if torch.is_tensor(row) else ascii(row).encode()
+        total = zlib.crc32(data, total)
+    return total
 
 
 def described(metrics: Metrics) -> str:
@@ -126,47 +163,65 @@ def described(metrics: Metrics) -> str:
 
 
 def _badness(point: Metrics) -> float:
-    """A point at which the reward function scored no completion is worse than any other."""
+    """Returns the loss, or infinity if the reward function scored no completion."""
     return math.inf if point.get("unscored") else point["loss"]
 
 
-def _card(settings: Settings, task: Task) -> dict[str, Any]:
-    """Returns all that is needed to use the model, from any working directory."""
-    own = dataclasses.asdict(with_columns(settings, task.layout))
-    own["template"] = task.layout.template
-    if Path(settings.model).is_dir():
-        own["model"] = str(Path(settings.model).resolve())
-    return {"settings": own, "labels": task.words}
-
-
 class Progress:
-    """The held-out figures so far. Each has its `step`, and the `evaluations` that it took."""
+    """Keeps a run's held-out figures so far, and writes its folder.
 
-    def __init__(self, folder: Path, settings: Settings, task: Task, rows: list[int]) -> None:
-        self._folder, self._task, self._card = folder, task, _card(settings, task)
-        self.rows, self._settings = rows, dataclasses.asdict(settings)
+    Each point of the `curve` has its `step`, and the `evaluations` that it took to get there.
+    """
+
+    def __init__(self, folder: Path, settings: Settings, task: Task) -> None:
+        self._folder, self._settings, self._task = folder, settings, task
+        self.checksums = [_checksum(rows) for rows in (task.training, task.held_out, [task.words])]
         self.curve: list[Metrics] = []
         self.best: Metrics = {}
 
-    def resume(self, saved: dict[str, Any], step: int, checkpoint: Path | None) -> None:
-        """Goes back to a checkpoint that has been checked, and seals a folder of release 0.2."""
+    def resume(self, saved: dict[str, Any]) -> tuple[int, Path | None]:
+        """Goes back to the last checkpoint of the run with this record.
+
+        It returns that checkpoint's step and folder, or 0 and None.
+        """
+        if saved["format"] == 1:
+            _upgrade(self._folder)
+        step, checkpoint = _last_checkpoint(self._folder)
+        if not (step or (saved["best"] or {}).get("step")):  # it has learnt nothing yet
+            return 0, None
+        if self._has_other_data(saved):
+            raise UsageError(
+                f"the data has changed since the run in {self._folder} began, or this release reads"
+                " it in another way; use another --out"
+            )
+        if self._settings.steps < step:
+            raise UsageError(
+                f"--steps is {self._settings.steps}, but the run in {self._folder} has taken {step}"
+                " already"
+            )
+        if checkpoint and (extra := next(checkpoint.glob("*/adapter_*"), None)):  # PEFT loads these
+            raise UsageError(f"{extra.parent} is no part of a checkpoint of zogx's; delete it")
         self.curve = [point for point in saved["curve"] if point["step"] <= step]
-        if not saved["best"]:
-            return
-        check_model(model := best_model(self._folder))
-        is_old = saved["format"] == 1
-        # The card is written with the weights, so it is right even if the record was not reached.
-        self.best = card(model)["figures"] if (model / CARD).exists() else saved["best"]
-        if runs.leads():
-            model = model.rename(self._folder / MODEL)
-            if is_old:
+        if saved["best"]:
+            # The card is written with the weights, so it is right even if the record lags behind.
+            model, card = best_model(self._folder)
+            self.best = card["figures"]
+            if runs.leads() and not folders.is_sealed(model := model.rename(self._folder / MODEL)):
                 self._seal_model(model, self.best)
-            if is_old and checkpoint:
-                folders.seal(checkpoint)
+        return step, checkpoint
+
+    def _has_other_data(self, saved: dict[str, Any]) -> bool:
+        if saved["format"] > 1:
+            return saved["rows"][:3] != self.checksums
+        # Release 0.2 encoded some rows in another way, so the same files may give other checksums.
+        names = "data", "eval_data"
+        has_moved = any(saved["settings"][name] != getattr(self._settings, name) for name in names)
+        return has_moved and saved["rows"][:3] != self.checksums[:2]
 
     def start_anew(self, best: Metrics) -> Path:
         """Drops stale figures, gives the best model its new ones, and keeps a copy of it."""
-        self.curve, self.best, partial = [], best, self._folder / f"{MODEL}.partial"
+        self.curve, self.best = [], best
+        partial = self._folder / f"{MODEL}.partial"
         names = (f"{MODEL}-earlier-{number}" for number in itertools.count(1))
         aside = next(path for name in names if not (path := self._folder / name).exists())
         if runs.leads():
@@ -184,7 +239,8 @@ class Progress:
 
     def write(self) -> None:
         if runs.leads():
-            record = {"rows": self.rows, "settings": self._settings, "curve": self.curve}
+            settings = dataclasses.asdict(self._settings)
+            record = {"rows": self.checksums, "settings": settings, "curve": self.curve}
             self._write_json(self._folder / RECORD, {**record, "best": self.best or None})
 
     def add(self, point: Metrics, model: Any) -> None:
@@ -199,13 +255,16 @@ class Progress:
         self.write()
 
     def _seal_model(self, model: Path, figures: Metrics) -> None:
-        self._write_json(model / CARD, {**self._card, "figures": figures})
-        folders.seal(model, _EDITED)
+        """Writes the card, with all that is needed to use the model from any directory."""
+        settings = dataclasses.asdict(self._task.layout.pinned_in(self._settings))
+        if Path(self._settings.model).is_dir():
+            settings["model"] = str(Path(self._settings.model).resolve())
+        card = {"settings": settings, "labels": self._task.words, "figures": figures}
+        self._write_json(model / CARD, card)
+        folders.seal(model, _EDITABLE)
 
     def _save_model(self, model: Any, figures: Metrics) -> None:
         """Replaces the best model once the new one is written. With FSDP, all ranks take part."""
-        from zogx.language import sharding
-
         new, old, best = (self._folder / f"{MODEL}{end}" for end in (".partial", ".replaced", ""))
         if runs.leads():
             shutil.rmtree(new, ignore_errors=True)
@@ -229,3 +288,22 @@ class Progress:
             for path in self._folder.glob("checkpoint-*"):
                 if path != new and path.name.removeprefix("checkpoint-").isdigit():
                     shutil.rmtree(path, ignore_errors=True)
+
+    def report(self, evaluations: float) -> None:
+        """Writes the learning curve and the metrics."""
+
+        def figures(point: Metrics) -> Metrics:
+            return {name: point[name] for name in ("loss", "accuracy", "reward") if name in point}
+
+        metrics = {
+            "before": figures(self.curve[0]),
+            "after": figures(self.best),
+            "evaluations": evaluations,
+            "best_step": self.best["step"],
+            "curve": self.curve,
+            "held_out_rows_trained_on": self._task.trained_on,
+        }
+        shown = "reward" if "reward" in self.best else "loss"
+        curve = [(point["step"], point[shown]) for point in self.curve]
+        labels = {"xlabel": "step", "ylabel": f"held-out {shown}", "title": self._settings.model}
+        folders.report(self._folder, metrics, curve, **labels)

@@ -24,12 +24,14 @@ _COMMANDS = {
     ' "prediction".',
 }
 BUILT_IN = "built-in"
-# The files may move, since their rows are compared and the reward is measured again.
-MAY_CHANGE = "steps", "data", "eval_data", "no_quoting", "report_to", "reward"
+# On a resume, files may move, since their rows are compared and the reward is measured again.
+_MAY_CHANGE = "steps", "data", "eval_data", "no_quoting", "report_to", "reward"
 
 
 @dataclasses.dataclass
 class Settings:
+    """The options of `zogx finetune` that a run stores."""
+
     model: str = "distilbert/distilgpt2"
     data: str | None = None
     eval_data: str | None = None
@@ -55,10 +57,15 @@ class Settings:
     report_to: str | None = None
     seed: int = 0
 
+    @property
+    def new_tokens(self) -> int:
+        """The length of the longest completion for --reward."""
+        return self.max_new_tokens or (4 if self.reward == BUILT_IN else 64)
 
-def above_zero(kind: type, most: float = 2**24 - 1) -> Callable[[str], Any]:
+
+def _above_zero(parse: type, most: float = 2**24 - 1) -> Callable[[str], Any]:
     def number(text: str) -> Any:
-        if not 1e-37 <= (value := kind(text)) <= most:
+        if not 1e-37 <= (value := parse(text)) <= most:
             raise argparse.ArgumentTypeError(f"is {text}; it must be above 0, and at most {most:g}")
         return value
 
@@ -91,7 +98,7 @@ def _inference() -> Any:
 
 
 def _add_training_options(parser: argparse.ArgumentParser) -> None:
-    add, count, real = parser.add_argument, above_zero(int), above_zero(float, 1e38)
+    add, count, real = parser.add_argument, _above_zero(int), _above_zero(float, 1e38)
     add("--model", help=f"a name on the hub or a folder; {Settings.model} by default")
     add("--data", help="a JSON, JSON Lines, CSV, TSV or Parquet file, or NAME[:CONFIG] on the hub")
     add("--eval-data", help="by default a tenth of --data, and at most 200 rows, is held out")
@@ -124,13 +131,11 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
     add("--lr", type=real, help="a constant rate: of the noise, unless --method is guided")
     add("--sigma", type=real, help="the size of the noise, with --lr; 0.001 by default")
     add("--pairs", type=count, help="of members in a step with noise; 1, and 16 with --reward")
-    add(
-        "--report-to", metavar="NAME", help="tensorboard, wandb or another of transformers' loggers"
-    )
+    add("--report-to", metavar="NAME", help="tensorboard, wandb or another logger of transformers")
 
 
 def _add_inference_options(parser: argparse.ArgumentParser) -> None:
-    add, count = parser.add_argument, above_zero(int)
+    add, count = parser.add_argument, _above_zero(int)
     add("folder", type=Path, metavar="RUN_FOLDER", help="the run's --out, or its model/ alone")
     add("--data", required=True, help="a file or a name, as for `zogx finetune`")
     _add_no_quoting(parser)
@@ -156,11 +161,11 @@ def check_reward(given: str | None, recorded: str | None) -> None:
         )
 
 
-def chosen(options: argparse.Namespace, record: Mapping[str, Any]) -> Settings:
+def settings_from(options: argparse.Namespace, record: Mapping[str, Any]) -> Settings:
     """Returns the given options, over the settings in the record of a run that is resumed."""
     if saved := record.get("settings", {}):
         check_reward(options.reward, saved["reward"])
-    may_change = (*MAY_CHANGE, "model") if record.get("base") else MAY_CHANGE
+    may_change = (*_MAY_CHANGE, "model") if record.get("base") else _MAY_CHANGE
     given = runs.given_flags(options, Settings)
     if "template" in given:  # a shell passes \n as two characters
         given["template"] = given["template"].replace("\\n", "\n")
@@ -186,10 +191,10 @@ def _check(settings: Settings) -> None:
             raise UsageError(
                 f"{runs.flag(name)} needs noise in the weights; leave out --method guided"
             )
-    if "{mask}" in (settings.template or "") and settings.reward:
+    has_mask = "{mask}" in (settings.template or "")
+    if has_mask and settings.reward:
         raise UsageError("{mask} is for labels; take it out of --template")
-    wants_labels = settings.label_column or settings.labels or "{mask}" in (settings.template or "")
-    if settings.completion_column and wants_labels:
+    if settings.completion_column and (settings.label_column or settings.labels or has_mask):
         raise UsageError("--completion-column does not go with --label-column, --labels or {mask}")
     for name in ("labels", "label_column", "completion_column", "fsdp"):
         if getattr(settings, name) and settings.reward:

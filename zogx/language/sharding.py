@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import io
-import json
 import pickle
 import re
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +15,15 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor
+
+from zogx._utils import shards
+from zogx.population.sharded import reshard
 
 _SHARDS = "shards"
-_FILE_BYTES = 2 << 30
 
 
 def is_sharded(model: Any) -> bool:
     return isinstance(model, nn.Module) and any(isinstance(m, FSDPModule) for m in model.modules())
-
-
-def reshard(model: nn.Module) -> None:
-    """Frees the gathered copies that the root keeps in its parameters' place after a pass."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
 
 
 def _blocks(root: Any, classes: list[str] | None) -> list[nn.Module]:
@@ -40,13 +32,13 @@ def _blocks(root: Any, classes: list[str] | None) -> list[nn.Module]:
     Those that share a parameter with the rest, as a tied embedding does, stay with the root.
     """
     names = classes or getattr(root, "_no_split_modules", None) or []
-    found = [module for module in root.modules() if type(module).__name__ in names]
-    if not found and not classes:
+    blocks = [module for module in root.modules() if type(module).__name__ in names]
+    if not blocks and not classes:
         stacks = [module for module in root.modules() if isinstance(module, nn.ModuleList)]
-        found = list(max(stacks, key=lambda s: sum(map(Tensor.numel, s.parameters())), default=[]))
-    if classes and not found:
+        blocks = list(max(stacks, key=lambda s: sum(map(Tensor.numel, s.parameters())), default=[]))
+    if classes and not blocks:
         raise ValueError(
-            f"{type(root).__name__} has no blocks of the classes {list(classes)}; name its own in"
+            f"{type(root).__name__} has no blocks of the classes {list(classes)}; name others in"
             " fsdp_config['transformer_layer_cls_to_wrap']"
         )
 
@@ -54,7 +46,7 @@ def _blocks(root: Any, classes: list[str] | None) -> list[nn.Module]:
         return Counter(param for _, param in module.named_parameters(remove_duplicate=False))
 
     everywhere = uses(root)
-    return [b for b in found if all(everywhere[param] == n for param, n in uses(b).items())]
+    return [b for b in blocks if all(everywhere[param] == n for param, n in uses(b).items())]
 
 
 def shard(model: Any, device: torch.device, blocks: list[str] | None = None) -> None:
@@ -73,13 +65,9 @@ def shard(model: Any, device: torch.device, blocks: list[str] | None = None) -> 
         dist.fsdp.register_fsdp_forward_method(root, "generate")
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
-
-
 def _weights(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict, with tied tensors once, and without the frozen base under PEFT's adapters."""
-    reshard(model)
+    """Returns the state dict, with tied tensors once, and without the frozen base of adapters."""
+    reshard(model.modules())
     tied = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     tied -= {name for name, _ in model.named_parameters()}
     adapters = set(getattr(model, "peft_config", ()))
@@ -91,50 +79,24 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def _files(tensors: dict[str, Tensor]) -> Iterator[list[str]]:
-    """Groups the tensors' names into files, each about as large as one process's shard."""
-    most = min(sum(t.nbytes for t in tensors.values()) // dist.get_world_size(), _FILE_BYTES)
-    names: list[str] = []
-    size = 0
-    for name, tensor in tensors.items():
-        if names and size + tensor.nbytes > most:
-            yield names
-            names, size = [], 0
-        names.append(name)
-        size += tensor.nbytes
-    yield names
-
-
 def save_pretrained(model: Any, folder: str | Path) -> None:
-    """Saves a sharded model. All processes call it, and the first one writes."""
-    leads, folder = dist.get_rank() == 0, Path(folder)
-    if hasattr(model, "peft_config"):
-        adapters = {name: _whole(tensor) for name, tensor in _weights(model).items()}
-        if leads:
-            model.save_pretrained(folder, state_dict=adapters, save_embedding_layers=False)
+    """Saves a sharded model whole. All processes call it, and the first one writes.
+
+    The tensors are gathered one at a time, and only that process keeps them, on the host.
+    """
+    is_writer, gathered = dist.get_rank() == 0, {}
+    for name, tensor in _weights(model).items():
+        whole = shards.whole(tensor)
+        if is_writer:
+            gathered[name] = whole.cpu().contiguous()
+    if not is_writer:
         return
-    tensors, places = _weights(model), {}
-    if leads:
-        folder.mkdir(parents=True, exist_ok=True)
-    for number, names in enumerate(files := list(_files(tensors)), 1):
-        file, part = f"model-{number:05}-of-{len(files):05}.safetensors", {}
-        for name in names:
-            whole, places[name] = _whole(tensors[name]), file
-            if leads:
-                part[name] = whole.cpu().contiguous()
-        if leads:
-            save_file(part, folder / file, {"format": "pt"})
-    if leads:
-        index = {"metadata": {"total_size": sum(t.nbytes for t in tensors.values())}}
-        text = json.dumps({**index, "weight_map": places}, indent=2)
-        (folder / "model.safetensors.index.json").write_text(text)
-        (folder / "model.safetensors").unlink(missing_ok=True)  # an older one would be preferred
-        if hasattr(model, "config"):  # as its own save_pretrained does
-            model.config.dtype = model.dtype
-            model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
-        for config in (getattr(model, name, None) for name in ("config", "generation_config")):
-            if config is not None:
-                config.save_pretrained(folder)
+    if hasattr(model, "save_pretrained"):
+        options = {"save_embedding_layers": False} if hasattr(model, "peft_config") else {}
+        model.save_pretrained(folder, state_dict=gathered, **options)
+    else:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        save_file(gathered, Path(folder, "model.safetensors"), {"format": "pt"})
 
 
 def has_shards(folder: str | Path) -> bool:
@@ -142,13 +104,12 @@ def has_shards(folder: str | Path) -> bool:
 
 
 def save_checkpoint(model: nn.Module, state: dict[str, Any], folder: str | Path) -> None:
-    """Saves a sharded model with its optimizer.
+    """Saves a sharded model, and its optimizer's `state`, for any number of ranks to load.
 
-    `state` is the optimizer's. Its settings go where transformers has them, without moments.
+    The moments go with the shards, and the rest of the state where transformers keeps it.
     """
-    dcp.save(
-        {"weights": _weights(model), "state": state["state"]}, checkpoint_id=Path(folder, _SHARDS)
-    )
+    tensors = {"weights": _weights(model), "state": state["state"]}
+    dcp.save(tensors, checkpoint_id=Path(folder, _SHARDS))
     if not dist.is_initialized() or dist.get_rank() == 0:
         torch.save({**state, "state": {}}, Path(folder, "optimizer.pt"))
 
@@ -164,7 +125,7 @@ def load_optimizer(optimizer: torch.optim.Optimizer, folder: str | Path) -> None
     optimizer.load_state_dict(saved | places)
 
 
-_DATA = re.compile(
+_PLAIN_DATA = re.compile(
     r"torch\.distributed\.checkpoint\.metadata:(\w*Metadata|MetadataIndex|StorageMeta"
     r"|TensorProperties|_MEM_FORMAT_ENCODING)|torch\.distributed\.checkpoint\.filesystem:_StorageInfo"
     r"|torch:(Size|bool|(b?float|u?int|complex)\d\w*)|torch\.serialization:_get_layout"
@@ -174,7 +135,7 @@ _DATA = re.compile(
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if not _DATA.fullmatch(f"{module}:{name}"):
+        if not _PLAIN_DATA.fullmatch(f"{module}:{name}"):
             raise pickle.UnpicklingError(
                 f"the shards' index names {module}.{name}, which is no data"
             )
@@ -198,4 +159,5 @@ class _Planner(dcp.DefaultLoadPlanner):
 
 
 def load_safely(places: dict[str, Any], folder: Path) -> None:
+    """Does as torch.distributed.checkpoint's `load`, whose reader would run any pickle."""
     dcp.load(places, storage_reader=_Reader(folder), planner=_Planner())

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from zogx.cli import runs
 from zogx.cli.runs import UsageError
 
+T = TypeVar("T")
 Row = dict[str, Any]
 MAX_ROWS, MAX_BYTES = 1_000_000, 1 << 30
 
@@ -31,10 +32,10 @@ class Table(NamedTuple):
     classes: dict[str, list[str]]  # the names of a column's numbers, where the data has them
 
     def find(self, *names: str | None) -> str | None:
-        """The first of these columns that there is, in any letter case."""
+        """Returns the first of these columns that the table has, in any letter case."""
         plain = {column.strip().lower(): column for column in self.columns}
-        found = (n if n in self.columns else plain.get(n.strip().lower()) for n in names if n)
-        return next(filter(None, found), None)
+        matches = (n if n in self.columns else plain.get(n.strip().lower()) for n in names if n)
+        return next(filter(None, matches), None)
 
     def lacks(self, what: str) -> UsageError:
         is_table = Path(self.name).suffix.lower() in _SEPARATORS
@@ -59,7 +60,7 @@ def read(
     quoting: bool = True,
     floats: Callable[[str], float] = Decimal,
 ) -> Table:
-    """`name` is a file, or NAME or NAME:CONFIG on the hub, of which it takes one of `splits`."""
+    """Reads a file, or the first of `splits` that NAME or NAME:CONFIG on the hub has."""
     path = Path(name)
     ending = path.suffix.lower()
     if not path.is_file():
@@ -90,8 +91,8 @@ def _too_many(name: str) -> UsageError:
     return UsageError(f"{name} has more than {MAX_ROWS:,} rows, the limit; give it a sample")
 
 
-def _table(name: str, found: Iterable[Row]) -> Table:
-    rows = list(itertools.islice(found, MAX_ROWS + 1))
+def _table(name: str, source: Iterable[Row]) -> Table:
+    rows = list(itertools.islice(source, MAX_ROWS + 1))
     if len(rows) > MAX_ROWS:
         raise _too_many(name)
     if not rows:
@@ -106,8 +107,9 @@ def _delimited(name: str, file: Iterable[str], separators: str, quoting: bool) -
     """
     lines = itertools.dropwhile(lambda pair: not pair[1].strip("\r\n ,;\t"), enumerate(file, 1))
     number, first = next(lines, (1, ""))
-    if declared := re.fullmatch(r'"?sep=(.)"?\r?\n', first):  # Excel's own way to say it
-        separators, (number, first) = declared[1], next(lines, (2, ""))
+    if declared := re.fullmatch(r'"?sep=(.)"?\r?\n', first):  # Excel's way to say it
+        separators = declared[1]
+        number, first = next(lines, (2, ""))
     csv.field_size_limit(MAX_BYTES)
     separator = max(separators, key=re.sub('"[^"]*"', "", first).count)
     rest = itertools.chain([first], (line for _, line in lines))
@@ -133,7 +135,8 @@ def _delimited(name: str, file: Iterable[str], separators: str, quoting: bool) -
             gaps += len(header) == 1  # a spreadsheet writes the empty cell of a lone column so
             continue
         yield from [{}] * gaps
-        gaps, pairs = 0, itertools.zip_longest(header, cells)
+        gaps = 0
+        pairs = itertools.zip_longest(header, cells)
         yield {} if is_header else {column: cell for column, cell in pairs if column}
 
 
@@ -143,8 +146,8 @@ def _records(
     """Yields each record's cells, with the line in which it begins."""
     options: dict[str, Any] = {"quoting": csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE}
     options["skipinitialspace"] = is_spaced
-    reader, line = csv.reader(lines, delimiter=separator, strict=True, **options), first
-    spanning = 0
+    reader = csv.reader(lines, delimiter=separator, strict=True, **options)
+    line, spanning = first, 0
     try:
         for cells in reader:
             # Two stray quotes would make one cell of all the rows between them.
@@ -201,25 +204,22 @@ def _from_datasets(name: str, splits: tuple[str, ...]) -> Table:
             if is_file := Path(name).is_file():
                 link = Path(cache, "data")  # the library would take brackets for a pattern
                 link.symlink_to(Path(name).resolve())
-                found = {splits[0]: datasets.Dataset.from_parquet(str(link), cache_dir=cache)}
+                loaded = {splits[0]: datasets.Dataset.from_parquet(str(link), cache_dir=cache)}
             else:
-                found = datasets.load_dataset(*name.split(":", 1))
+                loaded = datasets.load_dataset(*name.split(":", 1))
         except Exception as error:  # each source has errors of its own
             what = "cannot be read as Parquet" if is_file else "is no file, nor on the hub"
             raise UsageError(f"{name} {what}: {str(error.__cause__ or error)[:300]}") from None
-        if not (split := next((split for split in splits if split in found), None)):
-            raise UsageError(f"{name} has the splits {list(found)}, and none of {list(splits)}")
-        if len(data := found[split]) > MAX_ROWS:
+        if not (split := next((split for split in splits if split in loaded), None)):
+            raise UsageError(f"{name} has the splits {list(loaded)}, and none of {list(splits)}")
+        if len(data := loaded[split]) > MAX_ROWS:
             raise _too_many(name)
-        classes = {key: kind.names for key, kind in data.features.items() if hasattr(kind, "names")}
+        classes = {key: f.names for key, f in data.features.items() if hasattr(f, "names")}
         return Table(name, data.column_names, data.to_list(), classes)
 
 
-T = TypeVar("T")
-
-
 class UnusableRowError(Exception):
-    """Its text is the reason."""
+    """A row has to be skipped. The message gives the reason, as words that follow "a row"."""
 
 
 class RefusedRowError(UnusableRowError):
@@ -228,7 +228,8 @@ class RefusedRowError(UnusableRowError):
 
 def usable(rows: Sequence[Any], convert: Callable[[Any], T], name: str) -> list[T]:
     """Converts what it can, and says how many rows it left out, and why."""
-    kept, reasons = [], collections.defaultdict[str, list[int]](list)
+    kept = []
+    reasons = collections.defaultdict[str, list[int]](list)
     for number, row in enumerate(rows, 1):
         runs.tick(f"{name}: preparing rows", number, len(rows))
         place = getattr(row, "number", number)
@@ -239,7 +240,7 @@ def usable(rows: Sequence[Any], convert: Callable[[Any], T], name: str) -> list[
         except UnusableRowError as error:
             reasons[str(error)].append(place)
     commonest = sorted(reasons.items(), key=lambda pair: -len(pair[1]))[:5]
-    why = "; ".join(f"{len(own)} {reason} (first: row {own[0]})" for reason, own in commonest)
+    why = "; ".join(f"{len(at)} {reason} (first: row {at[0]})" for reason, at in commonest)
     if not kept:
         raise UsageError(f"{name} has no row that can be used: {why or 'it is empty'}")
     if reasons:

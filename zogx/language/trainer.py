@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import json
@@ -20,25 +21,35 @@ from torch import Tensor, nn
 import zogx
 from zogx._utils.random_state import in_eval_mode
 from zogx.language import sharding
-from zogx.population import losses_of
+from zogx.population import Population, losses_of
+from zogx.population.sharded import reshard
+
+Groups = list[dict[str, Any]]
+Part = tuple[Callable[[], Tensor], Tensor | None]  # a micro-batch's closure, and its scored tokens
+# Every private method of transformers' Trainer that zogx's trainers override or call, with the
+# reason. tests/language/test_transformers_private.py fails by name if one changes, or is left out.
+TRANSFORMERS_PRIVATE = {
+    "_save_optimizer_and_scheduler": "saves the shards",
+    "_load_optimizer_and_scheduler": "loads the optimizer's shards",
+    "_load_from_checkpoint": "loads the model's shards",
+    "_load_best_model": "loads the best model's shards",
+    "_issue_warnings_after_load": "loads the weights that were saved under other names",
+    "_prepare_inputs": "moves a batch to the device",
+    "_save_checkpoint": "lets the command report a full disk in one line",
+}
 
 
-def last_whole(folder: str | Path) -> tuple[int, Path | None]:
-    """Returns the step and the folder of the last complete checkpoint.
-
-    Its step and its folder. The Trainer writes its own state last, so that shows a whole one.
-    """
-    found: list[tuple[int, Path | None]] = [(0, None)]
+def last_complete_checkpoint(folder: str | Path) -> Path | None:
+    """Returns the last complete checkpoint, if any. The Trainer writes its state file last."""
+    steps: dict[Path, int] = {}
     for state in Path(folder).glob("checkpoint-*/trainer_state.json"):
-        try:
-            found.append((json.loads(state.read_bytes())["global_step"], state.parent))
-        except ValueError:
-            continue
-    return max(found, key=lambda pair: pair[0])
+        with contextlib.suppress(ValueError):
+            steps[state.parent] = json.loads(state.read_bytes())["global_step"]
+    return max(steps, key=steps.__getitem__, default=None)
 
 
 class ShardedCheckpoints(transformers.Trainer):
-    """Shards are saved by torch.distributed.checkpoint, and load on any number of ranks."""
+    """Saves and loads the checkpoints of a sharded model. It leaves the others to transformers."""
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if not sharding.is_sharded(self.model):
@@ -63,11 +74,11 @@ class ShardedCheckpoints(transformers.Trainer):
         model = self.model
         if not (result.unexpected_keys and isinstance(model, transformers.PreTrainedModel)):
             return super()._issue_warnings_after_load(result)
-        saved = type(model).from_pretrained(self._loading, dtype=model.dtype)
+        saved = type(model).from_pretrained(self._folder_to_load, dtype=model.dtype)
         return super()._issue_warnings_after_load(model.load_state_dict(saved.state_dict(), False))
 
     def _load_from_checkpoint(self, folder: str, model: Any = None) -> None:
-        self._loading = folder
+        self._folder_to_load = folder
         if sharding.has_shards(folder):
             return sharding.load_weights(self.model, folder)
         if sharding.is_sharded(self.model):
@@ -84,130 +95,37 @@ class ShardedCheckpoints(transformers.Trainer):
         return self.lr_scheduler.load_state_dict(schedule)
 
     def _load_best_model(self) -> None:
-        self._loading = self.state.best_model_checkpoint
+        self._folder_to_load = self.state.best_model_checkpoint
         if not sharding.is_sharded(self.model):
             return super()._load_best_model()
         return self._load_from_checkpoint(self.state.best_model_checkpoint)
 
 
-class GuidedSteps(AcceleratedOptimizer):
-    """Collects a step's micro-batches, and takes the step with the last of them.
+class _Stepper(AcceleratedOptimizer):
+    """Holds what a step's micro-batches give, until the loop calls `step()`.
 
-    The loop wants each loss before it calls `step()`, so that call has nothing left to do.
+    With noise, that call tells the members' summed losses. For Guided it has nothing left to do:
+    the loop wants the loss first, so the last micro-batch takes the step.
     """
 
-    def __init__(self, optimizer: zogx.optim.Guided) -> None:
+    def __init__(self, optimizer: zogx.optim.Optimizer) -> None:
         super().__init__(optimizer, device_placement=False)
-        self._waiting: list[tuple[Callable[[], Tensor], Tensor | None]] = []
+        self.is_guided = isinstance(optimizer, zogx.optim.Guided)
+        self.losses: Any = 0
+        self._waiting: list[Part] = []
 
-    def add(self, closure: Callable[[], Tensor], positions: Tensor | None, parts: int) -> Tensor:
-        """Returns the step's whole loss with its last micro-batch, and 0 until then."""
-        self._waiting.append((closure, positions))
+    def add_guided(self, part: Part, parts: int) -> Tensor:
+        """Returns the step's whole loss with the last of its `parts`, and 0 until then."""
+        self._waiting.append(part)
         if len(self._waiting) < parts:
             return torch.zeros(())
         waiting, self._waiting = self._waiting, []
         return self.optimizer.step(*zip(*waiting))
 
     def step(self, closure: None = None) -> None:
-        pass
-
-
-def labelled_positions(model: Any, inputs: Any) -> Tensor | None:
-    """Marks the tokens whose outputs transformers' loss reads, if there is a label for each."""
-    labels = inputs.get("labels")
-    if not isinstance(labels, Tensor) or labels.ndim != 2:
-        return None
-    generates = getattr(model, "can_generate", bool)()
-    is_causal = generates and not getattr(model.config, "is_encoder_decoder", False)
-    return (labels != -100).roll(-is_causal, 1)
-
-
-def try_out(optimizer: zogx.optim.Guided, closures: list[Any], positions: list[Any]) -> None:
-    """Takes a step at a rate of 0, which raises a ValueError if the model does not suit."""
-    rates = [group["lr"] for group in optimizer.param_groups]
-    for group in optimizer.param_groups:
-        group["lr"] = 0.0
-    optimizer.step(closures, positions)
-    for group, rate in zip(optimizer.param_groups, rates):
-        group["lr"] = rate
-
-
-def _is_away(module: nn.Module) -> bool:
-    return any(param.is_meta and param.requires_grad for param in module.parameters())
-
-
-def bring_adapters_to(device: torch.device, model: Any) -> None:
-    """Moves offloaded LoRA adapters to the device, and initialises those that have no values."""
-    for layer in model.modules():
-        for name in getattr(layer, "lora_A", ()):
-            parts = layer.lora_A[name], layer.lora_B[name]
-            for part in filter(_is_away, parts):
-                with align_module_device(part):
-                    values = part.state_dict()
-                remove_hook_from_module(part)
-                part.load_state_dict(values, assign=True)
-            is_new = any(map(_is_away, parts))
-            if is_new and (how := model.peft_config[name].init_lora_weights) in (True, "gaussian"):
-                for part in parts:
-                    part.to_empty(device=device)
-                layer.reset_lora_parameters(name, how)
-    if hasattr(model, "get_base_model") and any(param.is_meta for param in model.parameters()):
-        model.hf_device_map = {}  # or PEFT would offload anew when it loads a checkpoint
-
-
-Groups = list[dict[str, Any]]
-
-
-class _Telling(AcceleratedOptimizer):
-    """Makes the `step()` that the loop calls after its micro-batches tell their summed losses."""
-
-    losses: Any = 0
-
-    def step(self, closure: None = None) -> None:
-        losses, self.losses = self.losses, 0
-        self.optimizer.tell(losses)
-
-
-def _refuse_what_cannot_work(args: Any) -> None:
-    optim = getattr(args.optim, "value", args.optim)
-    reasons = {
-        "deepspeed": "it is built around the backward pass",
-        "fp16": "it scales gradients, so use bf16, or load the model in float16",
-        "neftune_noise_alpha": "members run in eval() mode, where it does nothing",
-    }
-    for name, reason in reasons.items():
-        if value := getattr(args, name, None):
-            raise ValueError(f"{name}={value!r} does not work without gradients: {reason}")
-    if optim not in ("adamw_torch", "adamw_torch_fused", "sgd"):
-        raise ValueError(
-            f"optim={optim!r} would have no effect, as zogx.optim.SGD is used; omit it"
-        )
-
-
-def _share_first_ranks_weights(model: nn.Module, device: torch.device) -> None:
-    """Broadcasts rank 0's weights as DDP does, since each rank may have drawn its own head."""
-    for param in model.parameters():
-        if param.requires_grad and not hasattr(param, "to_local"):
-            dist.broadcast(values := param.detach().to(device, copy=True), 0)
-            if not torch.equal(values.to(param.device), param):  # a write would copy a mapped file
-                param.detach().copy_(values)
-
-
-def _without_fsdp(args: Any) -> Any:
-    """Hides the FSDP settings from accelerate.
-
-    accelerate would shard after the optimizer is made, and gather the whole model to save it.
-    """
-    if args.world_size < 2 and not dist.is_initialized():
-        raise ValueError("fsdp needs several processes; launch with torchrun")
-    for name in ("cpu_offload", "cpu_ram_efficient_loading", "min_num_params", "xla"):
-        if args.fsdp_config.get(name):
-            raise ValueError(
-                f"fsdp_config has {name}; leave out fsdp, and call fully_shard yourself"
-            )
-    args = copy.copy(args)
-    args.fsdp = args.fsdp_plugin_args = None
-    return args
+        if not self.is_guided:
+            losses, self.losses = self.losses, 0
+            self.optimizer.tell(losses)
 
 
 class Trainer(ShardedCheckpoints):
@@ -257,26 +175,27 @@ class Trainer(ShardedCheckpoints):
             raise ValueError(f"method is {method!r}; choose 'auto', 'guided' or 'noise'")
         _refuse_what_cannot_work(args)
         if args.fsdp:
-            blocks, args = (
-                args.fsdp_config.get("transformer_layer_cls_to_wrap"),
-                _without_fsdp(args),
-            )
+            blocks = args.fsdp_config.get("transformer_layer_cls_to_wrap")
+            args = _without_fsdp(args)
             if model is None:
                 raise TypeError("fsdp does not work with model_init; pass the model")
             _share_first_ranks_weights(model, args.device)
             sharding.shard(model, args.device, blocks)
         super().__init__(model, args, *others, **keywords)
-        self._method, self._given = method, dict(zogx_args or {})
-        of_noise = {} if method == "guided" else self._given
-        self._keywords = {"seed": args.seed, **self._DEFAULTS, **of_noise}
+        self._method = method
+        self._given = dict(zogx_args or {})
+        for_noise = {} if method == "guided" else self._given
+        self._noise_keywords = {"seed": args.seed, **self._DEFAULTS, **for_noise}
         self._checkpoint: Any = None
-        self._check(bool(zogx_args))
-        bring_adapters_to(self.args.device, self.model)
+        # Is told of each pass, which is one batch under one set of weights, scored or completed.
+        self.on_passes: Callable[[int], None] = lambda count: None
+        self._check_settings()
+        _bring_adapters_to(self.args.device, self.model)
         # DDP would keep a buffer for each gradient. In this mode accelerate leaves it out.
         prepare = self.accelerator.prepare_model
         self.accelerator.prepare_model = functools.partial(prepare, evaluation_mode=True)
 
-    def _check(self, has_keywords: bool) -> None:
+    def _check_settings(self) -> None:
         if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.accelerator.scaler:
             raise ValueError("accelerate is set up for DeepSpeed, FSDP or fp16; use plain torchrun")
         if self.args.n_gpu > 1:
@@ -288,42 +207,38 @@ class Trainer(ShardedCheckpoints):
         if needs_shards and self.args.save_only_model:
             raise ValueError("under FSDP, load_best_model_at_end needs save_only_model=False")
         given = self.optimizer or self.optimizer_cls_and_kwargs
-        if given and (has_keywords or not isinstance(given, zogx.optim.Optimizer)):
+        if given and (self._given or not isinstance(given, zogx.optim.Optimizer)):
             raise TypeError("pass either zogx_args, or one of zogx.optim in `optimizers`")
-        if own := sorted({"lr", "weight_decay", "process_group", "parallel"} & set(self._keywords)):
-            raise TypeError(f"{own[0]} comes from the TrainingArguments; take it out of zogx_args")
-        zogx.optim.SGD([torch.ones(1)], 0, **{"sigma": 1, **self._keywords, "log": None})  # checks
-        if "sigma" not in self._keywords:
-            for name in ("shaping", "momentum"):
-                if (
-                    self._keywords.get(name) != self._DEFAULTS.get(name)
-                    and self._keywords[name] != 0
-                ):
-                    raise ValueError(
-                        f"calibration does not allow for {name}={self._keywords[name]!r}; give a"
-                        " sigma in zogx_args too, and a learning_rate"
-                    )
+        keywords = self._noise_keywords
+        for name in ("lr", "parallel", "process_group", "weight_decay"):
+            if name in keywords:
+                raise TypeError(
+                    f"{name} comes from the TrainingArguments; take it out of zogx_args"
+                )
+        zogx.optim.SGD([torch.ones(1)], 0, **{"sigma": 1, **keywords, "log": None})  # checks them
+        for name in () if "sigma" in keywords else ("shaping", "momentum"):
+            if keywords.get(name) not in (self._DEFAULTS.get(name), 0):
+                raise ValueError(
+                    f"calibration does not allow for {name}={keywords[name]!r}; give a sigma in"
+                    " zogx_args too, and a learning_rate"
+                )
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if resume_from_checkpoint is True and (last := last_whole(self.args.output_dir)[1]):
-            resume_from_checkpoint = str(last)
+        if resume_from_checkpoint is True:
+            last = last_complete_checkpoint(self.args.output_dir)
+            resume_from_checkpoint = str(last) if last else True
         self._checkpoint = resume_from_checkpoint
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def create_optimizer(self, model: nn.Module | None = None) -> Any:
         if self.optimizer is None:
-            sharding.reshard(self.model)
+            reshard(self.model.modules())
             if self._group is not None:
                 _share_first_ranks_weights(self.model, self.args.device)
             self.optimizer = self._guided_optimizer() or self._noise_optimizer()
-        if isinstance(self.optimizer, zogx.optim.Optimizer):
-            self._own = self.optimizer
-        self._stepper: Any = (
-            GuidedSteps(self._own)
-            if isinstance(self._own, zogx.optim.Guided)
-            else _Telling(self._own, device_placement=False)
-        )
-        self.optimizer = self._stepper
+        if isinstance(self.optimizer, zogx.optim.Optimizer):  # and not wrapped by an earlier call
+            self._unwrapped = self.optimizer
+        self.optimizer = self._stepper = _Stepper(self._unwrapped)
         return self.optimizer
 
     @property
@@ -342,7 +257,7 @@ class Trainer(ShardedCheckpoints):
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
 
     def _guided_optimizer(self) -> zogx.optim.Guided | None:
-        """Returns None if the run takes noise in the weights. For "auto" it says why."""
+        """Returns Guided, or None if the run needs noise in the weights. "auto" prints which."""
         began_with = self._saved_state().get("zogx", {}).get("optimizer")
         wants_noise = self._method == "noise" or (self._method == "auto" and self._given)
         if began_with == "Guided" and wants_noise:
@@ -361,7 +276,7 @@ class Trainer(ShardedCheckpoints):
                 batches, items = self._first_batches()
                 parts = [self._guided_part(self.model, x, items, len(batches)) for x in batches]
                 with in_eval_mode(self.model):
-                    try_out(optimizer, *map(list, zip(*parts)))
+                    _try_out(optimizer, parts)
         except ValueError as error:
             if self._method == "guided" or began_with == "Guided":
                 raise
@@ -377,7 +292,7 @@ class Trainer(ShardedCheckpoints):
         return optimizer
 
     def _noise_optimizer(self) -> zogx.optim.SGD:
-        keywords = dict(self._keywords)
+        keywords = dict(self._noise_keywords)
         if self._group is not None:
             keywords |= {"process_group": self._group, "parallel": "data"}
         if "sigma" in keywords:
@@ -395,13 +310,14 @@ class Trainer(ShardedCheckpoints):
         for group in groups:
             for decay in (self.args.weight_decay, 0.0):
                 if params := [p for p in group["params"] if (names[p] in decayed) == bool(decay)]:
-                    own = {"params": params, "names": [names[p] for p in params]}
-                    parts.append({**group, **own, "weight_decay": decay})
+                    named = {"params": params, "names": [names[p] for p in params]}
+                    parts.append({**group, **named, "weight_decay": decay})
         return parts
 
     def _saved_groups(self) -> Groups:
         """Returns the parameter groups of the checkpoint whose rates the loop is about to load."""
-        folder, saved = self._checkpoint, self._saved_state().get("param_groups", [])
+        folder = self._checkpoint
+        saved = self._saved_state().get("param_groups", [])
         params = dict(self.model.named_parameters())
         if not all("names" in group and params.keys() >= set(group["names"]) for group in saved):
             raise ValueError(f"{folder} is not from a calibrated run of this model; give its sigma")
@@ -415,6 +331,7 @@ class Trainer(ShardedCheckpoints):
     def _calibrated_groups(self) -> Groups:
         if not self.state.max_steps:
             raise RuntimeError("calibration needs the run's length; let train() make the optimizer")
+        self._say("calibrating the noise, which takes some dozens of forward passes")
         first = self._first_batches()
         with in_eval_mode(self.model), self.accelerator.autocast():
             groups = self._calibrate(*first)
@@ -425,7 +342,7 @@ class Trainer(ShardedCheckpoints):
 
     def _calibrate(self, batches: list[Any], items: Any) -> Groups:
         losses = [self._loss(self.model, inputs, items, len(batches)) for inputs in batches]
-        shared = {k: v for k, v in self._keywords.items() if k in ("num_samples", "method")}
+        shared = {k: v for k, v in self._noise_keywords.items() if k in ("num_samples", "method")}
         return self._calibrate_on(lambda: sum(loss().double() for loss in losses), **shared)
 
     def _calibrate_on(self, loss: Callable[[], Any], **keywords: Any) -> Groups:
@@ -436,48 +353,131 @@ class Trainer(ShardedCheckpoints):
         return zogx.calibrate(self.model, closure, steps=steps, seed=seed, **keywords)
 
     def _loss(self, model: nn.Module, inputs: Any, items: Any, parts: int) -> Callable[[], Tensor]:
-        """One micro-batch's share of a step's loss."""
+        """Returns a function for a micro-batch's share of the loss of a step of so many `parts`."""
         inputs = self._prepare_inputs(inputs)
-        is_shared_out = getattr(self, "loss_is_scaled_for_ga", None)
+        is_scaled = getattr(self, "loss_is_scaled_for_ga", None)
         counts_items = self.model_accepts_loss_kwargs and items is not None
-        if is_shared_out is None:
-            is_shared_out = counts_items or self.compute_loss_func is not None
+        if is_scaled is None:
+            is_scaled = counts_items or self.compute_loss_func is not None
 
         def loss() -> Tensor:
+            self.on_passes(1)
             with self.compute_loss_context_manager():  # a copy, since the labels may be popped
-                whole = self.compute_loss(model, dict(inputs), num_items_in_batch=items)
+                value = self.compute_loss(model, dict(inputs), num_items_in_batch=items)
             if counts_items:  # a step with no label at all would give 0 / 0
-                whole = torch.where(torch.as_tensor(items) > 0, whole, 0.0)
-            return whole if is_shared_out else whole.double() / parts
+                value = torch.where(torch.as_tensor(items) > 0, value, 0.0)
+            return value if is_scaled else value.double() / parts
 
         return loss
 
-    def _guided_part(
-        self, model: nn.Module, inputs: Any, items: Any, parts: int
-    ) -> tuple[Callable[[], Tensor], Tensor | None]:
-        """Returns a micro-batch's closure, and the positions that have a loss."""
-        return self._loss(model, inputs, items, parts), labelled_positions(model, inputs)
+    def _guided_part(self, model: nn.Module, inputs: Any, items: Any, parts: int) -> Part:
+        return self._loss(model, inputs, items, parts), _labelled_positions(model, inputs)
 
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
-        stepper, parts = self._stepper, self.current_gradient_accumulation_steps
+        items, parts = num_items_in_batch, self.current_gradient_accumulation_steps
         with in_eval_mode(model):
-            if isinstance(stepper, GuidedSteps):
-                losses = stepper.add(
-                    *self._guided_part(model, inputs, num_items_in_batch, parts), parts
-                )
+            if self._stepper.is_guided:
+                part = self._guided_part(model, inputs, items, parts)
+                losses = self._stepper.add_guided(part, parts)
             else:
-                losses = self._member_losses(self._own.ask(), model, inputs, num_items_in_batch)
-                stepper.losses += losses
+                losses = self._member_losses(self._unwrapped.ask(), model, inputs, items)
+                self._stepper.losses += losses
         return losses.mean().to(self.args.device, torch.float32)
 
-    def _member_losses(
-        self, population: zogx.optim.Population, model: nn.Module, inputs: Any, items: Any
-    ) -> Tensor:
+    def _member_losses(self, population: Population, model: Any, inputs: Any, items: Any) -> Tensor:
         parts = self.current_gradient_accumulation_steps
         return losses_of(population, self._loss(model, inputs, items, parts))
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         logs.pop("grad_norm", None)  # it would always be 0
         super().log(logs, *args, **kwargs)
+
+
+def _labelled_positions(model: Any, inputs: Any) -> Tensor | None:
+    """Marks the tokens whose outputs transformers' loss reads, if there is a label for each."""
+    labels = inputs.get("labels")
+    if not isinstance(labels, Tensor) or labels.ndim != 2:
+        return None
+    generates = getattr(model, "can_generate", bool)()
+    is_causal = generates and not getattr(model.config, "is_encoder_decoder", False)
+    return (labels != -100).roll(-is_causal, 1)
+
+
+def _try_out(optimizer: zogx.optim.Guided, parts: list[Part]) -> None:
+    """Takes a step at a rate of 0, which raises a ValueError if the model does not suit."""
+    rates = [group["lr"] for group in optimizer.param_groups]
+    for group in optimizer.param_groups:
+        group["lr"] = 0.0
+    optimizer.step(*zip(*parts))
+    for group, rate in zip(optimizer.param_groups, rates):
+        group["lr"] = rate
+
+
+def _is_offloaded(module: nn.Module) -> bool:
+    return any(param.is_meta and param.requires_grad for param in module.parameters())
+
+
+def _bring_adapters_to(device: torch.device, model: Any) -> None:
+    """Moves offloaded LoRA adapters to the device, and initialises those that have no values.
+
+    PEFT puts the adapters of an offloaded layer on the meta device, where they cannot be trained.
+    """
+    for layer in model.modules():
+        for name in getattr(layer, "lora_A", ()):
+            parts = layer.lora_A[name], layer.lora_B[name]
+            for part in filter(_is_offloaded, parts):
+                with align_module_device(part):
+                    values = part.state_dict()
+                remove_hook_from_module(part)
+                part.load_state_dict(values, assign=True)
+            is_new = any(map(_is_offloaded, parts))
+            if is_new and (how := model.peft_config[name].init_lora_weights) in (True, "gaussian"):
+                for part in parts:
+                    part.to_empty(device=device)
+                layer.reset_lora_parameters(name, how)
+    if hasattr(model, "get_base_model") and any(param.is_meta for param in model.parameters()):
+        model.hf_device_map = {}  # or PEFT would offload anew when it loads a checkpoint
+
+
+def _refuse_what_cannot_work(args: Any) -> None:
+    optim = getattr(args.optim, "value", args.optim)
+    reasons = {
+        "deepspeed": "it is built around the backward pass",
+        "fp16": "it scales gradients, so use bf16, or load the model in float16",
+        "neftune_noise_alpha": "members run in eval() mode, where it does nothing",
+    }
+    for name, reason in reasons.items():
+        if value := getattr(args, name, None):
+            raise ValueError(f"{name}={value!r} does not work without gradients: {reason}")
+    if optim not in ("adamw_torch", "adamw_torch_fused", "sgd"):
+        raise ValueError(
+            f"optim={optim!r} would have no effect, as zogx.optim.SGD is used; omit it"
+        )
+
+
+def _share_first_ranks_weights(model: nn.Module, device: torch.device) -> None:
+    """Broadcasts rank 0's weights as DDP does, since each rank may have drawn its own head."""
+    for param in model.parameters():
+        if param.requires_grad and not hasattr(param, "to_local"):
+            dist.broadcast(values := param.detach().to(device, copy=True), 0)
+            if not torch.equal(values.to(param.device), param):  # a write would copy a mapped file
+                param.detach().copy_(values)
+
+
+def _without_fsdp(args: Any) -> Any:
+    """Hides the FSDP settings from accelerate.
+
+    accelerate would shard after the optimizer is made, and gather the whole model to save it.
+    """
+    if args.world_size < 2 and not dist.is_initialized():
+        raise ValueError("fsdp needs several processes; launch with torchrun")
+    for name in ("cpu_offload", "cpu_ram_efficient_loading", "min_num_params", "xla"):
+        if args.fsdp_config.get(name):
+            raise ValueError(
+                f"fsdp_config has {name}; leave out fsdp, and call fully_shard yourself"
+            )
+    args = copy.copy(args)
+    args.fsdp = args.fsdp_plugin_args = None
+    return args
