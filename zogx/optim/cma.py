@@ -69,11 +69,11 @@ class CMA(Strategy):
         flat, state, members = generation.flat, generation.state, generation.members
         z = generation.noise(0, members, torch.float64)
         steps = (z @ state["root"]).mul_(state["sigma"])
-        by_leaf = dict(zip(flat.leaves, steps.split_with_sizes(flat.sizes, 1)))
         clipped = []
         if generation.bounds:  # it learns from the steps that the members really take
             is_clipped = z.new_zeros(members, dtype=torch.bool)
-            for (leaf, part), param in zip(by_leaf.items(), map(Tensor.detach, flat.params)):
+            parts = steps.split(flat.sizes, 1)
+            for leaf, param, part in zip(flat.leaves, map(Tensor.detach, flat.params), parts):
                 if leaf in generation.bounds:
                     free = part.reshape(members, *param.shape).to(param.device) + param
                     inside = generation.bounds[leaf].clip(free.clone())
@@ -81,7 +81,7 @@ class CMA(Strategy):
                     is_clipped |= (inside != free).view(part.shape).any(1).to(z.device)
             z = (steps / state["sigma"] @ state["inverse"]).renorm(2, 0, math.sqrt(flat.size) + 3)
             clipped = is_clipped.nonzero()[:, 0].tolist()
-        return _Correlated(**vars(generation), z=z, steps=by_leaf, clipped=clipped)
+        return _Correlated(**vars(generation), z=z, steps=steps, clipped=clipped)
 
     @staticmethod
     def _flat_tell(generation: _Correlated, losses: list[float], settings: Settings) -> Adapted:
@@ -121,8 +121,15 @@ class _Correlated(Generation):
     """A generation whose members' steps from the mean are computed together, and kept."""
 
     z: Tensor
-    steps: dict[int, Tensor]  # by leaf, as [member, element]
+    steps: Tensor
     clipped: list[int]  # the members that a bound has cut short
+
+    @functools.cached_property
+    def _steps_by_leaf(self) -> dict[int, Tensor]:
+        return dict(zip(self.flat.leaves, self.steps.split(self.flat.sizes, 1)))
+
+    def stack(self) -> Tensor:
+        return self.steps + self.flat.params[0]
 
     def write_part(
         self,
@@ -136,7 +143,8 @@ class _Correlated(Generation):
     ) -> None:
         for i, (target, param, leaf) in enumerate(zip(out, group.params, group.leaves)):
             first = offsets[i] if offsets else 0
-            steps = self.steps[leaf][member : member + max(rows, 1), first : first + param.numel()]
+            steps = self._steps_by_leaf[leaf][member : member + max(rows, 1)]
+            steps = steps[:, first : first + param.numel()]
             with torch.inference_mode():  # which may write to any tensor
                 target.copy_(steps.reshape(target.shape).to(param.device) + param)
         self.clip(out, group, offsets)

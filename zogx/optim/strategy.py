@@ -100,6 +100,12 @@ class Generation(Directions):
     def __post_init__(self) -> None:
         self.sigmas = self.sigmas or self.flat.by_leaf(self.state["sigma"])
 
+    def stack(self) -> Tensor:
+        """Returns all members as rows, where the only parameter is the flat vector itself."""
+        rows = self.flat.params[0].new_empty(self.members, self.flat.size)
+        self.write_part([rows], self.flat.group, 0, rows=self.members)
+        return rows
+
     def noise(self, start: int, count: int, dtype: torch.dtype) -> Tensor:
         """Returns the z of `count` directions from `start` on, as the rows of a matrix."""
         parts = []

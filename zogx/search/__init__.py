@@ -65,6 +65,12 @@ def _numbers(told: Any, count: int) -> list[float]:
     return [float(x) if math.isfinite(x) else math.inf for x in numbers]
 
 
+def _outside_inference_mode() -> contextlib.AbstractContextManager[Any]:
+    """A block for making tensors, which in inference mode could not be written to after it."""
+    is_on = torch.is_inference_mode_enabled()
+    return torch.inference_mode(False) if is_on else contextlib.nullcontext()
+
+
 def _mean(values: list[float]) -> float:
     return sum(value / len(values) for value in values)  # whose plain sum may overflow
 
@@ -130,7 +136,7 @@ class Search:
         seed: int | None = None,
     ) -> None:
         checks.choice("method", method, METHODS)
-        with torch.inference_mode(False):
+        with _outside_inference_mode():
             space = self._space = Space(x0, sigma, bounds, integer, log_scale)
         budget = checks.optional_count("max_evaluations", max_evaluations, 63)
         self.max_evaluations = budget or 1000 * (space.first.numel() + 10)
@@ -199,7 +205,8 @@ class Search:
         if self._asked is None:
             if reason := self._reason():
                 raise RuntimeError(f"the search is done, since {reason}; read its result")
-            self._asked = self._state["batch"] or self._next_points()
+            with _outside_inference_mode():
+                self._asked = self._state["batch"] or self._next_points()
         return self._space.for_user(self._untold())
 
     def _untold(self) -> Tensor:
@@ -209,7 +216,6 @@ class Search:
         told, room = len(state["told"]), self.max_evaluations - state["nfev"]
         return self._asked[1][told : told + min(self._settings["population"] or room, room)]
 
-    @torch.inference_mode(False)  # whose tensors could not be written to after it
     def _next_points(self) -> tuple[str, Tensor]:
         """Returns what the next points are for, and the points."""
         state, space, run = self._state, self._space, self._run
@@ -237,7 +243,7 @@ class Search:
         if self._asked is None:
             raise RuntimeError("tell() needs an ask() first, and each ask() takes one tell()")
         numbers = _numbers(values, len(self._untold()))
-        with signals.deferred(), torch.inference_mode(False):
+        with signals.deferred(), _outside_inference_mode():
             self._tell(numbers)
 
     def _evaluate(self, fn: Callable[[Any], Any]) -> None:
@@ -248,7 +254,7 @@ class Search:
                 values += _numbers([fn(point)], 1)
         finally:
             if values:
-                with signals.deferred(), torch.inference_mode(False):
+                with signals.deferred(), _outside_inference_mode():
                     self._tell(values)
 
     def _tell(self, values: list[float]) -> None:
@@ -386,12 +392,12 @@ class Search:
             raise ValueError(f"state_dict is {checks.describe(state_dict)}; pass a Search's own")
         check_format("this state dict", state_dict["format"], _FORMAT)
         try:
-            vars(self).update(self._read(dict(state_dict)))
+            with _outside_inference_mode():
+                vars(self).update(self._read(dict(state_dict)))
         except (LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"this state dict is damaged ({error!r}); load another one") from error
         self._asked = None
 
-    @torch.inference_mode(False)
     def _read(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Returns this search's new attributes."""
         space = copy.copy(self._space)

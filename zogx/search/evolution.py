@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 from typing import Any
@@ -35,7 +36,7 @@ class Evolution:
         self._window = 10 + math.ceil(30 * len(start) / members)  # generations, to judge progress
         self.size = members - members % 2 if method == "pgpe" else members
         self.state: dict[str, Any] = {
-            "mean": self._fold.inverse(start) if self._fold else start,  # before it is folded
+            "mean": self._fold.inverse(start) if self._fold else start.clone(),  # unfolded
             "strategy": self._strategy._flat_init(sigma.clone()),
             "bests": [],  # of each generation's values
             "medians": [],
@@ -56,19 +57,20 @@ class Evolution:
         deviations, correlation = cma.decomposed(covariance)
         self.state["strategy"] |= {"sigma": deviations * self.sigma, **correlation}
 
+    @functools.cached_property
+    def _flat(self) -> Flat:
+        return Flat([self.state["mean"]], [0])
+
     def _drawn(self) -> Generation:
         if self._generation is None:
             seed = step_seeds(self._seed, len(self.state["bests"]), 0)[0]
             source = METHODS[self._strategy._method], seed, "normal"
-            flat = Flat([self.state["mean"]], [0])
-            plain = Generation(*source, flat, self.state["strategy"], self.size)
+            plain = Generation(*source, self._flat, self.state["strategy"], self.size)
             self._generation = self._strategy._flat_ask(plain)
         return self._generation
 
     def ask(self) -> Tensor:
-        generation = self._drawn()
-        members = self.sigma.new_empty(self.size, generation.flat.size)
-        generation.write_part([members], generation.flat.group, 0, rows=self.size)
+        members = self._drawn().stack()
         return self._fold(members) if self._fold else members
 
     def tell(self, values: list[float]) -> None:
@@ -95,7 +97,7 @@ class Evolution:
             settings = {"lr": 0.75 * speed, "max_speed": max(speed, 1e-37)}
             settings |= {"momentum": 0.9, "sigma_lr": 0.5}
         shift, new = self._strategy._flat_tell(generation, values, settings)
-        self.state["mean"] = self.state["mean"] + shift
+        self.state["mean"].add_(shift)
         self.state["strategy"] = generation.state | new | {"step": generation.state["step"] + 1}
         if self._strategy is CMA:
             self.sigma.clamp_(min=_LEAST_SIGMA)
@@ -157,7 +159,7 @@ class Evolution:
         return not statistics.median_high(now) < statistics.median_high(before)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_generation"}
+        return {k: v for k, v in vars(self).items() if k not in ("_flat", "_generation")}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         if optimizer := fields.pop("_optimizer", None):  # release 0.3 ran one, but for CMA
@@ -174,6 +176,7 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     """Returns a run's state in today's form. Release 0.3 had two others for a strategy's."""
     if "cma" in state:
         state["strategy"] = state.pop("cma") | {"step": len(state["bests"])}
+        state["mean"] = state["mean"].clone()  # which in a pickle may be the search's start itself
     elif "optimizer" in state:
         state["strategy"] = state.pop("optimizer")["state"][0]
     return state
