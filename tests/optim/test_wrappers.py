@@ -12,8 +12,7 @@ from tests.helpers import assert_bits, snapshot
 from tests.optim.common import dropout_model, train
 from zogx.optim import SGD, SNES, Adam, ZeroOrder
 
-
-@pytest.mark.parametrize(
+each_optimizer = pytest.mark.parametrize(
     "make",
     [
         lambda params: Adam(params, 0.1, sigma=0.1, seed=1),
@@ -21,6 +20,27 @@ from zogx.optim import SGD, SNES, Adam, ZeroOrder
         lambda params: ZeroOrder(torch.optim.Adam(params, 0.1), sigma=0.1, seed=1),
     ],
 )
+
+
+@each_optimizer
+def test_a_wrapper_that_copies_the_attributes_shares_the_run(make):
+    results = []
+    for wrapped in (False, True):
+        model, closure = dropout_model("cpu")
+        outer = inner = make(model.parameters())
+        if wrapped:
+            outer = object.__new__(type(inner))
+            vars(outer).update(vars(inner))
+        for optimizer in (outer, inner, outer):
+            inner.load_state_dict(copy.deepcopy(inner.state_dict()))
+            train(optimizer, range(2))
+            optimizer.step(closure)
+        assert outer.stats is inner.stats and inner.state_dict()["zogx"]["step"] == 9
+        results.append(list(model.parameters()))
+    assert_bits(*results)
+
+
+@each_optimizer
 def test_fabric_gives_the_bits_of_the_unwrapped_run(make):
     from lightning.fabric import Fabric
 
