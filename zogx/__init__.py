@@ -3,7 +3,7 @@
 from zogx import _pickles as _pickles
 from zogx import control, diff, hook, nn, optim
 from zogx.backward_graph import make_backward_graph
-from zogx.estimators.function import zero_order
+from zogx.estimators import zero_order
 from zogx.estimators.settings import Samplable
 from zogx.gradients import (
     apply_update,

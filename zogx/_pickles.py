@@ -27,7 +27,7 @@ _HOMES = {
     "zogx.hook": "_hooks _utilities.hooks",
     "zogx._utils.resolution": "_resolution _search.resolution",
     "zogx.nn": "_autograd.fenchel_young _autograd.module",
-    "zogx.estimators.symmetry": "_autograd.symmetry",
+    "zogx.estimators.settings": "_autograd.symmetry",
     "zogx.control.episodes": "_control.actor",
     "zogx.control.kernel": "_control.compiled",
     "zogx.control.normalizer": "_control.normalizer",

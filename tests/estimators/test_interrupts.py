@@ -1,6 +1,11 @@
-"""Ctrl-C at each line of zogx's code in turn, during a call and during its backward pass."""
+"""Ctrl-C at each line of zogx's code in turn, during a call and during its backward pass.
+
+The lines that enter and leave the blocks of signals.py are left out, there and in their callers.
+"""
 
 import itertools
+import linecache
+import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +19,7 @@ from torch.nn.utils import prune
 import zogx
 from tests.estimators.common import Estimated, gradients
 from tests.helpers import assert_bits, snapshot
+from zogx._utils import signals
 
 PACKAGE = str(Path(zogx.__file__).parent)
 
@@ -21,7 +27,7 @@ PACKAGE = str(Path(zogx.__file__).parent)
 @pytest.fixture(autouse=True)
 def _handler(monkeypatch):
     # The check of a sampler runs in the first calls only, and each call has to take the same lines.
-    monkeypatch.setattr("zogx.estimators.symmetry._ENOUGH_DRAWS", 0)
+    monkeypatch.setattr("zogx.estimators.settings._ENOUGH_DRAWS", 0)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
@@ -32,9 +38,11 @@ def interrupt(work, due):
     sent = []
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(PACKAGE):
+        file = frame.f_code.co_filename
+        if not file.startswith(PACKAGE) or file == signals.__file__:
             return None
-        if event == "line" and due((frame.f_code, frame.f_lineno)):
+        is_border = re.match(r" *with .*signals\.", linecache.getline(file, frame.f_lineno))
+        if event == "line" and not is_border and due((frame.f_code, frame.f_lineno)):
             sent.append(True)
             signal.raise_signal(signal.SIGINT)
         return trace
@@ -75,6 +83,7 @@ def torch_modes():
         torch._C._dispatch_tls_local_exclude_set().raw_repr(),
         torch._C._dispatch_tls_local_include_set().raw_repr(),
         signal.getsignal(signal.SIGINT),
+        sys.exc_info(),
     )
 
 
@@ -87,7 +96,7 @@ def problem(kind):
         f = zogx.zero_order(torch.randn, num_samples=2)(module.body)
         return module, lambda: f(module, x)
     if kind == "pruned and chunked":
-        prune.l1_unstructured(module, "scale", 1)
+        prune.l1_unstructured(layers[0], "weight", 1)
         module.chunk_size = 3
         return module, lambda: module(x)
     return module, lambda: module(x)
@@ -128,7 +137,7 @@ def test_everything_is_as_before(kind, phase):
     assert_bits(parameters, values)
     module.train()
     assert_bits(gradients(loss, parameters), expected)
-    with ThreadPoolExecutor(1) as pool:  # the module's lock was released
+    with ThreadPoolExecutor(1) as pool:  # this thread no longer claims the module
         assert pool.submit(loss).result(30).requires_grad
 
 

@@ -64,43 +64,39 @@ def twins(device, derive):
     return layers[0], Estimated(lambda m, x: m.layer(x).square().sum(), layer=layers[1])
 
 
-@pytest.mark.parametrize("name", [name for name in DERIVATIONS if name != "dropped out"])
-def test_a_hook_on_the_module_acts_as_one_on_a_child(device, name):
+@pytest.mark.parametrize("name", [name for name in DERIVATIONS if name != "parametrized"])
+def test_a_hook_that_derives_a_weight_is_refused_on_the_module_itself(device, name):
     own, parent = twins(device, DERIVATIONS[name])
+    x = randn((4, 3), device=device)
+    with pytest.raises(RuntimeError, match=r"a pre-hook has changed Layer.*a layer inside"):
+        own(x)
+    assert parent(x).requires_grad
+    with torch.no_grad():
+        assert own(x) > 0
+
+
+def test_a_parametrization_on_the_module_acts_as_one_on_a_child(device):
+    own, parent = twins(device, DERIVATIONS["parametrized"])
     x = randn((4, 3), device=device).requires_grad_()
     variables = [[x, *module.parameters()] for module in (own, parent)]
-    for _ in range(2):
-        assert_same_gradients(lambda: own(x), lambda: parent(x), *variables)
-        assert_bits(list(own.buffers()), list(parent.buffers()))
+    assert_same_gradients(lambda: own(x), lambda: parent(x), *variables)
 
 
-def test_pruning_gives_the_masked_gradient_and_leaves_the_weight(device):
-    own, _ = twins(device, DERIVATIONS["pruned"])
-    own.method, own.num_samples, own.chunk_size = "antithetic", 40_000, 10_000
-    x = randn((4, 3), device=device)
-    loss, weight = own(x), own.weight
-    loss.backward()
-    (true,) = torch.autograd.grad((x @ weight.T).square().sum(), own.weight_orig)
-    assert (own.weight_orig.grad - true).norm() < 0.05 * true.norm()
-    assert own.weight is weight
+def test_a_pruned_child_gets_the_masked_gradient(device):
+    _, parent = twins(device, DERIVATIONS["pruned"])
+    parent.method, parent.num_samples, parent.chunk_size = "antithetic", 40_000, 10_000
+    x, layer = randn((4, 3), device=device), parent.layer
+    parent(x).backward()
+    (true,) = torch.autograd.grad(layer(x).square().sum(), layer.weight_orig)
+    assert (layer.weight_orig.grad - true).norm() < 0.05 * true.norm()
 
 
-def test_a_hook_draws_the_same_numbers_in_each_evaluation(device):
-    own, _ = twins(device, DERIVATIONS["dropped out"])
+def test_a_childs_hook_draws_the_same_numbers_in_each_evaluation(device):
+    _, parent = twins(device, DERIVATIONS["dropped out"])
     masks = []
-    own.register_forward_pre_hook(lambda layer, _: masks.append((layer.weight == 0).tolist()))
-    own(randn((4, 3), device=device)).backward()
+    parent.layer.register_forward_pre_hook(lambda m, _: masks.append((m.weight == 0).tolist()))
+    parent(randn((4, 3), device=device)).backward()
     assert masks == masks[:1] * 71
-
-
-def test_an_input_that_a_hook_replaces_is_not_replaced_twice(device):
-    def derive(layer):
-        layer.register_forward_pre_hook(lambda _, inputs: inputs[0].view(2, 2, 3)[0])
-        derived_by(lambda w, x: w * x.mean())(layer)
-
-    own, parent = twins(device, derive)
-    x = randn(12, device=device)
-    assert_same_gradients(lambda: own(x), lambda: parent(x), [own.raw], [parent.layer.raw])
 
 
 def test_hooks_that_derive_nothing_run_once(device):
@@ -111,19 +107,23 @@ def test_hooks_that_derive_nothing_run_once(device):
     assert calls == ["before", "after"]
 
 
-@pytest.mark.parametrize("name", ["pruned", "parametrized"])
 @pytest.mark.parametrize("inside", [False, True])
-def test_under_torch_compile(name, inside):
-    own, parent = twins("cpu", DERIVATIONS[name])
-    compiled = torch.compile(nn.Sequential(own) if inside else own, backend="eager")
+def test_under_torch_compile(inside):
+    def compiled(module):
+        return torch.compile(nn.Sequential(module) if inside else module, backend="eager")
+
+    own, parent = twins("cpu", DERIVATIONS["parametrized"])
     x = randn((4, 3))
     variables = [list(module.parameters()) for module in (own, parent)]
-    assert_same_gradients(lambda: compiled(x), lambda: parent(x), *variables)
+    assert_same_gradients(lambda: compiled(own)(x), lambda: parent(x), *variables)
+    own, parent = twins("cpu", DERIVATIONS["pruned"])
+    assert_same_gradients(lambda: compiled(parent)(x), lambda: parent(x), list(parent.parameters()))
+    with pytest.raises(RuntimeError, match="a pre-hook has changed Layer"):
+        compiled(own)(x)
 
 
-@pytest.mark.parametrize("which", [0, 1], ids=["own", "child"])
-def test_pruning_under_torch_func(which):
-    module, x = twins("cpu", DERIVATIONS["pruned"])[which], randn((4, 3))
+def test_a_pruned_child_under_torch_func():
+    module, x = twins("cpu", DERIVATIONS["pruned"])[1], randn((4, 3))
     parameters = dict(module.named_parameters())
     expected = gradients(lambda: module(x), list(parameters.values()))
     for _ in range(2):  # the first leaves a tensor of the transform's in the module

@@ -2,9 +2,7 @@
 
 import hashlib
 import math
-import time
 import types
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import zogx
 from tests import reference
 from tests.helpers import SIGMAS, assert_bits, each_method
-from zogx.estimators import gumbel
+from zogx.estimators import noise
 from zogx.kernels import draw_seed
 from zogx.nn import FenchelYoungLoss, ZeroOrderGradientModule
 
@@ -72,16 +70,15 @@ def test_ranks_under_normal_noise_are_sums_of_the_normal_distribution_function(d
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_gumbel_noise_is_the_streams_on_every_back_end(backend, dtype):
     for scores in (False, True):
-        gumbel.write(
-            2**63 + 5, out := torch.empty(3, 70_001, dtype=dtype, device=backend), 4, 2, scores
-        )
+        out = torch.empty(3, 70_001, dtype=dtype, device=backend)
+        noise.write_draws(out, "gumbel", 2**63 + 5, 4, 2, scores)
         expected = np.stack([reference.gumbel(70_001, 2**63 + 5, k, 4)[scores] for k in (2, 3, 4)])
         np.testing.assert_array_equal(out.cpu(), expected)
 
 
 def test_no_logarithms_last_bits_could_change_the_tables():
     tables, logs = (
-        gumbel._tables(torch.device("cpu")).numpy(),
+        noise._gumbel_tables(torch.device("cpu")).numpy(),
         np.log((np.arange(2**16) + 0.5) / 2**16),
     )
     for table, exact in zip(tables, (-np.log(-logs), 1 + logs)):
@@ -306,11 +303,9 @@ class Shifted(zogx.nn.ZeroOrderGradientModule, smooth=True, scalar_output=False,
         return (x + self.shift).square()
 
 
-@pytest.mark.parametrize("kind", ["module", "pruned", "module in argnums", "record"])
+@pytest.mark.parametrize("kind", ["module", "module in argnums", "record"])
 def test_a_smoothed_value_is_the_same_in_any_grad_mode(kind):
     module, linear = Shifted(), torch.nn.Linear(3, 3)
-    if kind == "pruned":
-        prune.l1_unstructured(module, "shift", 1)
     smoothed = zogx.zero_order(argnums=(0, 1), num_samples=8, scalar_output=False, smooth=True)
     layer = {
         "module in argnums": lambda x: smoothed(lambda m, x: m(x).square())(linear, x),
@@ -331,25 +326,8 @@ def test_a_module_refuses_what_it_cannot_smooth():
     with torch.no_grad(), pytest.raises(RuntimeError, match=r"do not run under torch\.vmap"):
         torch.vmap(module, randomness="same")(torch.ones(2, 3))
     prune.l1_unstructured(module, "shift", 1)
-    module.vectorized = True
-    with pytest.raises(RuntimeError, match="set vectorized=False"):
+    with torch.no_grad(), pytest.raises(RuntimeError, match="a pre-hook has changed Shifted"):
         module(x.detach())
-
-
-def test_threads_without_gradients_take_turns_at_a_smoothed_module():
-    inside, most = [], []
-
-    class Slow(Shifted, num_samples=2):
-        def forward(self, x):
-            inside.append(1)
-            time.sleep(0.01)
-            most.append(len(inside))
-            return x * inside.pop()
-
-    shift = (module := Slow()).shift
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(torch.no_grad()(module.__call__), torch.ones(2, 3)))
-    assert max(most) == 1 and module.shift is shift
 
 
 def test_a_smoothed_sampler_in_a_reentrant_checkpoint():
@@ -397,6 +375,15 @@ def test_a_solver_that_goes_the_other_way_is_refused(device, maximize, options):
     scores = torch.tensor([[1.0, 2.0, 3.0]], device=device)
     with pytest.raises(ValueError, match=f"pass maximize={not maximize}"):
         loss(scores, torch.tensor([[0, 1, 0]]))
+
+
+def test_the_loss_has_a_jacobian_and_refuses_vmap():
+    loss = FenchelYoungLoss(argmax, sigma=0.01, num_samples=2, reduction="none")
+    scores, best = torch.eye(2), torch.eye(2).flip(0)
+    jacobian = torch.func.jacrev(loss)(scores, best)
+    assert jacobian.tolist() == [[[1, -1], [0, 0]], [[0, 0], [-1, 1]]]
+    with pytest.raises(RuntimeError, match=r"do not run under torch\.vmap"):
+        torch.vmap(loss)(scores, best)
 
 
 def test_an_approximate_solver_may_lose_to_the_given_solution():

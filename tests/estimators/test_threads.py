@@ -1,49 +1,59 @@
 """One module, called from several threads."""
 
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import prune
 
+import zogx
 from tests.estimators.common import Estimated
-from tests.helpers import assert_bits
-from zogx.estimators import locks
 
 
-def slow(module, x):
-    time.sleep(0.001)  # which lets the other threads in
-    return module.layer(x * module.scale).square().sum()
+def call_in(grad_mode, function, *args):
+    with torch.set_grad_enabled(grad_mode):
+        return function(*args)
 
 
-def slow_module(layer):
-    scale = nn.Parameter(torch.randn(3))
-    return Estimated(slow, layer=layer, scale=scale, num_samples=3, distribution=torch.ones)
+@pytest.mark.parametrize(
+    ("first_has_grad", "second_has_grad", "smooth"),
+    [(True, True, False), (True, False, False), (False, True, False), (False, False, True)],
+)
+@pytest.mark.parametrize("shared", ["the module", "a child"])
+def test_a_second_thread_is_refused_if_either_call_perturbs(
+    first_has_grad, second_has_grad, smooth, shared
+):
+    entered, refused = threading.Event(), threading.Event()
+
+    def body(module):
+        entered.set()
+        assert refused.wait(30)
+        return module.layer.weight.sum()
+
+    first = Estimated(body, layer=nn.Linear(2, 1), smooth=smooth)
+    second = first if shared == "the module" else Estimated(body, layer=first.layer, smooth=smooth)
+    weight = first.layer.weight
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(call_in, first_has_grad, first)
+        assert entered.wait(30)
+        try:
+            with pytest.raises(RuntimeError, match="another thread is using this Estimated"):
+                call_in(second_has_grad, second)
+        finally:
+            refused.set()
+        assert running.result(30).requires_grad == first_has_grad
+    assert first.layer.weight is weight
+    assert second().requires_grad
 
 
-@pytest.mark.parametrize("kind", ["one module", "pruned", "a shared child"])
-def test_a_pool_gives_the_results_of_one_thread(kind):
-    modules = [slow_module(nn.Linear(3, 2))]
-    if kind == "pruned":
-        prune.l1_unstructured(modules[0], "scale", 1)
-    elif kind == "a shared child":
-        modules.append(slow_module(modules[0].layer))
-    parameters = [list(module.parameters()) for module in modules]
-
-    def work(i):
-        with torch.set_grad_enabled(i % 3 > 0):
-            loss = modules[i % len(modules)](torch.full((3,), i / 8))
-        found = torch.autograd.grad(loss, parameters[i % len(modules)]) if i % 3 else ()
-        return [loss, *found]
-
-    expected = list(map(work, range(40)))
-    with ThreadPoolExecutor(4) as pool:
-        assert_bits(list(pool.map(work, range(40))), expected)
-    for module, own in zip(modules, parameters):
-        assert list(map(id, module.parameters())) == list(map(id, own))
+def test_a_module_in_argnums_is_refused_to_a_second_thread():
+    layer, inner = nn.Linear(2, 1), zogx.zero_order()(lambda layer: layer.weight.sum())
+    with ThreadPoolExecutor(1) as pool:
+        outer = zogx.zero_order()(lambda layer: pool.submit(inner, layer).result(30))
+        with pytest.raises(RuntimeError, match="give each thread a copy"):
+            outer(layer)
+    assert inner(layer).requires_grad
 
 
 @pytest.mark.parametrize("shared", [True, False], ids=["without gradients", "separate modules"])
@@ -57,14 +67,3 @@ def test_calls_that_cannot_disturb_each_other_run_at_once(shared):
 
     with ThreadPoolExecutor(2) as pool:
         assert sorted(pool.map(work, range(2))) == [1, 2]
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_thread_that_would_wait_for_ever_says_so(monkeypatch):
-    monkeypatch.setattr(locks, "_SECONDS_TO_WARNING", 0.1)
-    child = Estimated(lambda m: m.w.sum(), w=nn.Parameter(torch.ones(1)))
-    with ThreadPoolExecutor(1) as pool:
-        parent = Estimated(lambda m: pool.submit(m.child).result(30), child=child)
-        with pytest.raises(RuntimeWarning, match="call the module on that thread"):
-            parent()
-    assert child().requires_grad

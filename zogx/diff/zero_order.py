@@ -4,7 +4,7 @@ import sys as _sys
 import types as _types
 
 from zogx import nn
-from zogx.estimators.function import zero_order
+from zogx.estimators import zero_order
 from zogx.nn import ZeroOrderGradientModule
 
 __all__ = ["ZeroOrderGradientModule", "nn", "zero_order"]

@@ -1,15 +1,254 @@
-"""Zero-order gradient estimates as autograd Functions. Start with `estimator.py`.
+"""The `zero_order` decorator, and the autograd Function that gives a call its gradient.
 
 estimator.py  the three formulas, and the loop over the perturbed points
 noise.py      makes the points, and sums the directions with their weights
-gumbel.py     Gumbel noise
-symmetry.py   checks a user's own noise
-function.py   the `zero_order` decorator, and the autograd Function
-module.py     `ZeroOrderGradientModule`
 objective.py  evaluates the user's function, each time from the same state
-arguments.py  finds the tensors to perturb
-settings.py   checks the settings
-locks.py      lets threads share a module
-
-fenchel_young.py has `FenchelYoungLoss`, whose gradient needs no estimate.
+arguments.py  finds the tensors to perturb, and puts the points in their place
+settings.py   checks the settings, and that sigma and a user's noise suit the formulas
 """
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, ParamSpec
+
+import torch
+from torch import Tensor
+
+from zogx._utils import checks, random_state, signals, snapshot, torch_private
+from zogx._utils.torch_private import functorch
+from zogx.estimators.arguments import (
+    Arguments,
+    claimed,
+    modules_in,
+    needs_gradient,
+    refuse_forward_mode,
+)
+from zogx.estimators.estimator import Estimator, as_value
+from zogx.estimators.objective import Objective
+from zogx.estimators.settings import Samplable, Sampler, Settings, SigmaCheck, SymmetryCheck
+from zogx.kernels import draw_seed
+
+P = ParamSpec("P")
+
+
+def zero_order(
+    distribution: str | Samplable | Sampler = "normal",
+    method: str = "naive",
+    argnums: int | Sequence[int] = (0,),
+    num_samples: int = 1,
+    sigma: float = 1.0,
+    *,
+    generator: torch.Generator | None = None,
+    chunk_size: int | None = None,
+    scalar_output: bool = True,
+    batch_dims: int = 0,
+    smooth: bool = False,
+    vectorized: bool = False,
+) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]]:
+    """Returns a decorator that gives any function an estimated gradient.
+
+    A call that needs a gradient evaluates the function at ``x``, and then at perturbed points
+    with the same random state. The gradient is the mean of ``w * z`` over the directions ``z``::
+
+        naive       w = f(x + sigma z) / sigma
+        forward     w = (f(x + sigma z) - f(x)) / sigma
+        antithetic  w = (f(x + sigma z) - f(x - sigma z)) / (2 sigma)
+
+    Args:
+        distribution: ``"normal"``, ``"rademacher"``, ``"uniform"``, ``"gumbel"`` or a scalar
+            ``torch.distributions.Normal`` of mean 0, none of which is stored. Or else a
+            :class:`Samplable` or a function of a shape, whose draws are used as they come, and
+            must be symmetric about 0.
+        method: ``"naive"``, ``"forward"`` or ``"antithetic"``.
+        argnums: The positional arguments to differentiate. Each may be a tensor, a module,
+            or a pytree or dataclass of those.
+        num_samples: The number of directions, below 2**32.
+        sigma: The size of a perturbation.
+        generator: Where each call's seed is drawn from; by default, torch's own generator.
+        chunk_size: Evaluate so many points at a time: under ``torch.vmap``, unless ``vectorized``.
+        scalar_output: If false, allow any tensor, and estimate its vector-Jacobian product.
+        batch_dims: So many leading axes are rows, and each row of the output depends only on that
+            row of the perturbed arguments. The output is then one loss for each row, and the
+            estimate's error does not grow with their number.
+        smooth: Return the mean of the perturbed outputs, in any grad mode. That is the function
+            whose gradient is estimated, which suits a solver.
+        vectorized: The function takes many points at once along a new axis 0, as plain tensors,
+            and returns an output for each. A module's trained parameters get that axis too.
+            Arguments that are not perturbed come as they are.
+
+    Example:
+        >>> @zogx.zero_order("rademacher", "antithetic", sigma=0.5)
+        ... def staircase(x):
+        ...     return x.round().sum()
+        >>> x = torch.tensor([0.25], requires_grad=True)
+        >>> staircase(x).backward()
+        >>> x.grad
+        tensor([1.])
+    """
+    options = distribution, method, num_samples, sigma, generator, chunk_size, scalar_output
+    make_settings = functools.partial(Settings, *options, batch_dims, smooth, vectorized)
+    make_settings()  # now, for its errors, and in each call, since a Normal's scale may change
+    given = argnums if isinstance(argnums, (tuple, list, range)) else [argnums]
+    numbers = [checks.integer("argnums", number, -(1 << 31), 31) for number in given]
+    if not numbers or len(set(numbers)) < len(numbers):
+        raise ValueError(f"argnums is {argnums}; name at least one argument, and each only once")
+
+    def decorate(function: Callable[P, Tensor], /, *extra: Any) -> Callable[P, Tensor]:
+        if extra or not callable(function):
+            raise TypeError(
+                f"zero_order(...) decorates a function, but got {checks.describe(function)}; write"
+                " @zogx.zero_order() with its parentheses"
+            )
+        sigma_check, symmetry_check = SigmaCheck(), SymmetryCheck()
+
+        @torch_private.uncompiled
+        def estimated(*args: Any, **kwargs: Any) -> Tensor:
+            positions = _positions(numbers, len(args))
+            settings = make_settings()
+            modules = modules_in(args, positions, settings.always_perturbs)
+            with signals.deferred(), claimed(modules, perturbs=True):
+                arguments = Arguments(args, kwargs, positions, modules, settings.always_perturbs)
+                return call(function, arguments, settings, sigma_check, symmetry_check)
+
+        # A module's attributes are not copied onto the wrapper.
+        return functools.update_wrapper(estimated, function, updated=())
+
+    return decorate
+
+
+def _positions(argnums: Sequence[int], count: int) -> list[int]:
+    """Returns `argnums` as positions from 0 in a call with `count` positional arguments."""
+    if not all(-count <= number < count for number in argnums):
+        raise ValueError(
+            f"argnums is {tuple(argnums)}, but the call has {count} positional argument(s); pass"
+            " those that it names by position"
+        )
+    positions = [number % count for number in argnums]
+    if len(set(positions)) < len(positions):
+        raise ValueError(f"argnums is {tuple(argnums)}; name each argument once")
+    return positions
+
+
+def call(
+    function: Callable[..., Any],
+    arguments: Arguments,
+    settings: Settings,
+    sigma_check: SigmaCheck,
+    symmetry_check: SymmetryCheck,
+    module_state: list[snapshot.Saved] | None = None,
+) -> Tensor:
+    """Returns the function's value, with an estimated gradient if it needs one.
+
+    Signals must be deferred, and the modules claimed. A caller that has already saved the modules'
+    state passes it as `module_state`.
+    """
+    variables = arguments.variables.tensors
+    tensors = variables + arguments.others.tensors
+    wants_gradient = any(map(needs_gradient, variables))
+    if settings.always_perturbs and not variables:
+        raise TypeError(
+            "smooth and vectorized need a floating-point tensor to perturb, and the call has none;"
+            " pass one, in a place that argnums names"
+        )
+
+    def forward(*plain: Tensor) -> tuple[Tensor, ...]:
+        sigma_check(plain[: len(variables)], settings.sigma * settings.noise_scale)
+        state = module_state or snapshot.save(arguments.modules)
+        return estimator.forward(Objective(function, arguments, plain, state), wants_gradient)
+
+    seed_source = [] if settings.generator is None else [settings.generator]
+    random = random_state.RandomState(random_state.generators_for(tensors) + seed_source)
+    try:
+        # The seed is drawn in any grad mode, so that both passes of a checkpoint draw alike.
+        estimator = Estimator(settings, draw_seed(settings.generator), symmetry_check)
+        if not variables:
+            with torch.no_grad(), signals.allowed():
+                value = as_value(function(*arguments.args, **arguments.kwargs), settings)
+        elif wants_gradient:
+            backward = functools.partial(_gradients, estimator)
+            value = WithGradient.apply(forward, backward, *tensors)[0]
+        elif any(map(functorch.is_batchedtensor, tensors)):
+            _refuse_vmap()
+        else:
+            with torch.inference_mode(False), torch.no_grad():  # inference tensors have no version
+                value = forward(*(x.detach() for x in tensors))[0]
+        signals.handle_pending()
+    except (KeyboardInterrupt, SystemExit):
+        random.restore()  # so that a retry gives the same result
+        raise
+    finally:
+        arguments.variables.put(variables)
+        arguments.others.put(arguments.others.tensors)
+    return value
+
+
+def _refuse_vmap(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "estimated gradients, smooth, vectorized and FenchelYoungLoss do not run under torch.vmap"
+        " or jacrev; loop over the batch, or let the function take all of it, which in zero_order"
+        " needs scalar_output=False"
+    )
+
+
+def _refuse_second_derivative(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "zero_order and FenchelYoungLoss have no second derivative. Detach the gradient, or"
+        " estimate the gradient of the outer objective with zero_order too."
+    )
+
+
+def _with_signature(forward: Any) -> Any:
+    """Caches the signature, which `apply` would otherwise work out, slowly, in every call."""
+    forward.__signature__ = inspect.signature(forward)
+    return forward
+
+
+class WithGradient(torch.autograd.Function):
+    """Makes two functions the forward and backward pass: `apply(forward, backward, *tensors)`.
+
+    `forward` gets the tensors without the wrappers of torch.func. It returns the value, and then
+    the tensors to save. `backward` gets the incoming gradient and the saved tensors, and returns
+    the gradients of the leading tensors. Any other tensor gets none.
+    """
+
+    vmap = staticmethod(_refuse_vmap)
+    jvp: Any = staticmethod(refuse_forward_mode)
+
+    @staticmethod
+    @_with_signature
+    def forward(forward: Callable[..., Any], _: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(forward(*tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.run_backward = inputs[1]
+        ctx.save_for_backward(*output[1:])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor | None, *of_saved: Tensor | None) -> tuple[Any, ...]:
+        if any(gradient is not None for gradient in of_saved):
+            _refuse_second_derivative()
+        gradients = () if incoming is None else ctx.run_backward(incoming, *ctx.saved_tensors)
+        return None, None, *gradients, *[None] * (len(ctx.needs_input_grad) - 2 - len(gradients))
+
+
+@torch_private.uncompiled
+def _gradients(estimator: Estimator, *tensors: Tensor) -> Sequence[Tensor]:
+    """Runs the estimator's backward pass, which needs plain tensors and has no derivative.
+
+    Where autograd or torch.func follows it, it runs as a Function, which sees to both. Elsewhere
+    that would only add a tenth to the time of a small call.
+    """
+    is_traced = (
+        torch.is_grad_enabled()
+        or any(map(functorch.is_functorch_wrapped_tensor, tensors))
+        or torch.autograd.forward_ad.unpack_dual(tensors[0]).tangent is not None
+        or functorch.maybe_current_level() is not None
+    )
+    if is_traced:
+        return WithGradient.apply(estimator.backward, _refuse_second_derivative, *tensors)
+    return estimator.backward(*tensors)

@@ -14,34 +14,33 @@ gradient takes the place of f in the formulas.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from zogx._utils import checks, random_state, signals
-from zogx.estimators.noise import GumbelNoise, Noise, PointBuffer, SamplerNoise, StreamNoise
+from zogx.estimators.noise import GumbelNoise, Noise, Point, PointBuffer, SamplerNoise
 from zogx.estimators.objective import Objective, refuse_nan
-from zogx.estimators.settings import Settings
-from zogx.estimators.symmetry import SymmetryCheck
+from zogx.estimators.settings import Settings, SymmetryCheck
 
 
 class Estimator:
     """Evaluates one call's points, and later turns their outputs into its gradient."""
 
     def __init__(self, settings: Settings, seed: int, symmetry: SymmetryCheck) -> None:
-        self._settings, self._seed, self._symmetry = settings, seed, symmetry
+        self._settings = settings
+        self._seed = seed
+        self._symmetry = symmetry
 
     def forward(self, objective: Objective, wants_gradient: bool) -> tuple[Tensor, ...]:
         """Returns f(x), and then the tensors that `backward` takes after the incoming gradient."""
         settings = self._settings
         output = objective.evaluate_unperturbed(settings.vectorized)
         if settings.vectorized:
-            output = _first_of_one(output, objective.name)
+            output = _without_point_axis(output, objective.name)
         value = as_value(output, settings)
-        if settings.in_any_mode:
+        if settings.always_perturbs:
             refuse_nan(value, objective.name)
             if not (wants_gradient or settings.smooth):
                 return (value,)
@@ -49,7 +48,7 @@ class Estimator:
         keeps_dtype = output.ndim and output.is_floating_point()  # fp64 would take more memory
         output = output.detach().to(output.dtype if keeps_dtype else torch.float64, copy=True)
         saved = objective.with_side_effects_undone(lambda: self._evaluate_points(objective, output))
-        if settings.in_any_mode:
+        if settings.always_perturbs:
             refuse_nan(saved[0], objective.name)
         if settings.smooth:
             value = saved[0][settings.method.baseline :].mean(0).to(value.dtype)
@@ -57,7 +56,8 @@ class Estimator:
 
     def backward(self, incoming: Tensor, outputs: Tensor, *saved_noise: Tensor) -> list[Tensor]:
         """Returns the gradient of each variable."""
-        settings, incoming = self._settings, incoming.detach().double()
+        settings = self._settings
+        incoming = incoming.detach().double()
         if incoming.ndim == 0:
             losses, scale = outputs, incoming
         else:
@@ -68,32 +68,34 @@ class Estimator:
 
     def _evaluate_points(self, objective: Objective, unperturbed: Tensor) -> list[Tensor]:
         """Returns the outputs of all points along axis 0, and what the noise needs saved."""
-        settings, variables = self._settings, objective.variables
+        settings = self._settings
         _check_rows(objective, unperturbed, settings.batch_dims)
         noise = self._noise = self._noise_for(objective)
 
-        count, done = settings.method.members(settings.num_samples), 0
+        count = settings.method.members(settings.num_samples)
+        first = 0
         outputs = unperturbed.new_empty((count, *unperturbed.shape))
         if settings.method.baseline and (settings.vectorized or settings.chunk_size is None):
             # Under vmap, f(x) is evaluated again instead, so that it rounds as the others do.
-            outputs[0], done = unperturbed, 1
-        evaluate = functools.partial(_checked_output, objective, unperturbed.shape)
+            outputs[0] = unperturbed
+            first = 1
         size = settings.chunk_size or (count if settings.vectorized else noise.block_size)
-        buffer = PointBuffer(variables, min(size, count), is_plain=settings.vectorized)
+        buffer = PointBuffer(
+            objective.variables, min(size, count), is_vectorized=settings.vectorized
+        )
 
         with noise.generator_state():
-            for start in range(done, count, buffer.size):
+            for start in range(first, count, buffer.size):
                 block = outputs[start : start + buffer.size]
-                write = functools.partial(noise.write_points, variables, start)
-                signals.allow_interrupts(buffer.fill, len(block), write)
+                with signals.allowed():  # a sampler is the user's code too
+                    buffer.fill(noise, start, len(block))
                 with random_state.forked(objective.generators):
                     if settings.vectorized:
-                        whole = functools.partial(_checked_output, objective, block.shape)
-                        block.copy_(signals.allow_interrupts(whole, *buffer.stacked(len(block))))
+                        _evaluate_vectorized(objective, buffer.stacked(len(block)), block)
                     elif settings.chunk_size is None:
-                        signals.allow_interrupts(_one_by_one, evaluate, buffer, block)
+                        _evaluate_one_by_one(objective, buffer.points(len(block)), block)
                     else:
-                        block.copy_(_vmapped(evaluate, buffer.stacked(len(block))))
+                        _evaluate_under_vmap(objective, buffer.stacked(len(block)), block)
                 objective.reset()
                 noise.observe(outputs, start + len(block))
         return [outputs, *noise.release_saved()]
@@ -102,7 +104,7 @@ class Estimator:
         given = self._settings, self._seed, objective
         if not isinstance(source := self._settings.source, str):
             return SamplerNoise(*given, self._symmetry)
-        return GumbelNoise(*given) if source == "gumbel" else StreamNoise(*given)
+        return GumbelNoise(*given) if source == "gumbel" else Noise(*given)
 
 
 def _dot_products(outputs: Tensor, incoming: Tensor, settings: Settings) -> Tensor:
@@ -119,26 +121,36 @@ def _dot_products(outputs: Tensor, incoming: Tensor, settings: Settings) -> Tens
     )
 
 
-def _one_by_one(evaluate: Callable[..., Tensor], buffer: PointBuffer, out: Tensor) -> None:
-    points = buffer.points(len(out))
-    if out.is_cpu and out.ndim == 1:  # Python numbers are much faster than small copies
-        out.copy_(out.new_tensor([evaluate(*point).item() for point in points]))
-    else:
-        for row, point in zip(out, points):
-            row.copy_(evaluate(*point))
+def _evaluate_vectorized(objective: Objective, stacked: list[Tensor], out: Tensor) -> None:
+    with signals.allowed():
+        out.copy_(_checked_output(objective, out.shape, stacked))
 
 
-def _vmapped(evaluate: Callable[..., Tensor], points: Sequence[Tensor]) -> Tensor:
+def _evaluate_one_by_one(objective: Objective, points: list[Point], out: Tensor) -> None:
+    shape = out.shape[1:]
+    outputs = (_checked_output(objective, shape, point) for point in points)
+    with signals.allowed():
+        if out.is_cpu and not shape:  # Python numbers are much faster than small copies
+            out.copy_(out.new_tensor([output.item() for output in outputs]))
+        else:
+            for row, output in zip(out, outputs):
+                row.copy_(output)
+
+
+def _evaluate_under_vmap(objective: Objective, stacked: list[Tensor], out: Tensor) -> None:
+    def evaluate(*point: Tensor) -> Tensor:
+        with signals.allowed():
+            return _checked_output(objective, out.shape[1:], point)
+
     try:
-        return torch.vmap(functools.partial(signals.allow_interrupts, evaluate), randomness="same")(
-            *points
-        )
+        out.copy_(torch.vmap(evaluate, randomness="same")(*stacked))
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
         raise RuntimeError(
             f"with chunk_size the objective runs under torch.vmap, where it failed: {error}\n"
-            "If it cannot be vectorised, as NumPy code cannot, leave chunk_size at None."
+            "If it cannot be vectorised, as NumPy code cannot, leave chunk_size at None. On a GPU,"
+            " attention with a mask or dropout needs sdpa_kernel(SDPBackend.MATH)."
         ) from error
 
 
@@ -149,7 +161,8 @@ def as_value(output: Any, settings: Settings) -> Tensor:
             f"the objective must return a tensor, but returned {checks.describe(output)}; wrap a"
             " number or an array in torch.as_tensor()"
         )
-    scalar, dims = settings.scalar_output, settings.batch_dims
+    scalar = settings.scalar_output
+    dims = settings.batch_dims
     if dims and (output.ndim != dims if scalar else output.ndim < dims):
         raise ValueError(
             f"with batch_dims={dims} the objective must return one loss for each row, but returned"
@@ -167,7 +180,7 @@ def as_value(output: Any, settings: Settings) -> Tensor:
     return output.detach().to(dtype, copy=True)
 
 
-def _first_of_one(output: Any, name: str) -> Any:
+def _without_point_axis(output: Any, name: str) -> Any:
     if isinstance(output, Tensor) and output.shape[:1] != (1,):
         raise RuntimeError(
             f"{name} returned shape {list(output.shape)} for one point; with vectorized=True, it"
@@ -176,7 +189,7 @@ def _first_of_one(output: Any, name: str) -> Any:
     return output[0] if isinstance(output, Tensor) else output
 
 
-def _checked_output(objective: Objective, shape: torch.Size, *point: Tensor) -> Tensor:
+def _checked_output(objective: Objective, shape: torch.Size, point: Point) -> Tensor:
     output = objective.evaluate(point)
     if not isinstance(output, Tensor) or output.shape != shape:
         raise RuntimeError(

@@ -7,58 +7,113 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from zogx._utils import checks, random_state, torch_private
-from zogx.directions import Directions, Group
-from zogx.estimators import gumbel
+from zogx.directions import METHODS, Directions, Group
 from zogx.estimators.objective import Objective
-from zogx.estimators.settings import Settings
-from zogx.estimators.symmetry import SymmetryCheck
+from zogx.estimators.settings import Settings, SymmetryCheck
 from zogx.kernels import compute_dtype, mark_written, signed
+
+Point = Sequence[Tensor]  # a value for each variable
 
 _BLOCK_BYTES = 1 << 22  # of points
 _SUM_BYTES = 1 << 20  # of noise that is summed at once; another value would change the rounding
 _MAX_BLOCK_SIZE = 64
 _ALIGNMENT = 64  # elements, so that library kernels treat every point alike
+_UNIFORM_VALUES = 1 << 16  # that the stream's uniform distribution takes
+_UNIFORM_SPACING = float.fromhex("0x1.bb67aep-15")  # between two of them
+
+
+def write_draws(
+    out: Tensor, distribution: str, seed: int, leaf: int, start: int, scores: bool = False
+) -> None:
+    """Fills the rows of an fp32 or fp64 tensor with the stream's draws from number `start` on.
+
+    Gumbel noise is the uniform noise looked up in a table, as docs/stream.md specifies. With
+    `scores`, each Gumbel draw g is replaced by its score 1 - exp(-g).
+    """
+    source = "uniform" if distribution == "gumbel" else distribution
+    Directions(METHODS["naive"], seed, source).write_noise(out, leaf, start)
+    if distribution == "gumbel":
+        indices = out.mul_(1 / _UNIFORM_SPACING).add_(_UNIFORM_VALUES / 2).long()
+        out.copy_(_gumbel_tables(out.device)[int(scores)].take(indices))
+
+
+@functools.cache
+def _gumbel_tables(device: torch.device) -> Tensor:
+    """Returns a row of the quantiles, and a row of their scores.
+
+    None lies so near to a tie in fp32 that the last bits of a logarithm could change it.
+    """
+    logs = [math.log((h + 0.5) / _UNIFORM_VALUES) for h in range(_UNIFORM_VALUES)]
+    rows = [[-math.log(-x) for x in logs], [1 + x for x in logs]]
+    with torch.inference_mode(False):
+        return torch.tensor(rows, dtype=torch.float32, device=device)
 
 
 class Noise:
-    """The directions of one call. The points are requested in order, a block at a time."""
+    """The directions of one call, which the fused kernels regenerate from the seed.
 
-    block_size = 1  # points, unless the user chose a chunk_size
+    The points are requested in order, a block at a time. Subclasses have other sources of noise.
+    """
 
     def __init__(self, settings: Settings, seed: int, objective: Objective) -> None:
         self._settings = settings
         self._seed = seed
-        # With batch_dims, each row of an input has its own weights. Parameters get their sum.
+        self._leaves = objective.leaves
+        # With batch_dims, each row of an input has separate weights. Parameters get their sum.
         self._has_rows = [settings.batch_dims > 0 and not p for p in objective.is_parameter]
         self._layouts = [
             (x.shape, _dense_strides(x), x.dtype, x.device) for x in objective.variables
         ]
-
-    def write_points(self, variables: list[Tensor], start: int, out: list[Tensor]) -> None:
-        """Fills axis 0 of each variable's `out` with the points from number `start` on."""
-        raise NotImplementedError
-
-    def weighted_sum(self, weights: Tensor, scale: Tensor, saved: Sequence[Tensor]) -> list[Tensor]:
-        """Returns `scale` times the sum of `weights[k] * z[k]`, for each variable."""
-        raise NotImplementedError
+        size = sum(_padded(x) * x.element_size() for x in objective.variables)
+        # The number of points in a block, unless the user chose a chunk_size.
+        self.block_size = min(max(_BLOCK_BYTES // max(size, 1), 1), _MAX_BLOCK_SIZE)
 
     def generator_state(self) -> contextlib.AbstractContextManager[None]:
         """Returns the context in which the points are made."""
         return contextlib.nullcontext()
 
+    def write_points(self, variables: list[Tensor], start: int, out: list[Tensor]) -> None:
+        """Fills axis 0 of each variable's `out` with the points from number `start` on."""
+        group = Group(variables, self._leaves, self._settings.sigma * self._settings.noise_scale)
+        self._directions(self._seed).write(out, group, start)
+
     def observe(self, outputs: Tensor, stop: int) -> None:
         """Receives the outputs of the points before `stop`, as soon as they are known."""
 
     def release_saved(self) -> list[Tensor]:
-        """Returns the tensors that `weighted_sum` needs, and drops its references to them."""
-        raise NotImplementedError
+        """Returns the tensors that `weighted_sum` needs, and drops its references to them.
+
+        Here that is the seed. It is saved with the outputs that belong to it, since a checkpoint
+        replaces them by those of a second call, which may have drawn another seed.
+        """
+        return [torch.full((), signed(self._seed), dtype=torch.int64, device="cpu")]
+
+    def weighted_sum(self, weights: Tensor, scale: Tensor, saved: Sequence[Tensor]) -> list[Tensor]:
+        """Returns `scale` times the sum of `weights[k] * z[k]`, for each variable."""
+        seed = int(saved[0]) % (1 << 64)
+        weights = weights * (scale * self._settings.noise_scale)
+        summed = weights.flatten(1).sum(1) if weights.ndim > 1 else weights
+        gradients = self._empty_gradients()
+        fused: dict[int, Tensor] = {}  # by leaf
+        for gradient, leaf, has_rows in zip(gradients, self._leaves, self._has_rows):
+            if has_rows or self._settings.source == "gumbel":
+                self._sum_in_torch(gradient, seed, leaf, weights if has_rows else summed)
+            else:
+                fused[leaf] = gradient
+        if fused:
+            self._directions(seed).write_sum(list(fused.values()), list(fused), summed)
+        return gradients
+
+    def _directions(self, seed: int) -> Directions:
+        return Directions(self._settings.method, seed, str(self._settings.source))
 
     def _empty_gradients(self) -> list[Tensor]:
         return [
@@ -66,77 +121,30 @@ class Noise:
             for shape, strides, dtype, device in self._layouts
         ]
 
-
-class StreamNoise(Noise):
-    """Noise from the fused kernels, which is regenerated from the seed and never stored."""
-
-    def __init__(self, settings: Settings, seed: int, objective: Objective) -> None:
-        super().__init__(settings, seed, objective)
-        self._leaves = objective.leaves
-        size = sum(_padded(x) * x.element_size() for x in objective.variables)
-        self.block_size = min(max(_BLOCK_BYTES // max(size, 1), 1), _MAX_BLOCK_SIZE)
-
-    def write_points(self, variables: list[Tensor], start: int, out: list[Tensor]) -> None:
-        sigma = self._settings.sigma * self._settings.noise_scale
-        self._directions(self._seed).write(out, Group(variables, self._leaves, sigma), start)
-
-    def weighted_sum(self, weights: Tensor, scale: Tensor, saved: Sequence[Tensor]) -> list[Tensor]:
-        weights, out = weights * (scale * self._settings.noise_scale), self._empty_gradients()
-        shared = [i for i, has_rows in enumerate(self._has_rows) if not has_rows]
-        summed = weights.flatten(1).sum(1) if weights.ndim > 1 else weights
-        directions = self._directions(_saved_seed(saved))
-        directions.write_sum([out[i] for i in shared], [self._leaves[i] for i in shared], summed)
-        for gradient, leaf in itertools.compress(zip(out, self._leaves), self._has_rows):
-            _write_sum_by_rows(gradient, directions.write_noise, leaf, weights)
-        return out
-
-    def release_saved(self) -> list[Tensor]:
-        """Returns the seed, to be saved with the outputs that belong to it.
-
-        A checkpoint replaces both by those of a second call, which may have drawn another seed.
-        """
-        return [torch.full((), signed(self._seed), dtype=torch.int64, device="cpu")]
-
-    def _directions(self, seed: int) -> Directions:
-        return Directions(self._settings.method, seed, str(self._settings.source))
+    def _sum_in_torch(self, out: Tensor, seed: int, leaf: int, weights: Tensor) -> None:
+        """Sums a few directions at a time. The kernel takes no weights by row, and no scores."""
+        total = torch.zeros_like(out, dtype=compute_dtype(out))
+        count = max(_SUM_BYTES // max(total.nbytes, 1), 1)
+        buffer = total.new_empty((min(count, len(weights)), *out.shape))
+        for start in range(0, len(weights), count):
+            block = weights[start : start + count].to(total)
+            noise = buffer[: len(block)]
+            write_draws(noise, str(self._settings.source), seed, leaf, start, scores=True)
+            total += noise.mul_(_align_rows(block, noise)).sum(0)
+        out.copy_(total)
 
 
-class GumbelNoise(StreamNoise):
-    """Gumbel noise from the stream. The gradient sums each draw's score, and not the draw."""
+class GumbelNoise(Noise):
+    """Gumbel noise from the stream, which the kernels cannot add to the variables themselves."""
 
     def write_points(self, variables: list[Tensor], start: int, out: list[Tensor]) -> None:
         first = start - self._settings.method.baseline
         for x, leaf, rows in zip(variables, self._leaves, out):
             noise = rows.new_zeros(rows.shape, dtype=compute_dtype(x))
             if len(drawn := noise[max(-first, 0) :]):  # the baseline's stays 0
-                gumbel.write(self._seed, drawn, leaf, max(first, 0))
-            rows.data.copy_(noise.mul_(self._settings.sigma).add_(x))  # the buffer marks the write
-
-    def weighted_sum(self, weights: Tensor, scale: Tensor, saved: Sequence[Tensor]) -> list[Tensor]:
-        weights, out = weights * scale, self._empty_gradients()
-        write = functools.partial(gumbel.write, _saved_seed(saved), scores=True)
-        summed = weights.reshape(len(weights), -1).sum(1)
-        for gradient, leaf, has_rows in zip(out, self._leaves, self._has_rows):
-            _write_sum_by_rows(gradient, write, leaf, weights if has_rows else summed)
-        return out
-
-
-def _saved_seed(saved: Sequence[Tensor]) -> int:
-    return int(saved[0]) % (1 << 64)
-
-
-def _write_sum_by_rows(
-    out: Tensor, write_noise: Callable[..., None], leaf: int, weights: Tensor
-) -> None:
-    """Sums a few directions at a time in torch, since the kernel takes no weights by row."""
-    total = torch.zeros_like(out, dtype=compute_dtype(out))
-    count = max(_SUM_BYTES // max(total.nbytes, 1), 1)
-    noise = total.new_empty((min(count, len(weights)), *out.shape))
-    for start in range(0, len(weights), count):
-        own = _align_rows(weights[start : start + count].to(total), noise)
-        write_noise(noise[: len(own)], leaf, start)
-        total += noise[: len(own)].mul_(own).sum(0)
-    out.copy_(total)
+                write_draws(drawn, "gumbel", self._seed, leaf, max(first, 0))
+            # The buffer raises the version.
+            rows.data.copy_(noise.mul_(self._settings.sigma).add_(x))
 
 
 class SamplerNoise(Noise):
@@ -150,13 +158,14 @@ class SamplerNoise(Noise):
         self, settings: Settings, seed: int, objective: Objective, symmetry: SymmetryCheck
     ) -> None:
         super().__init__(settings, seed, objective)
+        self.block_size = 1  # so that each draw is summed and freed at once
         self._symmetry = symmetry
-        self._noted: list[Tensor] = []
+        self._noted: list[Tensor] = []  # for the check of symmetry
         self._sampler: Any = settings.source
         self._generators = objective.generators
-        self._draws: dict[int, list[Tensor]] = {}
+        self._draws: dict[int, list[Tensor]] = {}  # by direction, until it is summed
         self._sums: list[Tensor] = []
-        self._summed = 0  # directions
+        self._summed = 0  # the number of directions in the sums
 
     def write_points(self, variables: list[Tensor], start: int, out: list[Tensor]) -> None:
         method = self._settings.method
@@ -170,11 +179,12 @@ class SamplerNoise(Noise):
                 scale = sign * self._settings.sigma
                 point = [x.to(z.dtype).add(z, alpha=scale) for x, z in zip(point, self._draws[k])]
             for rows, value in zip(out, point):
-                rows.data[row] = value  # the buffer marks the write
+                rows.data[row] = value  # the buffer raises the version
 
     def weighted_sum(self, weights: Tensor, scale: Tensor, saved: Sequence[Tensor]) -> list[Tensor]:
-        sums, count = saved, len(self._layouts)
-        if not self._summed:
+        sums = saved
+        if not self._summed:  # so the draws were saved
+            count = len(self._layouts)
             sums = self._zeros()
             for k, weight in enumerate(weights):
                 self._add(sums, weight, saved[k * count : (k + 1) * count])
@@ -192,8 +202,10 @@ class SamplerNoise(Noise):
 
     def observe(self, outputs: Tensor, stop: int) -> None:
         if outputs.ndim == 1:
-            method, first = self._settings.method, self._summed
-            self._sums, self._summed = self._sums or self._zeros(), method.directions(stop)
+            method = self._settings.method
+            first = self._summed
+            self._summed = method.directions(stop)
+            self._sums = self._sums or self._zeros()
             for k, weight in enumerate(method.slopes(outputs, first, self._summed), first):
                 self._add(self._sums, weight, self._draws.pop(k))
 
@@ -227,77 +239,57 @@ class SamplerNoise(Noise):
 class PointBuffer:
     """Memory for a block of points, which is reused unless the objective kept or altered a point.
 
-    New memory for every block would take longer than a cheap objective does.
+    New memory for every block would take longer than a cheap objective does. Only a vectorized
+    objective gets that, since it is promised plain, contiguous tensors.
     """
 
-    def __init__(self, variables: list[Tensor], size: int, is_plain: bool) -> None:
-        """If it `is_plain`, each block is new and contiguous, for a vectorized objective."""
-        self.size, self._is_plain = size, is_plain
+    def __init__(self, variables: list[Tensor], size: int, is_vectorized: bool) -> None:
+        self.size = size
+        self._is_vectorized = is_vectorized
         self._variables = variables
         self._tensors: list[Tensor] = []
-        self._points: list[tuple[Tensor, ...]] = []  # views of those
-        self._own_writes = 0
-        self._own_usage = 0, 0, 0
+        self._points: list[Point] = []  # views of those
+        self._fills = 0  # each of which raises the tensors' versions
+        self._usage_when_new = 0, 0, 0
 
-    def fill(self, count: int, write: Callable[[list[Tensor]], None]) -> None:
-        """Lets `write` put so many new points into the buffer."""
-        is_used = self._is_plain or (self._points and self._usage() != self._own_usage)
-        if is_used or not self._tensors:
-            self._allocate()
-        write(self.stacked(count))
+    def fill(self, noise: Noise, start: int, count: int) -> None:
+        """Writes `count` points, from number `start` on, into the buffer."""
+        is_in_use = self._points and self._usage() != self._usage_when_new
+        if is_in_use or self._is_vectorized or not self._tensors:
+            self._points, self._tensors = [], []  # frees the old memory first
+            self._tensors = list(map(self._allocate, self._variables))
+        noise.write_points(self._variables, start, self.stacked(count))
         mark_written(self._tensors)
-        self._own_writes += len(self._tensors)
+        self._fills += 1
 
     def stacked(self, count: int) -> list[Tensor]:
         """Returns a tensor for each variable, with the points along axis 0."""
         return self._tensors if count == self.size else [x[:count] for x in self._tensors]
 
-    def points(self, count: int) -> list[tuple[Tensor, ...]]:
+    def points(self, count: int) -> list[Point]:
         """Returns the points one by one, each as a view for each variable."""
         if not self._points:
             self._points = list(zip(*(x.unbind() for x in self._tensors)))
-            self._own_usage = self._usage()
+            self._usage_when_new = self._usage()
         return self._points[:count]
 
-    def _allocate(self) -> None:
-        self._points, self._tensors = [], []  # frees the old memory first
-        for x in self._variables:
-            strides = _padded(x), *_dense_strides(x)
-            shape = self.size, *x.shape
-            self._tensors.append(
-                x.new_empty(shape) if self._is_plain else x.new_empty_strided(shape, strides)
-            )
+    def _allocate(self, x: Tensor) -> Tensor:
+        if self._is_vectorized:
+            return x.new_empty((self.size, *x.shape))
+        return x.new_empty_strided((self.size, *x.shape), (_padded(x), *_dense_strides(x)))
 
     def _usage(self) -> tuple[int, int, int]:
         """Counts references to the views, tensors that share their memory, and others' writes."""
         return (
             sum(map(sys.getrefcount, itertools.chain.from_iterable(self._points))),
             sum(map(torch_private.memory_users, self._tensors)),
-            sum(map(torch_private.version, self._tensors)) - self._own_writes,
-        )
-
-
-def refuse_sigma_that_rounds_away(variable: Tensor, sigma: float) -> None:
-    """Raises if adding sigma leaves any finite element as it is, since its gradient would be 0."""
-    if not variable.numel():
-        return
-    low, high = variable.aminmax()
-    largest = max(-low.item(), high.item())
-    if not math.isfinite(largest):
-        largest = variable.nan_to_num(0, 0, 0).abs().max().item()
-    info = torch.finfo(variable.dtype)
-    spacing = math.ldexp(info.eps, math.frexp(max(largest, info.tiny))[1] - 1)
-    if sigma < spacing / 2:
-        raise ValueError(
-            f"sigma={sigma:g} rounds away in {checks.describe(variable)}, which has an element of"
-            f" size {largest:g}, so that element's gradient would be lost. Raise sigma to at least"
-            f" {spacing:g}, or use a wider dtype. If the element is a mask, make it infinite."
+            sum(map(torch_private.version, self._tensors)) - self._fills * len(self._tensors),
         )
 
 
 def _is_reentrant_recomputation() -> bool:
     """Returns whether this is inside a backward pass, and not in a non-reentrant checkpoint."""
-    if torch_private.backward_pass_id() < 0:
+    if not ModuleTracker().is_bw:
         return False
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("probe"):
@@ -307,6 +299,7 @@ def _is_reentrant_recomputation() -> bool:
 
 
 def _padded(tensor: Tensor) -> int:
+    """Returns the number of elements, rounded up to the alignment."""
     return -(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT
 
 

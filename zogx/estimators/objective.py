@@ -6,17 +6,14 @@ the arguments, the modules and torch's generators is rewound for each perturbed 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
 from zogx._utils import checks, random_state, signals, snapshot, torch_private
 from zogx._utils.snapshot import Saved, SavedMapping, SavedSequence, SavedTensor
-from zogx.estimators.arguments import Arguments, Slot, put
-
-Result = TypeVar("Result")
+from zogx.estimators.arguments import Arguments, Slot, Slots, slots_in
 
 
 def name_of(function: Any) -> str:
@@ -32,7 +29,7 @@ def refuse_nan(outputs: Tensor, name: str) -> None:
 
 
 class Objective:
-    """A function with its arguments, for the time of one call. Ctrl-C must be deferred."""
+    """A function with its arguments, for the time of one call. Signals must be deferred."""
 
     def __init__(
         self,
@@ -40,32 +37,28 @@ class Objective:
         arguments: Arguments,
         tensors: Sequence[Tensor],
         module_state: list[Saved],
-        pre_hooks: Callable[..., None] | None,
     ) -> None:
-        """Takes the variables and then the other tensors, without the wrappers of torch.func.
-
-        `pre_hooks` repeats what has happened to the modules since `module_state` was saved.
-        """
-        self.name, self.leaves = name_of(function), arguments.leaves
-        self.is_parameter = [id(x) in arguments.parameters for x in arguments.variables]
+        """Takes the variables and then the other tensors, without the wrappers of torch.func."""
+        self.name = name_of(function)
+        self.leaves = arguments.leaves
+        self.is_parameter = [id(x) in arguments.parameters for x in arguments.variables.tensors]
         self.variables = list(tensors[: len(self.leaves)])  # around which the points are made
         self.generators = random_state.generators_for(tensors)
-        self._call = functools.partial(arguments.call, function)
+        self._function = function
         self._arguments = arguments
-        self._pre_hooks = pre_hooks
         self._given = list(self.variables)
 
         others = [x.detach() for x in tensors[len(self.leaves) :]]
         self._frozen = _frozen_parameters(arguments, others)
-        put(arguments.variable_slots, self.variables)
-        put(arguments.other_slots, others)
+        arguments.variables.put(self.variables)
+        arguments.others.put(others)
         skipped = set(map(id, [*self.variables, *(x for x, _ in self._frozen), *arguments.modules]))
         self._unchanged = module_state + snapshot.save([arguments.values, *others], skipped)
-        self._before: list[Saved] = []  # what the objective changes, as the call found it
+        self._before: list[Saved] = []  # what the objective changes, as it was before the call
         self._after: list[Saved] = []  # the same, as the unperturbed evaluation left it
 
     def evaluate_unperturbed(self, as_a_stack: bool) -> Any:
-        """Evaluates at the variables' own values, and notes what that changes.
+        """Evaluates at the unperturbed point, and notes what that changes.
 
         The function gets copies of the variables, except for parameters, so a write to one is kept.
         """
@@ -73,8 +66,9 @@ class Objective:
         point = [x.detach() if is_parameter else _copy_with_strides(x) for x, is_parameter in pairs]
         parameters = {i: SavedTensor(x) for i, x in enumerate(point) if self.is_parameter[i]}
         self._random = random_state.RandomState(self.generators)
-        put(self._arguments.variable_slots, [x[None] for x in point] if as_a_stack else point)
-        output = signals.allow_interrupts(self._call)
+        self._arguments.variables.put([x[None] for x in point] if as_a_stack else point)
+        with signals.allowed():
+            output = self._arguments.call(self._function)
         self.reset()
 
         for i, parameter in parameters.items():
@@ -94,18 +88,16 @@ class Objective:
             saved.restore()
         if self._before and torch_private.functorch.is_batchedtensor(point[0]):
             self._batch_changed_tensors(point[0])
-        put(self._arguments.variable_slots, point)
-        if self._pre_hooks:
-            self._arguments.call(self._pre_hooks)
-        return self._call()
+        self._arguments.variables.put(point)
+        return self._arguments.call(self._function)
 
     def reset(self) -> None:
         """Puts everything back as the unperturbed evaluation left it."""
         for saved in self._after:
             saved.restore()
-        put(self._arguments.variable_slots, self._given)
+        self._arguments.variables.put(self._given)
 
-    def with_side_effects_undone(self, evaluate_points: Callable[[], Result]) -> Result:
+    def with_side_effects_undone(self, evaluate_points: Callable[[], Any]) -> Any:
         """Runs the perturbed evaluations, and again if they change something new."""
         while True:
             try:
@@ -121,7 +113,7 @@ class Objective:
                 return result
 
     def _take_changed(self, assumed: set[int]) -> list[Saved]:
-        """Takes from `_unchanged` what has changed after all, and what is `assumed` to have."""
+        """Removes from `_unchanged` and returns what has changed, or is `assumed` to have."""
         changed: list[Saved] = []
         unchanged: list[Saved] = []
         for saved in self._unchanged:
@@ -131,24 +123,22 @@ class Objective:
         return changed
 
     def _batch_changed_tensors(self, batched: Tensor) -> None:
-        """Gives each point of a vmap its own copy of the floating tensors that are written to."""
+        """Gives each point of a vmap a copy of the floating-point tensors that are written to."""
         modules = self._arguments.modules
         shared = set(map(id, _buffers(modules))).difference(map(id, _statistics(modules)))
         tensors = [saved.target for saved in self._before if isinstance(saved, SavedTensor)]
-        tensors = [x for x in tensors if x.is_floating_point() and id(x) not in shared]
-        index_of = {id(x): index for index, x in enumerate(tensors)}
+        written = {id(x) for x in tensors if x.is_floating_point()} - shared
         slots: list[Slot] = []
         for saved in self._before + self._unchanged:
             if isinstance(saved, (SavedMapping, SavedSequence)):
                 items = saved.old.items() if isinstance(saved.old, dict) else enumerate(saved.old)
-                own = [
-                    (saved.target, key, index_of[id(x)]) for key, x in items if id(x) in index_of
-                ]
-                if own and saved not in self._before:
+                held = [slot for slot in slots_in(saved.target, items) if id(slot[2]) in written]
+                if held and saved not in self._before:  # the copies have to be taken out again
                     self._before.append(saved)
                     self._after.append(saved)
-                slots += own
-        put(slots, [batched.new_zeros(x.shape).to(x).copy_(x) for x in tensors])
+                slots += held
+        copied = Slots(slots)
+        copied.put([batched.new_zeros(x.shape).to(x).copy_(x) for x in copied.tensors])
 
     def _refuse_writes_to_frozen_parameters(self) -> None:
         for parameter, version in self._frozen:
@@ -170,7 +160,7 @@ def _frozen_parameters(arguments: Arguments, others: list[Tensor]) -> list[tuple
     written = {id(m.weight) for m in embeddings if m.max_norm is not None}
     return [
         (tensor, torch_private.version(tensor))
-        for given, tensor in zip(arguments.others, others)
+        for given, tensor in zip(arguments.others.tensors, others)
         if isinstance(given, nn.Parameter) or id(given) in arguments.parameters
         if id(given) not in written and not given.is_inference()
     ]

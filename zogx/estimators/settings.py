@@ -1,9 +1,11 @@
-"""Checks and holds the settings of `zero_order`."""
+"""The settings of `zero_order`, and the checks that sigma and a user's noise suit the formulas."""
 
 from __future__ import annotations
 
+import contextlib
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -11,8 +13,11 @@ from torch import Tensor
 
 from zogx._utils import checks
 from zogx.directions import method_named
-from zogx.estimators import symmetry
 from zogx.kernels import DISTRIBUTIONS
+
+_ENOUGH_DRAWS = 2000  # to judge a sampler's symmetry
+# By Hoeffding's inequality, symmetric noise passes this with a chance below 1e-9.
+_STANDARD_ERRORS = 6.6
 
 NAMED = *DISTRIBUTIONS, "gumbel"
 Sampler = Callable[[torch.Size], "Tensor | float"]
@@ -32,6 +37,8 @@ class Samplable(Protocol):
 
 
 class Settings:
+    """The checked settings of one call. `zero_order` describes them."""
+
     def __init__(
         self,
         distribution: Any,
@@ -53,7 +60,7 @@ class Settings:
             )
         self.smooth = checks.flag("smooth", smooth)
         self.vectorized = checks.flag("vectorized", vectorized)
-        self.in_any_mode = smooth or vectorized  # it perturbs whether or not a gradient is wanted
+        self.always_perturbs = smooth or vectorized  # whether or not a gradient is wanted
         self.num_samples = checks.integer("num_samples", num_samples, 1, 32)
         self.sigma = checks.positive("sigma", sigma)
         if generator is not None and not isinstance(generator, torch.Generator):
@@ -80,7 +87,10 @@ def _source(distribution: Any) -> tuple[str | Sampler, float]:
     is_normal = type(distribution) is torch.distributions.Normal
     if is_normal and not distribution.batch_shape and float(distribution.loc.detach()) == 0:
         return "normal", checks.positive("the distribution's scale", distribution.scale)
-    symmetry.check_mean(distribution)
+    if isinstance(distribution, torch.distributions.Distribution) and not distribution.event_shape:
+        with contextlib.suppress(NotImplementedError):  # not all of them know their mean
+            if ((mean := distribution.mean).abs() > 0.01 * distribution.stddev).any():
+                raise _asymmetry(f"{type(distribution).__name__} has the mean {mean.mean():.3g}")
     if not isinstance(distribution, type):
         if callable(getattr(distribution, "sample", None)):
             return lambda shape: distribution.sample(sample_shape=shape), 1.0
@@ -90,3 +100,77 @@ def _source(distribution: Any) -> tuple[str | Sampler, float]:
         f"distribution is {checks.describe(distribution)}; give a name such as 'normal', an object"
         " with a sample(sample_shape) method, or a function of a shape"
     )
+
+
+def _asymmetry(reason: str) -> ValueError:
+    return ValueError(
+        f"the noise is not symmetric about 0, since {reason}, so the gradient would be wrong."
+        " Centre and symmetrise it, or for Gumbel noise pass distribution='gumbel'."
+    )
+
+
+class SymmetryCheck:
+    """Judges a sampler by its first draws, over as many calls as that takes. It draws none itself.
+
+    The sum of a symmetric draw's elements is as likely to have either sign, however they depend on
+    each other, and so is the sum of their cubes. Draws with the same two sums count once, since a
+    sampler may go through the coordinates or through a fixed set of directions.
+    """
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[float, ...]] = set()
+        self._draws = 0
+
+    def note(self, draws: Sequence[Tensor], noted: list[Tensor]) -> None:
+        """Appends the two sums of a direction, which has a draw for each variable, to `noted`."""
+        if self._draws + len(noted) < _ENOUGH_DRAWS:
+            sample = max(draws, key=Tensor.numel).flatten()[:4096].double()
+            noted.append(torch.stack([sample.sum(), sample.pow(3).sum()]))
+
+    def judge(self, noted: list[Tensor]) -> None:
+        """Adds one call's sums to those of earlier calls, and raises if they lean to one side."""
+        if not noted:
+            return
+        seen = self._seen.union(map(tuple, torch.stack(noted).tolist()))
+        for name, values in zip(("mean", "third moment"), zip(*seen)):
+            if abs(total := sum(values)) > _STANDARD_ERRORS * math.hypot(*values):
+                raise _asymmetry(f"its draws' {name} is far {'above' if total > 0 else 'below'} 0")
+        self._seen = seen
+        self._draws += len(noted)
+
+
+class SigmaCheck:
+    """Refuses a sigma that rounds away, in every call on the CPU.
+
+    The check waits for a GPU, so there it runs only in the first call and when sigma has halved.
+    """
+
+    def __init__(self) -> None:
+        self._due_below = math.inf
+
+    def __call__(self, variables: Sequence[Tensor], sigma: float) -> None:
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        is_due = sigma < self._due_below and not is_capturing
+        for variable in variables:
+            if is_due or variable.is_cpu:
+                refuse_sigma_that_rounds_away(variable, sigma)
+        if is_due:
+            self._due_below = sigma / 2
+
+
+def refuse_sigma_that_rounds_away(variable: Tensor, sigma: float) -> None:
+    """Raises if adding sigma leaves any finite element as it is, since its gradient would be 0."""
+    if not variable.numel():
+        return
+    low, high = variable.aminmax()
+    largest = max(-low.item(), high.item())
+    if not math.isfinite(largest):
+        largest = variable.nan_to_num(0, 0, 0).abs().max().item()
+    info = torch.finfo(variable.dtype)
+    spacing = math.ldexp(info.eps, math.frexp(max(largest, info.tiny))[1] - 1)
+    if sigma < spacing / 2:
+        raise ValueError(
+            f"sigma={sigma:g} rounds away in {checks.describe(variable)}, which has an element of"
+            f" size {largest:g}, so that element's gradient would be lost. Raise sigma to at least"
+            f" {spacing:g}, or use a wider dtype. If the element is a mask, make it infinite."
+        )
