@@ -128,6 +128,25 @@ def test_a_module_is_traced_and_left_alone(meta):
     assert_bits(list(module.state_dict().values()), before)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", [torch.nn.BatchNorm1d, torch.nn.InstanceNorm1d])
+def test_running_statistics_may_be_read_after_their_update(device, kind, dtype):
+    def scaled(norm):
+        return lambda x: norm(x).sin() * (norm.running_var + norm.running_mean)[:, None]
+
+    norm = kind(3, momentum=0.5, affine=False, track_running_stats=True, device=device)
+    twin, before = copy.deepcopy(norm), snapshot(norm.buffers())
+    x = (3 * torch.randn(5, 3, 4) + 1).to(device, dtype).requires_grad_()
+    backward = zogx.make_backward_graph(scaled(norm), [x], [True], [True])
+    y = scaled(twin)(x)
+    gradient = torch.randn_like(y)
+    results = backward.graph(*itertools.compress([x, y, gradient], backward.input_mask))
+    tolerance = 1e-4 if dtype == torch.float32 else 0.05
+    expected = torch.autograd.grad(y, x, gradient)
+    torch.testing.assert_close(results, expected, rtol=tolerance, atol=tolerance)
+    assert_bits(list(norm.buffers()), before)
+
+
 @pytest.mark.parametrize(
     ("fn", "error", "message"),
     [

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from zogx._utils import torch_private
 from zogx._utils.torch_private import pytree
@@ -52,8 +53,6 @@ def make_backward_graph(
         >>> backward.graph(torch.tensor([1.0, 2.0]), torch.tensor([3.0, 3.0]))
         (tensor([3., 6.]),)
     """
-    pass  # torch's tracing takes a second to import
-
     if isinstance(inputs, Tensor) or not all(isinstance(x, Tensor) for x in inputs):
         raise TypeError("inputs must be a sequence of tensors; bind all else to fn beforehand")
     if len(input_requires_grad) != len(inputs):
@@ -61,7 +60,7 @@ def make_backward_graph(
             f"input_requires_grad has {len(input_requires_grad)} flags; give one for each of the"
             f" {len(inputs)} inputs"
         )
-    module, output_mask = trace_joint(fn, inputs, input_requires_grad, output_has_grad)
+    module, output_mask = _trace_joint(fn, inputs, input_requires_grad, output_has_grad)
     if not any(output_mask):
         return BackwardGraph([False] * (len(inputs) + 2 * len(output_has_grad)), output_mask, None)
 
@@ -81,64 +80,7 @@ def make_backward_graph(
     return BackwardGraph(input_mask, output_mask, fx.GraphModule(module, graph, "Backward"))
 
 
-def _simplify(graph: fx.Graph) -> None:
-    for node in list(graph.nodes):
-        if not hasattr(node.target, "overloadpacket"):
-            continue
-        name = node.target.overloadpacket.__name__
-        if name in ("view", "_unsafe_view") and not isinstance(node.args[1], torch.dtype):
-            node.target = aten.reshape.default  # an output's strides may not be the traced ones
-        elif name == "clone" and not node.kwargs and node.args[0].op in ("placeholder", "get_attr"):
-            node.replace_all_uses_with(node.args[0])  # nothing writes any more
-        elif name.endswith("_like") or name.startswith("new_"):
-            model = node.args[0].meta["val"]  # only its shape is needed, so it may be freed
-            with graph.inserting_before(node):
-                shape = list(model.shape) if name.endswith("_like") else []
-                kind = {"dtype": model.dtype, "device": model.device}
-                node.update_arg(0, graph.call_function(aten.empty.memory_format, (shape,), kind))
-
-
-def _take_outputs_as_inputs(graph: fx.Graph, inputs: int, outputs: int) -> None:
-    """Makes the function's outputs inputs of the graph, so that it need not recompute them.
-
-    The signature changes from (inputs, gradients) -> (outputs, results) to
-    (inputs, outputs, gradients) -> results.
-    """
-    nodes = list(graph.nodes)
-    first_gradient, end = nodes[inputs], nodes[-1]
-    for i in range(outputs):
-        value = end.args[0][i]
-        with graph.inserting_before(first_gradient):
-            placeholder = graph.placeholder(f"output_{i}")
-        if value.op == "call_function":
-            value.replace_all_uses_with(placeholder)
-    end.args = (tuple(end.args[0][outputs:]),)
-
-
-def _make_contiguous(graph: fx.Graph, node: fx.Node, after: fx.Node) -> None:
-    """Makes an input contiguous, since the kernels were chosen for contiguous examples."""
-    with graph.inserting_after(after):
-        dense = graph.call_method("contiguous", (node,))
-    node.replace_all_uses_with(dense, lambda user: user is not dense)
-
-
-def _follow_the_device(graph: fx.Graph, placeholders: list[fx.Node], has_grad: list[bool]) -> None:
-    """Makes tensors that were traced on the meta device be created on the arguments' device."""
-    creating = [node for node in graph.nodes if node.kwargs.get("device") == torch.device("meta")]
-    if not creating:
-        return
-    fallback = placeholders[has_grad.index(True) - len(has_grad)]
-    anchor = next((node for node in reversed(placeholders) if node.users), fallback)
-    with graph.inserting_after(placeholders[-1]):
-        device = graph.call_function(getattr, (anchor, "device"))
-    for node in creating:
-        node.update_kwarg("device", device)
-
-
-# MERGED: Traces a function and its backward together, on fake tensors, into a graph without writes.
-
-
-def trace_joint(
+def _trace_joint(
     fn: Callable[..., Any],
     inputs: Sequence[Tensor],
     requires_grad: Sequence[bool],
@@ -200,6 +142,8 @@ def _trace(
     requires_grad: Sequence[bool],
     has_grad: Sequence[bool],
 ) -> tuple[fx.GraphModule, list[bool]]:
+    from torch.fx.experimental.proxy_tensor import make_fx  # which takes a second to import
+
     count = len(examples)
     output_mask = [False] * count
 
@@ -223,7 +167,7 @@ def _trace(
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autograd.set_detect_anomaly(False),  # fake tensors have no values to check
-        torch_private.without_cudnn(),  # its batch norm does not declare its writes
+        _without_cudnn(),
         torch_private.FakeTensorMode(allow_non_fake_inputs=True),
     ):
         inputs = [torch.empty(x.shape, dtype=x.dtype, device=d) for x, d in zip(examples, devices)]
@@ -236,21 +180,57 @@ def _trace(
                 f" {len(outputs)} outputs"
             )
         values = inputs + [torch.empty(y.shape, dtype=y.dtype, device=y.device) for y in outputs]
-        honest = {aten.native_batch_norm.default: torch_private.batch_norm_that_declares_its_writes}
-        module = make_fx(joint, honest)(*values)
-        _refuse_randomness(module.graph)
-        _copy_constants(module)
+        module = make_fx(joint, {aten.native_batch_norm.default: _batch_norm})(*values)
+        _refuse_randomness(module)
+        names = [str(node.target) for node in module.graph.find_nodes(op="get_attr")]
+        held = {name: getattr(module, name) for name in names}
+        pure = functools.partial(torch.func.functionalize(_call_on_copies), module, held)
         with torch.no_grad():
-            pure = make_fx(torch.func.functionalize(module))(*(value.detach() for value in values))
-    return pure, output_mask
+            return make_fx(lambda *x: pure(x))(*(x.detach() for x in values)), output_mask
 
 
-def _refuse_randomness(graph: fx.Graph) -> None:
-    for node in graph.nodes:
+def _call_on_copies(module: fx.GraphModule, held: dict[str, Tensor], values: Any) -> Any:
+    """Takes the tensors that a graph holds as arguments, since functionalize only sees those."""
+    copies = {name: tensor.clone() for name, tensor in held.items()}
+    return torch.func.functional_call(module, copies, values)
+
+
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
+    """Updates the running statistics in separate operators, so that functionalize sees the writes.
+
+    The schema of aten's operator does not declare them.
+    """
+    training, momentum, _ = rest
+    if not training or mean is None:
+        return NotImplemented  # which keeps the operator
+    batch_variance, batch_mean = torch.var_mean(x.detach().to(mean.dtype), [0, *range(2, x.ndim)])
+    mean.data.lerp_(batch_mean, momentum)
+    variance.data.lerp_(batch_variance, momentum)
+    weight = torch.ones_like(mean) if weight is None else weight  # it sets the statistics' dtype
+    return aten.native_batch_norm(x, weight, bias, None, None, *rest)
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Turns cuDNN off if a GPU is in use, since its batch norm does not declare its writes either.
+
+    `cudnn.flags` would set every other flag too, and fails on some precisions.
+    """
+    turns_off = torch.cuda.is_initialized() and torch.backends.cudnn.enabled
+    try:
+        if turns_off:
+            torch.backends.cudnn.enabled = False
+        yield
+    finally:
+        if turns_off:
+            torch.backends.cudnn.enabled = True
+
+
+def _refuse_randomness(module: fx.GraphModule) -> None:
+    for node in module.graph.nodes:
         if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
             continue
-        given = torch_private.argument_defaults(node.target)
-        given |= dict(zip(given, node.args)) | node.kwargs
+        given = node.normalized_arguments(module, normalize_to_only_use_kwargs=True).kwargs
         switches = (given.get(name, 1) for name in ("dropout_p", "train", "training"))
         if not any(switch == 0 for switch in switches):
             raise RuntimeError(
@@ -259,19 +239,56 @@ def _refuse_randomness(graph: fx.Graph) -> None:
             )
 
 
-def _copy_constants(module: fx.GraphModule) -> None:
-    """Copies the tensors that the function holds, so that functionalization removes writes."""
-    copies: dict[Any, fx.Node] = {}
-    for node in list(module.graph.find_nodes(op="get_attr")):
-        if node.target not in copies:
-            with module.graph.inserting_after(node):
-                source = module.graph.call_function(_functional_copy, (node,))
-            copies[node.target] = source
-        copy = copies[node.target]
-        node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
-    module.recompile()
+def _simplify(graph: fx.Graph) -> None:
+    """Frees the graph from the traced strides, and from values that it does not really need."""
+    for node in list(graph.nodes):
+        if not hasattr(node.target, "overloadpacket"):
+            continue
+        name = node.target.overloadpacket.__name__
+        if name in ("view", "_unsafe_view") and not isinstance(node.args[1], torch.dtype):
+            node.target = aten.reshape.default  # an output's strides may not be the traced ones
+        elif name == "clone" and not node.kwargs and node.args[0].op in ("placeholder", "get_attr"):
+            node.replace_all_uses_with(node.args[0])  # nothing writes any more
+        elif name.endswith("_like") or name.startswith("new_"):
+            model = node.args[0].meta["val"]  # only its shape is needed, so it may be freed
+            with graph.inserting_before(node):
+                shape = list(model.shape) if name.endswith("_like") else []
+                like = {"dtype": model.dtype, "device": model.device}
+                node.update_arg(0, graph.call_function(aten.empty.memory_format, (shape,), like))
 
 
-def _functional_copy(tensor: Tensor) -> Tensor:
-    level = torch_private.functorch.current_level()
-    return torch_private.wrap_functional(tensor, level).clone()
+def _take_outputs_as_inputs(graph: fx.Graph, inputs: int, outputs: int) -> None:
+    """Makes the function's outputs inputs of the graph, so that it need not recompute them.
+
+    The signature changes from (inputs, gradients) -> (outputs, results) to
+    (inputs, outputs, gradients) -> results.
+    """
+    nodes = list(graph.nodes)
+    first_gradient, end = nodes[inputs], nodes[-1]
+    for i in range(outputs):
+        value = end.args[0][i]
+        with graph.inserting_before(first_gradient):
+            placeholder = graph.placeholder(f"output_{i}")
+        if value.op == "call_function":
+            value.replace_all_uses_with(placeholder)
+    end.args = (tuple(end.args[0][outputs:]),)
+
+
+def _make_contiguous(graph: fx.Graph, node: fx.Node, after: fx.Node) -> None:
+    """Makes an input contiguous, since the kernels were chosen for contiguous examples."""
+    with graph.inserting_after(after):
+        dense = graph.call_method("contiguous", (node,))
+    node.replace_all_uses_with(dense, lambda user: user is not dense)
+
+
+def _follow_the_device(graph: fx.Graph, placeholders: list[fx.Node], has_grad: list[bool]) -> None:
+    """Makes tensors that were traced on the meta device be created on the arguments' device."""
+    creating = [node for node in graph.nodes if node.kwargs.get("device") == torch.device("meta")]
+    if not creating:
+        return
+    fallback = placeholders[has_grad.index(True) - len(has_grad)]
+    anchor = next((node for node in reversed(placeholders) if node.users), fallback)
+    with graph.inserting_after(placeholders[-1]):
+        device = graph.call_function(getattr, (anchor, "device"))
+    for node in creating:
+        node.update_kwarg("device", device)

@@ -1,4 +1,4 @@
-"""Parameters and gradients as flat vectors."""
+"""Helpers over autograd: parameters and gradients as flat vectors, and gradients to train on."""
 
 from __future__ import annotations
 
@@ -74,15 +74,15 @@ def flat_grad(
             "functional_output has no graph. Compute it with gradients enabled, from tensors that"
             " require them. If it is made from another gradient, take that with create_graph=True."
         )
-    live = [t for t in tensors if t.requires_grad]
-    found = {}
-    if live:
+    trained = [t for t in tensors if t.requires_grad]
+    by_id = {}
+    if trained:
         keep = retain_graph or create_graph
         gradients = torch.autograd.grad(
-            functional_output, live, None, keep, create_graph, allow_unused=True
+            functional_output, trained, None, keep, create_graph, allow_unused=True
         )
-        found = {id(t): g for t, g in zip(live, gradients) if g is not None}
-    return flatten(found[id(t)] if id(t) in found else torch.zeros_like(t) for t in tensors)
+        by_id = {id(t): g for t, g in zip(trained, gradients) if g is not None}
+    return flatten(by_id[id(t)] if id(t) in by_id else torch.zeros_like(t) for t in tensors)
 
 
 def get_flat_params(parameterized_fun: nn.Module) -> Tensor:
@@ -97,7 +97,7 @@ def get_flat_params(parameterized_fun: nn.Module) -> Tensor:
 
 
 def _split(module: nn.Module, name: str, flat: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-    """Checks `flat`. Returns the parameters with their parts of it, which alias none of them."""
+    """Checks `flat`, and returns the parameters and their parts of it, which alias none of them."""
     params = [param for param in _parameters(module) if param.numel()]
     if not isinstance(flat, Tensor):
         raise TypeError(f"{name} is a {type(flat).__name__}; convert it with torch.as_tensor()")
@@ -115,10 +115,8 @@ def _split(module: nn.Module, name: str, flat: Tensor) -> tuple[list[Tensor], li
     memory = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
     if any(map(memory.__contains__, map(Tensor.data_ptr, params))):
         flat = flat.clone()
-    parts = list(torch_private.split_dense(flat, params))
-    if {param.device for param in params} != {flat.device}:
-        parts = [part.to(param.device) for part, param in zip(parts, params)]
-    return params, parts
+    parts = torch_private.split_dense(flat, params)
+    return params, [part.to(param.device) for part, param in zip(parts, params)]
 
 
 @torch.no_grad()
@@ -131,9 +129,7 @@ def set_flat_params(parameterized_fun: nn.Module, flat: Tensor) -> None:
         >>> layer.bias.item()
         3.0
     """
-    params, parts = _split(parameterized_fun, "flat", flat)
-    if params:
-        torch_private.copy_all(params, parts)
+    torch_private.copy_all(*_split(parameterized_fun, "flat", flat))
 
 
 @torch.no_grad()
@@ -146,9 +142,8 @@ def apply_update(parameterized_fun: nn.Module, update: Tensor) -> None:
         >>> zogx.get_flat_params(layer)
         tensor([0., 0., 0.])
     """
-    params, parts = _split(parameterized_fun, "update", update)
-    if params:
-        torch_private.add_all(params, parts)
+    for param, part in zip(*_split(parameterized_fun, "update", update)):
+        param.add_(part)
 
 
 def get_device() -> torch.device:

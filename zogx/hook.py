@@ -22,6 +22,7 @@ class GradientTransformation(NamedTuple):
 
 
 def _nan_to_num(g: Tensor | None, *, values: tuple[float | None, ...]) -> Tensor | None:
+    """Applies `torch.nan_to_num` to a gradient of any layout."""
     if g is None:
         return None
     if g.layout == torch.strided:

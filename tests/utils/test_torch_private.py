@@ -142,13 +142,6 @@ def _():
     assert compiled(x) == 2
 
 
-@relies("add_all", "each tensor of a list is added in place")
-def _():
-    targets = [torch.ones(2), torch.ones(1)]
-    private.add_all(targets, [torch.ones(2), torch.full((1,), 2.0)])
-    assert [target.tolist() for target in targets] == [[2, 2], [3]]
-
-
 @relies("join_dense", "tensors are joined in row-major order, differentiably")
 def _():
     matrix = torch.tensor([[1.0, 2], [3, 4]], requires_grad=True)
@@ -279,31 +272,6 @@ def _():
     assert not private.is_transforming()
 
 
-@relies("wrap_functional", "a write to the clone of a wrapped tensor is functionalized")
-def _():
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    held = torch.ones(1)
-
-    def function(x):
-        return private.wrap_functional(held, private.functorch.current_level()).clone().add_(x)
-
-    graph = make_fx(torch.func.functionalize(function))(torch.ones(1)).graph
-    targets = {node.target for node in graph.nodes}
-    assert aten.add.Tensor in targets and aten.add_.Tensor not in targets
-
-
-@relies("backward_pass_id", "it is the same throughout a backward pass, and another in the next")
-def _():
-    seen, x = [], torch.ones((), requires_grad=True)
-    y = 2 * x
-    for tensor in (x, y):
-        tensor.register_hook(lambda _: seen.append(private.backward_pass_id()))
-    for _ in range(2):
-        y.backward(retain_graph=True)
-    assert seen[0] == seen[1] != seen[2] == seen[3]
-
-
 @relies("FakeTensorMode", "tensors take no memory, keep their device, and may meet real ones")
 def _():
     real = torch.ones(1)
@@ -318,26 +286,6 @@ def _():
         with private.FakeTensorMode(), pytest.raises(private.NEEDS_DATA) as caught:
             function(torch.empty(1))
         assert "aten" in str(caught.value.func)
-
-
-@relies("batch_norm_that_declares_its_writes", "it equals native_batch_norm, and declares writes")
-def _():
-    x = torch.randn(4, 2)
-    for statistics in ([None, None], [torch.zeros(2), torch.ones(2)]):
-        arguments = x, None, None, *statistics, True, 0.1, 1e-5
-        with Recorder() as mode:
-            result = private.batch_norm_that_declares_its_writes(*arguments)
-        torch.testing.assert_close(result, aten.native_batch_norm(*arguments))
-        written = [at for at, _ in private.written_arguments(mode.seen[0])]
-        assert written == ([] if statistics[0] is None else [3, 4])
-
-
-@relies("without_cudnn", "cuDNN is off inside the block, and on again after an error")
-def _():
-    with pytest.raises(KeyError), private.without_cudnn():
-        assert not torch.backends.cudnn.enabled
-        raise KeyError
-    assert torch.backends.cudnn.enabled
 
 
 def check_table(table_of, name, expected):
@@ -358,26 +306,6 @@ def _():
     check_table(private.buffer_table, "running_mean", -2)
     module = nn.BatchNorm1d(1, track_running_stats=False)
     assert private.buffer_table(module)["running_mean"] is None
-
-
-@relies("has_forward_hooks", "it tells of hooks before and after forward, until they are removed")
-def _():
-    module = nn.Identity()
-    for register in (module.register_forward_pre_hook, module.register_forward_hook):
-        with register(print):
-            assert private.has_forward_hooks(module)
-        assert not private.has_forward_hooks(module)
-
-
-@relies("run_pre_hooks", "the hooks get what they get when the module is called")
-def _():
-    module, seen = nn.Identity(), []
-    module.register_forward_pre_hook(lambda _, args: args[0] + 1)
-    module.register_forward_pre_hook(lambda _, a, k: ((a[0] * k["by"],), {}), with_kwargs=True)
-    module.register_forward_pre_hook(lambda _, a, k: seen.append((a, k)), with_kwargs=True)
-    module(1, by=3)
-    private.run_pre_hooks(module, (1,), {"by": 3})
-    assert seen == [((6,), {})] * 2
 
 
 @relies("uncompiled", "torch.compile does not trace into the function")
@@ -421,12 +349,6 @@ def _():
     assert private.written_arguments(aten.add_.Tensor) == [(0, "self")]
     assert private.written_arguments(aten.add.out) == [(3, "out")]
     assert private.written_arguments(aten.t.default) == []
-
-
-@relies("argument_defaults", "an operator's arguments are listed in order, with their defaults")
-def _():
-    defaults = private.argument_defaults(aten.add.Tensor)
-    assert list(defaults.items()) == [("self", None), ("other", None), ("alpha", 1)]
 
 
 @relies("is_called_by_distributed_checkpoint", "it is true in the step that the helper takes")

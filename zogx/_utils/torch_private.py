@@ -32,9 +32,6 @@ pytree = _pytree
 # A seed or a generator's state must be one plain value, even under vmap or grad.
 outside_transforms = torch._C._DisableFuncTorch
 
-# One launch for a whole list of tensors, where a loop over add_ takes one for each.
-add_all = torch._foreach_add_
-
 # Many tensors to one vector and back, without a Python call for each tensor's view.
 join_dense = torch._C._nn.flatten_dense_tensors
 split_dense = torch._C._nn.unflatten_dense_tensors
@@ -49,12 +46,6 @@ swap_contents = torch._C._swap_tensor_impl
 
 # vmap has no public way to reach all members' values.
 functorch = _functorch
-
-# functionalize wraps a function's arguments, and has no way to wrap a tensor that it holds.
-wrap_functional = _functorch._wrap_functional_tensor
-
-# Tells apart the backward passes that share a graph. A node is not told which one runs it.
-backward_pass_id = torch._C._current_graph_task_id
 
 # Meta tensors also compute nothing, but only these make torch pick a real device's kernels.
 FakeTensorMode = fake_tensor.FakeTensorMode
@@ -122,30 +113,6 @@ def make_wrapper(kind: type[Tensor], like: Tensor) -> Any:
     return wrapper
 
 
-def batch_norm_that_declares_its_writes(*args: Any) -> Any:
-    """Computes batch norm by an operator whose schema says that it writes the running statistics.
-
-    That of aten.native_batch_norm does not, so functionalization would miss the writes.
-    """
-    if args[3] is None:
-        return torch.ops.aten._native_batch_norm_legit.no_stats(*args[:3], *args[5:])
-    return torch.ops.aten._native_batch_norm_legit.default(*args)
-
-
-@contextlib.contextmanager
-def without_cudnn() -> Iterator[None]:
-    """Turns cuDNN off. The public `flags` sets every flag, and fails on some precisions.
-
-    Assigning to `enabled` fails too, after `torch.backends.disable_global_flags()`.
-    """
-    enabled = torch.backends.cudnn.enabled
-    try:
-        torch._C._set_cudnn_enabled(False)
-        yield
-    finally:
-        torch._C._set_cudnn_enabled(enabled)
-
-
 def parameter_table(module: nn.Module) -> Any:
     """Maps names to a module's own parameters. An entry may be replaced by any tensor.
 
@@ -200,20 +167,6 @@ def before_module_calls(hook: Callable[..., None]) -> Iterator[None]:
                 del hooks[-1]
         if ignored in filters:
             filters.remove(ignored)
-
-
-def has_forward_hooks(module: nn.Module) -> bool:
-    """Returns whether a module has forward hooks, which torch has no public way to list."""
-    return bool(module._forward_pre_hooks or module._forward_hooks)
-
-
-def run_pre_hooks(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Runs a module's own forward pre-hooks. Calling the module would run its other hooks too."""
-    for key, hook in list(module._forward_pre_hooks.items()):
-        if key in module._forward_pre_hooks_with_kwargs:
-            args, kwargs = hook(module, args, kwargs) or (args, kwargs)
-        elif (result := hook(module, args)) is not None:
-            args = result if isinstance(result, tuple) else (result,)
 
 
 _COMPILER = "torch._dynamo"
@@ -344,11 +297,6 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
     """Returns the position and name of each argument that an operator's schema marks as written."""
     arguments = enumerate(operator._schema.arguments)
     return [(i, a.name) for i, a in arguments if a.alias_info is not None and a.alias_info.is_write]
-
-
-def argument_defaults(operator: Any) -> dict[str, Any]:
-    """Maps the name of each argument in an operator's schema to its default, in order."""
-    return {argument.name: argument.default_value for argument in operator._schema.arguments}
 
 
 def as_a_step(optimizer: Any, work: Callable[..., Any], *args: Any) -> Any:
