@@ -152,6 +152,9 @@ def test_running_statistics_may_be_read_after_their_update(device, kind, dtype):
     [
         (F.dropout, RuntimeError, "draws random numbers"),
         (lambda a: a + torch.rand(3), RuntimeError, "draws random numbers"),
+        (lambda a: a * torch.empty(3).uniform_(1, 2), RuntimeError, "draws random numbers"),
+        (lambda a: a[torch.randperm(3)], RuntimeError, "draws random numbers"),
+        (lambda a: F.rrelu(a, training=True), RuntimeError, "draws random numbers"),
         (lambda a: a if a.sum() > 0 else -a, RuntimeError, "branches on its data"),
         (lambda a: a * a[0].item(), RuntimeError, "branches on its data"),
         (lambda a: a[a > 0], RuntimeError, "takes a shape from it"),
@@ -164,6 +167,21 @@ def test_refusals(fn, error, message):
     with pytest.raises(error, match=message):
         zogx.make_backward_graph(fn, [torch.ones(3)], [True], [True])
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_held_tensor_may_be_tied_and_written_to():
+    first, second = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)
+    second.weight, total = first.weight, torch.ones(3)
+
+    def fn(x):
+        return second(first(x).tanh()) * total.add_(x.detach())
+
+    x, gradient = torch.randn(3, requires_grad=True), torch.randn(3)
+    backward = zogx.make_backward_graph(fn, [x], [True], [True])
+    assert backward.input_mask == [True, False, True]
+    results = backward.graph(x, gradient)
+    assert total.tolist() == [1, 1, 1]
+    torch.testing.assert_close(results, torch.autograd.grad(fn(x), x, gradient))
 
 
 def test_bad_arguments():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -72,10 +71,12 @@ def make_backward_graph(
     _follow_the_device(graph, placeholders, list(output_has_grad))
     input_mask = [bool(node.users) for node in placeholders]
     for node in placeholders:
-        if node.users:
-            _make_contiguous(graph, node, after=placeholders[-1])
-    for node in placeholders:
-        if not node.users:
+        if node.users:  # the kernels were chosen for contiguous examples
+            with graph.inserting_after(placeholders[-1]):
+                dense = graph.call_method("contiguous", (node,))
+            node.replace_all_uses_with(dense)
+            dense.args = (node,)
+        else:
             graph.erase_node(node)
     return BackwardGraph(input_mask, output_mask, fx.GraphModule(module, graph, "Backward"))
 
@@ -127,11 +128,10 @@ class _CopyOnWrite(torch_private.DispatchMode):
 
 
 def _outputs(fn: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
-    with _CopyOnWrite():
-        outputs = pytree.tree_leaves(fn(*(x.clone() for x in inputs)))  # it may write to them
+    outputs = pytree.tree_leaves(fn(*(x.clone() for x in inputs)))  # it may write to them
     if not all(isinstance(output, Tensor) for output in outputs):
-        kinds = ", ".join(type(output).__name__ for output in outputs)
-        raise TypeError(f"fn must return tensors only, but returned {kinds}")
+        classes = ", ".join(type(output).__name__ for output in outputs)
+        raise TypeError(f"fn must return tensors only, but returned {classes}")
     return outputs
 
 
@@ -148,17 +148,19 @@ def _trace(
     output_mask = [False] * count
 
     def joint(*values: Tensor) -> list[Tensor]:
-        outputs = _outputs(fn, values[:count])
+        with _CopyOnWrite() as copy_on_write:
+            outputs = _outputs(fn, values[:count])
         wanted = [i for i in range(count) if values[i].requires_grad]
         flowing = [i for i, y in enumerate(outputs) if has_grad[i] and y.requires_grad]
         if not wanted or not flowing:
             return outputs
-        gradients = torch.autograd.grad(
-            [outputs[i] for i in flowing],
-            [values[i] for i in wanted],
-            [values[count + i] for i in flowing],
-            allow_unused=True,
-        )
+        with copy_on_write:  # autograd has saved the real tensors, and not their copies
+            gradients = torch.autograd.grad(
+                [outputs[i] for i in flowing],
+                [values[i] for i in wanted],
+                [values[count + i] for i in flowing],
+                allow_unused=True,
+            )
         for i, gradient in zip(wanted, gradients):
             output_mask[i] = gradient is not None
         return outputs + [gradient for gradient in gradients if gradient is not None]
@@ -173,7 +175,8 @@ def _trace(
         inputs = [torch.empty(x.shape, dtype=x.dtype, device=d) for x, d in zip(examples, devices)]
         for x, flag in zip(inputs, requires_grad):
             x.requires_grad_(bool(flag) and (x.is_floating_point() or x.is_complex()))
-        outputs = _outputs(fn, inputs)
+        with _CopyOnWrite():
+            outputs = _outputs(fn, inputs)
         if len(has_grad) != len(outputs):
             raise ValueError(
                 f"output_has_grad has {len(has_grad)} flags; give one for each of fn's"
@@ -182,17 +185,21 @@ def _trace(
         values = inputs + [torch.empty(y.shape, dtype=y.dtype, device=y.device) for y in outputs]
         module = make_fx(joint, {aten.native_batch_norm.default: _batch_norm})(*values)
         _refuse_randomness(module)
-        names = [str(node.target) for node in module.graph.find_nodes(op="get_attr")]
-        held = {name: getattr(module, name) for name in names}
-        pure = functools.partial(torch.func.functionalize(_call_on_copies), module, held)
         with torch.no_grad():
-            return make_fx(lambda *x: pure(x))(*(x.detach() for x in values)), output_mask
+            pure = make_fx(_without_writes(module))(*(value.detach() for value in values))
+    return pure, output_mask
 
 
-def _call_on_copies(module: fx.GraphModule, held: dict[str, Tensor], values: Any) -> Any:
-    """Takes the tensors that a graph holds as arguments, since functionalize only sees those."""
-    copies = {name: tensor.clone() for name, tensor in held.items()}
-    return torch.func.functional_call(module, copies, values)
+def _without_writes(module: fx.GraphModule) -> Callable[..., Any]:
+    """Passes the tensors that a graph holds as arguments, since functionalize sees no others."""
+
+    def run(held: dict[str, Tensor], values: tuple[Tensor, ...]) -> Any:
+        copies = {name: tensor.clone() for name, tensor in held.items()}
+        return torch.func.functional_call(module, copies, values)
+
+    names = [str(node.target) for node in module.graph.find_nodes(op="get_attr")]
+    held = {name: getattr(module, name) for name in names}
+    return lambda *values: torch.func.functionalize(run)(held, values)
 
 
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
@@ -272,13 +279,6 @@ def _take_outputs_as_inputs(graph: fx.Graph, inputs: int, outputs: int) -> None:
         if value.op == "call_function":
             value.replace_all_uses_with(placeholder)
     end.args = (tuple(end.args[0][outputs:]),)
-
-
-def _make_contiguous(graph: fx.Graph, node: fx.Node, after: fx.Node) -> None:
-    """Makes an input contiguous, since the kernels were chosen for contiguous examples."""
-    with graph.inserting_after(after):
-        dense = graph.call_method("contiguous", (node,))
-    node.replace_all_uses_with(dense, lambda user: user is not dense)
 
 
 def _follow_the_device(graph: fx.Graph, placeholders: list[fx.Node], has_grad: list[bool]) -> None:
