@@ -47,12 +47,13 @@ def test_links_lead_somewhere():
 
 
 def test_the_public_modules_list_their_names():
-    """Other names there are submodules, or belong to other libraries."""
+    """Other names there are submodules or another library's. A plain module may import helpers."""
     for module in MODULES:
+        home = "zogx" if hasattr(module, "__path__") else module.__name__
         own = {
             name
             for name, value in vars(module).items()
-            if name[0] != "_" and getattr(value, "__module__", "").startswith("zogx")
+            if name[0] != "_" and getattr(value, "__module__", "").startswith(home)
         }
         assert own - {"GradientTransformation"} <= set(module.__all__) <= set(vars(module))
     assert (ROOT / "zogx/py.typed").exists()

@@ -97,7 +97,8 @@ class ZeroOrderGradientModule(nn.Module):
         if not _may_perturb(self):
             return super().__call__(*args, **kwargs)
         with signals.deferred():
-            token = _before_hooks.set((self, snapshot.save([self])))
+            with torch.inference_mode(False):  # as in the evaluations, which restore this state
+                token = _before_hooks.set((self, snapshot.save([self])))
             try:
                 with signals.allowed():
                     return super().__call__(*args, **kwargs)

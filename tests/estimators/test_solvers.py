@@ -319,6 +319,21 @@ def test_a_smoothed_value_is_the_same_in_any_grad_mode(kind):
     assert torch.equal(*values)
 
 
+def test_a_module_that_was_made_in_inference_mode_is_smoothed():
+    class Normed(Shifted):
+        def forward(self, x):
+            return self.norm(super().forward(x))
+
+    values = []
+    for mode in (torch.no_grad, torch.inference_mode):
+        module = Normed()
+        with mode():
+            module.norm = torch.nn.BatchNorm1d(3, affine=False).eval()
+            torch.manual_seed(0)
+            values.append(module(torch.ones(2, 3)))
+    assert torch.equal(*values)
+
+
 def test_a_module_refuses_what_it_cannot_smooth():
     module, x = Shifted(), torch.ones(3, requires_grad=True)
     with pytest.raises(ValueError, match="an input without its gradient"):

@@ -1,8 +1,8 @@
-"""Saves the state that an objective may change, detects changes, and restores it in place.
+"""Saves the state that the user's code may change, detects changes, and restores it in place.
 
-The state is every tensor, NumPy array, container, module and object that can be reached from the
-arguments. Other objects of Python's, torch's or NumPy's own classes, such as files, loggers and
-functions, are not looked into.
+The state is every tensor, NumPy array, container, module and object that can be reached from some
+values. Other objects of Python's, torch's or NumPy's classes, such as files, loggers and functions,
+are not looked into.
 """
 
 from __future__ import annotations
@@ -26,20 +26,25 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module()))  # its tables of parameters, ho
 
 
 class Saved:
-    """One mutable object, with what it held when this was made."""
+    """A mutable `target`, with its `old` contents from when this was made.
+
+    This class takes a list, a deque or a set, and its subclasses take the other types.
+    """
 
     def __init__(self, target: Any) -> None:
         self.target = target
         self.old = self._read()
 
     def _read(self) -> Any:
-        raise NotImplementedError
+        return list(self.target)
 
     def has_changed(self) -> bool:
-        raise NotImplementedError
+        return not _are_identical(self._read(), self.old)
 
     def restore(self) -> None:
-        raise NotImplementedError
+        refill = self.target.update if isinstance(self.target, set) else self.target.extend
+        self.target.clear()
+        refill(self.old)
 
 
 class SavedTensor(Saved):
@@ -84,30 +89,6 @@ class SavedArray(Saved):
 
     def restore(self) -> None:
         self.target[...] = self.old
-
-
-class SavedSequence(Saved):
-    def _read(self) -> list[Any]:
-        return list(self.target)
-
-    def has_changed(self) -> bool:
-        return not _are_identical(self._read(), self.old)
-
-    def restore(self) -> None:
-        self.target.clear()
-        self.target.extend(self.old)
-
-
-class SavedSet(Saved):
-    def _read(self) -> set[Any]:
-        return set(self.target)
-
-    def has_changed(self) -> bool:
-        return bool(self.target != self.old)
-
-    def restore(self) -> None:
-        self.target.clear()
-        self.target.update(self.old)
 
 
 class SavedMapping(Saved):
@@ -166,10 +147,10 @@ def save(
         elif isinstance(value, tuple):
             pending += value
         elif isinstance(value, (list, collections.deque)):
-            saved.append(SavedSequence(value))
+            saved.append(Saved(value))
             pending += value
         elif isinstance(value, set):
-            saved.append(SavedSet(value))
+            saved.append(Saved(value))
         elif isinstance(value, nn.Module):
             attributes = SavedMapping(vars(value))
             buffers = SavedMapping(torch_private.buffer_table(value))
@@ -182,10 +163,10 @@ def save(
     return saved
 
 
-def is_record(kind: type) -> bool:
+def is_record(cls: type) -> bool:
     """Returns whether a class is a dataclass, other than a module, or a SimpleNamespace."""
-    is_plain_dataclass = dataclasses.is_dataclass(kind) and not issubclass(kind, nn.Module)
-    return is_plain_dataclass or issubclass(kind, types.SimpleNamespace)
+    is_plain_dataclass = dataclasses.is_dataclass(cls) and not issubclass(cls, nn.Module)
+    return is_plain_dataclass or issubclass(cls, types.SimpleNamespace)
 
 
 def fields_of(record: Any) -> dict[str, Any]:
@@ -197,8 +178,8 @@ def fields_of(record: Any) -> dict[str, Any]:
     return {name: getattr(record, name) for name in names if hasattr(record, name)}
 
 
-def _has_attributes_to_save(kind: type) -> bool:
-    return is_record(kind) or not (checks.is_library(kind.__module__) or issubclass(kind, type))
+def _has_attributes_to_save(cls: type) -> bool:
+    return is_record(cls) or not (checks.is_library(cls.__module__) or issubclass(cls, type))
 
 
 def version_of(tensor: Tensor) -> int | None:

@@ -6,13 +6,13 @@ the arguments, the modules and torch's generators is rewound for each perturbed 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from zogx._utils import checks, random_state, signals, snapshot, torch_private
-from zogx._utils.snapshot import Saved, SavedMapping, SavedSequence, SavedTensor
+from zogx._utils.snapshot import Saved, SavedMapping, SavedTensor
 from zogx.estimators.arguments import Arguments, Slot, Slots, slots_in
 
 
@@ -130,7 +130,7 @@ class Objective:
         written = {id(x) for x in tensors if x.is_floating_point()} - shared
         slots: list[Slot] = []
         for saved in self._before + self._unchanged:
-            if isinstance(saved, (SavedMapping, SavedSequence)):
+            if isinstance(saved, SavedMapping) or isinstance(saved.target, MutableSequence):
                 items = saved.old.items() if isinstance(saved.old, dict) else enumerate(saved.old)
                 held = [slot for slot in slots_in(saved.target, items) if id(slot[2]) in written]
                 if held and saved not in self._before:  # the copies have to be taken out again
