@@ -1,4 +1,4 @@
-"""How a transformers model is sharded and saved. One rank is enough for these."""
+"""How a transformers model is sharded and saved. One rank is enough for most of these."""
 
 from unittest import mock
 
@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from tests import tiny
-from tests.helpers import assert_bits
+from tests.helpers import ROOT, assert_bits, torchrun
 from tests.language.test_transformers import ROWS, InOrder, arguments
 from tests.tiny import transformers
 from zogx.language import sharding, trainer
@@ -129,3 +129,24 @@ def test_a_sharded_run_resumes_and_saves_the_model_of_a_run_without_shards(devic
     assert_bits(saved("sharded", True), expected)
     assert sharding.has_shards(checkpoint)
     assert_bits(saved("resumed", True, str(checkpoint)), expected)
+
+
+SHARDED_BY_TRANSFORMERS = """
+import datetime, sys, torch.distributed as dist, transformers
+from transformers.distributed import DistributedConfig
+from zogx.language import sharding
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+config = DistributedConfig(fsdp_size=2)
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], distributed_config=config)
+sharding.save_pretrained(model, sys.argv[2])
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_a_model_that_transformers_has_sharded_is_saved_by_all_ranks(tmp_path):
+    (script := tmp_path / "save.py").write_text(SHARDED_BY_TRANSFORMERS)
+    torchrun(2, script, tiny.folder(tmp_path / "base"), tmp_path / "saved", PYTHONPATH=str(ROOT))
+    found, expected = (load_file(tmp_path / f"{n}/model.safetensors") for n in ("saved", "base"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -84,6 +84,10 @@ def save_pretrained(model: Any, folder: str | Path) -> None:
 
     The tensors are gathered one at a time, and only that process keeps them, on the host.
     """
+    is_adapted = hasattr(model, "peft_config")
+    if getattr(getattr(model, "config", None), "distributed_config", None) and not is_adapted:
+        model.save_pretrained(folder)  # transformers has sharded it, and gathers on all ranks
+        return
     is_writer, gathered = dist.get_rank() == 0, {}
     for name, tensor in _weights(model).items():
         whole = shards.whole(tensor)
@@ -92,7 +96,7 @@ def save_pretrained(model: Any, folder: str | Path) -> None:
     if not is_writer:
         return
     if hasattr(model, "save_pretrained"):
-        options = {"save_embedding_layers": False} if hasattr(model, "peft_config") else {}
+        options = {"save_embedding_layers": False} if is_adapted else {}
         model.save_pretrained(folder, state_dict=gathered, **options)
     else:
         Path(folder).mkdir(parents=True, exist_ok=True)
