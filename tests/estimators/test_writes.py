@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import threading
 import types
 
 import numpy as np
@@ -358,6 +359,18 @@ class ModuleWorld(nn.Module):
         World.__init__(self)
 
 
+class DictWorld(dict):
+    __init__, advance = World.__init__, World.advance
+
+
+class InASet:
+    def __init__(self):
+        self.worlds = {World()}
+
+    def __getattr__(self, name):
+        return getattr(*self.worlds, name)
+
+
 class Wrapper:
     def __init__(self):
         self.inner = World()
@@ -367,7 +380,7 @@ class Wrapper:
         return getattr(self.inner, name)
 
 
-@pytest.mark.parametrize("kind", [World, SlottedWorld, ModuleWorld, Wrapper])
+@pytest.mark.parametrize("kind", [World, SlottedWorld, ModuleWorld, Wrapper, DictWorld, InASet])
 @pytest.mark.parametrize("is_attribute", [False, True])
 def test_an_object_of_the_users_class_is_advanced_once(kind, is_attribute):
     settings = {"method": "antithetic", "num_samples": 20, "sigma": 0.5}
@@ -381,3 +394,15 @@ def test_an_object_of_the_users_class_is_advanced_once(kind, is_attribute):
     function = zogx.zero_order("rademacher", **settings)(lambda a, world: world.advance(a))
     (layer(a) if is_attribute else function(a, world)).backward()
     assert (a.grad.item(), world.position.item(), world.visited) == (pytest.approx(1), 1, {0})
+
+
+def test_an_installed_packages_object_and_one_with_a_thread_are_not_rewound(x):
+    def f(a, graph, recorder):
+        graph.add_node(len(graph))
+        recorder.rows.append(0)
+        return a.sum()
+
+    graph, recorder = pytest.importorskip("networkx").Graph(), World()
+    recorder.rows, recorder.thread = [], threading.Thread()
+    zogx.zero_order(num_samples=3)(f)(x, graph, recorder).backward()
+    assert len(graph) == len(recorder.rows) == 4

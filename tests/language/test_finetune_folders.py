@@ -124,7 +124,46 @@ def test_adapters_refuse_another_base_and_follow_their_own(capsys, more):
     assert_one_line(resume(), capsys, "base has other weights")
     assert Path("run/run.json").read_bytes() == record
     assert evaluated(capsys, "--model", "moved") == expected
+    assert resume("--model", "moved", "--steps", 2) == 0 and evaluated(capsys) == expected
     assert resume("--model", "moved") == 0 and metrics(Path("run"))["curve"][-1]["step"] == 4
+
+
+def as_format_2(**settings):
+    for path in (Path("run/run.json"), Path("run/model/zogx.json")):
+        stored = json.loads(path.read_text())
+        del stored["base"], stored["space"]
+        stored["settings"] |= settings
+        path.write_text(json.dumps(stored | {"format": 2}))
+
+
+def test_adapters_without_a_fingerprint_follow_their_base_too():
+    train("--lora", 2)
+    as_format_2()
+    Path("base").rename("moved")
+    assert resume("--model", "moved") == zogx("predict", "run", *DATA, "--max-new-tokens", 1) == 0
+
+
+@pytest.mark.parametrize("change", ["a missing weight", "quantised"])
+def test_an_unusual_base_is_recognised_again(capsys, change):
+    model = tiny.model(layers=1)
+    if change == "quantised":
+        config = pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig(version=2)
+        config = tiny.transformers.TorchAoConfig(config)
+        model = type(model).from_pretrained("base", quantization_config=config, device_map="cpu")
+    else:
+        del model.model.layers[0].mlp.up_proj
+    model.save_pretrained("base")
+    train("--lora", 2)
+    assert evaluated(capsys) == evaluated(capsys)
+
+
+def test_a_run_of_format_2_keeps_the_spaces_of_its_table(capsys):
+    write(Path("data.jsonl"), [{**row, "completion": " aaa"} for row in ROWS])
+    write(Path("data.csv"), "prompt, completion\n" + "".join(f"{i}:, aaa\n" for i in range(30)))
+    train()
+    as_format_2(data="data.csv")
+    assert evaluated(capsys, "--data", "data.csv") == evaluated(capsys)
+    assert resume() == 0
 
 
 def test_a_full_disk_leaves_the_best_model_and_its_figures(capsys, monkeypatch):
@@ -146,11 +185,7 @@ def test_a_run_of_format_2_keeps_its_completions_next_to_the_template(capsys):
     """That format put no space between the two, so its rows are those of a run with no template."""
     train()
     expected = evaluated(capsys)
-    for path in (Path("run/run.json"), Path("run/model/zogx.json")):
-        stored = json.loads(path.read_text())
-        del stored["base"], stored["space"]
-        stored["settings"]["template"] = "{prompt}"
-        path.write_text(json.dumps(stored | {"format": 2}))
+    as_format_2(template="{prompt}")
     assert evaluated(capsys) == expected
     assert resume() == resume("--steps", 6) == 0
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import shutil
 
 import pytest
 
@@ -79,8 +80,9 @@ def test_answers_that_are_marked_false_are_skipped_and_counted(read, capsys, sha
 
     assert encoded(found(False, True), True) == encoded(found("FALSE", "TRUE"), True) == [SHORT]
     assert "1 of 2 rows: 1 with an answer that 'label' marks as false" in capsys.readouterr().out
+    assert encoded(found("", True), True) == [SHORT]
     assert len(encoded(found("sport", "news"), True)) == 2
-    for labels in ((0, 1), (0.0, 1.0), ("false", "ture")):
+    for labels in ((0, 1), (0.0, 1.0), (-1, 1), ("no", "yes"), ("bad", "good"), ("false", "ture")):
         with pytest.raises(UsageError, match=r"in 'label'.* write only true and false"):
             encoded(found(*labels), True)
 
@@ -100,3 +102,28 @@ def test_a_model_of_preferences_is_asked_and_scored_as_it_was_trained(tmp_path, 
     assert use("evaluate", rows[3:])[0]["loss"] == pytest.approx(loss)
     as_chats = use("predict", [{"prompt": turns(q)} for q in "uvw"])
     assert use("predict", [{"prompt": q, "label": False} for q in "uvw"]) == as_chats
+    rows = [{"messages": turns(q), "chosen": "a", "rejected": "b"} for q in "uvwxyz"]
+    shutil.rmtree(tmp_path / "run")
+    data = "--data", write(tmp_path / "a.jsonl", rows), "--steps", 1
+    assert finetune(tmp_path / "base", tmp_path / "run", *data) == 0
+    assert use("predict", [{"prompt": "u"}]) == use("predict", [{"messages": turns("u")}])
+
+
+def test_verdicts_hold_for_an_answer_in_any_column(read):
+    rows = [{"prompt": "q", "reply": a, "label": a == "good"} for a in ("bad", "good")]
+    assert encoded(read(*rows), True, completion_column="reply") == [SHORT]
+
+
+def test_an_instruction_keeps_its_input_beside_a_chosen_message(read):
+    row = {"instruction": "q", "input": "more", "chosen": WHOLE[-1:], "rejected": BAD[-1:]}
+    assert encoded(read(row), True) == [SHORT.replace("q<", "q\n\nmore<")]
+
+
+def test_flags_named_chosen_are_no_answers(read):
+    row = {"question": "q", "answer": "good", "chosen": True, "rejected": False}
+    assert encoded(read(row), True) == [SHORT]
+
+
+def test_a_prompt_that_looks_like_one_message_stays_text(read):
+    prompt = json.dumps({"from": "alice", "value": 5})
+    assert encoded(read({"prompt": prompt, "completion": "a"})) == [f"{prompt}[a</s>]"]

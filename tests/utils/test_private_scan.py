@@ -27,6 +27,13 @@ def inherited_names():
     return {name for instance in instances for name in dir(instance)}
 
 
+@functools.cache
+def optimizers_names():
+    """What zogx's optimizers offer to their subclasses, and to the minimiser."""
+    optimizer = zogx.optim.CMA([nn.Parameter(torch.ones(1))], sigma=1.0)
+    return set(dir(optimizer)) - inherited_names()
+
+
 def private_uses(source):
     """Imports of torch's private names, and private attributes that the file does not define.
 
@@ -36,6 +43,7 @@ def private_uses(source):
     own = {node.name for node in nodes if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
     own |= {node.id for node in nodes if isinstance(node, ast.Name) and type(node.ctx) is ast.Store}
     own |= {"_asdict", "_fields", "_replace", "_make", *dir(sys)}
+    own |= optimizers_names()
     own.add("_no_split_modules")  # of transformers' models
     for node in nodes:
         names = []

@@ -87,34 +87,16 @@ def deferred() -> Iterator[None]:
                 handle_pending()
 
 
-@contextlib.contextmanager
-def allowed() -> Iterator[None]:
-    """A block for the user's code inside `deferred()`, in which signals are handled at once."""
-    before = _flag.defers
-    try:
-        _flag.defers = False
+class allowed:
+    """A block for the user's code inside `deferred()`, in which signals are handled at once.
+
+    It is no generator, since one that a signal abandons would set the flag when it is collected.
+    """
+
+    def __enter__(self) -> None:
         handle_pending()
-        yield
-    finally:
-        _flag.defers = before
+        self._before = _flag.defers
+        _flag.defers = False
 
-
-# OLD: the rest goes once nothing calls it.
-def defers_interrupts(function: Any) -> Any:
-    return function
-
-
-def defer_interrupts(function: Callable[..., Any], *args: Any) -> Any:
-    with deferred():
-        return function(*args)
-
-
-def allow_interrupts(function: Any = None, *args: Any) -> Any:
-    with allowed():
-        return function(*args) if function else None
-
-
-@contextlib.contextmanager
-def Block(inner: Any) -> Iterator[None]:
-    with deferred(), inner, allowed():
-        yield
+    def __exit__(self, *_: object) -> None:
+        _flag.defers = self._before

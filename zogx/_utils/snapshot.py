@@ -1,18 +1,21 @@
 """Saves the state that the user's code may change, detects changes, and restores it in place.
 
-The state is every tensor, NumPy array, container, module and object that can be reached from some
-values. Other objects of Python's, torch's or NumPy's classes, such as files, loggers and functions,
-are not looked into.
+The state is every tensor, NumPy array, container, module and object of the user's classes that can
+be reached from some values. An installed package's objects may be huge, or be shared with its
+threads, so they are only looked into on request.
 """
 
 from __future__ import annotations
 
+import argparse
 import collections
 import dataclasses
+import functools
 import operator
 import sys
+import threading
 import types
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -124,19 +127,22 @@ class _Fields:
 
 def save(
     values: Iterable[Any],
-    skipped: Container[int] = (),
+    skipped: Collection[int] = (),
     is_wanted: Callable[[Tensor], bool] = lambda _: True,
+    depth: int = 0,
 ) -> list[Saved]:
     """Saves all state in the values, except parameters and objects whose id is in `skipped`.
 
-    Of the tensors, it copies only those for which `is_wanted` holds.
+    Of the tensors, it copies only those for which `is_wanted` holds. It looks `depth` levels into
+    the objects of installed packages.
     """
     array = getattr(sys.modules.get("numpy"), "ndarray", None)
     saved: list[Saved] = []
-    pending, seen = list(values), set()
+    installed: list[Any] = []
+    pending, seen = list(values), set(skipped)
     while pending:
         value = pending.pop()
-        if type(value) in _IMMUTABLE or id(value) in seen or id(value) in skipped:
+        if type(value) in _IMMUTABLE or id(value) in seen:
             continue
         seen.add(id(value))
         if isinstance(value, Tensor):
@@ -144,23 +150,49 @@ def save(
                 saved.append(SavedTensor(value))
         elif type(value) is array and value.flags.writeable:
             saved.append(SavedArray(value))
-        elif isinstance(value, tuple):
-            pending += value
-        elif isinstance(value, (list, collections.deque)):
-            saved.append(Saved(value))
-            pending += value
-        elif isinstance(value, set):
-            saved.append(Saved(value))
+            pending += value.flat if value.dtype == object else ()
         elif isinstance(value, nn.Module):
             attributes = SavedMapping(vars(value))
             buffers = SavedMapping(torch_private.buffer_table(value))
             saved += attributes, buffers
             pending += [x for name, x in attributes.old.items() if name not in _MODULE_INTERNALS]
             pending += *buffers.old.values(), *value.children()
-        elif isinstance(value, dict) or _has_attributes_to_save(type(value)):
-            saved.append(SavedMapping(value if isinstance(value, dict) else _Fields(value)))
-            pending += saved[-1].old.values()
-    return saved
+        else:
+            if isinstance(value, dict):
+                saved.append(SavedMapping(value))
+                pending += *value, *value.values()
+            elif isinstance(value, (list, collections.deque, set, tuple, frozenset)):
+                saved += [] if isinstance(value, (tuple, frozenset)) else [Saved(value)]
+                pending += value
+            origin = _origin_of(type(value))  # type: ignore[arg-type]
+            if origin == "user":
+                _save_attributes(value, saved, pending)
+            elif origin == "package":
+                installed.append(value)
+    if not (depth and installed):
+        return saved
+    for value in installed:
+        _save_attributes(value, saved, pending)
+    return saved + save(pending, seen, is_wanted, depth - 1)
+
+
+def _save_attributes(value: Any, saved: list[Saved], pending: list[Any]) -> None:
+    """Leaves out an object that has a thread, since rewinding it would undo that thread's work."""
+    attributes = SavedMapping(_Fields(value))
+    if not any(isinstance(x, threading.Thread) for x in attributes.old.values()):
+        saved.append(attributes)
+        pending += attributes.old.values()
+
+
+@functools.lru_cache(256)
+def _origin_of(cls: type) -> str | None:
+    """Returns "user" or "package", or None for Python's, torch's, NumPy's and zogx's classes."""
+    if is_record(cls) or cls is argparse.Namespace:
+        return "user"
+    if checks.is_library(cls.__module__) or issubclass(cls, type):
+        return None
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    return "package" if "site-packages" in file or "dist-packages" in file else "user"
 
 
 def is_record(cls: type) -> bool:
@@ -176,10 +208,6 @@ def fields_of(record: Any) -> dict[str, Any]:
         if "__slots__" in space:
             names += [name for name, x in space.items() if type(x) is types.MemberDescriptorType]
     return {name: getattr(record, name) for name in names if hasattr(record, name)}
-
-
-def _has_attributes_to_save(cls: type) -> bool:
-    return is_record(cls) or not (checks.is_library(cls.__module__) or issubclass(cls, type))
 
 
 def version_of(tensor: Tensor) -> int | None:

@@ -44,6 +44,8 @@ _MEDIA = "image", "images", "image_url", "audio", "audios", "video", "videos"
 
 MASK = "\0mask"  # {mask} in a prompt, in a form that no text of the data has
 MAX_HELD_OUT = 200
+# These may mark bad and good answers, or be two classes.
+_UNCLEAR_VERDICTS = ("0", "1"), ("-1", "1"), ("no", "yes"), ("bad", "good"), ("rejected", "chosen")
 _NO_LABELS = {"nan", "n/a", "#n/a", "null"}  # "NA" and "None" can be real classes
 
 
@@ -129,20 +131,29 @@ def task_of(table: Table, settings: Settings, needs_answer: bool = True) -> str:
 
 
 def _has_preferences(table: Table) -> bool:
-    return bool(table.find("chosen") and table.find("rejected", *CHATS))
+    chosen = table.find("chosen")
+    if not (chosen and table.find("rejected", *CHATS)):
+        return False
+    first = _plain_values(table.rows[:1000], chosen)
+    return not (first <= {"true", "false"} or first == {"0", "1"})  # which would be flags
+
+
+def _plain_values(rows: list[Row], column: str) -> set[str]:
+    """Returns a column's distinct values, in lower case and without the empty ones."""
+    cells = (str(row.get(column)).strip().lower().removesuffix(".0") for row in rows)
+    return set(cells) - {"", "none", "nan"}
 
 
 def _verdicts_of(table: Table, layout: Layout) -> str | None:
     """Returns the column that marks each answer as good or bad, as in data for KTO."""
     column = table.find("kto_tag", "label")
-    is_answered = layout.task == "chats" or str(layout.answer).strip().lower() in _COMPLETIONS
-    if not (column and is_answered) or layout.task == "labels":
+    if not column or layout.task not in ("chats", "completions"):
         return None
-    if column in (layout.prompt, *layout.fields(table).values()):
+    if column in (layout.prompt, layout.answer, *layout.fields(table).values()):
         return None
-    cells = (str(row.get(column)).strip().lower().removesuffix(".0") for row in table.rows)
-    values = set(cells) - {"", "none", "nan"}
-    if not ("false" in values or {"0"} <= values <= {"0", "1"}):
+    values = _plain_values(table.rows, column)
+    is_unclear = any({bad} <= values <= {bad, good} for bad, good in _UNCLEAR_VERDICTS)
+    if not (is_unclear or "false" in values or values == {"true"}):
         return None
     if not values <= {"true", "false"}:
         raise UsageError(
@@ -255,13 +266,13 @@ def _message(turn: Any, column: str) -> dict[str, Any]:
     return {**message, "tool_calls": _calls(calls)} if calls else message
 
 
-def _as_turns(value: Any) -> Any:
-    """Returns a list for one message, or for the JSON of messages. Other values stay the same."""
+def _as_turns(value: Any, takes_one: bool = True) -> Any:
+    """Returns a list for the JSON of messages, or for one message. Other values stay the same."""
     if isinstance(value, str) and value.startswith(("[{'role':", "[{'content':", "[{'from':")):
         raise UnusableRowError("with messages as Python prints them (write them by json.dumps)")
     with contextlib.suppress(UnusableRowError):
         decoded = _decoded(value, "messages")
-        turns = decoded if isinstance(decoded, list) else [decoded]
+        turns = decoded if isinstance(decoded, list) else [decoded] * takes_one
         keys = set(turns[0]) if turns and isinstance(turns[0], dict) else set()
         if any(keys >= pair for pair in _MESSAGE_KEYS):
             return turns
@@ -349,7 +360,8 @@ class Converter:
         tools = self._guard(_functions(self._tools and row.get(self._tools), "tools"))
         assert prompt
         if task != "rewards":
-            row = {**row, prompt: _as_turns(row.get(prompt))}
+            is_text = isinstance(row.get(prompt), str)  # in which one object is a prompt's own text
+            row = {**row, prompt: _as_turns(row.get(prompt), takes_one=not is_text)}
         # After a plain prompt, the JSON of a message may be the very text to learn.
         if answer and (isinstance(row.get(prompt), list) or answer == self._chosen):
             row = {**row, answer: _as_turns(row.get(answer))}
@@ -370,7 +382,10 @@ class Converter:
         reply = messages_in(row, answer, "assistant") if answer else []
         if reply and answer == self._chosen and reply[0]["role"] in ("system", "user"):
             return _as_prompt(reply)  # it is the whole chat, with its prompt
-        asked = messages_in(row, prompt, "user")
+        if isinstance(row.get(prompt), list):
+            asked = messages_in(row, prompt)
+        else:
+            asked = [{"role": "user", "content": self._plain_prompt(row)}]
         is_answered = asked and asked[-1]["role"] == "assistant"
         if reply and is_answered and prompt == self._table.find(*CHATS):
             raise UnusableRowError(
@@ -381,12 +396,16 @@ class Converter:
     def _text(self, row: Row, column: str, required: bool = True) -> str:
         return self._guard(text_in(row, column, required))
 
+    def _plain_prompt(self, row: Row) -> str:
+        """Returns the prompt's text. An instruction is followed by its input."""
+        asked = text_in(row, str(self._layout.prompt))
+        extra = text_in(row, self._more, required=False) if self._more else ""
+        return f"{asked}\n\n{extra}" if extra.strip() else asked
+
     def prompt_in(self, row: Row) -> str:
-        """Fills in the template. Without one, an instruction is followed by its input."""
+        """Returns the guarded prompt, from the template if there is one."""
         if not self._layout.template:
-            asked = self._text(row, str(self._layout.prompt))
-            extra = self._text(row, self._more, required=False) if self._more else ""
-            return f"{asked}\n\n{extra}" if extra.strip() else asked
+            return self._guard(self._plain_prompt(row))
         values = {name: self._guard(json_or_text_in(row, c)) for name, c in self._fields.items()}
         if not any(map(str.strip, values.values())):
             raise UnusableRowError(f"with nothing in {min(self._fields.values())!r}")

@@ -79,7 +79,8 @@ def _train(settings: Settings, saved: dict[str, Any], out: Path, device: torch.d
     if progress.best and (reward or saved["rows"][:2] != progress.checksums[:2]):
         _measure_again(progress, settings, task, make_trainer, out / MODEL)
 
-    trainer = make_trainer(settings)
+    trainer = make_trainer(settings)  # which refuses another base
+    progress.renew_card()
     watcher = Watcher(progress, trainer, task)
     try:
         if not progress.curve:

@@ -149,12 +149,12 @@ class Tuned:
         is_alike = Path(options.data).suffix.lower() == Path(trained.data or "").suffix.lower()
         no_quoting = bool(options.no_quoting or (trained.no_quoting and is_alike))
         reading = dataclasses.replace(trained, no_quoting=no_quoting)
-        self.table = task.read_table(options.data, reading, ("test", "validation", "train"))
+        splits = "test", "validation", "train"
+        self.table = task.read_table(options.data, reading, card["space"], splits)
         task_name = card["task"] or task_of(self.table, trained, needs_answer)
         # A model that learnt chats takes a plain prompt as the user's turn.
-        if as_turns := task_name == "chats" and not self.table.find(
-            trained.text_column or "messages"
-        ):
+        had_chats = task_name == "chats" or str(trained.text_column).lower() in CHATS
+        if as_turns := had_chats and not self.table.find(trained.text_column or "messages"):
             trained = dataclasses.replace(trained, text_column=None)
             task_name = "chats" if self.table.find(*CHATS) else "completions"
         layout = layout_of(self.table, trained, task_name, needs_answer)
@@ -200,7 +200,7 @@ class Tuned:
         trained = self.settings
         names = [name for name in (trained.data, trained.eval_data) if name and Path(name).exists()]
         if trained.data in names:
-            return self._words_in([task.read_table(name, trained) for name in names])
+            return self._words_in([task.read_table(name, trained, "") for name in names])
         if trained.labels and self.layout.answer:
             return self._words_in([self.table])
         if trained.labels:

@@ -206,8 +206,8 @@ class Progress:
             # The card is written with the weights, so it is right even if the record lags behind.
             model, card = best_model(self._folder)
             self.best = card["figures"]
-            if runs.leads() and not folders.is_sealed(model := model.rename(self._folder / MODEL)):
-                self._seal_model(model, self.best)
+            if runs.leads():
+                model.rename(self._folder / MODEL)
         return step, checkpoint
 
     def _has_other_data(self, saved: dict[str, Any]) -> bool:
@@ -217,6 +217,11 @@ class Progress:
         names = "data", "eval_data"
         has_moved = any(saved["settings"][name] != getattr(self._settings, name) for name in names)
         return has_moved and saved["rows"][:3] != self.checksums[:2]
+
+    def renew_card(self) -> None:
+        """Writes the best model's card again, since its base may have moved or it may have none."""
+        if runs.leads() and self.best:
+            self._seal_model(self._folder / MODEL, self.best)
 
     def start_anew(self, best: Metrics) -> Path:
         """Drops stale figures, gives the best model its new ones, and keeps a copy of it."""

@@ -165,7 +165,7 @@ def settings_from(options: argparse.Namespace, record: Mapping[str, Any]) -> Set
     """Returns the given options, over the settings in the record of a run that is resumed."""
     if saved := record.get("settings", {}):
         check_reward(options.reward, saved["reward"])
-    may_change = (*_MAY_CHANGE, "model") if record.get("base") else _MAY_CHANGE
+    may_change = (*_MAY_CHANGE, "model") if saved.get("lora") else _MAY_CHANGE
     given = runs.given_flags(options, Settings)
     if "template" in given:  # a shell passes \n as two characters
         given["template"] = given["template"].replace("\\n", "\n")

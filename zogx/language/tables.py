@@ -59,8 +59,12 @@ def read(
     splits: tuple[str, ...] = ("train",),
     quoting: bool = True,
     floats: Callable[[str], float] = Decimal,
+    trims: bool = True,
 ) -> Table:
-    """Reads a file, or the first of `splits` that NAME or NAME:CONFIG on the hub has."""
+    """Reads a file, or the first of `splits` that NAME or NAME:CONFIG on the hub has.
+
+    With `trims`, a table whose header is written as "text, label" loses such spaces in all rows.
+    """
     path = Path(name)
     ending = path.suffix.lower()
     if not path.is_file():
@@ -74,7 +78,7 @@ def read(
     try:
         with open(path, encoding="utf-8-sig", newline="") as file:
             if ending in _SEPARATORS:
-                return _table(name, _delimited(name, file, _SEPARATORS[ending], quoting))
+                return _table(name, _delimited(name, file, _SEPARATORS[ending], quoting, trims))
             return _table(name, _objects(name, file.read(), floats))
     except UnicodeDecodeError:
         raise UsageError(f"{name} is not UTF-8 text; save it as UTF-8 {_formats(name)}") from None
@@ -100,7 +104,9 @@ def _table(name: str, source: Iterable[Row]) -> Table:
     return Table(name, list(dict.fromkeys(itertools.chain.from_iterable(rows))), rows, {})
 
 
-def _delimited(name: str, file: Iterable[str], separators: str, quoting: bool) -> Iterator[Row]:
+def _delimited(
+    name: str, file: Iterable[str], separators: str, quoting: bool, trims: bool
+) -> Iterator[Row]:
     """Reads a table whose separator is the one that splits its header into the most cells.
 
     An empty row and a repeated header are rows too, so that each later row keeps its number.
@@ -113,7 +119,7 @@ def _delimited(name: str, file: Iterable[str], separators: str, quoting: bool) -
     csv.field_size_limit(MAX_BYTES)
     separator = max(separators, key=re.sub('"[^"]*"', "", first).count)
     rest = itertools.chain([first], (line for _, line in lines))
-    is_spaced = 0 < first.count(separator) == first.count(f"{separator} ")  # as in "text, label"
+    is_spaced = trims and 0 < first.count(separator) == first.count(f"{separator} ")
     records = _records(name, rest, number, separator, quoting, is_spaced)
 
     header = [cell.strip() for cell in next(records, (1, []))[1]]

@@ -19,6 +19,7 @@ import transformers
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
+from zogx._utils.tensors import values_of
 from zogx.cli import runs
 from zogx.cli.runs import UsageError
 from zogx.language import examples, sharding, tables
@@ -48,9 +49,12 @@ class Task(NamedTuple):
         return self.model.encoder.choices
 
 
-def read_table(name: str, settings: Settings, splits: tuple[str, ...] = ("train",)) -> Table:
+def read_table(
+    name: str, settings: Settings, space: str, splits: tuple[str, ...] = ("train",)
+) -> Table:
+    """`space` is the layout's. Runs that have none also kept the space after each separator."""
     floats = float if settings.reward else tables.Decimal
-    return tables.read(name, splits, not settings.no_quoting, floats)
+    return tables.read(name, splits, not settings.no_quoting, floats, trims=bool(space))
 
 
 def converter_for(
@@ -69,11 +73,13 @@ def choices_for(words: dict[str, str], settings: Settings, encoder: Encoder) -> 
 def load_task(settings: Settings, saved: dict[str, Any] | None = None) -> Task:
     """Reads and encodes the rows, and prints what is learnt. `saved` is a resumed run's record."""
     saved = saved or {}
-    sources = [read_table(settings.data, settings) if settings.data else comparisons()]
-    if settings.eval_data:
-        sources.append(read_table(settings.eval_data, settings, ("validation", "test", "train")))
-    task = saved.get("task") or examples.task_of(sources[0], settings)
     space = saved.get("space", " ")
+    sources = [read_table(settings.data, settings, space) if settings.data else comparisons()]
+    if settings.eval_data:
+        sources.append(
+            read_table(settings.eval_data, settings, space, ("validation", "test", "train"))
+        )
+    task = saved.get("task") or examples.task_of(sources[0], settings)
     layouts = [examples.layout_of(table, settings, task)._replace(space=space) for table in sources]
     model = Pretrained(settings, base=saved.get("base"))
     encoder = model.encoder
@@ -161,7 +167,7 @@ def _load(auto: Any, name: str, **keywords: Any) -> Any:
 
 def _fingerprint(model: torch.nn.Module) -> int:
     """Adds up the weights' checksums, so that their names, order and files do not matter."""
-    weights = (param.detach().flatten().view(torch.uint8) for param in model.parameters())
+    weights = (values_of(param).cpu().flatten().view(torch.uint8) for param in model.parameters())
     return sum(zlib.crc32(weight.numpy().data) for weight in weights)
 
 
@@ -214,6 +220,7 @@ class Pretrained:
         """Builds the adapters' configuration anew, since a stored one can name a module to run."""
         import peft
 
+        torch.manual_seed(0)  # for any weights that the files lack
         model = self.weights()
         if self.base not in (None, fingerprint := _fingerprint(model)):
             raise UsageError(

@@ -110,8 +110,8 @@ class CMA(Strategy):
         group["correlation"] = moved
         return super()._flat_state(flat) | moved
 
-    def _apply(self, flat: Flat, moved: list[Tensor], new: FlatState) -> None:
-        super()._apply(flat, moved, new)
+    def _write_update(self, flat: Flat, moved: list[Tensor], new: FlatState) -> None:
+        super()._write_update(flat, moved, new)
         group = self.param_groups[0]
         group["correlation"] = {name: new[name] for name in group["correlation"]}
 

@@ -317,9 +317,9 @@ class Strategy(Optimizer):
                 " float32 or bfloat16, or give bounds."
             )
         kept = weighed.kept.new_full((), options.num_samples - len(generation.failed))
-        return weighed._replace(kept=kept), lambda: self._apply(flat, moved, new)
+        return weighed._replace(kept=kept), lambda: self._write_update(flat, moved, new)
 
-    def _apply(self, flat: Flat, moved: list[Tensor], new: FlatState) -> None:
+    def _write_update(self, flat: Flat, moved: list[Tensor], new: FlatState) -> None:
         vectors = self._run.cache["vectors"]
         with torch.inference_mode():  # which may write to any tensor
             torch_private.copy_all(

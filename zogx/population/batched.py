@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -388,7 +389,9 @@ def _check_for_leaks(
     low_rank = draw.directions.low_rank or None
     directions = directions_for(METHODS["naive"], 0, "rademacher", low_rank, {})
     groups = interceptor.paused(_with_large_sigmas, interceptor.groups, eps)
-    state = interceptor.paused(snapshot.save, (model, args, kwargs), (), buffers.is_worth_copying)
+    # Two levels reach the tensors in a cache of transformers', and stop short of a trainer's data.
+    save = functools.partial(snapshot.save, is_wanted=buffers.is_worth_copying, depth=2)
+    state = interceptor.paused(save, (model, args, kwargs))
 
     def restore() -> None:
         for saved in state:  # only what has changed, since the rest may be read-only
