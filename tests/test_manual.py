@@ -11,7 +11,7 @@ import pytest
 
 from tests import tiny
 from tests.helpers import PAGES, ROOT, python, torchrun
-from zogx.cli.main import main
+from zogx.cli import main
 
 SPECIFICATIONS = "architecture.md", "replay.md", "stream.md"  # their text blocks are no code
 BRIEFLY = {

@@ -2,7 +2,7 @@
 
 import sys
 
-from zogx.cli.main import main
+from zogx.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -14,18 +14,17 @@ from typing import Any
 # For each module of today, the old ones whose names it has, without the leading "zogx.".
 _HOMES = {
     "zogx": """
-        _backward_graph _flat _noise _optim.calibrate _optim.replay _kernels.noise
-        _autograd.function _autograd.settings _drivers.calibrate _drivers.replay
-        _utilities.backward_graph _utilities.flat
+        _flat _noise _optim.calibrate _optim.replay _kernels.noise
+        _autograd.function _autograd.settings _drivers.calibrate _drivers.replay _utilities.flat
     """,
+    "zogx.backward_graph": "_backward_graph _utilities.backward_graph",
     "zogx.optim": """
         _optim.adam _optim.adaptive _optim.algorithms _optim.sgd _optim.zero_order _optim.scheduler
         _algorithms.adam _algorithms.cma _algorithms.lmma _algorithms.pgpe _algorithms.sep_cma
-        _algorithms.sgd _algorithms.snes _algorithms.zero_order
+        _algorithms.sgd _algorithms.snes _algorithms.zero_order _optim.optimizer _members.population
     """,
-    "zogx.optim.diagnostics": "_optim.stats _optim.diagnostics",
+    "zogx.optim.diagnostics": "_optim.stats _optim.diagnostics _resolution _search.resolution",
     "zogx.hook": "_hooks _utilities.hooks",
-    "zogx._utils.resolution": "_resolution _search.resolution",
     "zogx.nn": "_autograd.fenchel_young _autograd.module",
     "zogx.estimators.settings": "_autograd.symmetry",
     "zogx.control.episodes": "_control.actor",

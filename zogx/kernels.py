@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from zogx._utils import checks, shards, torch_private, trees
-from zogx._utils.tensors import is_quantised, subclassed
+from zogx._utils.shards import is_quantised, subclassed
 
 _REBUILD = "`pip install --force-reinstall --no-deps .` in zogx's source folder"
 

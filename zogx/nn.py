@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zogx._utils import checks, signals, snapshot, torch_private
+from zogx._utils import checks, guards, snapshot, torch_private
 from zogx.estimators import WithGradient, call
 from zogx.estimators.arguments import Arguments, claimed
 from zogx.estimators.noise import write_draws
@@ -96,11 +96,11 @@ class ZeroOrderGradientModule(nn.Module):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not _may_perturb(self):
             return super().__call__(*args, **kwargs)
-        with signals.deferred():
+        with guards.signals_deferred():
             with torch.inference_mode(False):  # as in the evaluations, which restore this state
                 token = _before_hooks.set((self, snapshot.save([self])))
             try:
-                with signals.allowed():
+                with guards.signals_allowed():
                     return super().__call__(*args, **kwargs)
             finally:
                 _before_hooks.reset(token)
@@ -139,7 +139,7 @@ def _estimated(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if id(self) in _running.get():  # as in super().forward()
             return forward(self, *args, **kwargs)
         modules = list(self.modules())
-        with signals.deferred(), claimed(modules, _may_perturb(self)):
+        with guards.signals_deferred(), claimed(modules, _may_perturb(self)):
             token = _running.set((*_running.get(), id(self)))
             try:
                 return _call(self, modules, forward, (args, kwargs))

@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 
-from zogx.cli.main import main as command
+from zogx.cli import main as command
 from zogx.integrations.gymnasium import Rollouts
 
 ENV, STEPS, LOOKS = "Hopper-v5", 1_500_000, 15

@@ -19,7 +19,7 @@ import torch
 
 from bench.harness import resident
 from bench.peers import finetuning
-from zogx.cli.main import main as command
+from zogx.cli import main as command
 from zogx.language import tables, task
 from zogx.language.settings import Settings
 from zogx.language.task import Pretrained, Scorer

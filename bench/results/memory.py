@@ -18,7 +18,7 @@ import torch
 import zogx
 from bench.harness import resident
 from bench.results.language import GPT2, SMOL
-from zogx.cli.main import main as command
+from zogx.cli import main as command
 from zogx.language import task
 from zogx.language.encoding import UNSCORED
 from zogx.language.settings import Settings

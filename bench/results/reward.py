@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from bench.results.language import SMOL
-from zogx.cli.main import main as command
+from zogx.cli import main as command
 from zogx.language import task
 
 STEPS, FRESH, PAIRS = 40, 500, 90 * 89 // 2

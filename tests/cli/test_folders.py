@@ -12,7 +12,7 @@ import pytest
 from tests import tiny
 from tests.helpers import ROOT
 from tests.language.common import assert_one_line, finetune, metrics, write, zogx
-from zogx.cli import folders, runs
+from zogx.cli import runs
 
 ROWS = [{"text": f"{i}{'xo'[i % 2] * 3}", "label": ("bad", "good")[i % 2]} for i in range(40)]
 
@@ -50,7 +50,7 @@ def test_a_second_run_is_refused_until_the_first_is_killed(finished, tmp_path, c
             assert_one_line(status, capsys, "another run is using")
         finally:
             holder.kill()
-    with folders.locked(tmp_path / "out"):
+    with runs.locked(tmp_path / "out"):
         assert not list((tmp_path / "out").iterdir())
 
 

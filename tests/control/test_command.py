@@ -11,7 +11,7 @@ import torch
 
 from tests.helpers import ROOT, SIGMAS, assert_bits, python, torchrun
 from tests.released import FOLDER
-from zogx.cli.main import main
+from zogx.cli import main
 from zogx.control import Rollouts
 from zogx.control.kernel.program import Program
 

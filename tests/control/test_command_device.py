@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from zogx.cli.main import main
+from zogx.cli import main
 
 pytest.importorskip("gymnasium")
 

@@ -84,6 +84,16 @@ def test_a_last_policy_that_was_the_best_survives_a_resume(tmp_path, is_released
     assert metrics(tmp_path) == {**first, "evaluations": 2416}
 
 
+def test_a_stopped_run_plays_its_latest_policy_if_that_is_better(tmp_path, capsys):
+    write_target("task.py", 1, 1)
+    control("task.py:target", *QUICK, "--steps", 500, "--out", ".")
+    checkpoint = saved(tmp_path)
+    checkpoint["best"]["policy"] = [0 * x for x in checkpoint["policy"]]
+    checkpoint["settings"]["steps"] = 1000
+    torch.save(checkpoint, "checkpoint.pt")
+    assert played(capsys, "task.py:target", "--no-compile", "--out", ".") > 0.9
+
+
 def test_a_new_run_on_a_full_disk_leaves_the_earlier_one_as_it_was(tmp_path, capsys, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")

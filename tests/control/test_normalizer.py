@@ -75,7 +75,9 @@ def one(x):
         (lambda x: x * 0 + 0.1, 0.1),
         (one, 1),
         (lambda x: one(x).double(), 1),
+        (lambda x: x.float().cos().double().square() + x.float().sin().double().square(), 1),
         (lambda x: one(x) - 1, 0),
+        (lambda x: 100 * one(x) - 100, 0),
         (lambda x: x.cos().square() + x.sin().square() - 1, 0),
         (lambda x: x.half().cos().square() + x.half().sin().square(), 1),
     ],
@@ -118,6 +120,13 @@ def test_normalize_takes_the_keys_to_standardise():
 def test_keys_that_cannot_be_normalised_are_refused(observe, keys, message):
     with pytest.raises((ValueError, TypeError), match=message):
         after_training(observe, normalize=keys)
+
+
+def test_statistics_for_other_keys_are_refused():
+    whole, chosen = (make(Spy(), constant(two_keys), normalize=x)[0] for x in (True, ["a"]))
+    chosen.load_state_dict(chosen.state_dict())
+    with pytest.raises(ValueError, match="other keys than normalize names"):
+        chosen.load_state_dict(whole.state_dict())
 
 
 def test_the_statistics_of_a_release_keep_their_scaling_as_they_go_on():

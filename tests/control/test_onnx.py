@@ -63,6 +63,11 @@ class LearntStart(Recurrent):
         return super().forward(x, state or (x.new_ones(len(x), 5),) * 2)
 
 
+class Previous(nn.Linear):
+    def forward(self, x, previous=None):
+        return super().forward(x if previous is None else previous), x
+
+
 class Counting(nn.Linear):
     def forward(self, x):
         return super().forward(x.view(len(x), -1))
@@ -79,6 +84,7 @@ class Forgetful(nn.Linear):
         (lambda: make(LearntStart())[0].export(), torch.ones(1, 3), "first state is not zero"),
         (lambda: make(Forgetful(3, 2))[0].export(), torch.ones(1, 3), "keeps its state to itself"),
         (lambda: make(Counting(3, 2))[0].export(), torch.ones(1, 3), "in place of len"),
+        (lambda: make(Previous(3, 2))[0].export(), np.zeros(3), "first state is not zero"),
         (lambda: trained(spaces.Text(3))[0].export(), "abc", "is no array"),
     ],
 )

@@ -436,3 +436,4 @@ def test_max_steps_can_be_assigned(compile):
         rollouts.max_steps = 0
     with pytest.raises(ValueError, match="episodes = 8 would have no effect"):
         rollouts.episodes = 8
+    type("Mine", (Rollouts,), {})(simulator, perceptron()).episodes = 8

@@ -1,6 +1,6 @@
 """Ctrl-C at each line of zogx's code in turn, during a call and during its backward pass.
 
-The lines that enter and leave the blocks of signals.py are left out, there and in their callers.
+The lines that enter and leave the blocks of guards.py are left out, there and in their callers.
 """
 
 import itertools
@@ -19,7 +19,7 @@ from torch.nn.utils import prune
 import zogx
 from tests.estimators.common import Estimated, gradients
 from tests.helpers import assert_bits, snapshot
-from zogx._utils import signals
+from zogx._utils import guards
 
 PACKAGE = str(Path(zogx.__file__).parent)
 
@@ -39,7 +39,7 @@ def interrupt(work, due):
 
     def trace(frame, event, _):
         file = frame.f_code.co_filename
-        if not file.startswith(PACKAGE) or file == signals.__file__:
+        if not file.startswith(PACKAGE) or file == guards.__file__:
             return None
         is_border = re.match(r" *with .*signals\.", linecache.getline(file, frame.f_lineno))
         if event == "line" and not is_border and due((frame.f_code, frame.f_lineno)):

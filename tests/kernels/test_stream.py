@@ -9,7 +9,7 @@ import torch
 
 from tests import reference
 from tests.helpers import assert_bits
-from zogx.cli import check
+from zogx import cli
 
 
 @pytest.mark.parametrize(
@@ -49,20 +49,20 @@ def answer_to(case):
 
 
 def test_the_known_answers_are_the_references():
-    cases = check.known_answers()
+    cases = cli.known_answers()
     assert len(cases) >= 36
     assert cases == [answer_to(case) for case in cases]
 
 
 def test_every_backend_gives_the_known_answers(backend):
-    assert check.count_wrong(backend) == 0
+    assert cli.count_wrong(backend) == 0
 
 
 def test_a_wrong_answer_is_noticed(monkeypatch):
-    cases = check.known_answers()
+    cases = cli.known_answers()
     cases[0]["seed"] += 1
-    monkeypatch.setattr(check, "known_answers", lambda: cases)
-    assert check.count_wrong(torch.device("cpu")) == 1
+    monkeypatch.setattr(cli, "known_answers", lambda: cases)
+    assert cli.count_wrong(torch.device("cpu")) == 1
 
 
 @pytest.mark.parametrize("kind", [np.float32, np.float64])

@@ -3,7 +3,7 @@
 import json
 
 from tests import tiny
-from zogx.cli.main import main
+from zogx.cli import main
 from zogx.language import examples, tables, task
 from zogx.language.encoding import Encoder
 from zogx.language.settings import Settings

@@ -7,8 +7,7 @@ import torch
 
 from tests import tiny
 from tests.tiny import transformers
-from zogx.cli import runs
-from zogx.cli.main import main
+from zogx.cli import main, runs
 from zogx.language import tables
 from zogx.language.finetune import Watcher
 

@@ -11,7 +11,7 @@ import torch
 
 from tests import tiny
 from tests.language.common import assert_one_line, finetune, metrics, write, zogx
-from zogx.cli import folders
+from zogx.cli import runs
 
 ROWS = [{"prompt": f"{i}:", "completion": "aaa"} for i in range(30)]
 MARKS = "open('ran', 'w').close()\n"
@@ -88,7 +88,7 @@ def test_no_pickle_in_a_checkpoint_runs(capsys, name):
         path.write_bytes(pickle.dumps(Marks()))
     else:
         torch.save(Marks(), path)
-    folders.seal(Path("run/checkpoint-2"))
+    runs.seal(Path("run/checkpoint-2"))
     if name == "training_args.bin":  # which is never read
         assert resume() == 0
     else:

@@ -10,7 +10,7 @@ import torch
 import zogx
 from tests.helpers import ROOT, assert_bits
 from tests.tiny import transformers
-from zogx.cli.main import main
+from zogx.cli import main
 
 load_file = pytest.importorskip("safetensors.torch").load_file
 FIRST, SECOND = (ROOT / f"tests/fixtures/{release}/finetune" for release in ("0.1.0", "0.2.0"))

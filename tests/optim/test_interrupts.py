@@ -1,6 +1,6 @@
 """Ctrl-C at each of zogx's lines in turn. These are real signals, sent from a trace function.
 
-The few lines of signals.py and contextlib that enter and leave a block are left out.
+The few lines of guards.py and contextlib that enter and leave a block are left out.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 import zogx
 from tests.helpers import ROOT, assert_bits, snapshot
 from tests.optim.common import moments
-from zogx._utils import signals
+from zogx._utils import guards
 
 TRACED = str(ROOT / "zogx")
 
@@ -34,7 +34,7 @@ def interrupt(action, line, number, repeats=1):
 
     def trace(frame, event, _):
         file = frame.f_code.co_filename
-        if not file.startswith(TRACED) or file == signals.__file__:
+        if not file.startswith(TRACED) or file == guards.__file__:
             return None
         if event == "line" and line <= next(counter) < line + repeats:
             sent.append(True)

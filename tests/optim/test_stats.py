@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from tests.waits import AsOnGpu
-from zogx._utils.resolution import coarsest
 from zogx.optim import SGD, SigmaScheduler
+from zogx.optim.diagnostics import coarsest
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -1,6 +1,7 @@
-"""Helpers for DTensors that are sharded by rows. Plain tensors pass through unchanged.
+"""Helpers for tensor subclasses: DTensors that are sharded by rows, and quantised weights.
 
-It does not import torch.distributed.tensor, which takes a while, until there is such a tensor.
+Plain tensors pass through unchanged. It does not import torch.distributed.tensor, which takes a
+while, until there is such a tensor.
 """
 
 from __future__ import annotations
@@ -99,3 +100,25 @@ def check_alike(tensors: Sequence[Any], others: Sequence[Any]) -> None:
 def refuse(tensors: Sequence[object], what: str, remedy: str) -> None:
     if any_in(tensors):
         raise TypeError(f"{what} does not work with sharded parameters (DTensors); {remedy}")
+
+
+def is_quantised(tensor: Tensor) -> bool:
+    return getattr(type(tensor), "dequantize", Tensor.dequantize) is not Tensor.dequantize
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Returns whether a tensor's class handles operators itself, so kernels cannot write to it."""
+    return type(local(tensor)).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    """Returns the values as a plain tensor, outside of autograd."""
+    tensor = tensor.detach()
+    return tensor.dequantize() if is_quantised(tensor) else tensor
+
+
+def subclassed(tensors: list[Tensor]) -> Iterable[tuple[int, Tensor]]:
+    """Returns the tensors of other classes than Tensor and Parameter, with their positions."""
+    if _PLAIN.issuperset(map(type, tensors)):
+        return ()
+    return [(i, tensor) for i, tensor in enumerate(tensors) if type(tensor) not in _PLAIN]

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from zogx._utils.torch_private import pytree
-from zogx.cli import folders, runs
+from zogx.cli import runs
 from zogx.cli.runs import UsageError
 from zogx.control import Rollouts
 from zogx.control.command_setup import (
@@ -72,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
     if not (options.env or (reads and options.out)):
         raise UsageError("name an environment, such as CartPole-v1, swingup or FILE.py:NAME")
     out = options.out or Path("out", f"{title(options.env)}-{options.seed or 0}")
-    with contextlib.nullcontext() if options.play else folders.locked(out):
+    with contextlib.nullcontext() if options.play else runs.locked(out):
         _run(options, out, load_checkpoint(out) if reads else None)
     return 0
 
@@ -92,6 +92,8 @@ def _run(options: argparse.Namespace, out: Path, saved: dict[str, Any] | None) -
         settings, policy, rollouts = _prepared(source, given, device, options.compile)
         stack.callback(rollouts.close)
         if saved and options.play:
+            if saved["rollouts"].get("steps", 0) < settings.steps:  # the last was never compared
+                saved["candidates"].append(saved)
             restore(best_of(saved, policy, rollouts), policy, rollouts)
             seed = settings.seed if options.seed is None else options.seed
             print(f"held-out return: {reported(rollouts, seed, options.episodes)}")
@@ -151,7 +153,7 @@ def _write_onnx(source: Source, rollouts: Rollouts, device: torch.device, path: 
         observation = source.spaces[0].sample()
     with tempfile.TemporaryDirectory() as scratch:
         rollouts.export().to_onnx(whole := Path(scratch, "policy.onnx"), observation)
-        folders.write(path, lambda file: file.write(whole.read_bytes()))
+        runs.write(path, lambda file: file.write(whole.read_bytes()))
     print(f"ONNX: {path}")
 
 
@@ -185,7 +187,7 @@ def _record(
                 " MUJOCO_GL=egl or osmesa."
             ) from None
         with open(video, "rb") as film:
-            folders.write(path, lambda file: shutil.copyfileobj(film, file))
+            runs.write(path, lambda file: shutil.copyfileobj(film, file))
     print(f"video: {path}")
 
 
@@ -272,13 +274,13 @@ class Training:
         }
         # An earlier run's files are only renamed once the new checkpoint is on the disk.
         before_saving = set_aside if self._is_new else None
-        folders.save(self._out / CHECKPOINT, state, before_saving)
+        runs.save(self._out / CHECKPOINT, state, before_saving)
         self._is_new = False
 
     def _report(self, best: dict[str, Any]) -> None:
         policy, rollouts, steps = self._policy, self._rollouts, self._rollouts.steps
         restore(best, policy, rollouts)
-        folders.save(self._out / POLICY, rollouts.export().cpu())
+        runs.save(self._out / POLICY, rollouts.export().cpu())
         before, after = self._before, reported(rollouts, self._settings.seed)
         print(f"held-out return: {after}, {before.number(before.mean)} before")
         print(f"policy: {self._out / POLICY} (the best, from step {rollouts.steps})")
@@ -287,7 +289,7 @@ class Training:
         metrics = {"before": before.metrics(), "after": after.metrics()}
         metrics |= {"evaluations": steps, "best_at": rollouts.steps}  # type: ignore[dict-item]
         labels = {"xlabel": "steps", "ylabel": "the members' mean return"}
-        folders.report(self._out, metrics, self._curve, title=title(self._settings.env), **labels)
+        runs.report(self._out, metrics, self._curve, title=title(self._settings.env), **labels)
 
 
 class Score(NamedTuple):
@@ -373,7 +375,7 @@ def load_checkpoint(folder: Path) -> dict[str, Any]:
             " first, or give its --out"
         )
     try:
-        folders.check_archive(path)
+        runs.check_archive(path)
         saved = dict(torch.load(path, map_location="cpu", weights_only=True))
     except Exception:  # damaged bytes raise nearly anything
         saved = {}
@@ -391,7 +393,7 @@ def load_checkpoint(folder: Path) -> dict[str, Any]:
     # The policies that may be the best. Before format 4, "best" left the last one out.
     saved["candidates"] = [saved["best"]] if saved.get("best") else []
     if number < 4 or not saved["candidates"]:
-        saved["candidates"].append({name: saved[name] for name in ("policy", "rollouts")})
+        saved["candidates"].append(saved)
     return saved
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zogx._utils import random_state
+from zogx._utils import guards
 from zogx._utils.torch_private import pytree
 from zogx.control.draws import Draws, Probe
 from zogx.control.normalizer import Normalizer, Sums
@@ -166,7 +166,7 @@ class Episodes:
     def seeded(self) -> contextlib.AbstractContextManager[None]:
         """A block that seeds the draws that are left to torch, with another seed than `reset`'s."""
         seed = (~(self.plan.seed or 0) - int(self.plan.numbers[0])) % (1 << 64)
-        return random_state.forked(random_state.generators_for([self._like]), seed)
+        return guards.forked(guards.generators_for([self._like]), seed)
 
     def first_batch(self) -> Batch:
         """Resets the policy, and returns the episodes before their first step."""
@@ -300,7 +300,7 @@ def _compare_with_member(
 
     def outputs(other_rows: Any) -> batched.Outputs:
         inputs = pytree.tree_map(lambda *rows: torch.cat(rows), batches[0], other_rows)
-        with random_state.forked(random_state.generators_for(params), 0):
+        with guards.forked(guards.generators_for(params), 0):
             return batched.record(actor, (inputs,), {"steps": steps}, ids, members=2, rows=6)
 
     with population.members(last, rows=6):
@@ -339,7 +339,7 @@ def check_for_leftover_state(actor: Actor, inputs: Any) -> Callable[[], None]:
     """
 
     def first_action() -> list[Tensor]:
-        with random_state.forked(random_state.generators_for([actor.like()]), 0):
+        with guards.forked(guards.generators_for([actor.like()]), 0):
             action = actor(pytree.tree_map(torch.clone, inputs))
         return [x.clone() for x in pytree.tree_leaves(action) if isinstance(x, Tensor)]
 

@@ -107,10 +107,8 @@ class Policy(nn.Module):
         if callable(getattr(self.policy, "reset", None)):
             raise ValueError("the policy keeps its state to itself; let it return (outputs, state)")
         step = _Step(copy.deepcopy(self).cpu()).eval()
-        batch = step.codec.batch(observation) if step.codec else observation
-        few, more = (
-            pytree.tree_map(lambda x, rows=rows: x[[0] * rows].cpu(), batch) for rows in (3, 5)
-        )
+        batch = step.codec.batch(observation) if step.codec else self._as_batch(observation)
+        few, more = (_varied_rows(batch, count) for count in (3, 5))
         first, larger = step(few), step(more)
         inputs, rows = {"observation": few}, torch.export.Dim.DYNAMIC
         axes = {"observation": pytree.tree_map(lambda _: {0: rows}, few)}
@@ -138,6 +136,16 @@ class Policy(nn.Module):
             ) from error
         program.save(path)
 
+    def _as_batch(self, observation: Any) -> Any:
+        """Returns a simulator's observation as tensors, with an axis for the rows."""
+
+        def rows_of(path: Any, x: Any) -> Tensor:
+            shape, _ = self.tensors.get(pytree.keystr(path), ([], False))
+            x = torch.as_tensor(x)
+            return x if x.ndim > len(shape) else x[None]
+
+        return pytree.tree_map_with_path(rows_of, observation)
+
     def reset(self) -> None:
         """Forgets the episode so far."""
         self.state = None
@@ -163,6 +171,18 @@ class _Step(nn.Module):
         if self.codec:
             outputs = self.codec.to_actions(outputs, pytree.tree_leaves(inputs)[0].shape[0])
         return {"action": outputs} | ({} if state is None else {"next_state": state})
+
+
+def _varied_rows(batch: Any, count: int) -> Any:
+    """Returns copies of the first row, with real numbers shifted so that no zero hides a fault."""
+
+    def repeated(x: Tensor) -> Tensor:
+        rows = x[[0] * count].cpu()
+        if x.is_floating_point():
+            rows[1:] += 0.5
+        return rows
+
+    return pytree.tree_map(repeated, batch)
 
 
 def _names(tree: Any) -> list[str]:

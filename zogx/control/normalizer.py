@@ -11,7 +11,10 @@ from torch import Tensor
 from zogx._utils.torch_private import pytree
 
 _FORMAT = 3  # format 2 has no flags in its moments, and format 1 has no "format" entry
-_MOST_RESIDUE = 1e-6  # of rounding, in float32 arithmetic on numbers near 1
+# A short formula in float32 is off by this share of its result, even if that is stored as float64.
+# Past the size below, only the observation's own dtype counts, so a large offset hides nothing.
+_FLOAT32_ERROR, _LARGEST_ROUNDED = 2e-6, 1000
+_MOST_RESIDUE = 1e-4  # that is left where float32 numbers of that size should cancel
 
 
 class Sums(NamedTuple):
@@ -89,11 +92,13 @@ class Normalizer:
             scale = torch.where(variance > 0, variance.rsqrt(), 0)
             used = mask & (self._count > 0)
             if is_binary is not None and is_coarse is not None:
-                # A number varies by rounding in its last bit. A difference that should be 0 has
+                # A number varies by rounding in its last bits. A difference that should be 0 has
                 # the last bits of larger numbers, unlike a small quantity, which has many bits.
-                last_bit = torch.finfo(self._dtypes[place]).eps * mean.abs()
-                varies = variance > (last_bit + _MOST_RESIDUE * is_coarse).square()
-                scale = scale.where(varies, 1 / mean.abs().clamp_min(1))
+                size = mean.abs()
+                rounding = torch.finfo(self._dtypes[place]).eps * size + _MOST_RESIDUE * is_coarse
+                rounding += _FLOAT32_ERROR * size.clamp_max(_LARGEST_ROUNDED)
+                varies = variance > rounding.square()
+                scale = scale.where(varies, 1 / size.clamp_min(1))
                 mean, used = mean * varies, used & ~is_binary
             dtype = self._wide_dtype(place)
             result[place] = mean.where(used, 0).to(dtype), scale.where(used, 1).to(dtype)
@@ -143,7 +148,8 @@ class Normalizer:
             "moments": moments,
         }
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+    def load_state_dict(self, saved: Mapping[str, Any], keeps_masks: bool) -> None:
+        """With `keeps_masks`, it refuses statistics that standardise other elements."""
         if set(saved) == {"sums", "normalize"} and isinstance(saved["sums"], Tensor):
             saved = _from_format_1(saved["sums"], bool(saved["normalize"]))
         if saved.get("format") not in (2, _FORMAT) or set(saved) != set(self.state_dict()):
@@ -156,6 +162,12 @@ class Normalizer:
             raise ValueError(
                 f"this state dict is for observations of shape {theirs}, not {ours}; it belongs to"
                 " another environment"
+            )
+        masks = {place: moments.mask.tolist() for place, moments in self._moments.items()}
+        if keeps_masks and masks != {i: x["mask"].tolist() for i, x in saved["moments"].items()}:
+            raise ValueError(
+                "this state dict standardises other keys than normalize names, and its policy was"
+                " trained with those; pass the same normalize as then, or start a new run"
             )
         self._moments = {
             place: Moments(**_copied(moments, self._count.device))

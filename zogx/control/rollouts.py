@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from zogx._utils import checks
-from zogx._utils.random_state import in_eval_mode
+from zogx._utils.guards import in_eval_mode
 from zogx._utils.torch_private import pytree
 from zogx.control import exported
 from zogx.control.episodes import (
@@ -108,10 +108,10 @@ class Rollouts:
         self._members = MembersCheck(self._actor)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED:
+        """Refuses a setting that would have no effect. A user's subclass may have any attribute."""
+        if name in _FIXED and type(self).__module__.startswith("zogx."):
             raise ValueError(
-                f"rollouts.{name} = {value!r} would have no effect; pass it to a new Rollouts, and"
-                " load this one's state dict there"
+                f"rollouts.{name} = {value!r} would have no effect; pass it to a new Rollouts"
             )
         super().__setattr__(name, value)
 
@@ -205,7 +205,7 @@ class Rollouts:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes what ``state_dict`` returned, in this release or an earlier one."""
-        self._statistics().load_state_dict(state_dict)
+        self._statistics().load_state_dict(state_dict, isinstance(self._normalize, list))
 
     def close(self) -> None:
         """Closes the environments and frees the kernels. Both are made again if they are needed."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._utils import checks, random_state, trees
+from zogx._utils import checks, guards, trees
 from zogx._utils.torch_private import pytree
 from zogx.control.draws import Draws, Probe
 from zogx.kernels import step_seeds
@@ -88,7 +88,7 @@ class Simulator:
 
         def reset(count: int, draws: Draws | None = None) -> tuple[Any, Any]:
             with (
-                random_state.forked(random_state.generators_for([chosen]), torch_seed),
+                guards.forked(guards.generators_for([chosen]), torch_seed),
                 device if device != torch.get_default_device() else contextlib.nullcontext(),
                 draws.active() if draws else contextlib.nullcontext(),
             ):

@@ -17,7 +17,7 @@ from typing import Any, NoReturn, ParamSpec
 import torch
 from torch import Tensor
 
-from zogx._utils import checks, random_state, signals, snapshot, torch_private
+from zogx._utils import checks, guards, snapshot, torch_private
 from zogx._utils.torch_private import functorch
 from zogx.estimators.arguments import (
     Arguments,
@@ -109,7 +109,7 @@ def zero_order(
             positions = _positions(numbers, len(args))
             settings = make_settings()
             modules = modules_in(args, positions, settings.always_perturbs)
-            with signals.deferred(), claimed(modules, perturbs=True):
+            with guards.signals_deferred(), claimed(modules, perturbs=True):
                 arguments = Arguments(args, kwargs, positions, modules, settings.always_perturbs)
                 return call(function, arguments, settings, sigma_check, symmetry_check)
 
@@ -160,12 +160,12 @@ def call(
         return estimator.forward(Objective(function, arguments, plain, state), wants_gradient)
 
     seed_source = [] if settings.generator is None else [settings.generator]
-    random = random_state.RandomState(random_state.generators_for(tensors) + seed_source)
+    random = guards.RandomState(guards.generators_for(tensors) + seed_source)
     try:
         # The seed is drawn in any grad mode, so that both passes of a checkpoint draw alike.
         estimator = Estimator(settings, draw_seed(settings.generator), symmetry_check)
         if not variables:
-            with torch.no_grad(), signals.allowed():
+            with torch.no_grad(), guards.signals_allowed():
                 value = as_value(function(*arguments.args, **arguments.kwargs), settings)
         elif wants_gradient:
             backward = functools.partial(_gradients, estimator)
@@ -175,7 +175,7 @@ def call(
         else:
             with torch.inference_mode(False), torch.no_grad():  # inference tensors have no version
                 value = forward(*(x.detach() for x in tensors))[0]
-        signals.handle_pending()
+        guards.handle_pending_signals()
     except (KeyboardInterrupt, SystemExit):
         random.restore()  # so that a retry gives the same result
         raise

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._utils import checks, random_state, signals
+from zogx._utils import checks, guards
 from zogx.estimators.noise import GumbelNoise, Noise, Point, PointBuffer, SamplerNoise
 from zogx.estimators.objective import Objective, refuse_nan
 from zogx.estimators.settings import Settings, SymmetryCheck
@@ -87,9 +87,9 @@ class Estimator:
         with noise.generator_state():
             for start in range(first, count, buffer.size):
                 block = outputs[start : start + buffer.size]
-                with signals.allowed():  # a sampler is the user's code too
+                with guards.signals_allowed():  # a sampler is the user's code too
                     buffer.fill(noise, start, len(block))
-                with random_state.forked(objective.generators):
+                with guards.forked(objective.generators):
                     if settings.vectorized:
                         _evaluate_vectorized(objective, buffer.stacked(len(block)), block)
                     elif settings.chunk_size is None:
@@ -122,14 +122,14 @@ def _dot_products(outputs: Tensor, incoming: Tensor, settings: Settings) -> Tens
 
 
 def _evaluate_vectorized(objective: Objective, stacked: list[Tensor], out: Tensor) -> None:
-    with signals.allowed():
+    with guards.signals_allowed():
         out.copy_(_checked_output(objective, out.shape, stacked))
 
 
 def _evaluate_one_by_one(objective: Objective, points: list[Point], out: Tensor) -> None:
     shape = out.shape[1:]
     outputs = (_checked_output(objective, shape, point) for point in points)
-    with signals.allowed():
+    with guards.signals_allowed():
         if out.is_cpu and not shape:  # Python numbers are much faster than small copies
             out.copy_(out.new_tensor([output.item() for output in outputs]))
         else:
@@ -139,7 +139,7 @@ def _evaluate_one_by_one(objective: Objective, points: list[Point], out: Tensor)
 
 def _evaluate_under_vmap(objective: Objective, stacked: list[Tensor], out: Tensor) -> None:
     def evaluate(*point: Tensor) -> Tensor:
-        with signals.allowed():
+        with guards.signals_allowed():
             return _checked_output(objective, out.shape[1:], point)
 
     try:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
-from zogx._utils import checks, random_state, torch_private
+from zogx._utils import checks, guards, torch_private
 from zogx.directions import METHODS, Directions, Group
 from zogx.estimators.objective import Objective
 from zogx.estimators.settings import Settings, SymmetryCheck
@@ -197,7 +197,7 @@ class SamplerNoise(Noise):
         the dropout masks of later layers. With `smooth`, both passes draw.
         """
         if not self._settings.smooth and _is_reentrant_recomputation():
-            return random_state.forked(self._generators, self._seed)
+            return guards.forked(self._generators, self._seed)
         return contextlib.nullcontext()
 
     def observe(self, outputs: Tensor, stop: int) -> None:

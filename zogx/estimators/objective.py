@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from zogx._utils import checks, random_state, signals, snapshot, torch_private
+from zogx._utils import checks, guards, snapshot, torch_private
 from zogx._utils.snapshot import Saved, SavedMapping, SavedTensor
 from zogx.estimators.arguments import Arguments, Slot, Slots, slots_in
 
@@ -43,7 +43,7 @@ class Objective:
         self.leaves = arguments.leaves
         self.is_parameter = [id(x) in arguments.parameters for x in arguments.variables.tensors]
         self.variables = list(tensors[: len(self.leaves)])  # around which the points are made
-        self.generators = random_state.generators_for(tensors)
+        self.generators = guards.generators_for(tensors)
         self._function = function
         self._arguments = arguments
         self._given = list(self.variables)
@@ -65,9 +65,9 @@ class Objective:
         pairs = zip(self.variables, self.is_parameter)
         point = [x.detach() if is_parameter else _copy_with_strides(x) for x, is_parameter in pairs]
         parameters = {i: SavedTensor(x) for i, x in enumerate(point) if self.is_parameter[i]}
-        self._random = random_state.RandomState(self.generators)
+        self._random = guards.RandomState(self.generators)
         self._arguments.variables.put([x[None] for x in point] if as_a_stack else point)
-        with signals.allowed():
+        with guards.signals_allowed():
             output = self._arguments.call(self._function)
         self.reset()
 

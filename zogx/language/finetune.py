@@ -20,7 +20,7 @@ import transformers
 from torch import Tensor, nn
 
 from zogx._utils import shards
-from zogx.cli import folders, runs
+from zogx.cli import runs
 from zogx.cli.runs import UsageError
 from zogx.language import run_folder
 from zogx.language.encoding import UNSCORED
@@ -46,7 +46,7 @@ _NOISE = {"distribution": "rademacher", **_SKIP}
 def run(options: argparse.Namespace) -> int:
     out = options.out or Path("out", "finetune")
     quiet = contextlib.nullcontext() if runs.leads() else contextlib.redirect_stdout(io.StringIO())
-    with folders.locked(out), quiet:
+    with runs.locked(out), quiet:
         if options.resume:
             saved = run_folder.read_record(out)
         else:
@@ -208,7 +208,7 @@ class OnOneDevice(transformers.TrainingArguments):
 
 class _ReportsFullDisk(Trainer):
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with folders.writing(Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")):
+        with runs.writing(Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")):
             super()._save_checkpoint(*args, **kwargs)
 
 

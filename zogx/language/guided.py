@@ -23,7 +23,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from zogx._utils import checks, signals, torch_private
+from zogx._utils import checks, guards, torch_private
 from zogx.directions import Options
 from zogx.kernels import compute_dtype
 from zogx.language.layers import (
@@ -146,7 +146,7 @@ class _Step:
             for layer, move in moves.items():
                 hook = functools.partial(shift, move, iter(self._are_recorded))
                 hooks.enter_context(layer.module.register_forward_hook(hook, with_kwargs=True))
-            with signals.allowed():
+            with guards.signals_allowed():
                 return sum(float(one_loss(closure())) for closure in self._closures)
 
     def apply(self, moves: dict[Layer, Move], rate: float) -> None:
@@ -286,7 +286,7 @@ class Guided(Optimizer):
                 f"positions is {checks.describe(positions)}; give a boolean mask for each closure"
             )
         optimizer = self._run.optimizer()
-        with signals.deferred(), optimizer._whole_step():
+        with guards.signals_deferred(), optimizer._whole_step():
             return optimizer._guided_step(closures, hints)
 
     def _guided_step(self, closures: list[Closure], hints: list[Tensor | None]) -> Tensor:
@@ -314,7 +314,7 @@ class Guided(Optimizer):
         result = torch.tensor(loss, dtype=torch.float64, device="cpu")
         kept = result.new_full((), is_finite)
         run.diagnostics.check_losses(run.diagnostics.summarise(result[None], kept, result), False)
-        signals.handle_pending()
+        guards.handle_pending_signals()
 
         for group, checked, band, rate in zip(self.param_groups, groups, bands, steps):
             group.update({name: checked[name] for name in UNMEASURED})

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from zogx._utils import checks, shards, tensors
+from zogx._utils import checks, shards
 from zogx.directions import Directions, Group
 from zogx.kernels import Kernel, RuleId, compute_dtype, mark_written
 
@@ -170,7 +170,7 @@ def trained_layers(model: nn.Module, given: Sequence[nn.Module] | None) -> list[
         raise ValueError("the layers that add to the residual stream share their weights")
     for layer in trained:
         is_plain = all(isinstance(p, nn.Parameter) and not p.is_meta for p in layer.params)
-        if not is_plain or any(tensors.is_wrapper(param) for param in layer.params):
+        if not is_plain or any(shards.is_wrapper(param) for param in layer.params):
             raise ValueError(
                 f"the weight of {layer.name} is offloaded, quantised or computed from others;"
                 " freeze it, and train a LoRA adapter beside it"

@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from zogx._utils import checks, random_state, signals, torch_private
+from zogx._utils import checks, guards, torch_private
 from zogx.kernels import compute_dtype
 from zogx.language.layers import Layer
 
@@ -208,8 +208,8 @@ class Recorder:
 
         The closure runs again if the hint left out some that do, or the sample missed most.
         """
-        generators = random_state.generators_for(self._layers[0].params)
-        before = random_state.RandomState(generators)
+        generators = guards.generators_for(self._layers[0].params)
+        before = guards.RandomState(generators)
         loss, sample, have_loss = self._record(closure, [hint])
         wanted = sum(min(int(mask.sum()), self._limit // len(have_loss)) for mask in have_loss)
         is_hinted = hint is not None and hint.numel() == len(have_loss[0])
@@ -231,7 +231,7 @@ class Recorder:
         try:
             with contextlib.ExitStack() as hooks, torch.enable_grad():
                 self._attach(hooks)
-                with signals.allowed():
+                with guards.signals_allowed():
                     loss = closure()
             errors = self._errors(loss)
         finally:

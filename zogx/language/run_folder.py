@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 from safetensors import safe_open
 
-from zogx.cli import folders, runs
+from zogx.cli import runs
 from zogx.cli.runs import UsageError
 from zogx.language import sharding
 from zogx.language.settings import Settings
@@ -84,7 +84,7 @@ def _has_finished(folder: Path, steps: int) -> bool:
         reported = json.loads((folder / "metrics.json").read_bytes())["curve"][-1]["step"]
     except (OSError, ValueError, LookupError, TypeError):
         return False
-    return reported == steps and folders.is_sealed(folder / f"checkpoint-{steps}")
+    return reported == steps and runs.is_sealed(folder / f"checkpoint-{steps}")
 
 
 def best_model(folder: Path) -> tuple[Path, dict[str, Any]]:
@@ -98,8 +98,8 @@ def best_model(folder: Path) -> tuple[Path, dict[str, Any]]:
     model = folder if (folder / CARD).exists() else model
     if not ((model / CARD).exists() or (folder / RECORD).exists()):
         raise UsageError(f"there is no run of `zogx finetune` in {folder}; give that run's --out")
-    if folders.is_sealed(model):
-        folders.check(model)
+    if runs.is_sealed(model):
+        runs.check(model)
     else:
         _check_unsealed(model)
     if (model / CARD).exists():
@@ -111,20 +111,20 @@ def best_model(folder: Path) -> tuple[Path, dict[str, Any]]:
 def _last_checkpoint(folder: Path) -> tuple[int, Path | None]:
     """Returns the step and the folder of the last sealed checkpoint, which it checks."""
     steps = {path: path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*")}
-    whole = [(int(n), path) for path, n in steps.items() if n.isdigit() and folders.is_sealed(path)]
+    whole = [(int(n), path) for path, n in steps.items() if n.isdigit() and runs.is_sealed(path)]
     if whole:
-        folders.check(max(whole)[1])
+        runs.check(max(whole)[1])
     return max(whole, default=(0, None))
 
 
 def _upgrade(folder: Path) -> None:
     """Checks the last checkpoint of a run of release 0.2, and seals it as later releases do."""
     checkpoint = last_complete_checkpoint(folder)
-    if checkpoint and not folders.is_sealed(checkpoint):
+    if checkpoint and not runs.is_sealed(checkpoint):
         states = [state.name for state in checkpoint.glob("rng_state*.pth")] or ["rng_state.pth"]
         _check_unsealed(checkpoint, "optimizer.pt", "scheduler.pt", *states)
         if runs.leads():
-            folders.seal(checkpoint)
+            runs.seal(checkpoint)
     if dist.is_initialized():
         dist.barrier()
 
@@ -140,9 +140,9 @@ def _check_unsealed(folder: Path, *archives: str) -> None:
             if path.suffix == ".safetensors":
                 safe_open(path, "pt")
             else:
-                folders.check_archive(path)
+                runs.check_archive(path)
         except Exception:  # damaged bytes raise nearly anything
-            raise folders.damaged(path) from None
+            raise runs.damaged(path) from None
 
 
 def _checksum(rows: list[Any]) -> int:
@@ -230,7 +230,7 @@ class Progress:
         names = (f"{MODEL}-earlier-{number}" for number in itertools.count(1))
         aside = next(path for name in names if not (path := self._folder / name).exists())
         if runs.leads():
-            with folders.writing(aside):
+            with runs.writing(aside):
                 shutil.rmtree(partial, ignore_errors=True)
                 shutil.copytree(self._folder / MODEL, partial).rename(aside)
             self._seal_model(self._folder / MODEL, best)
@@ -240,7 +240,7 @@ class Progress:
     def _write_json(self, path: Path, fields: dict[str, Any]) -> None:
         layout, base = self._task.layout, self._task.model.base
         shared = {"format": FORMAT, "task": layout.task, "space": layout.space, "base": base}
-        folders.write_json(path, shared | fields)
+        runs.write_json(path, shared | fields)
 
     def write(self) -> None:
         if runs.leads():
@@ -254,7 +254,7 @@ class Progress:
             self.write()
         self.curve.append(point)
         if not self.best or _badness(point) < _badness(self.best):
-            with folders.writing(self._folder / MODEL):
+            with runs.writing(self._folder / MODEL):
                 self._save_model(model, point)
             self.best = point
         self.write()
@@ -266,7 +266,7 @@ class Progress:
             settings["model"] = str(Path(self._settings.model).resolve())
         card = {"settings": settings, "labels": self._task.words, "figures": figures}
         self._write_json(model / CARD, card)
-        folders.seal(model, _EDITABLE)
+        runs.seal(model, _EDITABLE)
 
     def _save_model(self, model: Any, figures: Metrics) -> None:
         """Replaces the best model once the new one is written. With FSDP, all ranks take part."""
@@ -289,7 +289,7 @@ class Progress:
     def keep_only(self, step: int) -> None:
         """Seals the checkpoint that all ranks have just written, and then deletes the others."""
         if runs.leads():
-            folders.seal(new := self._folder / f"checkpoint-{step}")
+            runs.seal(new := self._folder / f"checkpoint-{step}")
             for path in self._folder.glob("checkpoint-*"):
                 if path != new and path.name.removeprefix("checkpoint-").isdigit():
                     shutil.rmtree(path, ignore_errors=True)
@@ -311,4 +311,4 @@ class Progress:
         shown = "reward" if "reward" in self.best else "loss"
         curve = [(point["step"], point[shown]) for point in self.curve]
         labels = {"xlabel": "step", "ylabel": f"held-out {shown}", "title": self._settings.model}
-        folders.report(self._folder, metrics, curve, **labels)
+        runs.report(self._folder, metrics, curve, **labels)

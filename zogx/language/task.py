@@ -19,7 +19,7 @@ import transformers
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
-from zogx._utils.tensors import values_of
+from zogx._utils.shards import values_of
 from zogx.cli import runs
 from zogx.cli.runs import UsageError
 from zogx.language import examples, sharding, tables

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from zogx import directions, kernels
-from zogx._utils import checks, shards, signals, tensors
+from zogx._utils import checks, guards, shards
 from zogx.directions import Group, Options
 from zogx.kernels import NONFINITE, SHAPINGS
 from zogx.population.evaluator import Draw, Evaluator
@@ -84,8 +84,8 @@ def _local(params: list[Tensor]) -> list[Tensor]:
 
 
 def _refuse_wrappers(params: list[Tensor]) -> None:
-    for index, param in tensors.subclassed(params):
-        if param.requires_grad and (tensors.is_wrapper(param) or tensors.is_quantised(param)):
+    for index, param in shards.subclassed(params):
+        if param.requires_grad and (shards.is_wrapper(param) or shards.is_quantised(param)):
             raise TypeError(
                 f"tensor {index} of the parameters is a {type(param).__name__}, which zogx cannot"
                 " write to. Freeze quantised weights with requires_grad_(False), and train LoRA"
@@ -155,7 +155,7 @@ def losses_of_members(
     losses = []
     with torch.no_grad():
         for member in draw.local:
-            with evaluator.showing(draw, member), signals.allowed():
+            with evaluator.showing(draw, member), guards.signals_allowed():
                 losses.append(one_loss(closure()))
     return losses
 

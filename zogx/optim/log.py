@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 
 from zogx._utils import checks, shards
-from zogx._utils.tensors import is_wrapper, values_of
+from zogx._utils.shards import is_wrapper, values_of
 from zogx.kernels import DISTRIBUTIONS
 from zogx.optim.inputs import ParamGroups, Settings, State, Weighed
 from zogx.optim.state_dict import Header, UnknownError, check_fields, check_format

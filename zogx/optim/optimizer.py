@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from zogx import directions
-from zogx._utils import checks, shards, signals, torch_private
+from zogx._utils import checks, guards, shards, torch_private
 from zogx.directions import Bounds, Directions, Group, Options
 from zogx.kernels import check_writable, draw_seed, step_seeds
 from zogx.optim import inputs
@@ -160,20 +160,27 @@ class Optimizer(torch_private.TorchOptimizer):
             self._allocate()
             return torch.tensor(torch.nan)
         optimizer = self._run.optimizer()
-        with signals.deferred(), optimizer._whole_step():
+        with guards.signals_deferred(), optimizer._whole_step():
             return optimizer._take_step(lambda draw: optimizer._evaluate(draw, closure))
 
     def _ask(self) -> Population:
         run = self._run
         with run.evaluator.lock:
             if run.population is None:
-                with run.propagating_errors():
-                    draw = run.evaluator.draw = self._draw()
+                draw = self._current_draw()
                 run.population = Population(draw, run.header.options, run.evaluator, run.failed)
             return run.population
 
+    def _current_draw(self) -> Draw:
+        """Returns this step's draw, and makes it if there is none yet."""
+        run = self._run
+        if run.evaluator.draw is None:
+            with run.propagating_errors():
+                run.evaluator.draw = self._draw()
+        return run.evaluator.draw
+
     def _tell(self, losses: Any) -> Tensor:
-        with signals.deferred():
+        with guards.signals_deferred():
             self._run.evaluator.acquire("tell()")
             try:
                 return self._take_step(lambda draw: inputs.all_losses(losses, draw.local))
@@ -187,8 +194,8 @@ class Optimizer(torch_private.TorchOptimizer):
         run = self._run
         with run.evaluator.lock:
             run.evaluator.check("step()")
-            was_asked = run.population is not None
-            self._ask()
+            was_asked = run.evaluator.draw is not None
+            self._current_draw()
             run.evaluator.acquire("step()")
         try:
             yield
@@ -246,7 +253,7 @@ class Optimizer(torch_private.TorchOptimizer):
             plan = self._plan(draw, settings)
             if log:
                 log.prepare(run.header, draw, self.param_groups, self.state, run.bounds)
-            signals.handle_pending()
+            guards.handle_pending_signals()
 
         losses = local_losses
         if run.ranks:
@@ -316,7 +323,7 @@ class Optimizer(torch_private.TorchOptimizer):
         _refuse_bounds_at_low_rank([group], run.header.options)
         if not (run.ranks and run.ranks.has_shards):
             shards.refuse(whole["params"], "an optimizer that began without any", "make a new one")
-        with signals.deferred(), run.evaluator.lock:
+        with guards.signals_deferred(), run.evaluator.lock:
             run.evaluator.check("add_param_group()")
             self._append(group)
             run.optimizer()._reset()
@@ -356,7 +363,7 @@ class Optimizer(torch_private.TorchOptimizer):
         run = self._run
         with run.evaluator.lock:
             run.evaluator.check("state_dict()")
-            with signals.deferred():
+            with guards.signals_deferred():
                 if run.log:
                     run.log.mark(all_of(self.param_groups))
                 self._initialize()
@@ -415,7 +422,7 @@ class Optimizer(torch_private.TorchOptimizer):
             run.optimizer()._reset()
 
         with (
-            signals.deferred(),
+            guards.signals_deferred(),
             run.evaluator.lock,
             self.register_load_state_dict_pre_hook(read),
             self.register_load_state_dict_post_hook(install, prepend=True),

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from zogx import directions
-from zogx._utils import checks, shards, signals
+from zogx._utils import checks, guards, shards
 from zogx.directions import METHODS, Directions, Group, directions_for
 from zogx.kernels import check_writable, step_seeds
 from zogx.optim import log as records
@@ -152,7 +152,7 @@ def _apply(log: records.Log, entry: records.Entry, tensors: list[Tensor], state:
     slopes = torch.tensor(entry.slopes or [0.0], dtype=torch.float64, device="cpu")
     update = FusedUpdate(_RULES[log.optimizer], groups, settings, state, {})
     update.send(slopes, enabled=slopes.new_tensor(bool(entry.slopes)))
-    with signals.deferred():
+    with guards.signals_deferred():
         update.apply(drawn, state)
 
 
@@ -179,7 +179,7 @@ def _restored_on_error(tensors: list[Tensor]) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            with signals.deferred():
+            with guards.signals_deferred():
                 file.seek(0)
                 for part in filter(Tensor.numel, parts):
                     file.readinto(data := bytearray(part.nbytes))

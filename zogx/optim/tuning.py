@@ -28,11 +28,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zogx._utils import checks, shards, signals
-from zogx._utils.resolution import coarsest
+from zogx._utils import checks, guards, shards
 from zogx.directions import METHODS, Directions, Group, method_named
 from zogx.kernels import draw_seed, step_seeds
 from zogx.optim import inputs
+from zogx.optim.diagnostics import coarsest
 from zogx.population.evaluator import Draw
 from zogx.population.inference import OnReadEvaluator
 from zogx.population.sharded import InGathersEvaluator, reshard
@@ -133,7 +133,7 @@ class _Probe:
         groups = [Group(g.params, g.leaves, move) for g, move in zip(self._groups, moves)]
         torch_seed = step_seeds(self._seed, 0, 0)[1]  # the same dropout in all evaluations
         draw = Draw(self._params, groups, directions, 2, range(sides), torch_seed)
-        with signals.deferred():
+        with guards.signals_deferred():
             try:
                 losses = map(float, inputs.losses_of_members(self._closure, self._evaluator, draw))
             finally:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zogx._utils import checks, shards, signals, torch_private
-from zogx._utils.random_state import in_eval_mode
-from zogx._utils.tensors import values_of
+from zogx._utils import checks, guards, shards, torch_private
+from zogx._utils.guards import in_eval_mode
+from zogx._utils.shards import values_of
 from zogx.directions import Options
 from zogx.population import batched, stacks
 from zogx.population.evaluator import Draw, Evaluator
@@ -70,11 +70,11 @@ class Population:
             ...     x.abs().item()
             0.5
         """
-        with signals.deferred(), self._acquired("member()"):
+        with guards.signals_deferred(), self._acquired("member()"):
             if not 0 <= (i := checks.integer("i", i, -(1 << 63))) < len(self):
                 raise IndexError(f"there is no member {i}; they are numbered 0 to {len(self) - 1}")
             self._evaluator.prepare(self._draw)
-            with self._evaluator.showing(self._draw, i), signals.allowed():
+            with self._evaluator.showing(self._draw, i), guards.signals_allowed():
                 yield
 
     @contextlib.contextmanager
@@ -97,12 +97,12 @@ class Population:
             torch.Size([40, 2])
         """
         self._refuse_shards("members()")
-        with signals.deferred(), self._acquired("members()"):
+        with guards.signals_deferred(), self._acquired("members()"):
             if not (members := self._range(start, stop)):
                 raise ValueError(f"start and stop are both {start}; members() needs a member")
             rows = checks.integer("rows", rows, 1)
             block = batched.in_one_batch(self._draw, members, rows, self._evaluator)
-            with block, signals.allowed():
+            with block, guards.signals_allowed():
                 yield
 
     def verify(self, model: nn.Module, args: Any, kwargs: dict[str, Any] | None = None) -> None:
@@ -123,13 +123,13 @@ class Population:
         """
         self._refuse_shards("verify()")
         # An error goes to no other rank, since the step can go on with member().
-        with signals.deferred(), self._acquired("verify()", reports_errors=False):
+        with guards.signals_deferred(), self._acquired("verify()", reports_errors=False):
             self._check_model(model)
             inputs = args if isinstance(args, tuple) else (args,), dict(kwargs or {})
             (args, kwargs), count, rows = batched.shared_out(inputs, len(self))
             self._evaluator.verified -= set(map(id, model.parameters()))  # to check it again
             block = batched.in_one_batch(self._draw, range(count), rows, self._evaluator)
-            with in_eval_mode(model), block, signals.allowed():
+            with in_eval_mode(model), block, guards.signals_allowed():
                 model(*args, **kwargs)
 
     def stack(self, start: int = 0, stop: int | None = None) -> list[Tensor]:
@@ -188,7 +188,7 @@ class Population:
         """
         self._refuse_shards("call()")
         draw, evaluator = self._draw, self._evaluator
-        with evaluator.lock, signals.deferred(), torch.no_grad():
+        with evaluator.lock, guards.signals_deferred(), torch.no_grad():
             evaluator.check("call()", draw)
             self._check_model(model)
             if not (members := self._range(start, stop)):

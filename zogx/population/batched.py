@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from zogx._utils import random_state, signals, snapshot, torch_private
+from zogx._utils import guards, snapshot, torch_private
 from zogx._utils.torch_private import pytree
 from zogx.directions import METHODS, Directions, Group, LowRankDirections, directions_for
 from zogx.population import buffers, operators, stacks
@@ -52,7 +52,7 @@ def in_one_batch(draw: Draw, members: range, rows: int, evaluator: Evaluator) ->
     def check_first_call(model: nn.Module, args: Args, kwargs: Keywords) -> None:
         if model in called:
             return
-        with signals.deferred():
+        with guards.signals_deferred():
             called.update(model.modules())  # so that the check's passes do not come back here
             evaluator.buffers.add(model)
             batch_norm.enter_once(modes, evaluator.buffers)
@@ -73,7 +73,7 @@ def in_one_batch(draw: Draw, members: range, rows: int, evaluator: Evaluator) ->
             interceptor.assign(weights)
             with (
                 evaluator.restoring_buffers(draw),
-                random_state.forked(random_state.generators_for(draw.params), seed),
+                guards.forked(guards.generators_for(draw.params), seed),
                 interceptor.eagerly(reader, evaluator.warn_once),
                 modes,
             ):
@@ -402,7 +402,7 @@ def _check_for_leaks(
     def run(members: list[int]) -> Outputs:
         interceptor.replace_weights(interceptor.paused(reader.weights, directions, groups, members))
         try:
-            with random_state.forked(random_state.generators_for(draw.params)):
+            with guards.forked(guards.generators_for(draw.params)):
                 return record(model, args, kwargs, draw.trained_ids(), count, reader.total)
         finally:
             interceptor.replace_weights(weights)
@@ -468,12 +468,12 @@ def record(
                 axes = axes[:1]
             outputs[names[module], calls[module], i] = [_sample(x, axis, members) for axis in axes]
 
-    with signals.deferred(), contextlib.ExitStack() as hooks, _WithoutRejectionSampling():
+    with guards.signals_deferred(), contextlib.ExitStack() as hooks, _WithoutRejectionSampling():
         for module in names:
             is_trained = any(id(param) in ids for param in module.parameters())
             if is_trained and not isinstance(module, torch.jit.ScriptModule):
                 hooks.enter_context(module.register_forward_hook(hook))
-        with signals.allowed():
+        with guards.signals_allowed():
             model(*args, **kwargs)
     return outputs
 

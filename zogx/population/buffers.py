@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zogx._utils import signals, torch_private
+from zogx._utils import guards, torch_private
 from zogx._utils.snapshot import version_of
 from zogx.directions import Group
 
@@ -107,7 +107,7 @@ class Buffers:
         """Starts tracking a model and its submodules, and saves the buffers of the new ones."""
         if model in self._modules:
             return
-        with signals.deferred():
+        with guards.signals_deferred():
             for module in [module for module in model.modules() if module not in self._modules]:
                 self._modules.add(module)
                 self._param_ids.update(map(id, module.parameters(recurse=False)))

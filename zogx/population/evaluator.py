@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zogx._utils import random_state, shards, torch_private
+from zogx._utils import guards, shards, torch_private
 from zogx.directions import Directions, Group
 from zogx.kernels import mark_written
 from zogx.population.buffers import Buffers
@@ -33,7 +33,7 @@ class Draw(NamedTuple):
 
     def seeded(self) -> AbstractContextManager[None]:
         """A block that gives torch's generators the step's seed, and restores them on exit."""
-        return random_state.forked(random_state.generators_for(self.params), self.torch_seed)
+        return guards.forked(guards.generators_for(self.params), self.torch_seed)
 
 
 class Evaluator:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zogx._utils import signals, trees
+from zogx._utils import guards, trees
 from zogx._utils.torch_private import pytree
 from zogx.directions import Directions, Group
 from zogx.population.evaluator import Draw, Evaluator
@@ -139,7 +139,7 @@ class _Interruptible(nn.Module):
         self.model = model
 
     def forward(self, args: Args, kwargs: Keywords) -> Any:
-        with signals.allowed():
+        with guards.signals_allowed():
             return self.model(*args, **kwargs)
 
 

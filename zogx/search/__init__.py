@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._utils import checks, signals
+from zogx._utils import checks, guards
 from zogx._utils.torch_private import pytree
 from zogx.kernels import draw_seed
 from zogx.optim.inputs import told_loss
@@ -243,7 +243,7 @@ class Search:
         if self._asked is None:
             raise RuntimeError("tell() needs an ask() first, and each ask() takes one tell()")
         numbers = _numbers(values, len(self._untold()))
-        with signals.deferred(), _outside_inference_mode():
+        with guards.signals_deferred(), _outside_inference_mode():
             self._tell(numbers)
 
     def _evaluate(self, fn: Callable[[Any], Any]) -> None:
@@ -254,7 +254,7 @@ class Search:
                 values += _numbers([fn(point)], 1)
         finally:
             if values:
-                with signals.deferred(), _outside_inference_mode():
+                with guards.signals_deferred(), _outside_inference_mode():
                     self._tell(values)
 
     def _tell(self, values: list[float]) -> None:

@@ -1,8 +1,9 @@
-"""Defers Ctrl-C while zogx changes weights or torch's modes, and allows it in the user's code.
+"""Blocks that leave the process as they found it: for Ctrl-C, torch's generators and eval mode.
 
-A `try` with `finally` is not enough, since Ctrl-C may come on any of its lines. So inside
-`deferred()`, the signal's Python handler is wrapped in one that looks at a flag. SIGTERM and
-SIGALRM are treated alike, where they have a handler in Python.
+zogx defers Ctrl-C while it changes weights or torch's modes, and allows it in the user's code. A
+`try` with `finally` is not enough, since Ctrl-C may come on any of its lines. So inside
+`signals_deferred()`, the signal's Python handler is wrapped in one that looks at a flag. SIGTERM
+and SIGALRM are treated alike, where they have a handler in Python.
 """
 
 from __future__ import annotations
@@ -12,8 +13,13 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import torch
+from torch import Tensor
+
+from zogx._utils import torch_private
 
 _SIGNALS = _signal.SIGINT, _signal.SIGTERM, _signal.SIGALRM
 _sigaction = ctypes.PyDLL(None).sigaction
@@ -41,13 +47,13 @@ def _is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-def handle_pending() -> None:
+def handle_pending_signals() -> None:
     """Runs the handlers of the signals that were deferred. Ctrl-C's raises KeyboardInterrupt."""
     if _pending and _is_main_thread():
         try:
             _pending.popitem()[1]()
         finally:
-            handle_pending()
+            handle_pending_signals()
 
 
 def _set_python_handler(number: int, handler: Callable[..., Any]) -> None:
@@ -65,8 +71,8 @@ def _set_python_handler(number: int, handler: Callable[..., Any]) -> None:
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[None]:
-    """A block whose signals wait for its end, or for the next `allowed()` inside it."""
+def signals_deferred() -> Iterator[None]:
+    """A block whose signals wait for its end, or for the next `signals_allowed()` inside it."""
     before, wrappers = _flag.defers, {}
     try:
         _flag.defers = True
@@ -84,19 +90,67 @@ def deferred() -> Iterator[None]:
         finally:
             _flag.defers = before
             if not before:
-                handle_pending()
+                handle_pending_signals()
 
 
-class allowed:
-    """A block for the user's code inside `deferred()`, in which signals are handled at once.
+class signals_allowed:
+    """A block for the user's code inside `signals_deferred()`, which handles signals at once.
 
     It is no generator, since one that a signal abandons would set the flag when it is collected.
     """
 
     def __enter__(self) -> None:
-        handle_pending()
+        handle_pending_signals()
         self._before = _flag.defers
         _flag.defers = False
 
     def __exit__(self, *_: object) -> None:
         _flag.defers = self._before
+
+
+def generators_for(tensors: Iterable[Tensor]) -> list[torch.Generator]:
+    """Returns the default generators that code on these tensors is likely to draw from."""
+    if not torch.cuda.is_initialized():
+        return [torch.default_generator]
+    indices = {tensor.device.index for tensor in tensors if tensor.is_cuda}
+    indices.add(torch.cuda.current_device())
+    return [torch.default_generator, *(torch.cuda.default_generators[i] for i in sorted(indices))]
+
+
+class RandomState:
+    def __init__(self, generators: list[torch.Generator]) -> None:
+        self.generators = generators
+        with torch_private.outside_transforms():
+            self._states = [(generator, generator.get_state()) for generator in generators]
+
+    def restore(self) -> None:
+        for generator, state in self._states:
+            generator.set_state(state)
+
+
+@contextlib.contextmanager
+def forked(generators: list[torch.Generator], seed: int | None = None) -> Iterator[None]:
+    """A block that restores the generators' state on exit, and first seeds them if given a seed."""
+    state = RandomState(generators)
+    try:
+        if seed is not None:
+            for generator in generators:
+                generator.manual_seed(seed)
+        yield
+    finally:
+        state.restore()
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    """A block in which the model is in eval mode, without gradients."""
+    flags = {module: module.training for module in model.modules()}
+    try:
+        if any(flags.values()):
+            model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in flags.items():
+            if module.training != training:
+                module.training = training
