@@ -11,8 +11,8 @@ import sys
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-# For each module of today, the old ones whose names it has, without the leading "zogx.".
-_HOMES = {
+# Maps each current module to the old modules whose contents it holds, without their "zogx.".
+_OLD_MODULES = {
     "zogx": """
         _flat _noise _optim.calibrate _optim.replay _kernels.noise
         _autograd.function _autograd.settings _drivers.calibrate _drivers.replay _utilities.flat
@@ -42,7 +42,7 @@ _HOMES = {
     "zogx.search.plan": "_minimize.plan",
     "zogx.search.quasi_newton": "_minimize.quasi_newton",
     "zogx.search.space": "_minimize.space",
-    # Parts of release 0.1's optimizers, of which only the attributes are read.
+    # Parts of release 0.1's optimizers. They load as SimpleNamespace, for their attributes alone.
     None: "_optim.keeper _optim.options _optim.ranks _optim.scratch",
 }
 
@@ -58,6 +58,6 @@ class _Moved(ModuleType):
         return getattr(importlib.import_module(self._home), name) if self._home else SimpleNamespace
 
 
-for _home, _names in _HOMES.items():
+for _home, _names in _OLD_MODULES.items():
     for _name in _names.split():
         sys.modules[f"zogx.{_name}"] = _Moved(f"zogx.{_name}", _home)

@@ -142,7 +142,7 @@ def _trace(
     requires_grad: Sequence[bool],
     has_grad: Sequence[bool],
 ) -> tuple[fx.GraphModule, list[bool]]:
-    from torch.fx.experimental.proxy_tensor import make_fx  # which takes a second to import
+    from torch.fx.experimental.proxy_tensor import make_fx  # the import takes a second
 
     count = len(examples)
     output_mask = [False] * count
@@ -209,7 +209,7 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *re
     """
     training, momentum, _ = rest
     if not training or mean is None:
-        return NotImplemented  # which keeps the operator
+        return NotImplemented  # this keeps the operator
     batch_variance, batch_mean = torch.var_mean(x.detach().to(mean.dtype), [0, *range(2, x.ndim)])
     mean.data.lerp_(batch_mean, momentum)
     variance.data.lerp_(batch_variance, momentum)

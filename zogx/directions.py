@@ -364,7 +364,7 @@ class Options:
         return self.estimator.members(self.num_samples)
 
 
-Side = float | Tensor  # of a group's bounds
+Side = float | Tensor  # the lower or upper side of a group's bounds
 
 
 def checked(bounds: Any, params: Sequence[Tensor]) -> tuple[Side, Side]:
@@ -416,7 +416,7 @@ class Bounds:
         if run is not None and isinstance(sides[0], Tensor):
             self._flat = self._flat or [side.reshape(-1) for side in sides]
             sides = [run_of(side, run, offset) for side in self._flat]
-        with torch.inference_mode():  # which may write to any tensor
+        with torch.inference_mode():  # this mode may write to any tensor
             shards.local(values).clamp_(*sides)
         return values
 

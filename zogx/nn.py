@@ -161,7 +161,7 @@ def _call(
     def run(args: Any, kwargs: Any) -> Tensor:
         return forward(module, *args, **kwargs)
 
-    run.__qualname__ = forward.__qualname__  # which errors name
+    run.__qualname__ = forward.__qualname__  # error messages show this name
     settings = _settings(module)
     arguments = Arguments(inputs, {}, (0, 1), modules, settings.always_perturbs, of_module=True)
     if torch.is_grad_enabled() and not (arguments.variables.tensors or arguments.parameters):
@@ -303,7 +303,7 @@ class FenchelYoungLoss(nn.Module):
 
     def _solved(self, points: Tensor) -> Tensor:
         def solve(given: Tensor) -> Tensor:
-            solution = self.solver(given.clone())  # which may write to it
+            solution = self.solver(given.clone())  # the solver may write to its input
             if getattr(solution, "shape", None) != given.shape:
                 raise RuntimeError(
                     f"{name_of(self.solver)} returned {checks.describe(solution)} for scores of"

@@ -65,7 +65,7 @@ def setting(name: str, value: Any, *, or_zero: bool = True) -> float:
 
 def broadcasts(name: str, value: torch.Tensor, param: torch.Tensor) -> None:
     pairs = zip(reversed(value.shape), reversed(param.shape))
-    if value.ndim > param.ndim or any(size not in (1, own) for size, own in pairs):
+    if value.ndim > param.ndim or any(size not in (1, full) for size, full in pairs):
         raise ValueError(
             f"{name} has shape {list(value.shape)}, which does not broadcast to a parameter of"
             f" shape {list(param.shape)}; give that parameter a group of its own"

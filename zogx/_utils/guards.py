@@ -2,7 +2,7 @@
 
 zogx defers Ctrl-C while it changes weights or torch's modes, and allows it in the user's code. A
 `try` with `finally` is not enough, since Ctrl-C may come on any of its lines. So inside
-`signals_deferred()`, the signal's Python handler is wrapped in one that looks at a flag. SIGTERM
+`signals_deferred()`, the signal's Python handler is wrapped in one that checks a flag. SIGTERM
 and SIGALRM are treated alike, where they have a handler in Python.
 """
 
@@ -72,7 +72,7 @@ def _set_python_handler(number: int, handler: Callable[..., Any]) -> None:
 
 @contextlib.contextmanager
 def signals_deferred() -> Iterator[None]:
-    """A block whose signals wait for its end, or for the next `signals_allowed()` inside it."""
+    """Defers signals until the block ends, or until the next `signals_allowed()` inside it."""
     before, wrappers = _flag.defers, {}
     try:
         _flag.defers = True
@@ -130,7 +130,7 @@ class RandomState:
 
 @contextlib.contextmanager
 def forked(generators: list[torch.Generator], seed: int | None = None) -> Iterator[None]:
-    """A block that restores the generators' state on exit, and first seeds them if given a seed."""
+    """Restores the generators' state after the block, and first seeds them if given a seed."""
     state = RandomState(generators)
     try:
         if seed is not None:
@@ -143,7 +143,7 @@ def forked(generators: list[torch.Generator], seed: int | None = None) -> Iterat
 
 @contextlib.contextmanager
 def in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
-    """A block in which the model is in eval mode, without gradients."""
+    """Puts the model in eval mode for the block, with gradients off."""
     flags = {module: module.training for module in model.modules()}
     try:
         if any(flags.values()):

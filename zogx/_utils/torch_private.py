@@ -1,6 +1,6 @@
 """Every private name of torch's that zogx uses, each with the reason that no public one will do.
 
-tests/base/test_torch_private.py fails by name if a new torch changes one, and
+tests/utils/test_torch_private.py fails by name if a new torch changes one, and
 test_private_scan.py beside it fails if another module reaches for one.
 """
 
@@ -217,7 +217,7 @@ class TorchOptimizer(torch.optim.Optimizer):
 
 @contextlib.contextmanager
 def without_compilation() -> Iterator[None]:
-    """A block in which compiled functions run eagerly.
+    """Makes compiled functions run eagerly in the block.
 
     `torch.compiler.set_stance` imports the compiler, which takes a second. This block leaves the
     import to the user's code, and turns the compiler off once it has loaded.
@@ -301,7 +301,7 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
 
 def as_a_step(optimizer: Any, work: Callable[..., Any], *args: Any) -> Any:
     """Calls work(optimizer, *args) so that step hooks and LR schedulers see it as a `step()`."""
-    optimizer.__dict__["_opt_called"] = True  # or a scheduler warns that it came first
+    optimizer.__dict__["_opt_called"] = True  # without this, a scheduler warns that it came first
     has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     if has_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
         work = torch.optim.Optimizer.profile_hook_step(work)
@@ -329,7 +329,7 @@ def fsdp_dtype(unit: Any) -> torch.dtype | None:
 def around_fsdp_methods(
     unit: Any, before: Callable[[], None], gathered: Callable[[], None], after: Callable[[], None]
 ) -> Iterator[None]:
-    """A block with hooks around the methods from `register_fsdp_forward_method`.
+    """Puts hooks around the methods from `register_fsdp_forward_method`, for the block.
 
     Those methods skip a module's forward hooks. The three hooks run before FSDP2's all-gather,
     after it, and after the method.

@@ -1,6 +1,6 @@
-"""What the commands share: their options, processes and errors, and the files of a run's folder.
+"""Holds what the commands share: options, processes, errors, and the files of a run's folder.
 
-A folder has a lock, writes that a kill cannot tear, and checksums for what is read back.
+A run locks its folder, writes each file atomically, and checks what it reads back by checksums.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ import torch.distributed as dist
 import zogx
 
 _SECONDS_BETWEEN_LINES = 10
-_ticked = time.monotonic()
+_last_printed_at = time.monotonic()
 
 
 class UsageError(Exception):
-    """It is shown as one line."""
+    """Reports a problem that the user can fix. The command prints it without a traceback."""
 
 
 def require(extra: str, *modules: str) -> None:
@@ -69,7 +69,7 @@ def given_flags(options: argparse.Namespace, settings: Any) -> dict[str, Any]:
 def refuse_changes(
     flags: Mapping[str, Any], saved: Mapping[str, Any], may_change: Collection[str]
 ) -> None:
-    """Raises if a flag differs from the saved setting of a resumed run, and may not."""
+    """Raises if a flag differs from a resumed run's saved setting, unless it is in `may_change`."""
     for name, value in flags.items():
         if name not in may_change and saved.get(name, value) != value:
             raise UsageError(
@@ -79,7 +79,7 @@ def refuse_changes(
 
 
 def device_named(name: str | None) -> torch.device:
-    """Returns the device, by default a GPU. Under torchrun, each process takes one of its own."""
+    """Returns the device, by default a GPU. Under torchrun, each process gets a different one."""
     name = str(zogx.get_device()) if name is None else name
     try:
         device = torch.device(name)
@@ -100,7 +100,7 @@ def prefer_own_gpu() -> None:
 
 
 def _check_one_gpu_each() -> None:
-    """NCCL refuses two ranks on one GPU."""
+    """Raises if torchrun started more processes than there are GPUs, which NCCL would refuse."""
     count, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
     if count > gpus > 0:
         raise UsageError(
@@ -111,7 +111,7 @@ def _check_one_gpu_each() -> None:
 
 @contextlib.contextmanager
 def processes(device: torch.device) -> Iterator[Any]:
-    """The group of torchrun's processes, or None."""
+    """Sets up and yields the process group under torchrun, and yields None otherwise."""
     if not (dist.is_available() and dist.is_torchelastic_launched()):
         yield None
         return
@@ -124,22 +124,22 @@ def processes(device: torch.device) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def naming_lines_of(file: str) -> Iterator[None]:
-    """A block in which an error in the user's file becomes one line, with its place."""
+    """Turns an error from the user's file into a `UsageError` that names the file and line."""
     try:
         yield
     except Exception as error:
         path, frames = Path(file).resolve(), traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if Path(frame.filename).resolve() == path]
-        if not (own or isinstance(error, SyntaxError)):
+        in_file = [frame for frame in frames if Path(frame.filename).resolve() == path]
+        if not (in_file or isinstance(error, SyntaxError)):
             raise
-        where = f"{path.name}, line {own[-1].lineno}: " if own else ""
+        where = f"{path.name}, line {in_file[-1].lineno}: " if in_file else ""
         raise UsageError(f"{where}{type(error).__name__}: {error}") from None
 
 
 def load_from_file(file: str, name: str) -> Any:
     """Runs a Python file that the command line names, and returns what it defines as `name`.
 
-    The file can import those beside it. They come first on the path only while it loads, so that
+    The file can import modules beside it. Its folder leads sys.path only while it loads, so that
     a user's datasets.py does not hide a library that zogx imports later.
     """
     path = Path(file)
@@ -159,12 +159,12 @@ def load_from_file(file: str, name: str) -> Any:
     return getattr(module, name)
 
 
-def tick(what: str, done: float, total: float | None = None) -> None:
-    """Prints how far some work has got, if the last such line was long ago."""
-    global _ticked
-    if time.monotonic() > _ticked + _SECONDS_BETWEEN_LINES:
+def print_progress(what: str, done: float, total: float | None = None) -> None:
+    """Prints how far some work has got, at most once in `_SECONDS_BETWEEN_LINES`."""
+    global _last_printed_at
+    if time.monotonic() > _last_printed_at + _SECONDS_BETWEEN_LINES:
         print(f"{what}: {done:,}" + (f" of {total:,}" if total else ""))
-        _ticked = time.monotonic()
+        _last_printed_at = time.monotonic()
 
 
 def leads() -> bool:
@@ -182,13 +182,13 @@ Prepare = Callable[[Path], None] | None
 def locked(folder: Path) -> Iterator[None]:
     """Keeps other runs out of the folder, which it makes, and removes again if it stays empty.
 
-    The lock is the system's own, on the folder itself, so it ends with the process.
+    The lock is an flock on the folder itself, so it ends with the process.
     """
     if not leads():
         yield
         return
     try:
-        new = [path for path in (folder, *folder.parents) if not path.exists()]
+        created = [path for path in (folder, *folder.parents) if not path.exists()]
         folder.mkdir(parents=True, exist_ok=True)
         handle = os.open(folder, os.O_RDONLY)
     except OSError as error:
@@ -197,7 +197,7 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            new = []
+            created = []
             raise UsageError(
                 f"another run is using {folder}; wait, or give another --out"
             ) from None
@@ -208,14 +208,14 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         with contextlib.suppress(OSError):
-            for path in new:
+            for path in created:
                 path.rmdir()
         os.close(handle)
 
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """A block in which a full disk is one line. torch and safetensors have errors of their own."""
+    """Turns any error into a `UsageError`, since a full disk is not always an `OSError`."""
     try:
         yield
     except UsageError:
@@ -227,7 +227,7 @@ def writing(path: Path) -> Iterator[None]:
 def write(path: Path, fill: Callable[[IO[bytes]], object], prepare: Prepare = None) -> None:
     """Writes a file atomically: a run that is killed leaves the old one or the new one.
 
-    `prepare` gets the folder when the file is whole, just before the file takes its name.
+    `prepare` is called with the folder once the file is complete, just before it is renamed.
     """
     partial = path.with_suffix(".partial")
     with writing(path), contextlib.ExitStack() as stack:
@@ -251,7 +251,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def check_archive(path: Path) -> None:
-    """Raises if a file from torch.save is damaged. torch.load does not look at its checksums."""
+    """Raises if a file from torch.save is damaged. torch.load does not check its checksums."""
     with zipfile.ZipFile(path) as archive:
         if archive.testzip() is not None:
             raise zipfile.BadZipFile(f"a checksum in {path} is wrong")
@@ -266,10 +266,10 @@ def _checksum(path: Path) -> int:
 
 
 def seal(folder: Path, edited: tuple[str, ...] = ()) -> None:
-    """Marks a folder that a library has written as whole, by a list of its files' checksums.
+    """Marks a folder as complete, by writing a list of its files' checksums into it.
 
-    Users may edit the files with the endings in `edited`. All files get the umask's permissions,
-    which safetensors does not give its own.
+    Files with a suffix in `edited` get no checksum, so users may edit them. All files get the
+    umask's permissions, since safetensors ignores the umask.
     """
     os.umask(umask := os.umask(0))
     checksums = {}

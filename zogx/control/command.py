@@ -134,14 +134,14 @@ def _gains_from_a_gpu(source: Source) -> bool:
 
 @contextlib.contextmanager
 def _as_usage_errors(env: str) -> Iterator[None]:
-    """A block that turns bad input into one line, which names its line in the user's file."""
+    """Turns bad input into a `UsageError`, which names the line in the user's file."""
     try:
         with runs.naming_lines_of((file_and_name(env) or ("",))[0]):
             yield
     except Exception as error:
         gymnasium = sys.modules.get("gymnasium")
-        theirs = gymnasium.error.Error if gymnasium else ()
-        if isinstance(error, (ValueError, TypeError, ImportError, theirs)):
+        gym_error = gymnasium.error.Error if gymnasium else ()
+        if isinstance(error, (ValueError, TypeError, ImportError, gym_error)):
             raise UsageError(str(error)) from None
         raise
 
@@ -212,7 +212,7 @@ class Training:
         self._curve: list[tuple[int, float]] = saved["curve"] if saved else []
         self._best: dict[str, Any] | None = None
         self._failed = 0  # members
-        self._failures_in_a_row = 0  # of whole generations
+        self._failures_in_a_row = 0  # counts generations with no finite mean
         if self._is_main:
             self._before = reported(rollouts, settings.seed)
             self._best = best_of(saved, policy, rollouts) if saved else None

@@ -376,7 +376,7 @@ def _from_bounds(observations: Any, actions: Any) -> tuple[Affine, Affine]:
 
     from zogx.control.spaces import Codec, is_measurement, parts
 
-    Codec(observations, actions, flatten=True)  # which refuses what cannot be trained
+    Codec(observations, actions, flatten=True)  # raises for spaces that cannot be trained
 
     def bounds(space: Any, skip: Any) -> tuple[Tensor, Tensor, Tensor]:
         sides = [

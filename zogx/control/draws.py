@@ -22,19 +22,19 @@ from torch import Tensor
 from zogx import kernels
 from zogx._utils import torch_private
 
-SHARED_START = (1 << 32) - 1  # of a draw that has no axis for the rows
-_UNIFORM_SPACING = float.fromhex("0x1.bb67aep-15")  # of the stream's 65,536 uniform values
-_MOST_BY_SEARCH = 256.0  # above this rate, a Poisson draw is an expansion around the normal
+SHARED_START = (1 << 32) - 1  # the start that a draw uses if all rows share it
+_UNIFORM_SPACING = float.fromhex("0x1.bb67aep-15")  # the gap between the stream's uniform values
+_MAX_SEARCHED_RATE = 256.0  # above this rate, a Poisson draw is an expansion around the normal
 
 _current: contextvars.ContextVar[Draws] = contextvars.ContextVar("draws")
 
 
 class _LeftToTorchError(Exception):
-    """The stream has no such draw, or its arguments are wrong and torch should say so."""
+    """Hands a draw back to torch: the stream lacks it, or torch should refuse its arguments."""
 
 
 class Probe(NamedTuple):
-    """The shapes of a step's draws on another number of rows. They show which axis has the rows."""
+    """Holds the shapes of a step's draws at another batch size, to show which axis has the rows."""
 
     rows: int
     shapes: list[torch.Size]
@@ -42,10 +42,10 @@ class Probe(NamedTuple):
 
 
 class Draws:
-    """The draws of one batch. `starts` has a number for each row; equal ones get equal draws.
+    """Makes one batch's random draws. Rows with the same number in `starts` get the same draws.
 
     A draw that does not fit the probe is left to torch, since a wrong guess at its rows would give
-    one row's elements equal draws. Without a probe, torch makes all, and they are only listed.
+    one row's elements equal draws. Without a probe, torch draws, and this notes the shapes.
     """
 
     def __init__(
@@ -53,9 +53,9 @@ class Draws:
     ) -> None:
         self.seed, self.starts, self._device, self._probe = seed, starts, device, probe
         first, last = map(int, starts.aminmax())
-        # Each row's place among the distinct starts, the first of those, and their number.
+        # Each row's offset from the lowest start, that start, and the length of their range.
         self._rows = (starts - first).to(device, non_blocking=True), first, last + 1 - first
-        self.shapes: list[torch.Size] = []  # of this step's draws
+        self.shapes: list[torch.Size] = []  # the shape of each draw so far in this step
 
     @staticmethod
     def for_trials(rows: int, device: torch.device, probe: Probe | None) -> Draws:
@@ -69,7 +69,7 @@ class Draws:
 
     @contextlib.contextmanager
     def active(self, step: int = 0) -> Iterator[None]:
-        """A block in which torch's random functions take this batch's draws, on this thread."""
+        """Makes torch's random functions use this batch's draws in the block, on this thread."""
         self.begin(step)
         self._torch_seed = torch.initial_seed()
         token = _current.set(self)
@@ -81,7 +81,7 @@ class Draws:
 
     def rows_axis(self, shape: torch.Size) -> int | None:
         """Returns the axis of the next draw that has the rows, or None if all rows share it."""
-        _expect(torch.initial_seed() == self._torch_seed)  # unless the user's code has set a seed
+        _expect(torch.initial_seed() == self._torch_seed)  # false if the user's code set a seed
         number, probe = len(self.shapes), self._probe
         self.shapes.append(shape)
         if not (probe and number < len(probe.shapes) and len(probe.shapes[number]) == len(shape)):
@@ -95,13 +95,13 @@ class Draws:
     def values(self, is_normal: bool, shape: Sequence[int], axis: int | None) -> Tensor:
         """Returns float32 draws: standard normal ones, or uniform ones of 24 bits in [0, 1)."""
         rows, first, count = self._rows if axis is not None else (None, SHARED_START, 1)
-        rest = [size for i, size in enumerate(shape) if i != axis]
+        row_shape = [size for i, size in enumerate(shape) if i != axis]
         address = kernels.signed(self.seed), first, count, self._step, self._number
         self._number += 1
-        drawn = torch.ops.zogx.draw(rows, *address, is_normal, math.prod(rest), self._device)
+        drawn = torch.ops.zogx.draw(rows, *address, is_normal, math.prod(row_shape), self._device)
         if axis is None:
-            return drawn.view(rest)
-        drawn = drawn.view(len(self.starts), *rest) if len(rest) != 1 else drawn
+            return drawn.view(row_shape)
+        drawn = drawn.view(len(self.starts), *row_shape) if len(row_shape) != 1 else drawn
         return drawn.movedim(0, axis) if axis else drawn
 
 
@@ -138,8 +138,8 @@ def _draw(
 
 def _search_poisson(rate: Tensor, uniform: Tensor) -> Tensor:
     """Returns the least k at which the distribution function passes `uniform`."""
-    most = int(largest := float(rate.max())) + 7 * math.isqrt(int(largest) + 1) + 8
-    k = torch.arange(1, most, dtype=rate.dtype, device=rate.device)
+    limit = int(largest := float(rate.max())) + 7 * math.isqrt(int(largest) + 1) + 8
+    k = torch.arange(1, limit, dtype=rate.dtype, device=rate.device)
     terms = torch.cat([(-rate).exp()[..., None], rate[..., None] / k], -1).cumprod_(-1)
     return (terms.cumsum_(-1) <= uniform[..., None]).sum(-1).to(rate.dtype)
 
@@ -164,7 +164,7 @@ require = torch.ops.zogx.require
 
 
 class _Source:
-    """Normal and uniform numbers in the shape of a tensor, and on its device."""
+    """Draws normal and uniform numbers in the shape of a tensor, and on its device."""
 
     def __init__(self, like: Tensor) -> None:
         if like.is_complex() or like.device.type not in ("cpu", "cuda") or not like.numel():
@@ -203,7 +203,7 @@ def _normal(x: Tensor, source: _Source, mean: Any = 0, std: Any = 1) -> Tensor:
 
 
 def _uniform(x: Tensor, source: _Source, low: float = 0, high: float = 1) -> Tensor:
-    _expect(x.dtype in (torch.float32, torch.float64) and low <= high)  # a half could round to 1
+    _expect(x.dtype in (torch.float32, torch.float64) and low <= high)  # fp16 could round up to 1
     return _affine(source.uniform(), high - low, low)
 
 
@@ -225,7 +225,7 @@ def _bernoulli(x: Tensor, source: _Source, p: Any = 0.5) -> Tensor:
 
 def _exponential(x: Tensor, source: _Source, rate: float = 1) -> Tensor:
     _expect(x.is_floating_point() and rate > 0)
-    return (-source.uniform().clamp_min(2**-25)).log1p() / -rate  # never 0, whose log is taken
+    return (-source.uniform().clamp_min(2**-25)).log1p() / -rate  # never 0: callers take its log
 
 
 def _log_normal(x: Tensor, source: _Source, mean: float = 1, std: float = 2) -> Tensor:
@@ -238,10 +238,10 @@ def _cauchy(x: Tensor, source: _Source, median: float = 0, sigma: float = 1) -> 
 
 
 def _poisson(x: Tensor, source: _Source, rate: Tensor) -> Tensor:
-    """Draws by search, or by the expansion of Giles 2016, "Algorithm 955", of error 1 / rate."""
+    """Inverts the CDF, or at large rates uses Giles 2016, "Algorithm 955", with error 1 / rate."""
     _expect(x.is_floating_point())
     require(rate >= 0, "invalid Poisson rate, expected rate to be non-negative")
-    is_small, z, root = rate <= _MOST_BY_SEARCH, source.normal(), rate.sqrt()
+    is_small, z, root = rate <= _MAX_SEARCHED_RATE, source.normal(), rate.sqrt()
     small = torch.ops.zogx.poisson(rate.where(is_small, 0).double(), source.uniform().double())
     large = rate + root * z + (z * z + 2) / 6 - z * (z * z + 2) / (72 * root)
     return torch.where(is_small, small.to(rate.dtype), large.floor())

@@ -16,7 +16,7 @@ from zogx.control.spaces import Codec, as_array, as_tensor, each, parts
 
 # Seeds have 32 bits, as NumPy's legacy generator needs. The last 2**20 are held out of training.
 _HELD_OUT = 2**32 - 2**20
-_NO_LIMIT = 2**31 - 1  # as EnvPool writes it
+_NO_LIMIT = 2**31 - 1  # EnvPool's value for no step limit
 _NUMBERS = float, int, np.number
 
 
@@ -130,7 +130,7 @@ class VectorEnvironment(_Environments):
     """Plays a vector environment. Rows that no episode needs repeat a neighbour's action."""
 
     def __init__(self, env: Any, make: Callable[[], Any] | None, flatten: bool) -> None:
-        """Without `make`, the environment is the user's, and stays open."""
+        """Wraps `env`. Without `make`, the environment is the user's, and is never closed."""
         super().__init__(env, env.single_observation_space, env.single_action_space, flatten)
         self._env, self._make, self.capacity = env, make, env.num_envs
         self._takes_seeds = True  # one for each row, until it refuses them

@@ -26,7 +26,7 @@ from zogx.population import Population, batched
 Scalings = dict[int, tuple[Tensor, Tensor]]
 Hidden = tuple[Any, ...]  # a policy's further arguments: `(state,)` if it is recurrent, or `()`
 
-_STEPS_BETWEEN_CHECKS = 16  # of whether all rows have ended, which waits for a GPU
+_STEPS_BETWEEN_CHECKS = 16  # checking whether all rows have ended waits for the GPU
 _LEFTOVER = (
     "the policy keeps state from one episode to the next: its first action on the same observation"
     " has changed. Give it a reset() method that clears all of its state, or return (outputs,"
@@ -137,14 +137,14 @@ class Episodes:
         self.device, self._dtype = self._like.device, self._like.dtype
         self._start = simulator.start(plan.seed, plan.starts, plan.rows, self.device)
         self._normalizer = normalizer = normalizer_for(self._start[1])
-        self._structure = normalizer.structure  # of an observation
+        self._structure = normalizer.structure  # an observation's pytree structure
         self._is_one_tensor = self._structure.is_leaf()  # pytrees take longer than a small layer
         self._sums = normalizer.empty_sums(self._start[1])
         self.scalings = normalizer.scalings()
         self.draws_seed = seed_of_draws(plan.seed)
         self.probe: Probe | None = None  # without one, torch makes the step's draws
         self.draws_in_first_step = 0  # counted by the eager loop
-        self.recurrent_steps = 0  # that were played, if the policy has a state
+        self.recurrent_steps = 0  # the steps played, if the policy has a hidden state
 
     @functools.cached_property
     def draws(self) -> Draws:
@@ -164,7 +164,7 @@ class Episodes:
         return other
 
     def seeded(self) -> contextlib.AbstractContextManager[None]:
-        """A block that seeds the draws that are left to torch, with another seed than `reset`'s."""
+        """Seeds the draws that are left to torch in the block, with another seed than `reset`'s."""
         seed = (~(self.plan.seed or 0) - int(self.plan.numbers[0])) % (1 << 64)
         return guards.forked(guards.generators_for([self._like]), seed)
 

@@ -14,7 +14,7 @@ _FORMAT = 3  # format 2 has no flags in its moments, and format 1 has no "format
 # A short formula in float32 is off by this share of its result, even if that is stored as float64.
 # Past the size below, only the observation's own dtype counts, so a large offset hides nothing.
 _FLOAT32_ERROR, _LARGEST_ROUNDED = 2e-6, 1000
-_MOST_RESIDUE = 1e-4  # that is left where float32 numbers of that size should cancel
+_MOST_RESIDUE = 1e-4  # the error left where float32 numbers of that size should cancel
 
 
 class Sums(NamedTuple):
@@ -62,7 +62,7 @@ class Normalizer:
     """Keeps the observations' running statistics on their device, without host synchronisation."""
 
     def __init__(self, observation: Any, masks: list[Tensor], is_on: bool) -> None:
-        """`masks` has the elements to standardise, for one row of each tensor."""
+        """Starts empty statistics. `masks` marks the elements to standardise in a tensor's row."""
         leaves, self.structure = pytree.tree_flatten(observation)
         self.shapes = [list(leaf.shape[1:]) for leaf in leaves]
         paths = (pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(observation))
@@ -149,7 +149,7 @@ class Normalizer:
         }
 
     def load_state_dict(self, saved: Mapping[str, Any], keeps_masks: bool) -> None:
-        """With `keeps_masks`, it refuses statistics that standardise other elements."""
+        """Loads saved statistics. With `keeps_masks`, they must standardise the same elements."""
         if set(saved) == {"sums", "normalize"} and isinstance(saved["sums"], Tensor):
             saved = _from_format_1(saved["sums"], bool(saved["normalize"]))
         if saved.get("format") not in (2, _FORMAT) or set(saved) != set(self.state_dict()):
@@ -158,9 +158,9 @@ class Normalizer:
                 " Rollouts.state_dict() returned, in this release or an earlier one"
             )
         if saved["shapes"] != self.shapes:
-            theirs, ours = (" and ".join(map(str, x)) for x in (saved["shapes"], self.shapes))
+            given, wanted = (" and ".join(map(str, x)) for x in (saved["shapes"], self.shapes))
             raise ValueError(
-                f"this state dict is for observations of shape {theirs}, not {ours}; it belongs to"
+                f"this state dict is for observations of shape {given}, not {wanted}; it belongs to"
                 " another environment"
             )
         masks = {place: moments.mask.tolist() for place, moments in self._moments.items()}

@@ -38,7 +38,7 @@ Play = Callable[[Episodes], Outcome]
 
 _PROBED_ROWS = 53  # a length that no other axis is likely to have
 _MOST_OBJECTS = 100_000  # the nearest to the step come first
-_MOST_BYTES = 4 << 20  # of an array or a tensor whose values are remembered
+_MOST_BYTES = 4 << 20  # the largest array or tensor whose values are remembered
 # Nothing in these changes, or nothing that a call reads.
 _VALUES: tuple[type, ...] = (
     *(int, float, complex, str, bytes, range, slice, type(None), type(...)),
@@ -46,7 +46,7 @@ _VALUES: tuple[type, ...] = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType),
     *(torch.dtype, torch.device, torch.Size, torch.fx.Graph, torch.jit.ScriptFunction),
 )
-_MACHINERY = "_abc_data", "_tuplegetter"  # of abstract classes and named tuples
+_MACHINERY = "_abc_data", "_tuplegetter"  # internal types of abstract classes and named tuples
 _CONTAINERS = list, dict, set, frozenset, tuple, collections.deque
 # Classes written in C whose objects hold nothing but other objects.
 _TRANSPARENT = {*_CONTAINERS, object, collections.OrderedDict, collections.defaultdict, property}
@@ -107,7 +107,7 @@ class Snapshot:
 
     def __init__(self, *roots: Any, ignore: Collection[Tensor] = ()) -> None:
         self.is_complete = True
-        self.has_iterator = False  # whose position it cannot see
+        self.has_iterator = False  # an iterator's position cannot be seen
         self._ignored = set(map(id, ignore))
         self._holders: list[Any] = []  # the objects that hold others
         self._spaces: list[dict[str, Any]] = []  # modules' dicts, one for each of the names

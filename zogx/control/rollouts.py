@@ -103,7 +103,7 @@ class Rollouts:
         self._shared_starts = bool(shared_starts)
         self._normalizer: Normalizer | None = None  # made from the first observation
         self._compiled = Compiled(self._actor) if compile else None
-        self._batches = 0  # of episodes, so far
+        self._batches = 0  # the batches of episodes so far
         self._one_at_a_time = False
         self._members = MembersCheck(self._actor)
 

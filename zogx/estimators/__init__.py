@@ -68,9 +68,9 @@ def zero_order(
         num_samples: The number of directions, below 2**32.
         sigma: The size of a perturbation.
         generator: Where each call's seed is drawn from; by default, torch's own generator.
-        chunk_size: Evaluate so many points at a time: under ``torch.vmap``, unless ``vectorized``.
+        chunk_size: Evaluate this many points at once: under ``torch.vmap``, unless ``vectorized``.
         scalar_output: If false, allow any tensor, and estimate its vector-Jacobian product.
-        batch_dims: So many leading axes are rows, and each row of the output depends only on that
+        batch_dims: This many leading axes are rows, and each row of the output depends only on that
             row of the perturbed arguments. The output is then one loss for each row, and the
             estimate's error does not grow with their number.
         smooth: Return the mean of the perturbed outputs, in any grad mode. That is the function

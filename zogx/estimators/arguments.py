@@ -63,7 +63,7 @@ class Arguments:
         always_perturbs: bool,
         of_module: bool = False,
     ) -> None:
-        """With `of_module`, the call is a module's forward, whose parameters are numbered first."""
+        """Flattens a call. With `of_module` it is a forward, and parameters are numbered first."""
         self.args, self.kwargs, self.modules = args, kwargs, modules
         self.values: list[Any] = []  # the leaves of all arguments
         self._trees: list[tuple[trees.Rebuild, slice]] = []

@@ -116,7 +116,7 @@ def _dot_products(outputs: Tensor, incoming: Tensor, settings: Settings) -> Tens
     return torch.cat(
         [
             (block * incoming).masked_fill(unused, 0).reshape(len(block), *shape).sum(-1)
-            for block in outputs.split(size)  # which limits the fp64 memory
+            for block in outputs.split(size)  # splitting limits the fp64 memory
         ]
     )
 

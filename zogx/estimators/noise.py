@@ -22,11 +22,11 @@ from zogx.kernels import compute_dtype, mark_written, signed
 
 Point = Sequence[Tensor]  # a value for each variable
 
-_BLOCK_BYTES = 1 << 22  # of points
-_SUM_BYTES = 1 << 20  # of noise that is summed at once; another value would change the rounding
+_BLOCK_BYTES = 1 << 22  # the memory for one block of points
+_SUM_BYTES = 1 << 20  # the noise that is summed at once; another value would change the rounding
 _MAX_BLOCK_SIZE = 64
 _ALIGNMENT = 64  # elements, so that library kernels treat every point alike
-_UNIFORM_VALUES = 1 << 16  # that the stream's uniform distribution takes
+_UNIFORM_VALUES = 1 << 16  # how many values the stream's uniform distribution takes
 _UNIFORM_SPACING = float.fromhex("0x1.bb67aep-15")  # between two of them
 
 

@@ -67,7 +67,7 @@ class Rollouts(rollouts.Rollouts):
         self._id = env if isinstance(env, str) else None
 
     def _set_max_steps(self, value: int | None) -> None:
-        """An id's environments are made again, since they end their episodes at the old limit."""
+        """Sets the limit, and remakes environments made from an id, which keep the old one."""
         if self._id and value != self._max_steps:
             self._simulator.close()
             self._simulator = _simulator(self._id, value, self._simulator.codec.flatten)

@@ -1,4 +1,4 @@
-"""Lightning's `Trainer` with no backward pass. It needs the `lightning` extra."""
+"""Runs Lightning's `Trainer` with no backward pass. It needs the `lightning` extra."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class ForwardOnly:
             cls.training_step = _for_each_member(cls.training_step)  # type: ignore[attr-defined]
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        """As in Lightning. Inside ``training_step``, it logs the mean over the members."""
+        """Logs as Lightning does, but inside ``training_step`` logs the mean over the members."""
         log = functools.partial(super().log, name)  # type: ignore[misc]
         step = vars(self).get("_zogx_step")
         if step and step.is_busy and isinstance(value, (Tensor, numbers.Real)):
@@ -77,7 +77,7 @@ class ForwardOnly:
             log(value, *args, **kwargs)
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
-        """Does nothing."""
+        """Skips the backward pass."""
 
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
@@ -95,7 +95,7 @@ class ForwardOnly:
 class _Logged:
     """Collects what the members log on one batch, and logs the means in their place.
 
-    If a member logs a name twice, its first and second value are averaged apart.
+    If a member logs a name twice, its first and second value are averaged separately.
     """
 
     def __init__(self) -> None:
@@ -114,16 +114,16 @@ class _Logged:
     def log_means(self) -> None:
         for log, values in self._calls.values():
             first = torch.as_tensor(values[0])
-            wide = [torch.as_tensor(x, dtype=torch.float64, device=first.device) for x in values]
+            fp64 = [torch.as_tensor(x, dtype=torch.float64, device=first.device) for x in values]
             dtype = first.dtype if first.is_floating_point() else torch.get_default_dtype()
-            log(torch.stack(wide).mean(0).to(dtype))
+            log(torch.stack(fp64).mean(0).to(dtype))
 
 
 class _Step:
-    """Sums the members' losses over a step's micro-batches, and then tells them."""
+    """Sums the members' losses over a step's micro-batches, and passes them to `optimizer.tell`."""
 
     def __init__(self, trainer: Any) -> None:
-        _check(trainer)
+        _check_trainer(trainer)
         self.optimizer: Optimizer = trainer.optimizers[0]
         self.losses: Tensor | None = None
         self.is_busy = False  # a member's training_step is running
@@ -136,7 +136,7 @@ class _Step:
             self.optimizer.load_state_dict(state)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return bool, ()  # a copy of the module is not in this step
+        return bool, ()  # pickles as False, so a copy of the module starts a new _Step
 
     def add(self, module: Any, training_step: Callable[[], Any]) -> Any:
         """Evaluates all members on a micro-batch, and returns the output with their mean loss."""
@@ -179,7 +179,7 @@ class _Step:
         self.optimizer.tell(losses / self._ranks)
 
 
-def _check(trainer: Any) -> None:
+def _check_trainer(trainer: Any) -> None:
     """Raises if the trainer's optimizer, strategy or settings need a backward pass."""
     if not isinstance(optimizer := trainer.optimizers[0], Optimizer):
         raise TypeError(
@@ -207,13 +207,13 @@ def _for_each_member(training_step: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(training_step)
     def wrapper(module: Any, *args: Any, **kwargs: Any) -> Any:
-        once = functools.partial(training_step, module, *args, **kwargs)
+        run_once = functools.partial(training_step, module, *args, **kwargs)
         try:
             trainer = module.trainer
-        except RuntimeError:  # it has none
-            return once()
+        except RuntimeError:  # the module is not attached to a trainer
+            return run_once()
         if not trainer.training:
-            return once()
+            return run_once()
         if (
             not module.automatic_optimization
             or type(module).optimizer_step is not ForwardOnly.optimizer_step
@@ -225,8 +225,8 @@ def _for_each_member(training_step: Callable[..., Any]) -> Callable[..., Any]:
         step = vars(module).get("_zogx_step")
         if not step or step.optimizer is not trainer.optimizers[0]:
             step = vars(module)["_zogx_step"] = _Step(trainer)
-        if step.is_busy:  # this is a call to super()
-            return once()
+        if step.is_busy:  # a subclass has called super().training_step
+            return run_once()
         batch, *rest = args  # each member gets a copy, since a training_step may write to it
         return step.add(
             module, lambda: training_step(module, copy.deepcopy(batch), *rest, **kwargs)

@@ -34,7 +34,7 @@ PLAIN_CHAT = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
-_MARK = re.compile(r"zogxMark(\d+)End")  # of letters, which a template's JSON leaves as they are
+_MARK = re.compile(r"zogxMark(\d+)End")  # plain letters, which a template's JSON leaves as they are
 _CHARACTERS_IN_A_TOKEN = 16  # far above any language's mean
 _SHOWN = 600  # characters of an example
 
@@ -377,7 +377,7 @@ class Encoder:
         return Tokens(ids, targets)
 
     def _cut(self, row: Tokens) -> Tokens:
-        """A prompt loses its beginning, down to half of the room. Then the row loses its end."""
+        """Shortens a long row: first the prompt's start, down to half the limit, then the end."""
         first = next((at for at, target in enumerate(row.targets) if target != UNSCORED), None)
         if first is None or len(row.ids) != len(row.targets):
             raise UnusableRowError("with no token to learn, or none before it")

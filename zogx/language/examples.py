@@ -44,13 +44,13 @@ _MEDIA = "image", "images", "image_url", "audio", "audios", "video", "videos"
 
 MASK = "\0mask"  # {mask} in a prompt, in a form that no text of the data has
 MAX_HELD_OUT = 200
-# These may mark bad and good answers, or be two classes.
+# A column with these values may mark bad and good answers, or may name two classes.
 _UNCLEAR_VERDICTS = ("0", "1"), ("-1", "1"), ("no", "yes"), ("bad", "good"), ("rejected", "chosen")
 _NO_LABELS = {"nan", "n/a", "#n/a", "null"}  # "NA" and "None" can be real classes
 
 
 class Layout(NamedTuple):
-    """Where a table has what the model reads, and what it learns."""
+    """Says which of a table's columns the model reads, and which it learns to write."""
 
     task: str  # "labels", "completions", "chats", "text" or "rewards"
     prompt: str | None  # a column, which is also the template's {text}
@@ -89,7 +89,7 @@ class Layout(NamedTuple):
         }[self.task]
 
 
-def _named(
+def _find_column(
     table: Table, given: str | None, usual: tuple[str, ...], but: str | None = None
 ) -> str | None:
     """Returns the column that an option gives, or else the first usual one other than `but`."""
@@ -100,21 +100,21 @@ def _named(
 
 
 def task_of(table: Table, settings: Settings, needs_answer: bool = True) -> str:
-    """Picks the task by the options, and then by the columns. Naming the prompt changes nothing."""
-    text = _named(table, settings.text_column, _TEXTS)
+    """Picks the task by the options, and then by the names of the columns."""
+    text = _find_column(table, settings.text_column, _TEXTS)
     if settings.reward:
         return "rewards"
     if settings.completion_column:
         return "completions"
     if settings.label_column or settings.labels or "{mask}" in (settings.template or ""):
         return "labels"
-    prompt = _named(table, settings.text_column, _PROMPTS)
+    prompt = _find_column(table, settings.text_column, _PROMPTS)
     chats = table.find(*CHATS)
     if _has_preferences(table) and prompt != table.find("chosen"):
         return "completions" if settings.text_column or settings.template else "chats"
     if chats and not settings.template and (not settings.text_column or text == chats):
         return "chats"
-    if (prompt or settings.template) and _named(table, None, _COMPLETIONS, but=prompt):
+    if (prompt or settings.template) and _find_column(table, None, _COMPLETIONS, but=prompt):
         return "completions"
     if not needs_answer and (settings.template or (prompt and prompt != table.find("text"))):
         return "completions"
@@ -135,7 +135,7 @@ def _has_preferences(table: Table) -> bool:
     if not (chosen and table.find("rejected", *CHATS)):
         return False
     first = _plain_values(table.rows[:1000], chosen)
-    return not (first <= {"true", "false"} or first == {"0", "1"})  # which would be flags
+    return not (first <= {"true", "false"} or first == {"0", "1"})  # these are flags, not answers
 
 
 def _plain_values(rows: list[Row], column: str) -> set[str]:
@@ -164,23 +164,25 @@ def _verdicts_of(table: Table, layout: Layout) -> str | None:
 
 
 def layout_of(table: Table, settings: Settings, task: str, needs_answer: bool = True) -> Layout:
-    """Finds the columns for a task. To predict, the answer's is not needed."""
+    """Finds the columns for a task. For prediction, the answer's column may be missing."""
     answer = None
     is_asked = task == "chats" and table.find(settings.text_column) != table.find("chosen")
     if is_asked and _has_preferences(table) and table.find(*CHATS, *_PROMPTS):
-        task = "completions"  # of `chosen`, and not of the earlier turns
+        task = "completions"  # learn `chosen`, and not the chat's earlier answers
     usual: tuple[str, ...]
     if task in ("labels", "completions"):
         given = settings.label_column if task == "labels" else settings.completion_column
         usual = _LABELS if task == "labels" else _COMPLETIONS
         usual = ("chosen", *usual) if task != "labels" and _has_preferences(table) else usual
         text = table.find(settings.text_column)
-        answer = _named(table, given, usual, text) if needs_answer or table.find(given) else None
-    asked = (*CHATS, *_PROMPTS) if _has_preferences(table) else (*_PROMPTS, *CHATS)
-    prompts = {"completions": asked, "chats": (*CHATS, "chosen"), "rewards": _PROMPTS}
+        answer = (
+            _find_column(table, given, usual, text) if needs_answer or table.find(given) else None
+        )
+    prompt_names = (*CHATS, *_PROMPTS) if _has_preferences(table) else (*_PROMPTS, *CHATS)
+    prompts = {"completions": prompt_names, "chats": (*CHATS, "chosen"), "rewards": _PROMPTS}
     usual = prompts.get(task, _TEXTS)
     usual = ("text", *usual) if "{text}" in (settings.template or "") else usual
-    prompt = _named(table, settings.text_column, usual, but=answer)
+    prompt = _find_column(table, settings.text_column, usual, but=answer)
     default = {"labels": "{text}\nLabel:"}.get(task)
     layout = Layout(task, prompt, answer, settings.template or default)
     lacks_answer = needs_answer and task in ("labels", "completions") and not answer
@@ -258,7 +260,7 @@ def _message(turn: Any, column: str) -> dict[str, Any]:
     role = _ROLES.get(speaker, speaker)
     content = turn.pop("value", turn.get("content", ""))
     calls = turn.pop("tool_calls", None) or turn.pop("function_call", None)
-    if role == "function_call":  # ShareGPT's
+    if role == "function_call":  # ShareGPT gives a tool call this role
         role, content, calls = "assistant", "", content
     message = {**turn, "role": role, "content": _text_of(content, role)}
     if role == "user" and not message["content"].strip():
@@ -267,7 +269,7 @@ def _message(turn: Any, column: str) -> dict[str, Any]:
 
 
 def _as_turns(value: Any, takes_one: bool = True) -> Any:
-    """Returns a list for the JSON of messages, or for one message. Other values stay the same."""
+    """Returns messages as a list, from JSON or from one message. Other values stay the same."""
     if isinstance(value, str) and value.startswith(("[{'role':", "[{'content':", "[{'from':")):
         raise UnusableRowError("with messages as Python prints them (write them by json.dumps)")
     with contextlib.suppress(UnusableRowError):
@@ -282,7 +284,7 @@ def _as_turns(value: Any, takes_one: bool = True) -> Any:
 def messages_in(row: Row, column: str, role: str | None = None) -> Messages:
     """Reads messages with OpenAI's `role` and `content`, or ShareGPT's `from` and `value`.
 
-    Given a `role`, it also takes one text.
+    Given a `role`, it also accepts a plain text, as one message with that role.
     """
     if isinstance(turns := row.get(column), list):
         return [_message(turn, column) for turn in turns]
@@ -299,8 +301,9 @@ def _as_prompt(messages: Messages, count: int | None = None) -> Messages:
 
 
 class Example(NamedTuple):
-    """Plain text is an answer with no prompt, and a chat has its answers among its messages.
+    """Holds what one row teaches the model.
 
+    Plain text is an answer with no prompt, and a chat has its answers among its messages.
     A prompt with messages is read as a chat only by a model that has a chat template.
     """
 
@@ -308,10 +311,10 @@ class Example(NamedTuple):
     answer: str = ""
     messages: Messages | None = None
     tools: Sequence[dict[str, Any]] = ()
-    number: int = 0  # of its row, from 1
+    number: int = 0  # the row's number in the table, from 1
 
     def key(self, questions: int | None = 1) -> str:
-        """Returns a text that equal prompts share. Of a chat, so many first questions count."""
+        """Returns a key that equal prompts share. A chat's key has its first `questions`."""
         asked = [m["content"] for m in self.messages or () if m["role"] == "user"][:questions]
         return " ".join((self.prompt or " ".join(asked) or self.answer).lower().split())
 
@@ -329,8 +332,8 @@ class Converter:
         is_chat = layout.task in ("chats", "completions", "rewards") and not layout.template
         self._system = is_chat and table.find("system", "system_prompt")
         self._tools = is_chat and table.find("tools", "functions")
-        more = is_chat and layout.task != "chats" and table.find("input", "context")
-        self._more = more not in (layout.prompt, layout.answer) and more
+        context = is_chat and layout.task != "chats" and table.find("input", "context")
+        self._more = context not in (layout.prompt, layout.answer) and context
         used = *(self._fields.values() or [layout.prompt]), layout.answer
         self._verdicts = _verdicts_of(table, layout) if needs_answer else None
         used += self._system, self._tools, self._more, self._verdicts
@@ -352,15 +355,15 @@ class Converter:
             return Example(self.prompt_in(row), label, number=number)
         if template:
             asked, reply = self.prompt_in(row), self._text(row, answer) if answer else ""
-            is_apart = not reply or asked[-1].isspace() or reply[0].isspace()
-            return Example(asked if is_apart else asked + space, reply, number=number)
+            has_space = not reply or asked[-1].isspace() or reply[0].isspace()
+            return Example(asked if has_space else asked + space, reply, number=number)
         _refuse_media(row)
         system = self._text(row, self._system, required=False).strip() if self._system else ""
         chat = [{"role": "system", "content": system}] if system else []
         tools = self._guard(_functions(self._tools and row.get(self._tools), "tools"))
         assert prompt
         if task != "rewards":
-            is_text = isinstance(row.get(prompt), str)  # in which one object is a prompt's own text
+            is_text = isinstance(row.get(prompt), str)  # then one JSON object is plain text
             row = {**row, prompt: _as_turns(row.get(prompt), takes_one=not is_text)}
         # After a plain prompt, the JSON of a message may be the very text to learn.
         if answer and (isinstance(row.get(prompt), list) or answer == self._chosen):
@@ -403,7 +406,7 @@ class Converter:
         return f"{asked}\n\n{extra}" if extra.strip() else asked
 
     def prompt_in(self, row: Row) -> str:
-        """Returns the guarded prompt, from the template if there is one."""
+        """Returns the prompt after `guard`, from the template if there is one."""
         if not self._layout.template:
             return self._guard(self._plain_prompt(row))
         values = {name: self._guard(json_or_text_in(row, c)) for name, c in self._fields.items()}
@@ -427,7 +430,7 @@ def keys_of(parts: Sequence[Sequence[Example]]) -> list[list[str]]:
 
 
 def split(rows: list[T], keys: list[str]) -> tuple[list[T], list[T]]:
-    """Holds out a tenth of the prompts, with all of their rows. The seed has no say in it."""
+    """Holds out a tenth of the prompts, with all of their rows. The seed does not affect it."""
     counts = collections.Counter(keys)
     if len(counts) < 2:
         raise UsageError("the data has only one distinct prompt; it needs another to hold out")

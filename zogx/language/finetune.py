@@ -79,7 +79,7 @@ def _train(settings: Settings, saved: dict[str, Any], out: Path, device: torch.d
     if progress.best and (reward or saved["rows"][:2] != progress.checksums[:2]):
         _measure_again(progress, settings, task, make_trainer, out / MODEL)
 
-    trainer = make_trainer(settings)  # which refuses another base
+    trainer = make_trainer(settings)  # raises if the base model is another
     progress.renew_card()
     watcher = Watcher(progress, trainer, task)
     try:
@@ -125,7 +125,7 @@ def _check_logger(name: str | None) -> None:
 def _measure_again(
     progress: Progress, settings: Settings, task: Task, make_trainer: Any, best_model: Path
 ) -> None:
-    """Scores the best model and the first one again. If either differs, the figures start anew."""
+    """Scores the best model and the first one again, and clears the curve if either differs."""
 
     def again(point: Metrics, tuned: Path | None) -> Metrics:
         trainer = make_trainer(dataclasses.replace(settings, report_to=None), tuned)
@@ -174,7 +174,7 @@ def _make_trainer(
 
 
 def _arguments(settings: Settings, out: Path, device: torch.device) -> OnOneDevice:
-    """Without --lr, the rate is constant for half of the steps, and then decays to 0."""
+    """Returns the Trainer's arguments. Without --lr, the rate decays to 0 over the last half."""
     schedule: dict[str, Any] = {"learning_rate": settings.lr, "lr_scheduler_type": "constant"}
     if not settings.lr:
         decay = {"num_decay_steps": settings.steps // 2, "decay_type": "linear"}
@@ -255,7 +255,7 @@ class _Rewarded(_ReportsFullDisk, RewardTrainer):
         return bool(self._tied_steps)
 
     def _rewards_of(self, rows: list[Any], completions: list[list[int]]) -> Tensor:
-        runs.tick("generating for step", self.state.global_step + 1)
+        runs.print_progress("generating for step", self.state.global_step + 1)
         with reward_errors(self.reward_name):
             return super()._rewards_of(rows, completions)
 
@@ -281,7 +281,7 @@ class Watcher(transformers.TrainerCallback):
     def _count(self, passes: int) -> None:
         self.evaluations += passes
         if not self._trainer.state.global_step:
-            runs.tick("forward passes before the first step", self.evaluations)
+            runs.print_progress("forward passes before the first step", self.evaluations)
 
     def evaluate(self, step: int) -> None:
         trainer = self._trainer
@@ -299,7 +299,7 @@ class Watcher(transformers.TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, steps = state.global_step, state.max_steps
-        runs.tick("step", step, steps)
+        runs.print_progress("step", step, steps)
         if step % max(math.ceil(steps / 10), 5) == 0 or step == steps:
             should_log = control.should_log  # logging the held-out figures clears this
             self.evaluate(step)

@@ -45,10 +45,10 @@ from zogx.population.evaluator import Draw
 
 Closure = Callable[[], Any]
 
-_BANDS = 3  # of neighbouring layers, each a parameter group with a rate of its own
+_BANDS = 3  # parameter groups of neighbouring layers, each with a separate rate
 _POSITIONS = 512, 1024  # the least and the most that a step may use; between them, the width
 _SECOND_CHECK, _STEPS_BETWEEN_CHECKS = 10, 100
-_SPREAD_FLOOR = 0.1  # of the mean variance, so that a column that hardly varies stays small
+_SPREAD_FLOOR = 0.1  # times the mean variance, so that a column that hardly varies stays small
 
 
 def _gram(x: Tensor, out: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ class _Step:
 
     @contextlib.contextmanager
     def _pass(self) -> Iterator[None]:
-        """A block for a pass over the batch. All passes have the same dropout and buffers."""
+        """Sets up one pass over the batch. All passes have the same dropout and buffers."""
         with (
             self._run.propagating_errors(),
             torch_private.without_compilation(),  # compiled code would skip the hooks

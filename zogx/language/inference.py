@@ -47,7 +47,7 @@ def predict(options: argparse.Namespace) -> int:
                 lines[number] = {"prediction": prediction}
             for number in sorted(lines):
                 print(json.dumps(lines[number]), file=results)
-            runs.tick("rows", start + len(lines), len(rows))
+            runs.print_progress("rows", start + len(lines), len(rows))
         if answer.cut:
             print(f"{answer.cut} of {len(rows)} prompts are too long, and lost their beginning")
         if failed:
@@ -118,7 +118,7 @@ def _in_batches(answer: Callable[[Any], list[Any]], inputs: list[Any], size: int
     answers: list[Any] = []
     for start in range(0, len(inputs), size):
         answers += answer(inputs[start : start + size])
-        runs.tick("predicting rows", len(answers), len(inputs))
+        runs.print_progress("predicting rows", len(answers), len(inputs))
     return answers
 
 

@@ -24,9 +24,11 @@ _ELSEWHERE = {"intermediate", "experts"}
 UNMEASURED = {"slope": None, "curvature": None, "probe": 0.05}
 _LONGEST_NEWTON_STEP = 4.0
 _USUAL_RATE = 0.02
-_PROBE = 0.25  # of the Newton step: far above the rounding of bf16, and still nearly quadratic
+# A fraction of the Newton step: far above bf16's rounding, and still nearly quadratic.
+_PROBE = 0.25
 _ATTEMPTS = 3
-_SHARE, _LARGEST_SHARE = 0.6, 0.25  # of the Newton step; the first is for a single position
+# Fractions of the Newton step; the first is for a single position.
+_SHARE, _LARGEST_SHARE = 0.6, 0.25
 
 # Adds to a parameter of a half type, given (parameter, change, rate).
 Adder = Callable[[Tensor, Tensor, float], None]
@@ -47,7 +49,7 @@ class Layer:
     """A module whose output is linear in its trained parameters' product."""
 
     params: list[Tensor]
-    width: int  # of its output
+    width: int  # the size of the layer's output
 
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module, self.name = module, name
@@ -226,7 +228,7 @@ def measure_direction(
 
 
 def rate_of(group: Mapping[str, Any], positions: int) -> float:
-    """Returns how far a group moves in a step whose direction comes from so many positions.
+    """Returns how far a group moves in a step whose direction comes from `positions` positions.
 
     The Newton step fits those very positions. The more there are, the less of that fit holds for
     others, so its share falls with their square root. One batch is a rough guide, so the rate is

@@ -28,7 +28,7 @@ from zogx._utils import checks, guards, torch_private
 from zogx.kernels import compute_dtype
 from zogx.language.layers import Layer
 
-_FP16_SCALE = 1024.0  # of the loss, or the errors of a large batch would underflow
+_FP16_SCALE = 1024.0  # scales the loss, lest the errors of a large batch underflow
 
 
 class Positions:
@@ -200,7 +200,7 @@ class Recorder:
         self._calls: list[_Call] = []
         self._hints: Sequence[Tensor | None] = ()
         self._was_entered = False
-        self._wants_gradient: bool | None = None  # of the call under way, and None between calls
+        self._wants_gradient: bool | None = None  # set during a call, and None between calls
         self.are_recorded: list[bool] = []  # for each of the last closure's calls of the model
 
     def record(self, closure: Callable[[], Any], hint: Tensor | None) -> tuple[Tensor, Sample]:
@@ -342,7 +342,7 @@ class Recorder:
         rows = self._some(has_error[positions.kept].cpu().nonzero()[:, 0], limit)
         rows = rows.to(errors.device)  # once, since an index on the host is copied at each use
         errors = errors[positions.kept[rows]].to(compute_dtype(errors))
-        errors *= positions.have_loss.sum() / max(len(rows), 1)  # each stands for so many
+        errors *= positions.have_loss.sum() / max(len(rows), 1)  # scale the sample up to all
         sizes, inputs = [], []
         for x, size in map(call.seen.pop, self._layers):
             indices = rows.to(x.device)

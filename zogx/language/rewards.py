@@ -30,7 +30,7 @@ SEQUENCES_AT_ONCE = {"cpu": 256, "cuda": 1024}
 # On a GPU, attention builds a plan for each new length of a batch.
 _LENGTH_STEP = {"cpu": 1, "cuda": 32}
 _GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
-_TIED_STEPS = 3  # if the members tie in so many first steps, it warns
+_TIED_STEPS = 3  # it warns if the members tie in this many first steps
 # In calibrate's sigmas. Greedy completions differ only under more noise than a loss needs.
 _SIGMA, _WALK = 2.0, 4.0
 
@@ -68,7 +68,7 @@ class Generator:
         return max(min(TOKENS_AT_ONCE[device.type] // length, SEQUENCES_AT_ONCE[device.type]), 1)
 
     def tokens(self, model: Any, batch: dict[str, Tensor], copies: int = 1) -> Tensor:
-        """Returns the new tokens for so many copies of a batch, with padding after their ends."""
+        """Returns the new tokens for several copies of a batch, with padding after their ends."""
         inputs = {name: value.repeat(copies, 1) for name, value in batch.items()}
         options = {**_GREEDY, "use_cache": True, "max_length": None}
         ends = {"eos_token_id": self._ends or None, "pad_token_id": self._padding}

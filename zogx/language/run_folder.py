@@ -1,11 +1,11 @@
-"""Reads, checks and writes the folder of a fine-tuning run. It reads those of all releases.
+"""Reads, checks and writes the folder of a fine-tuning run. It reads every release's format.
 
-    run.json         the record: the settings, checksums of the rows, and the held-out figures
-    model/           the best model, with its card: how it is to be used, and its figures
+    run.json         the record: the settings, checksums of the rows, and the held-out metrics
+    model/           the best model, with its card (zogx.json): how to use it, and its metrics
     checkpoint-N/    the Trainer's checkpoint
 
 Format 2 seals the last two with checksums, and adds the card and the task. Format 3 adds the
-fingerprint of the adapters' base, and the space between a template and its completion.
+fingerprint of the adapters' base model, and the space between a template and its completion.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from zogx.language.trainer import last_complete_checkpoint
 
 FORMAT = 3
 RECORD, MODEL, CARD = "run.json", "model", "zogx.json"
-_EDITABLE = ".json", ".jinja", ".md"  # the files of a model that have no checksum
+_EDITABLE = ".json", ".jinja", ".md"  # a model's files with these suffixes get no checksum
 
 Metrics = dict[str, float]
 
@@ -90,8 +90,8 @@ def _has_finished(folder: Path, steps: int) -> bool:
 def best_model(folder: Path) -> tuple[Path, dict[str, Any]]:
     """Checks the best model of a run, or a model's folder, and returns that folder and its card.
 
-    A kill may have come while the model was being replaced. Release 0.2 named it model.old for that
-    time, and had no card, so the run's record stands in.
+    A run that is killed while it replaces the model leaves model.replaced, or in release 0.2
+    model.old. That release wrote no card, so the run's record stands in for it.
     """
     names = MODEL, f"{MODEL}.replaced", f"{MODEL}.old"
     model = next(filter(Path.exists, map(folder.joinpath, names)), folder / MODEL)
@@ -111,10 +111,10 @@ def best_model(folder: Path) -> tuple[Path, dict[str, Any]]:
 def _last_checkpoint(folder: Path) -> tuple[int, Path | None]:
     """Returns the step and the folder of the last sealed checkpoint, which it checks."""
     steps = {path: path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*")}
-    whole = [(int(n), path) for path, n in steps.items() if n.isdigit() and runs.is_sealed(path)]
-    if whole:
-        runs.check(max(whole)[1])
-    return max(whole, default=(0, None))
+    sealed = [(int(n), path) for path, n in steps.items() if n.isdigit() and runs.is_sealed(path)]
+    if sealed:
+        runs.check(max(sealed)[1])
+    return max(sealed, default=(0, None))
 
 
 def _upgrade(folder: Path) -> None:
@@ -130,7 +130,7 @@ def _upgrade(folder: Path) -> None:
 
 
 def _check_unsealed(folder: Path, *archives: str) -> None:
-    """Checks all that can be checked of the weights and archives of a folder with no checksums."""
+    """Checks an unsealed folder: its weights must open, and its archives must pass their CRCs."""
     weights = list(folder.glob("*.safetensors")) or [folder / "model.safetensors"]
     for path in [
         *([] if sharding.has_shards(folder) else weights),
@@ -162,13 +162,13 @@ def described(metrics: Metrics) -> str:
     return f"loss {metrics['loss']:.4g}{accuracy}"
 
 
-def _badness(point: Metrics) -> float:
+def _ranking_loss(point: Metrics) -> float:
     """Returns the loss, or infinity if the reward function scored no completion."""
     return math.inf if point.get("unscored") else point["loss"]
 
 
 class Progress:
-    """Keeps a run's held-out figures so far, and writes its folder.
+    """Keeps a run's held-out metrics so far, and writes its folder.
 
     Each point of the `curve` has its `step`, and the `evaluations` that it took to get there.
     """
@@ -219,23 +219,23 @@ class Progress:
         return has_moved and saved["rows"][:3] != self.checksums[:2]
 
     def renew_card(self) -> None:
-        """Writes the best model's card again, since its base may have moved or it may have none."""
+        """Rewrites the best model's card, as its base may have moved or it may lack a card."""
         if runs.leads() and self.best:
             self._seal_model(self._folder / MODEL, self.best)
 
     def start_anew(self, best: Metrics) -> Path:
-        """Drops stale figures, gives the best model its new ones, and keeps a copy of it."""
+        """Clears the curve, gives the best model new metrics, and returns its backup's path."""
         self.curve, self.best = [], best
         partial = self._folder / f"{MODEL}.partial"
         names = (f"{MODEL}-earlier-{number}" for number in itertools.count(1))
-        aside = next(path for name in names if not (path := self._folder / name).exists())
+        backup = next(path for name in names if not (path := self._folder / name).exists())
         if runs.leads():
-            with runs.writing(aside):
+            with runs.writing(backup):
                 shutil.rmtree(partial, ignore_errors=True)
-                shutil.copytree(self._folder / MODEL, partial).rename(aside)
+                shutil.copytree(self._folder / MODEL, partial).rename(backup)
             self._seal_model(self._folder / MODEL, best)
             self.write()
-        return aside
+        return backup
 
     def _write_json(self, path: Path, fields: dict[str, Any]) -> None:
         layout, base = self._task.layout, self._task.model.base
@@ -249,11 +249,11 @@ class Progress:
             self._write_json(self._folder / RECORD, {**record, "best": self.best or None})
 
     def add(self, point: Metrics, model: Any) -> None:
-        """Saves the model if it is the best so far. The record exists before any model does."""
-        if not self.curve:
+        """Adds a point to the curve, and saves the model if it is the best so far."""
+        if not self.curve:  # a model must never be on disk without a record
             self.write()
         self.curve.append(point)
-        if not self.best or _badness(point) < _badness(self.best):
+        if not self.best or _ranking_loss(point) < _ranking_loss(self.best):
             with runs.writing(self._folder / MODEL):
                 self._save_model(model, point)
             self.best = point

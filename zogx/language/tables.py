@@ -237,7 +237,7 @@ def usable(rows: Sequence[Any], convert: Callable[[Any], T], name: str) -> list[
     kept = []
     reasons = collections.defaultdict[str, list[int]](list)
     for number, row in enumerate(rows, 1):
-        runs.tick(f"{name}: preparing rows", number, len(rows))
+        runs.print_progress(f"{name}: preparing rows", number, len(rows))
         place = getattr(row, "number", number)
         try:
             kept.append(convert(row))

@@ -52,7 +52,7 @@ class Task(NamedTuple):
 def read_table(
     name: str, settings: Settings, space: str, splits: tuple[str, ...] = ("train",)
 ) -> Table:
-    """`space` is the layout's. Runs that have none also kept the space after each separator."""
+    """Reads a table. Runs whose layout has no `space` keep the space after each separator."""
     floats = float if settings.reward else tables.Decimal
     return tables.read(name, splits, not settings.no_quoting, floats, trims=bool(space))
 
@@ -137,7 +137,7 @@ def words_of(
 def _check_tokens(model: Pretrained, rows: list[Any]) -> None:
     if isinstance(rows[0], dict):
         return model.check_tokens(max(row["prompt_ids"]) for row in rows)
-    if choices := model.encoder.choices:  # whose targets are no tokens
+    if choices := model.encoder.choices:  # these targets are labels, not tokens
         return model.check_tokens([*choices.tokens.tolist(), *(int(r[0].max()) for r in rows)])
     return model.check_tokens(int(row.max()) for row in rows)
 
@@ -217,7 +217,7 @@ class Pretrained:
         return _load(auto, str(tuned or self._settings.model), dtype=dtype).eval()
 
     def _with_adapters(self, rank: int, tuned: Path | None) -> Any:
-        """Builds the adapters' configuration anew, since a stored one can name a module to run."""
+        """Rebuilds the adapters' configuration, since a stored one can name a module to run."""
         import peft
 
         torch.manual_seed(0)  # for any weights that the files lack
@@ -366,7 +366,7 @@ class Scorer:
             part = rows[start : start + size]  # with none, a rank still has to gather its shards
             batch = self._on_device(self.collate(part or rows[:1]))
             losses, chosen = self.tokens(batch)
-            runs.tick("evaluating rows", min(start + size, len(rows)), len(rows))
+            runs.print_progress("evaluating rows", min(start + size, len(rows)), len(rows))
             is_wrong = chosen != batch["targets"].flatten()[batch["places"]]
             owners = batch["places"] // batch["targets"].shape[1]
             mistakes = owners.new_zeros(size).index_add_(0, owners, is_wrong.long())
@@ -411,7 +411,7 @@ def load_reward(name: str) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def reward_errors(name: str) -> Iterator[None]:
-    """A block that calls the reward function. Its errors become one line, with their place."""
+    """Turns the reward function's errors in the block into a `UsageError` with their place."""
     try:
         with runs.naming_lines_of(name.rpartition(":")[0]):
             yield

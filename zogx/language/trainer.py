@@ -353,7 +353,7 @@ class Trainer(ShardedCheckpoints):
         return zogx.calibrate(self.model, closure, steps=steps, seed=seed, **keywords)
 
     def _loss(self, model: nn.Module, inputs: Any, items: Any, parts: int) -> Callable[[], Tensor]:
-        """Returns a function for a micro-batch's share of the loss of a step of so many `parts`."""
+        """Returns a function for one micro-batch's share of the loss, when a step has `parts`."""
         inputs = self._prepare_inputs(inputs)
         is_scaled = getattr(self, "loss_is_scaled_for_ga", None)
         counts_items = self.model_accepts_loss_kwargs and items is not None
@@ -438,7 +438,7 @@ def _bring_adapters_to(device: torch.device, model: Any) -> None:
                     part.to_empty(device=device)
                 layer.reset_lora_parameters(name, how)
     if hasattr(model, "get_base_model") and any(param.is_meta for param in model.parameters()):
-        model.hf_device_map = {}  # or PEFT would offload anew when it loads a checkpoint
+        model.hf_device_map = {}  # without this, PEFT offloads again when it loads a checkpoint
 
 
 def _refuse_what_cannot_work(args: Any) -> None:

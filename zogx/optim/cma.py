@@ -23,7 +23,7 @@ from zogx.optim.strategy import (
     by_ranking,
 )
 
-_LARGEST_SIZE = 4096  # at which its three matrices take 400 MB
+_LARGEST_SIZE = 4096  # at this many elements, CMA's three matrices take 400 MB
 _PATHS = "sigma_path", "correlation_path", "diagonal_path"
 _LEAST_EIGENVALUE = 1e-14
 
@@ -36,9 +36,9 @@ class CMA(Strategy):
     shrink along the worse ones', each at its own rate. So it is as quick as ``SepCMA`` where the
     elements are independent, and learns any rotation where they are not.
 
-    The state's ``sigma`` is s D. The first group holds C in fp64, on the first parameter's device.
-    A step also stores the population, and two more matrices of that size. The method is from
-    Akimoto and Hansen 2020. The arguments are those of :class:`SNES`.
+    The state's ``sigma`` is s D. The first parameter group holds C in fp64, on the first
+    parameter's device. A step also stores the population, and two more matrices of that size. The
+    method is from Akimoto and Hansen 2020. The arguments are those of :class:`SNES`.
 
     Example:
         >>> x = torch.nn.Parameter(torch.ones(2))
@@ -70,15 +70,15 @@ class CMA(Strategy):
         z = generation.noise(0, members, torch.float64)
         steps = (z @ state["root"]).mul_(state["sigma"])
         clipped = []
-        if generation.bounds:  # it learns from the steps that the members really take
+        if generation.bounds:  # the update must use the members' steps after clipping
             is_clipped = z.new_zeros(members, dtype=torch.bool)
             parts = steps.split(flat.sizes, 1)
             for leaf, param, part in zip(flat.leaves, map(Tensor.detach, flat.params), parts):
                 if leaf in generation.bounds:
-                    free = part.reshape(members, *param.shape).to(param.device) + param
-                    inside = generation.bounds[leaf].clip(free.clone())
+                    unclipped = part.reshape(members, *param.shape).to(param.device) + param
+                    inside = generation.bounds[leaf].clip(unclipped.clone())
                     part.copy_((inside - param).view(part.shape))
-                    is_clipped |= (inside != free).view(part.shape).any(1).to(z.device)
+                    is_clipped |= (inside != unclipped).view(part.shape).any(1).to(z.device)
             z = (steps / state["sigma"] @ state["inverse"]).renorm(2, 0, math.sqrt(flat.size) + 3)
             clipped = is_clipped.nonzero()[:, 0].tolist()
         return _Correlated(**vars(generation), z=z, steps=steps, clipped=clipped)
@@ -100,7 +100,7 @@ class CMA(Strategy):
         return _adapted(state, generation.z, positive, signed, len(losses))
 
     def _flat_state(self, flat: Flat) -> FlatState:
-        """Adds the correlation, which starts anew when other parameters are trained."""
+        """Adds the correlation to the state. It is reset when the trained parameters change."""
         check_size(flat.size)
         group = self.param_groups[0]
         saved = group.get("correlation")
@@ -118,11 +118,11 @@ class CMA(Strategy):
 
 @dataclasses.dataclass(kw_only=True)
 class _Correlated(Generation):
-    """A generation whose members' steps from the mean are computed together, and kept."""
+    """Holds a generation with all its members' steps from the mean, computed in one product."""
 
     z: Tensor
     steps: Tensor
-    clipped: list[int]  # the members that a bound has cut short
+    clipped: list[int]  # the members whose steps were clipped to the bounds
 
     @functools.cached_property
     def _steps_by_leaf(self) -> dict[int, Tensor]:
@@ -145,7 +145,7 @@ class _Correlated(Generation):
             first = offsets[i] if offsets else 0
             steps = self._steps_by_leaf[leaf][member : member + max(rows, 1)]
             steps = steps[:, first : first + param.numel()]
-            with torch.inference_mode():  # which may write to any tensor
+            with torch.inference_mode():  # this mode may write to any tensor
                 target.copy_(steps.reshape(target.shape).to(param.device) + param)
         self.clip(out, group, offsets)
 
@@ -159,7 +159,7 @@ def check_size(size: int, instead: str = "zogx.optim.LMMA") -> None:
 
 
 class _Rates(NamedTuple):
-    """The rates of a matrix or of the diagonal: of its path, of rank one, and of rank mu."""
+    """Holds the learning rates of C or of D: for the evolution path, rank one and rank mu."""
 
     path: float
     one: float
@@ -181,10 +181,10 @@ def _constants(n: int, members: int) -> _Constants:
     better, worse = [w for w in raw if w > 0], [w for w in raw if w < 0]
     mu, mu_worse = (math.fsum(x) ** 2 / math.fsum(w * w for w in x) for x in (better, worse))
 
-    def rates(free: float) -> _Rates:
-        one = 1 / (2 * (free / n + 1) * (n + 1) ** 0.75 + mu / 2)
-        many = min((mu + 1 / mu - 2 + members / (2 * (members + 5))) * one, 1 - one)
-        return _Rates(math.sqrt(mu * one) / 2, one, many)
+    def rates(degrees_of_freedom: float) -> _Rates:
+        one = 1 / (2 * (degrees_of_freedom / n + 1) * (n + 1) ** 0.75 + mu / 2)
+        rank_mu = min((mu + 1 / mu - 2 + members / (2 * (members + 5))) * one, 1 - one)
+        return _Rates(math.sqrt(mu * one) / 2, one, rank_mu)
 
     full, c_s = rates(n * (n + 1) / 2), (mu + 2) / (n + mu + 5)
     negative = min(1 + full.one / full.mu, 1 + 2 * mu_worse / (mu + 2)) / -math.fsum(worse)
@@ -194,7 +194,7 @@ def _constants(n: int, members: int) -> _Constants:
 
 
 def _identity(n: int, device: torch.device) -> dict[str, Any]:
-    """Returns the first state of the correlation C: its root, that root's inverse, and the rest."""
+    """Returns the initial state for C = I: its square root, the root's inverse, and counters."""
     eye = torch.eye(n, dtype=torch.float64, device=device)
     matrices = {"root": eye, "inverse": eye, "change": torch.zeros_like(eye)}
     return {**matrices, "waited": 0, "damping": 1.0, "gammas": [0.0, 0.0, 0.0]}
@@ -205,9 +205,10 @@ def decomposed(covariance: Tensor) -> tuple[Tensor, dict[str, Any]]:
     deviations = covariance.diagonal().sqrt()
     values, vectors = torch.linalg.eigh(covariance / torch.outer(deviations, deviations))
     roots = values.clamp_(min=_LEAST_EIGENVALUE).sqrt_()
-    least, *_, most = roots.tolist() * 2
+    smallest, *_, largest = roots.tolist() * 2
     matrices = {"root": (vectors * roots) @ vectors.T, "inverse": (vectors / roots) @ vectors.T}
-    rest = {"change": torch.zeros_like(vectors), "waited": 0, "damping": max(1.0, most / least - 1)}
+    damping = max(1.0, largest / smallest - 1)
+    rest = {"change": torch.zeros_like(vectors), "waited": 0, "damping": damping}
     return deviations, {**matrices, **rest}
 
 
@@ -216,13 +217,13 @@ def _adapted(
 ) -> Adapted:
     """Does one CMA-ES update. Returns the shift of the mean, and the new sigma, paths and C.
 
-    The members were sigma * (z @ root) from the mean, and `members` of them count. The `positive`
+    The members were sigma * (z @ root) from the mean; `members` sets the rates. The `positive`
     weights are for the mean, and the `signed` ones for the covariance. sigma is the step size times
-    the diagonal D, and the last two paths are stored divided by D.
+    the diagonal D, and the paths of C and D are stored divided by D.
     """
     n = z.shape[1]
     constants, new = _constants(n, members), dict(state)
-    # It differs from mu only where members tie, and keeps sigma from shrinking on a plateau.
+    # This differs from constants.mu where members tie, so sigma does not shrink on a plateau.
     mu = 1 / math.fsum(w * w for w in positive)
     lengths = torch.linalg.vector_norm(z, dim=1).tolist()
     scaled = [w * n / max(r * r, 1e-30) if w < 0 else w for w, r in zip(signed, lengths)]
@@ -241,7 +242,7 @@ def _adapted(
     growth = min(c / constants.d_s * (length / chi - math.sqrt(new["gammas"][0])), LARGEST_EXPONENT)
     h = length**2 / new["gammas"][0] < (2 + 4 / (n + 1)) * n
 
-    terms = []  # for C and for D: the whitened path, and what is expected of the whole change
+    terms = []  # for C and for D: the whitened path, and the update's mean under random selection
     both_rates = constants.correlation, constants.diagonal
     for name, gamma, rates in zip(_PATHS[1:], gammas[1:], both_rates):
         c = rates.path
@@ -259,8 +260,8 @@ def _adapted(
     new["change"] = change
     change.diagonal().sub_(expected)
     new["waited"] += 1
-    if new["waited"] * 2 * n * (rates.one + rates.mu) >= 1:  # by then C has moved a little
-        if torch.linalg.vector_norm(change) > 0.75:  # or no eigenvalue can be below -0.75
+    if new["waited"] * 2 * n * (rates.one + rates.mu) >= 1:  # C is due for a decomposition
+        if torch.linalg.vector_norm(change) > 0.75:  # a smaller norm bounds the eigenvalues
             change *= 0.75 / max(-float(torch.linalg.eigvalsh(change)[0]), 0.75)
         change.diagonal().add_(1)
         deviations, correlation = decomposed(state["root"] @ change @ state["root"])

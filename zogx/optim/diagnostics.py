@@ -14,8 +14,8 @@ from zogx._utils import shards
 from zogx.directions import Group
 from zogx.optim.inputs import ParamGroups
 
-_FIRST_STEPS = 10  # which show how large the losses are to begin with
-_DIVERGED_RISE = 4  # of the mean loss above the first one, in units of that size
+_FIRST_STEPS = 10  # these steps show how large the losses are to begin with
+_DIVERGED_RISE = 4  # the mean loss's rise above the first one, in units of that size
 _DIVERGED_STEPS = 3  # on end
 _JUDGED_STEPS = range(20, 100)  # later on, ties may only mean that the problem is solved
 _TIED_SHARE = 0.95
@@ -118,7 +118,7 @@ class Diagnostics:
     def summarise(self, losses: Tensor, kept: Tensor, mean: Tensor) -> Tensor:
         """Returns the few numbers that the host needs of a step, on the device of its losses.
 
-        They are the count of kept directions and the mean loss. Early in a run, they go on with the
+        They are the count of kept directions and the mean loss. Early in a run, they also have the
         size of the largest finite loss, and the share of the members that tie with the next one.
         """
         numbers = [kept, mean]

@@ -51,7 +51,7 @@ class Ranks:
         self.stream = 0 if self._splits else self.rank  # ranks with one stream share their dropout
         self.has_shards = shards.any_in(params)
         self._agreed = False  # whether the ranks have compared their settings and weights
-        self._width = 2  # of a row
+        self._width = 2  # the length of the row that each rank sends
         meshes = {p.device_mesh for p in params if shards.is_sharded(p)}  # type: ignore[attr-defined]
         ranks = set(dist.get_process_group_ranks(process_group) if meshes else ())
         if not all(ranks >= set(mesh.mesh.flatten().tolist()) for mesh in meshes):
@@ -62,7 +62,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def propagating_errors(self) -> Iterator[None]:
-        """A block in which an error makes the other ranks raise too, at their next message."""
+        """Makes an error in the block raise on the other ranks too, at their next message."""
         try:
             yield
         except OtherRankError:
@@ -97,7 +97,7 @@ class Ranks:
         return table.cpu()
 
     def _exchange(self, first: float, rest: Tensor | None = None, width: int = 0) -> Tensor:
-        """Gathers every rank's row, and raises if a rank has failed or starts anew on its own."""
+        """Gathers every rank's row, and raises if a rank has failed or only some were reloaded."""
         table = self._gather(first, rest, width or self._width)
         if failed := _ranks(table[:, 0] == _FAILED):
             raise OtherRankError(
@@ -152,7 +152,7 @@ class Ranks:
         _compare(
             "weights", of_all_ranks(fingerprint(p for p in params if not shards.is_sharded(p)))
         )
-        if sharded:  # of which only the replicas can be compared
+        if sharded:  # only replicas of a shard can be compared
             places = of_all_ranks([shards.first_row(p) for p in sharded if p.requires_grad])
             weights = of_all_ranks(fingerprint(shards.local(p) for p in sharded if p.requires_grad))
             replica = (places[:, None] == places).int().argmax(1)
@@ -211,7 +211,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def gather_full_tensors(self, params: list[Tensor]) -> Iterator[None]:
-        """A block in which the other ranks gather each shard that rank 0 asks for."""
+        """Has the other ranks gather each shard that rank 0 asks for in the block."""
         self._leaves = {param: leaf for leaf, param in enumerate(params)}
         yield
         while (leaf := self._ask_for(-1)) >= 0:
@@ -224,7 +224,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def all_or_none(self) -> Iterator[None]:
-        """A block, just after `gather`, that fails on every rank if it fails on one."""
+        """Fails on every rank if the block fails on one. It must come just after `gather`."""
         try:
             yield
         except BaseException:

@@ -76,7 +76,7 @@ def _local(params: list[Tensor]) -> list[Tensor]:
     """Returns each parameter, or a DTensor's local shard, which is frozen if the DTensor is."""
     for param in params:
         if shards.is_sharded(param) and param.requires_grad:
-            shards.first_row(param)  # which refuses a placement that zogx cannot train
+            shards.first_row(param)  # raises for a placement that zogx cannot train
     return [
         shards.local(p).detach().requires_grad_(p.requires_grad) if shards.is_sharded(p) else p
         for p in params
@@ -219,7 +219,7 @@ class Weighed(NamedTuple):
 
     slopes: Tensor  # each direction's coefficient times sigma
     kept: Tensor  # the number of directions left, and 0 if the step must not be taken
-    mean: Tensor  # of the finite losses
+    mean: Tensor  # the mean of the finite losses
 
 
 def slope_limit(largest: float, draw: Draw, options: Options) -> float:

@@ -64,7 +64,7 @@ class LMMA(Strategy):
         with_noise, with_learnt = _products(generation, learnt)
 
         # The map from z to d, on the coefficients of d = kept z + shares @ M.
-        n = max(flat.size, 2 * generation.members)  # or the rates would pass 1
+        n = max(flat.size, 2 * generation.members)  # a smaller n would give rates above 1
         kept, shares = 1.0, torch.zeros_like(with_noise)
         for j in range(len(learnt)):
             rate = 1 / (1.5**j * n)
@@ -142,7 +142,7 @@ class _Stretched(Generation):
             # One term at a time, so that a member has the same bits however it is asked for.
             for share, vector in zip(shares.to(sigma).unbind(-1), learnt):
                 total += share.view(-1, *[1] * param.ndim) * vector if rows else share * vector
-            with torch.inference_mode():  # which may write to any tensor
+            with torch.inference_mode():  # this mode may write to any tensor
                 target.add_(total.mul_(sigma))
         self.clip(out, group, offsets)
 

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from zogx.optim.distributed import Ranks
 
 _MAGIC = b"zogx log"
-_FORMAT = 2  # which adds a group's bounds
+_FORMAT = 2  # format 2 adds a group's bounds
 _HEADER_BYTES = len(_MAGIC) + 4
 _NOTE = 1  # a tag of 1 is followed by JSON, and an even one by a step
 
@@ -54,7 +54,7 @@ _NOTES = {
 }
 _START = "optimizer", "seed", "step"
 
-_CHUNK_BYTES = 1 << 20  # that go to the host at once
+_CHUNK_BYTES = 1 << 20  # the bytes copied to the host at once
 
 # How a log ends. "torn": inside a record, as a killed write leaves it, so one step at most is lost.
 # "damaged": in a bad record or in zeros, as a power cut can leave it, so any number may be lost.
@@ -157,10 +157,10 @@ class Entry:
     parent: Entry | None
     step: int
     layout: Layout
-    settings: list[float]  # of all groups in turn; empty from a layout until the next step
+    settings: list[float]  # all groups' settings in order; empty from a layout until the next step
     slopes: Sequence[float] | None = None  # for a step; empty if no direction was left
     added: list[str] | None = None  # for a layout: the parameters that join
-    fingerprint: str | None = None  # of those that join, or for a mark, of all
+    fingerprint: str | None = None  # covers the parameters that join, or for a mark, all of them
 
     def history(self) -> list[Entry]:
         """Returns the entries that lead to this one, without those that a resume has undone."""
@@ -424,7 +424,7 @@ class LogWriter:
         self.edits = Edits()
         self._resumed = False
         self._attached = False  # whether the log's last record matches the run's present state
-        self._size, self._tail = 0, b""  # of the file's valid part
+        self._size, self._tail = 0, b""  # the size and the last bytes of the file's valid part
         self._torn = False  # invalid bytes may follow that part, and are dropped at the next write
         self._layout: Layout | None = None
         self._settings: list[float] = []
@@ -467,7 +467,7 @@ class LogWriter:
                     RuntimeWarning,
                     stacklevel=2,
                 )
-                self._waiting.append(self._mark_of(params))  # at which replay will stop
+                self._waiting.append(self._mark_of(params))  # replay will stop at this mark
             if self._next_layout != self._layout:
                 added = params[sum(self._layout.groups) if self._layout else 0 :]
                 fields = start | self._next_layout.fields() | {"added": list(map(describe, added))}
@@ -498,7 +498,7 @@ class LogWriter:
                 )
 
     def _gathering(self, params: list[Tensor]) -> contextlib.AbstractContextManager[None]:
-        """A block in which rank 0 may call `_digest`."""
+        """Lets rank 0 call `_digest` in the block."""
         ranks = self._sharded_ranks
         return ranks.gather_full_tensors(params) if ranks else contextlib.nullcontext()
 

@@ -189,7 +189,7 @@ class Optimizer(torch_private.TorchOptimizer):
 
     @contextlib.contextmanager
     def _whole_step(self) -> Iterator[None]:
-        """A block for all of `step`, in which the directions are drawn and the model reserved."""
+        """Draws the directions and reserves the model, for a block that spans all of `step`."""
         _refuse_accelerates_accumulation()
         run = self._run
         with run.evaluator.lock:
@@ -258,7 +258,7 @@ class Optimizer(torch_private.TorchOptimizer):
         losses = local_losses
         if run.ranks:
             losses = run.ranks.gather(losses, draw.members, run.header, settings, draw.groups)
-        if log or not self._is_fused:  # which need the numbers on the host
+        if log or not self._is_fused:  # both need the numbers on the host
             losses = losses.cpu()
         weighed, apply = self._update(draw, plan, losses)
         summary = run.diagnostics.summarise(losses, weighed.kept, weighed.mean)
@@ -490,11 +490,11 @@ class Run:
             seed, has_log = self.ranks.broadcast(seed, has_log)
         self.header = header._replace(seed=seed)
         self.log = LogWriter(log, self.ranks) if has_log else None
-        self.evaluator.forbids_buffer_updates = has_log  # which replay could not repeat
+        self.evaluator.forbids_buffer_updates = has_log  # replay could not repeat them
         self.diagnostics = Diagnostics()
         self.stats: Stats | None = None
         self.population: Population | None = None
-        self.bounds: list[Any] = []  # of each group, as `ask` found them
+        self.bounds: list[Any] = []  # each group's bounds, as `ask` found them
         self.is_checked = False  # whether the parameters are known to be writable
         self.cache: dict[str, Any] = {}  # a subclass's, until the groups are new or loaded
 
@@ -545,7 +545,7 @@ def _evaluator_for(memory: str, params: list[Tensor], ranks: Ranks | None) -> Ev
     """Chooses how the members get into the model, with or without FSDP2's shards."""
     copies = checks.choice("memory", memory, ("copy", "inference")) == "copy"
     if not shards.any_in(params):
-        ShardedModules(params)  # which refuses FSDP2's gathered copies
+        ShardedModules(params)  # raises for FSDP2's gathered copies
         return CopyingEvaluator() if copies else OnReadEvaluator()
     if ranks is None:
         raise ValueError(

@@ -38,7 +38,7 @@ def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | 
     Args:
         params: The parameters, or groups of them, in the optimizer's order and on any device.
         path: The file that the optimizer's ``log`` named.
-        steps: Stop after so many. A log whose end is damaged needs it.
+        steps: Stop after this many. A log whose end is damaged needs it.
 
     Returns:
         The number of steps applied.
@@ -53,7 +53,7 @@ def replay(params: Iterable[Any], path: str | os.PathLike[str], *, steps: int | 
     """
     tensors, path = tensors_of(params), Path(path)
     log = records.read(path)
-    ShardedModules(tensors)  # which drops FSDP2's gathers, as they would hide the new weights
+    ShardedModules(tensors)  # drops FSDP2's gathered copies, which would hide the new weights
     history = log.entries[-1].history()
     first, total = history[0].step, history[-1].step - history[0].step
     if steps is not None and (steps := checks.integer("steps", steps)) > total:

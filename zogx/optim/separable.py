@@ -155,7 +155,7 @@ class SNES(Strategy):
         count, n, sigma = len(losses), max(generation.flat.size, 1), generation.state["sigma"]
         weights = by_ranking(losses, log_weights(count, count / 2 + 1))
         mean = weights[0] if min(losses) == max(losses) else 1 / count
-        utilities = [weight - mean for weight in weights]  # which add up to zero, as in PGPE
+        utilities = [weight - mean for weight in weights]  # these add up to zero, as in PGPE
         first, second = generation.sums(utilities, utilities)
         rate = (3 + math.log(n)) / (5 * math.sqrt(n))
         return sigma * first, {"sigma": sigma * (second * (rate / 2)).exp_()}

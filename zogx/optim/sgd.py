@@ -69,7 +69,7 @@ class SGD(FusedOptimizer):
         maximize: Treat the losses as rewards.
         nonfinite: For a NaN or infinite loss: ``"raise"``, ``"skip"`` its direction, or replace it
             by the step's ``"worst"`` finite one.
-        top: Keep only so many directions, judged by their best member.
+        top: Keep only this many directions, judged by their best member.
         shaping: Replace the losses by their centred ``"rank"``, or divide them by their ``"std"``.
         memory: ``"copy"`` writes each member into the parameters, and keeps a copy to restore
             them. ``"inference"`` keeps none, and perturbs each weight as it is read.

@@ -180,15 +180,16 @@ def _shapes(groups: ParamGroups) -> list[list[list[int]]]:
 
 def _read_groups(saved: Mapping[str, Any], shapes: Any, groups: ParamGroups) -> list[Any]:
     """Returns the saved groups, if they fit the optimizer's. One without bounds gets those."""
-    theirs = [[list(shape) for shape in group if shape != _BOUNDED] for group in shapes]
-    ours = _shapes(groups)
+    saved_shapes = [[list(shape) for shape in group if shape != _BOUNDED] for group in shapes]
+    current_shapes = _shapes(groups)
     remedy = "it belongs to another model, or to other parameter groups"
-    if (counts := list(map(len, theirs))) != list(map(len, ours)):
+    if (counts := list(map(len, saved_shapes))) != list(map(len, current_shapes)):
         raise ValueError(
             f"the state dict's groups have {counts} parameters, and this optimizer's have"
-            f" {list(map(len, ours))}; {remedy}"
+            f" {list(map(len, current_shapes))}; {remedy}"
         )
-    for leaf, (there, here) in enumerate(pair for both in zip(theirs, ours) for pair in zip(*both)):
+    pairs = (pair for both in zip(saved_shapes, current_shapes) for pair in zip(*both))
+    for leaf, (there, here) in enumerate(pairs):
         if there != here:
             raise ValueError(
                 f"parameter {leaf} has shape {there} in the state dict and {here} here; {remedy}"

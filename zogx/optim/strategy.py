@@ -34,7 +34,7 @@ _REFUSED = {
     "low_rank": "a sigma for each element needs noise for each element",
     "log": "replay knows only SGD and Adam, so save state dicts",
 }
-LARGEST_EXPONENT = 40.0  # of one step's factor for sigma, which float32 then still holds
+LARGEST_EXPONENT = 40.0  # caps the log of one step's factor for sigma, so that float32 holds it
 _SUMMED_AT_ONCE = 4096  # torch sums a row of this length on one thread
 _SUMMED_IN_PYTHON = 64  # up to this length, that is faster than torch
 
@@ -321,7 +321,7 @@ class Strategy(Optimizer):
 
     def _write_update(self, flat: Flat, moved: list[Tensor], new: FlatState) -> None:
         vectors = self._run.cache["vectors"]
-        with torch.inference_mode():  # which may write to any tensor
+        with torch.inference_mode():  # this mode may write to any tensor
             torch_private.copy_all(
                 [*flat.params, *vectors.values()], [*moved, *(new[name] for name in vectors)]
             )
@@ -398,7 +398,7 @@ def limit_sigma(sigma: Tensor, flat: Flat) -> None:
 
 
 def default_members(size: int) -> int:
-    """Returns CMA-ES's usual population for so many elements."""
+    """Returns CMA-ES's default population size for this many elements."""
     return 4 + int(3 * math.log(max(size, 1)))
 
 

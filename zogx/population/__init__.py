@@ -58,7 +58,7 @@ class Population:
 
     @contextlib.contextmanager
     def member(self, i: int) -> Iterator[None]:
-        """A block in which the model computes with member ``i``'s weights.
+        """Makes the model compute with member ``i``'s weights, inside a ``with`` block.
 
         The weights and buffers come back to the bit, whatever happens inside. Torch's generators
         are seeded alike for all members of a step, and are restored too.
@@ -79,7 +79,7 @@ class Population:
 
     @contextlib.contextmanager
     def members(self, start: int = 0, stop: int | None = None, *, rows: int = 1) -> Iterator[None]:
-        """A block in which the model runs the members from ``start`` to ``stop`` as one batch.
+        """Runs the members from ``start`` to ``stop`` as one batch, inside a ``with`` block.
 
         The batch has ``rows`` rows for the first member, then as many for the next, and so on. The
         model is the ordinary one, without gradients, so caches, masks, sampling and recurrent state
@@ -176,7 +176,7 @@ class Population:
             args, kwargs: As for ``torch.func.functional_call``. Each tensor has one entry on axis
                 0 for each member from ``start`` to ``stop``.
             shared: All members get the same inputs, which have no such axis.
-            chunk_size: So many members at a time. By default, as many as keep their weights and
+            chunk_size: This many members at a time. By default, as many as keep their weights and
                 their widest layer's output under about 32 MB on the CPU, or 1 GB on a GPU. On the
                 CPU a CNN takes fewer, which stay in the cache.
 
@@ -202,7 +202,7 @@ class Population:
 
     @contextlib.contextmanager
     def _acquired(self, action: str, reports_errors: bool = True) -> Iterator[None]:
-        """A block that reserves the model for this thread, and passes an error to `on_error`."""
+        """Reserves the model for this thread in the block, and passes an error to `on_error`."""
         self._evaluator.acquire(action, self._draw)
         try:
             yield

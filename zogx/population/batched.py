@@ -27,9 +27,9 @@ from zogx.population.by_rows import Rows, RowsWeight, UnsuitedError
 from zogx.population.evaluator import Draw, Evaluator
 from zogx.population.interception import Args, Interceptor, Keywords, StandIn, Weight
 
-KEPT_BYTES = {"cpu": 1 << 30, "cuda": 4 << 30}  # of noise that is drawn once for the whole block
-_SAMPLE = 1 << 16  # about so many elements of each output are compared
-_LEAK = 0.01  # of the change in a member's rows, the share that rounding may cause in other rows
+KEPT_BYTES = {"cpu": 1 << 30, "cuda": 4 << 30}  # the budget for noise that is drawn once and kept
+_SAMPLE = 1 << 16  # about this many elements of each output are compared
+_LEAK = 0.01  # the share of the change in a member's rows that rounding may cause in other rows
 
 Factors = tuple[Tensor, Tensor]  # left and right, each [member, rank, length]
 # By a module's name, its call and its output: [member, element] for each axis that may be the rows.
@@ -42,7 +42,7 @@ class RefusalError(RuntimeError):
 
 @contextlib.contextmanager
 def in_one_batch(draw: Draw, members: range, rows: int, evaluator: Evaluator) -> Iterator[None]:
-    """The block of members(). It must be entered and left with Ctrl-C deferred."""
+    """Implements the block of members(). It must be entered and left with Ctrl-C deferred."""
     interceptor = Interceptor(draw.params, draw.groups)
     reader = _RowsReader(interceptor, len(members), rows)
     modes = contextlib.ExitStack()
@@ -226,7 +226,7 @@ class _BatchNormByMember(TorchFunctionMode):
 
 
 def _within_budget(directions: Directions, groups: list[Group], count: int) -> list[Group]:
-    """Returns the smallest parameters, as many as keep so many members' noise in `KEPT_BYTES`."""
+    """Returns the smallest parameters whose noise for `count` members fits in `KEPT_BYTES`."""
 
     def size(param: Tensor) -> int:
         has_factors = directions.has_factors(param)
@@ -245,7 +245,7 @@ def _within_budget(directions: Directions, groups: list[Group], count: int) -> l
 def _values(
     directions: Directions, groups: list[Group], members: Sequence[int]
 ) -> dict[int, Tensor]:
-    """As `stacks.values`, for members that may repeat, as they do in the check for leaks."""
+    """Does what `stacks.values` does, but members may repeat, as in the check for leaks."""
     if isinstance(members, range):
         return stacks.values(directions, groups, members)
     drawn = stacks.values(directions, groups, range(max(members) + 1))

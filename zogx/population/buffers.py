@@ -122,7 +122,7 @@ class Buffers:
 
     @contextlib.contextmanager
     def restored(self, groups: list[Group], step: int, forbids_writes: bool) -> Iterator[None]:
-        """A block that restores the buffers on exit, and keeps its writes for `commit`.
+        """Restores the buffers after the block, and keeps the block's writes for `commit`.
 
         `step` is a seed that identifies the step.
         """

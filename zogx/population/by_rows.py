@@ -191,7 +191,7 @@ def _suits_layer_kernel(x: Tensor, weight: Tensor) -> bool:
 def derived(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Applies a function of parameters alone, such as a view or `exp`, and returns a weight."""
     leaves, spec = pytree.tree_flatten((args, kwargs))
-    is_cast = func in (Tensor.to, Tensor.type_as)  # which take only another tensor's dtype
+    is_cast = func in (Tensor.to, Tensor.type_as)  # these take only another tensor's dtype
     if not is_cast and any(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves):
         return None
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, RowsWeight)]
@@ -228,7 +228,7 @@ def elementwise(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _of_weights_alone(rows: Rows, func: Any, args: Any, kwargs: Any) -> Any:
-    """As `derived`, but caches the last result: a rollout repeats `log_std.exp()` each step."""
+    """Calls `derived`, and caches the last result: a rollout repeats `log_std.exp()` each step."""
     weight, *others = args or [None]
     is_plain = not kwargs and all(isinstance(x, (_Kept, float)) for x in others)
     if not (isinstance(weight, _Kept) and is_plain):
@@ -429,7 +429,7 @@ def recurrent(rows: Rows, func: Any, x: Any, hx: Any, params: Any, *options: Any
         raise UnsuitedError("a PackedSequence does not keep its rows in order. Pass a padded batch")
     if first_of(Weight, (x, hx)):
         return None
-    axis = 0 if options[-1] else 1  # of the rows, by batch_first
+    axis = 0 if options[-1] else 1  # the batch axis; the last option is batch_first
     x = rows.checked(x.transpose(0, axis), 2).transpose(0, axis)
     return unrolled(rows.linear, func.__name__, x, hx, params, *options)
 

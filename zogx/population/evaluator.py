@@ -32,7 +32,7 @@ class Draw(NamedTuple):
         return {id(param) for group in self.groups for param in group.params}
 
     def seeded(self) -> AbstractContextManager[None]:
-        """A block that gives torch's generators the step's seed, and restores them on exit."""
+        """Gives torch's generators the step's seed in the block, and restores them on exit."""
         return guards.forked(guards.generators_for(self.params), self.torch_seed)
 
 
@@ -86,7 +86,7 @@ class Evaluator:
 
     @contextlib.contextmanager
     def showing(self, draw: Draw, member: int) -> Iterator[None]:
-        """A block in which the model is one member. It comes between `prepare` and `release`."""
+        """Makes the model one member in the block, which comes between `prepare` and `release`."""
         are_absent = self.buffers.are_absent(draw.torch_seed)
         buffers = contextlib.nullcontext() if are_absent else self.restoring_buffers(draw)
         try:
@@ -97,7 +97,7 @@ class Evaluator:
             torch.clear_autocast_cache()
 
     def restoring_buffers(self, draw: Draw) -> AbstractContextManager[None]:
-        """A block whose writes to buffers are undone, and are only applied by `commit`."""
+        """Undoes the block's writes to buffers. Only `commit` applies them."""
         return self.buffers.restored(draw.groups, draw.torch_seed, self.forbids_buffer_updates)
 
     def warn_once(self, message: str) -> None:
@@ -167,7 +167,7 @@ class CopyingEvaluator(Evaluator):
 
     def restore(self) -> None:
         if self._borrowed:
-            with torch.inference_mode():  # which may write to any tensor
+            with torch.inference_mode():  # this mode may write to any tensor
                 _copy_all(self._borrowed, list(self._copies.values()))
             torch.clear_autocast_cache()
             self._borrowed = []

@@ -32,7 +32,7 @@ from zogx.population.interception import (
 
 # On the CPU a tile stays in the cache. On a GPU, one launch is quickest for all but huge matrices.
 TILE_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 28}
-BUNDLE_ELEMENTS = 1 << 18  # which stay in the CPU's cache until they are read
+BUNDLE_ELEMENTS = 1 << 18  # this many stay in the CPU's cache until they are read
 _ROW_COST = 4096  # the overhead of perturbing one row by itself, in elements drawn
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -78,7 +78,7 @@ class _MemberWeight(Weight):
     reader: _MemberReader
 
     def __init__(self, reader: _MemberReader, base: Tensor, source: Source | None = None) -> None:
-        """`source` is given if this is the whole of a parameter."""
+        """Wraps `base`. `source` is given if `base` is a whole parameter."""
         self.reader, self.base, self.source = reader, base, source
         self.is_large = _is_large(base)
 
@@ -117,7 +117,7 @@ class _MemberWeight(Weight):
 
 
 class _MemberReader(Reader):
-    weights: MemberWeights | None = None  # of the member that is being shown
+    weights: MemberWeights | None = None  # the current member's weights
 
     def alias(self, tensor: Tensor) -> Weight:
         return _MemberWeight(self, tensor)
@@ -213,7 +213,7 @@ class MemberWeights:
     ) -> None:
         self._directions, self._interceptor, self._member = directions, interceptor, member
         self.is_baseline = member < directions.method.baseline
-        self._factors: tuple[int, list[Tensor]] = -1, []  # of the last leaf that was read
+        self._factors: tuple[int, list[Tensor]] = -1, []  # the last leaf read, and its factors
         self._make = directions.maker(member)
         self._bundles = bundles
         self._last_bundle = Group([], [], 0.0)
@@ -225,7 +225,7 @@ class MemberWeights:
     def locate(self, tensor: Tensor) -> tuple[Source, int] | None:
         """Returns the contiguous parameter that a tensor lies inside, and its offset there."""
         if (source := self._interceptor.source_by_id.get(id(tensor))) and tensor.is_contiguous():
-            return source, 0  # which saves sorting all the addresses
+            return source, 0  # this saves sorting all the addresses
         sources = self._interceptor.addresses.find(tensor)
         if len(sources) != 1 or tensor.is_neg():
             return None
@@ -382,7 +382,7 @@ def _tiled_lookup(weights: MemberWeights, table: Tensor, indices: Tensor) -> Ten
     if not (is_plain and table.is_contiguous() and (run := weights.locate(table))):
         return None
     if not table.is_cpu:  # reading the indices would wait for the device
-        out = torch.embedding(table, indices)  # which checks their range
+        out = torch.embedding(table, indices)  # this checks the indices' range
         for part, tile in _tiles(weights, table):
             rows = torch.embedding(tile, (indices - part.start).clamp(0, len(tile) - 1))
             out = torch.where((indices >= part.start).unsqueeze(-1), rows, out)

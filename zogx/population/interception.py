@@ -308,7 +308,7 @@ class Interceptor:
                     self._has_aliases = True
 
     def replace_weights(self, weights: Sequence[Weight]) -> None:
-        """Inside `intercepting`, makes the parameters stand for other weights."""
+        """Makes the parameters stand for other weights. It is called inside `intercepting`."""
         for param, weight in zip(self._trained, weights):
             if isinstance(param, StandIn):
                 param.zogx_weight = weight
@@ -319,7 +319,7 @@ class Interceptor:
 
     @contextlib.contextmanager
     def intercepting(self, reader: Reader) -> Iterator[None]:
-        """A block in which `reader` computes each function of a trained parameter."""
+        """Has `reader` compute each function of a trained parameter in the block."""
         torch.clear_autocast_cache()  # its weak references would stand in the way of a swap
         swapped = [swap for swap in self._swaps if _swap_in(*swap)]
         caching = torch.is_autocast_cache_enabled()
@@ -343,7 +343,7 @@ class Interceptor:
 
     @contextlib.contextmanager
     def eagerly(self, reader: Reader, warn: Callable[[str], None]) -> Iterator[None]:
-        """As `intercepting`, with torch.compile off. It warns if aliases have slowed the block."""
+        """Runs `intercepting` with torch.compile off, and warns if aliases slowed the block."""
         with _eager, self.intercepting(reader):
             is_slow = self.alias_mode is not None
             yield

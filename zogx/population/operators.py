@@ -1,4 +1,4 @@
-"""A table of how to compute torch functions on `Weight`s, for memory="inference" and members()."""
+"""Lists how to compute torch functions on `Weight`s, for memory="inference" and members()."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 class Handlers(NamedTuple):
-    """The ways to compute one torch function on weights. Each returns None if it cannot."""
+    """Holds the ways to compute one torch function on weights. Each returns None if it cannot."""
 
     lazy: Callable[..., Any] | None = None  # without building the full perturbed weight
     by_rows: Callable[..., Any] | None = None  # for a batch whose rows belong to many members
@@ -26,10 +26,10 @@ class Handlers(NamedTuple):
 
 def lazily(func: Any, args: Args, kwargs: Keywords) -> Any:
     """Computes a function without building the full perturbed weights, or returns None."""
-    rule = HANDLERS.get(func)
-    if rule is None or rule.lazy is None or "out" in kwargs:
+    handlers = HANDLERS.get(func)
+    if handlers is None or handlers.lazy is None or "out" in kwargs:
         return None
-    result = rule.lazy(func, *args, **kwargs)
+    result = handlers.lazy(func, *args, **kwargs)
     return result.stand_in() if isinstance(result, Weight) else result
 
 
@@ -46,7 +46,7 @@ def _ndim(value: Operand) -> int:
     return (value.base if isinstance(value, Weight) else value).ndim
 
 
-def _plus(product: Tensor | None, bias: Operand | None) -> Tensor | None:
+def _add_bias(product: Tensor | None, bias: Operand | None) -> Tensor | None:
     if product is None or bias is None:
         return product
     return bias.add_to(product) if isinstance(bias, Weight) else product + bias.to(product.dtype)
@@ -57,7 +57,7 @@ def _linear(_: Any, input: Any, weight: Any, bias: Operand | None = None) -> Ten
         return None
     if bias is None or _ndim(bias) == 1:
         return weight.linear(input, bias)
-    return _plus(weight.linear(input, None), bias)
+    return _add_bias(weight.linear(input, None), bias)
 
 
 def _matmul(_: Any, input: Any = None, other: Any = None, *rest: Any, **options: Any) -> Any:
@@ -77,14 +77,14 @@ def _product(a: Any, b: Any, bias: Operand | None) -> Tensor | None:
     if not isinstance(b, Tensor) or b.layout != torch.strided:
         return None
     product = _linear(None, b.mT if b.ndim > 1 else b, a)
-    return _plus(product if product is None or b.ndim < 2 else product.mT.contiguous(), bias)
+    return _add_bias(product if product is None or b.ndim < 2 else product.mT.contiguous(), bias)
 
 
 def _embedding(_: Any, input: Any, weight: Any, **options: Any) -> Tensor | None:
     return weight.lookup(input) if _is_matrix(weight) and options.get("max_norm") is None else None
 
 
-def _lookup(_: Any, weight: Any, indices: Any, *rest: Any, **options: Any) -> Tensor | None:
+def _aten_embedding(_: Any, weight: Any, indices: Any, *rest: Any, **options: Any) -> Tensor | None:
     return _embedding(None, indices, weight)
 
 
@@ -116,13 +116,13 @@ def _functions(names: str, *owners: Any) -> Iterator[Any]:
         yield from (getattr(owner, name) for owner in owners if hasattr(owner, name))
 
 
-def _for(rule: Handlers, names: str, *owners: Any) -> dict[Any, Handlers]:
-    """Maps the functions of these names to a rule. By default they are torch's and Tensor's."""
-    return dict.fromkeys(_functions(names, *(owners or (torch, Tensor))), rule)
+def _for(handlers: Handlers, names: str, *owners: Any) -> dict[Any, Handlers]:
+    """Maps the named functions of `owners`, by default torch and Tensor, to the same handlers."""
+    return dict.fromkeys(_functions(names, *(owners or (torch, Tensor))), handlers)
 
 
-def _getters(rule: Handlers, names: str) -> dict[Any, Handlers]:
-    return {prop.__get__: rule for prop in _functions(names, Tensor)}
+def _getters(handlers: Handlers, names: str) -> dict[Any, Handlers]:
+    return {prop.__get__: handlers for prop in _functions(names, Tensor)}
 
 
 _BOTH_AXES = {0, 1}, {0, -1}, {-2, 1}, {-2, -1}
@@ -142,7 +142,7 @@ HANDLERS: dict[Any, Handlers] = {
     aten.addmm.default: Handlers(_addmm),
     aten.mm.default: Handlers(_matmul),
     aten.mv.default: Handlers(_matmul),
-    aten.embedding.default: Handlers(_lookup),
+    aten.embedding.default: Handlers(_aten_embedding),
     **_for(_VIEW._replace(lazy=_transpose), "t transpose"),
     **_getters(_VIEW._replace(lazy=_transpose), "T mT"),
     **_for(_VIEW._replace(lazy=_cast), "to type_as float double half bfloat16", Tensor),

@@ -111,7 +111,7 @@ class ShardedModules:
 
     @contextlib.contextmanager
     def fresh(self, before_forward: Callable[[int], None]) -> Iterator[None]:
-        """A block that reshards all modules on entry and on exit.
+        """Reshards all modules before the block and after it.
 
         `before_forward` is called before each forward pass of a root, with that pass's number.
         """
@@ -230,7 +230,7 @@ class _Gathers:
 
     def __init__(self, draw: Draw, member: int) -> None:
         self._draw, self._member = draw, member
-        self.count = 0  # of the calls of `perturb`
+        self.count = 0  # counts the calls of `perturb`
         self._perturbed: dict[int, tuple[nn.Module, str]] = {}
 
     def forget(self) -> None:

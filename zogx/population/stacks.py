@@ -96,7 +96,7 @@ def call(
     def run_chunk(part: slice) -> Any:
         weights = values(draw.directions, groups, members[part])
         entries = {i: x[part] for i, x in batched.items()}
-        # Seeded anew for each chunk, so that all members share their dropout masks.
+        # Seeded again for each chunk, so that all members share their dropout masks.
         with evaluator.restoring_buffers(draw), draw.seeded(), interceptor.intercepting(reader):
             return torch.vmap(run_member, randomness="same")(weights, entries)
 

@@ -1,7 +1,8 @@
 """Minimises a function: `Search` asks for points and is told their values, and `minimize` loops.
 
-A search is a series of runs, which plan.py chooses: a survey, a descent of quasi_newton.py, and
-strategies from evolution.py. They move a plain vector, which space.py maps to the user's variables.
+A search is a series of runs, which plan.py chooses: a survey of random points, a quasi-Newton
+descent (quasi_newton.py), and evolution strategies (evolution.py). They move a plain vector, which
+space.py maps to the user's variables.
 """
 
 from __future__ import annotations
@@ -26,22 +27,22 @@ from zogx.search.plan import METHODS, Plan, Run
 from zogx.search.space import Space
 
 _FORMAT = 2
-_MOST_REPEATS = 200  # of a noisy function's final point
-_TRIALS = 8  # of a point that may mostly fail, of which one may fail if it is to pass
+_MOST_REPEATS = 200  # the most evaluations of a noisy function's final point
+_TRIALS = 8  # evaluations of a point suspected of failing often; it passes if at most one fails
 # What format 1 lacked, with the values that a search begins with.
 _SINCE_FORMAT_2: dict[str, Any] = {
     "failures": 0,
-    "batch": None,  # its purpose and its points, while only some of them are told
-    "told": (),  # the values of those
+    "batch": None,  # the purpose and points of a batch whose values are only partly told
+    "told": (),  # that batch's values so far
     "suspect": None,  # the point to try several times next
     "spare": None,  # the last such point that passed, with its values
-    "mostly_fails": False,  # whether the result's point did, when it was last measured
+    "mostly_fails": False,  # whether most evaluations failed when the result was last measured
 }
 
 
 @dataclasses.dataclass
 class Result:
-    """What a search has found, under SciPy's names.
+    """Holds what a search has found, under SciPy's names.
 
     `stderr` is the standard error of `fun`, and `failures` counts the values that were not finite.
     """
@@ -55,8 +56,8 @@ class Result:
     failures: int = 0
 
 
-def _numbers(told: Any, count: int) -> list[float]:
-    """Checks the values of so many points. Those that are not finite become infinity."""
+def _checked_values(told: Any, count: int) -> list[float]:
+    """Returns the values of `count` points as floats. Any that is not finite becomes infinity."""
     values = told[:, 0] if getattr(told, "shape", None) == (count, 1) else told
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, (list, tuple)) or len(values) != count:
@@ -66,13 +67,13 @@ def _numbers(told: Any, count: int) -> list[float]:
 
 
 def _outside_inference_mode() -> contextlib.AbstractContextManager[Any]:
-    """A block for making tensors, which in inference mode could not be written to after it."""
+    """Turns inference mode off in the block, so that its tensors can be written to later."""
     is_on = torch.is_inference_mode_enabled()
     return torch.inference_mode(False) if is_on else contextlib.nullcontext()
 
 
 def _mean(values: list[float]) -> float:
-    return sum(value / len(values) for value in values)  # whose plain sum may overflow
+    return sum(value / len(values) for value in values)  # dividing first avoids an overflow
 
 
 def _mostly_failed(values: list[float]) -> bool:
@@ -91,7 +92,7 @@ class Search:
         sigma: The first steps' size, as a number or for each element: about a quarter of the range
             in which you expect the minimum. By default it is a quarter of the bounds' range. Where
             they are open or loose, it is half of the start's size, or 1. For a logarithmic variable
-            it is that of its ln.
+            it applies to the natural logarithm.
         method: ``"auto"`` begins with quasi-Newton steps, after some random points if the budget is
             small, and goes on with a strategy that suits the size. The strategies are ``"cma"``,
             ``"lm-ma"``, ``"sep-cma"``, ``"snes"`` and ``"pgpe"``.
@@ -99,13 +100,13 @@ class Search:
             ``scipy.optimize.Bounds``. None is an open side. No point outside them is evaluated.
         integer, log_scale: The indices of the variables that are whole numbers, and of the positive
             ones that are searched by their logarithm.
-        noisy: Whether the function gives other values at the same point. By default the search
+        noisy: Whether the function gives different values at the same point. By default the search
             finds out, by evaluating some points twice.
         population: The most points that ``ask`` gives at once, and the size of the first strategy's
             generations. A larger batch takes several rounds of ``ask`` and ``tell``.
         xtol, ftol: End once a strategy's steps are shorter than ``xtol`` in each element, or its
             recent values lie within ``ftol``, and do not restart. For a logarithmic variable,
-            ``xtol`` is that of its ln.
+            ``xtol`` applies to the natural logarithm.
         max_evaluations: By default, 1,000 * (n + 10) for n elements.
         target: End at a value that is no greater.
         seed: By default, drawn from torch's generator.
@@ -154,12 +155,12 @@ class Search:
             "noisy": noisy is not None and checks.flag("noisy", noisy),
             **{"x": space.first[0], "fun": math.inf, "stderr": 0.0, "nfev": 0, "nit": 0},
             "stage": "start",  # then "run", "between" two runs, or "measure" for a noisy centre
-            "recipe": None,  # of the run
-            "record": math.inf,  # the least value of the runs before it
-            "at_start": [],  # the values there
-            "checked": 0,  # the evaluations until the best point was last evaluated again
+            "recipe": None,  # the settings from which the plan rebuilds the current run
+            "record": math.inf,  # the least value of the earlier runs
+            "at_start": [],  # the values at the starting point
+            "checked": 0,  # nfev when the best point was last evaluated again
             "check_is_due": False,
-            "ending": None,  # the message, once the search is to end for another reason
+            "ending": None,  # the message, if neither the target nor the budget ends the search
             **_SINCE_FORMAT_2,
         }
         self._run: Run | None = None
@@ -201,7 +202,7 @@ class Search:
         return Result(x, message=message, **figures)
 
     def ask(self) -> Any:
-        """Returns the next points along axis 0. Their number varies. Until ``tell``, they stay."""
+        """Returns a varying number of points along axis 0, and the same ones until ``tell``."""
         if self._asked is None:
             if reason := self._reason():
                 raise RuntimeError(f"the search is done, since {reason}; read its result")
@@ -242,7 +243,7 @@ class Search:
         """Takes a value for each point of ``ask``. If it raises, nothing has changed."""
         if self._asked is None:
             raise RuntimeError("tell() needs an ask() first, and each ask() takes one tell()")
-        numbers = _numbers(values, len(self._untold()))
+        numbers = _checked_values(values, len(self._untold()))
         with guards.signals_deferred(), _outside_inference_mode():
             self._tell(numbers)
 
@@ -251,7 +252,7 @@ class Search:
         values: list[float] = []
         try:
             for point in self.ask():
-                values += _numbers([fn(point)], 1)
+                values += _checked_values([fn(point)], 1)
         finally:
             if values:
                 with guards.signals_deferred(), _outside_inference_mode():
@@ -291,7 +292,7 @@ class Search:
             least = state["fun"] - 3 * state["stderr"] * math.sqrt(len(values))
             # Where failures are common, the start may have worked only by luck.
             if least > max(state["at_start"]) and state["failures"] < state["nfev"] / 4:
-                self._estimate(self._space.first[0], state["at_start"])  # it was plainly better
+                self._estimate(self._space.first[0], state["at_start"])  # the start was better
         elif purpose == "run":
             self._advance(values[:-1] if state["noisy"] else values)
         state["check_is_due"] = self._needs_a_check(purpose)
@@ -313,7 +314,7 @@ class Search:
             state["suspect"] = state["x"]
 
     def _differ(self, first: float, second: float) -> bool:
-        """Returns whether two values differ by more than a sum whose order varies would."""
+        """Returns whether two values differ by more than the rounding of a reordered sum."""
         tolerance = 1e-9 if self._space.dtype == torch.float64 else 1e-6
         return math.isfinite(first + second) and not math.isclose(first, second, rel_tol=tolerance)
 
@@ -399,16 +400,17 @@ class Search:
         self._asked = None
 
     def _read(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """Returns this search's new attributes."""
+        """Checks a saved search against this one, and returns the attributes that resume it."""
         space = copy.copy(self._space)
         saved = pytree.tree_map_only(Tensor, lambda x: x.to(space.start.device, copy=True), saved)
-        if space.has_default_sigma:  # which an earlier release may have chosen otherwise
+        if space.has_default_sigma:  # an earlier release may have had another default
             space.sigma = saved["settings"]["sigma"]
         settings = self._settings | space.described()
         plan = Plan(space, settings["method"], settings["population"], self.max_evaluations)
-        for name, ours in settings.items():
-            theirs = saved["settings"][name]
-            if not (torch.equal(ours, theirs) if isinstance(ours, Tensor) else ours == theirs):
+        for name, current in settings.items():
+            earlier = saved["settings"][name]
+            is_tensor = isinstance(current, Tensor)
+            if not (torch.equal(current, earlier) if is_tensor else current == earlier):
                 raise ValueError(f"the saved search had another {name}; make this one as that was")
         stored = (_SINCE_FORMAT_2 if saved["format"] == 1 else {}) | saved["state"]
         state, run = {name: stored[name] for name in self._state}, None
@@ -484,15 +486,15 @@ def minimize(
                     if callback(result):
                         search._end("the callback stopped the search")
     except BaseException as error:
-        _attach(search.result, error)
+        _attach_result(search.result, error)
         raise
     return search.result
 
 
-def _attach(result: Result, error: BaseException) -> None:
+def _attach_result(result: Result, error: BaseException) -> None:
     """Gives the exception the result, and a note that its traceback shows from Python 3.11 on."""
     result.message = f"{type(error).__name__} stopped the search"
-    if isinstance(getattr(error, "result", result), Result):  # or the name is taken
+    if isinstance(getattr(error, "result", result), Result):  # keep an unrelated `result`
         vars(error)["result"] = result
     if result.nfev:
         vars(error).setdefault("__notes__", []).append(f"zogx.minimize had found {result}")

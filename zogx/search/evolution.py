@@ -19,7 +19,7 @@ from zogx.search.space import Fold, Space
 STRATEGIES: dict[str, type[Strategy]]
 STRATEGIES = {"cma": CMA, "lm-ma": LMMA, "sep-cma": SepCMA, "snes": SNES, "pgpe": PGPE}
 _SIGMA_PER_SPEED = 15  # the length of PGPE's sigma, in its longest steps
-_LEAST_SIGMA = 1e-290  # of CMA, so that it never becomes 0
+_LEAST_SIGMA = 1e-290  # a floor for CMA's sigma, so that it never becomes 0
 
 
 class Evolution:
@@ -38,9 +38,9 @@ class Evolution:
         self.state: dict[str, Any] = {
             "mean": self._fold.inverse(start) if self._fold else start.clone(),  # unfolded
             "strategy": self._strategy._flat_init(sigma.clone()),
-            "bests": [],  # of each generation's values
+            "bests": [],  # each generation's best value
             "medians": [],
-            "spread": math.inf,  # of the last one's
+            "spread": math.inf,  # the spread of the last generation's values
         }
 
     @property
@@ -78,7 +78,7 @@ class Evolution:
         self._generation = None
         if self._fold:
             self.sigma.clamp_(max=self._fold.widest)
-        if self._space.has_integers:  # or they would soon all round to one value, and stay there
+        if self._space.has_integers:  # without this, they would soon stick at one rounded value
             share = min(0.3, 0.8 / math.sqrt(len(self.sigma)))
             self.sigma.clamp_(min=share * self._space.unit(self.centre))
         ranked = sorted(values)
@@ -176,7 +176,7 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     """Returns a run's state in today's form. Release 0.3 had two others for a strategy's."""
     if "cma" in state:
         state["strategy"] = state.pop("cma") | {"step": len(state["bests"])}
-        state["mean"] = state["mean"].clone()  # which in a pickle may be the search's start itself
+        state["mean"] = state["mean"].clone()  # in a pickle, it may be the search's start
     elif "optimizer" in state:
         state["strategy"] = state.pop("optimizer")["state"][0]
     return state

@@ -18,7 +18,7 @@ from zogx.search.space import Space
 METHODS = "auto", *STRATEGIES
 _LARGEST_FULL = 200  # the size up to which "auto" learns a full covariance
 _LARGEST_SURVEY = 64  # points
-_HANDED_SIGMA = 0.1  # of the first one, for a run that goes on from a long descent
+_HANDED_SIGMA = 0.1  # a fraction of the first sigma, for a run that follows a long descent
 _SURVEY_REACH = 4  # in sigmas, which covers the bounds if sigma comes from them
 
 

@@ -13,9 +13,9 @@ from zogx.search.space import Space
 _POINTS_AT_ONCE = 64  # so that the memory is linear in the size
 _MOST_PAIRS, _PAIRS_IF_LARGE = 200, 30
 _TRIALS, _LINE_TOLERANCE = 8, 0.25  # along a line
-_LEAST_GAIN = 1e-6  # of what the gradient promised
-_QUICK_GAIN = 0.01  # of the value: while each iteration gains as much, it may overrun its budget
-_COARSE = 3e-4  # of the differences, for a function that computes in float32
+_LEAST_GAIN = 1e-6  # as a fraction of the gain that the gradient predicted
+_QUICK_GAIN = 0.01  # a descent may overrun its budget while iterations gain this share of the value
+_COARSE = 3e-4  # the finite differences' width, for a function that computes in float32
 
 
 class QuasiNewton:
@@ -112,7 +112,7 @@ class QuasiNewton:
             self._stalled()
 
     def _remember(self, step: Tensor, change: Tensor) -> None:
-        if step @ change > 1e-10 * step.norm() * change.norm():  # or it would not stay convex
+        if step @ change > 1e-10 * step.norm() * change.norm():  # the curvature condition
             for name, new in (("s", step), ("y", change)):
                 self.state[name] = torch.cat([self.state[name][1 - self._memory :], new[None]])
 

@@ -36,13 +36,13 @@ from zogx.population import Population
 from zogx.population.batched import RefusalError
 
 _MOST_PROGRAMS = 3  # for an episode's first steps, which may differ, and for all later ones
-_MOST_COUNTED_ROWS = 4096  # of a batch on which the step is recorded, to see if it counts them
+_MOST_COUNTED_ROWS = 4096  # the most rows on which a step is recorded, to see if it counts them
 _MOST_BUILDS_IN_A_ROW = 8
 # The numbers of rows to trace and to compare with. None may be the length of another axis.
 _TRACED_ROWS = 7, 11, 13, 17, 19, 23, 29
 _COMPARED_ROWS = 37, 41, 43, 47, 53, 59, 61
 _COMPARED_MEMBERS, _COMPARED_STEPS = 2, 4
-_TOLERANCE = 1e-3  # of a value, plus its tensor's typical size
+_TOLERANCE = 1e-3  # relative to a value's size plus its tensor's typical size
 _MOST_ROWS_OFF = 1  # rounding may tip a comparison, after which that row goes another way
 
 
@@ -65,7 +65,7 @@ class Compiled:
         self._params: list[Tensor] = []  # those whose values may differ between members
         # For each program, the operators whose numbers have changed since it was first traced.
         self._changed: list[set[int]] = [set() for _ in range(_MOST_PROGRAMS)]
-        self._arguments: list[list[Tensor | int]] = []  # of each program
+        self._arguments: list[list[Tensor | int]] = []  # one list for each program
         self._snapshot: Snapshot | None = None  # from when those were recorded
         self._modes: Any = None  # the step, the default dtype and autocast at that time
         self._row_counts: set[int] = set()  # on which the step is known to do the same
@@ -161,7 +161,7 @@ class Compiled:
         Recording the step takes as long as a small generation. So it is left out while nothing
         that the step can reach has changed.
         """
-        with torch.inference_mode():  # in which the kept tensors may have been made
+        with torch.inference_mode():  # the kept tensors may be inference tensors
             for place, (shift, scale) in episodes.scalings.items():
                 self._scalings[place][0].copy_(shift)
                 self._scalings[place][1].copy_(scale)
@@ -239,7 +239,7 @@ class Compiled:
 
 @contextlib.contextmanager
 def _errors_as_refusals() -> Iterator[None]:
-    """A block for trial calls, which fail if a step reads rows that `reset` has kept, for one."""
+    """Turns a trial call's error into a refusal, as when a step reads rows that `reset` kept."""
     try:
         yield
     except (UnsupportedError, RefusalError):
@@ -335,7 +335,7 @@ class _OtherWeights(torch_private.DispatchMode):
 
     def __init__(self, params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         super().__init__()
-        self._copies = {}  # of the parameters' storages, by their addresses
+        self._copies = {}  # copies of the parameters' storages, by address
         for address, numbers in by_storage(params).items():
             storage = params[numbers[0]].untyped_storage().clone()
             copy = self._copies[address] = params[numbers[0]].new_empty(0).set_(storage)

@@ -128,7 +128,7 @@ def compile_for_cpu(source: str, command: list[str]) -> bytes:
 class CpuKernel:
     """A kernel that is loaded on the CPU. `launch` takes a job's words, and its number of packs."""
 
-    weight_bytes = 16 << 20  # of the members that are drawn at once; the allocator reuses this much
+    weight_bytes = 16 << 20  # the limit for members drawn at once; the allocator reuses this much
 
     def __init__(self, printer: Printer, episodes: int, device: torch.device) -> None:
         lanes, flags = CPU_TARGETS[kernels.library.instruction_set()]
@@ -155,19 +155,19 @@ class CpuKernel:
 
     @property
     def least_members(self) -> int:
-        """The members in a launch that keep all threads busy."""
+        """The number of members that a launch needs to keep all threads busy."""
         return 4 * self._group * torch.get_num_threads()
 
     @property
     def work(self) -> float:
-        """The operations in a launch. They take tenths of a second, so that Ctrl-C is seen."""
+        """The operations allowed in a launch: tenths of a second's worth, so Ctrl-C is seen."""
         return 2e8 * self._group * torch.get_num_threads()
 
     def launch(self, job: array.array[int], packs: int) -> None:
         kernels.library.run_episodes(self._address, job.buffer_info()[0], -(-packs // self._group))
 
 
-THREADS = 64  # in a block. Its warps share nothing, and small blocks spread over more of the card.
+THREADS = 64  # per block; its warps share nothing, and small blocks spread over more of the card
 _WARP = 32
 # Of a thread's matrices and arrays, out of the 1,020 that it can have. Beside a long step, ptxas
 # spills a little, which takes fewer instructions than repeating the step in twice the threads.
@@ -247,7 +247,7 @@ class CudaKernel:
     """A kernel that is loaded on a GPU. It has the attributes of `CpuKernel`."""
 
     pack = 1
-    weight_bytes = 1 << 28  # of the members that are drawn at once
+    weight_bytes = 1 << 28  # the limit for members drawn at once
     work = 4e11  # operations in one launch
 
     def __init__(self, printer: Printer, episodes: int, device: torch.device) -> None:
@@ -256,7 +256,7 @@ class CudaKernel:
         self.source = printer.source(self.pack, self._split)
         code = compile_for_cuda(self.source, architecture_of(device))
         with torch.cuda.device(device):
-            torch.cuda.synchronize()  # which also makes the device's context this thread's
+            torch.cuda.synchronize()  # this also makes the device's context current
             self._context = _checked(driver.cuCtxGetCurrent())
             module = _checked(driver.cuModuleLoadData(code))
             weakref.finalize(self, _unload, driver, self._context, module).atexit = False
@@ -264,7 +264,7 @@ class CudaKernel:
 
     @property
     def least_members(self) -> int:
-        """The members in a launch that have several times the threads of the largest cards."""
+        """The number of members that gives a launch several times the largest cards' threads."""
         return (1 << 17) // self._split
 
     def launch(self, job: array.array[int], packs: int) -> None:
@@ -278,7 +278,7 @@ class CudaKernel:
 
 @contextlib.contextmanager
 def _current(driver: Any, context: Any) -> Iterator[None]:
-    """A block in a device's context. The calling thread may have another's, or none yet."""
+    """Makes a CUDA context current in the block. The thread may have another one, or none yet."""
     _checked(driver.cuCtxPushCurrent(context))
     try:
         yield

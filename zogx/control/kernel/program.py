@@ -34,7 +34,7 @@ from zogx.control.kernel.printer import Leaf, Printer
 from zogx.control.kernel.recording import Recorder, span_of, tensors_in, view_like
 from zogx.control.kernel.tracer import Selections, Tracer, is_by_rows
 
-MOST_STATEMENTS = 6_000  # which take the compiler some seconds
+MOST_STATEMENTS = 6_000  # this many take the compiler some seconds
 
 # Takes a batch through one step, with the second argument entered around its operators.
 StepFunction = Callable[[Batch, Any], Batch]
@@ -49,7 +49,7 @@ class FlatBatch(NamedTuple):
     """A batch's tensors, and all else about it, which a kernel is compiled for."""
 
     tensors: list[Tensor]
-    axes: list[int | None]  # of each tensor's rows
+    axes: list[int | None]  # the axis that has the rows, for each tensor
     ended: int  # the place of the batch's `ended` among the tensors
     structure: Any
     others: list[Any]  # for each leaf: a tensor's dtype and a row's shape, or else the leaf
@@ -127,7 +127,7 @@ def _unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
 
 @contextlib.contextmanager
 def _observed_by(mode: Any, rows: int) -> Iterator[None]:
-    """A block in which a tracer or a recorder sees the step's operators, both in the same form."""
+    """Shows the step's operators to a tracer or a recorder in the block, in the same form."""
     with torch.inference_mode(), torch.jit.optimized_execution(False), Selections(rows), mode:
         yield
 
@@ -381,10 +381,10 @@ def _numbers(entry: tuple[Any, ...]) -> list[str]:
 class Job(NamedTuple):
     """The episodes that `play` gives to the kernels."""
 
-    tensors: list[Tensor]  # of the batch, with their rows first
+    tensors: list[Tensor]  # the batch's tensors, with their rows first
     episodes: int  # the rows of each member
     starts: Tensor
-    seed: int  # of the draws
+    seed: int  # the seed of the random draws
     # Returns each parameter with some members on a new axis 0, or as it is if they all share it.
     weights: Callable[[range], Sequence[Tensor]]
     member_bytes: int = 0

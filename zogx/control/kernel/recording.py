@@ -28,9 +28,9 @@ from zogx.control.kernel.graph import (
     codes_of,
 )
 
-LIFT_FRESH = torch.ops.aten.lift_fresh.default  # of a tensor that Python has just made from a list
+LIFT_FRESH = torch.ops.aten.lift_fresh.default  # torch calls it on a tensor just made from a list
 NUMBERS = float, int, bool
-MOST_ELEMENTS = 1 << 22  # of a tensor that the step reads or makes, on the few rows that are traced
+MOST_ELEMENTS = 1 << 22  # the limit for any tensor that the step reads or makes, on the traced rows
 
 
 @dataclasses.dataclass
@@ -110,7 +110,7 @@ class Recorder(torch_private.DispatchMode):
         if (number := self.numbers.get(id(value))) is not None:
             return number
         if isinstance(value, NUMBERS):
-            return repr(value)  # which tells 1 from 1.0, and makes a NaN equal to itself
+            return repr(value)  # repr tells 1 from 1.0, and makes a NaN equal to itself
         if isinstance(value, (list, tuple)):
             return [self.described(item) for item in value]
         if not isinstance(value, Tensor):
@@ -145,7 +145,7 @@ class Twins(Recorder):
         self.needs = Needs()  # for later records to follow
         self.fixed: dict[Any, Tensor] = {}  # sources that never change, such as a long `arange`
         self.arithmetic: set[int] = set()  # the operators that compute with their Python numbers
-        self.arguments: list[Tensor] = []  # of the operator that the step itself has called
+        self.arguments: list[Tensor] = []  # the arguments of the operator that the step called
         self._written: set[int] = set()  # the ids of the storages' codes that were changed in place
         self._params, self._changed = params, changed
         self._made: dict[torch.UntypedStorage, StorageTwin] = {}

@@ -1,8 +1,8 @@
 """Writes operators in terms of simpler ones, where torch's own decompositions will not do.
 
-torch lacks some, reads values in others, and imports sympy for those of the common layers, which
-takes longer than compiling a kernel. The tracer runs these functions on real tensors, and follows
-the operators that they call. It gives their results the shapes and dtypes of torch's.
+Some of those are missing, some read tensors' values, and those of the common layers import sympy,
+which takes longer than compiling a kernel. The tracer runs these functions on real tensors, follows
+the operators that they call, and gives each result the shape and dtype of the original operator's.
 """
 
 from __future__ import annotations
@@ -37,8 +37,8 @@ def _positions(x: Tensor, dim: int) -> Tensor:
     return torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (~dim % x.ndim))
 
 
-def _along(index: Tensor, dim: int) -> list[Tensor]:
-    """Returns the indices of `gather` and `scatter` as those of `index`."""
+def _gather_indices(index: Tensor, dim: int) -> list[Tensor]:
+    """Converts the index of `gather` or `scatter` to the indices that `aten.index` takes."""
     require(index >= 0, "an index is negative")
     dim %= index.ndim
     return [index if axis == dim else _positions(index, axis) for axis in range(index.ndim)]
@@ -50,7 +50,7 @@ def _scatter(accumulate: bool) -> Callable[..., Tensor]:
         if reduce == "multiply":
             return _scatter_reduce(x, dim, index, new, "prod")
         new = new[tuple(map(slice, index.shape))]
-        return aten.index_put(x, _along(index, dim), new, accumulate or bool(reduce))
+        return aten.index_put(x, _gather_indices(index, dim), new, accumulate or bool(reduce))
 
     return scatter
 
@@ -58,7 +58,7 @@ def _scatter(accumulate: bool) -> Callable[..., Tensor]:
 def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, new: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
-    """Takes the entries along `dim` one after another, and counts how many each element has had."""
+    """Scatters one slice along `dim` at a time, and counts the values that each element gets."""
     counts = torch.full_like(x, include_self, dtype=torch.int64)
     new = new[tuple(map(slice, index.shape))]
     for places, values in zip(index.split(1, dim), new.split(1, dim)):
@@ -70,18 +70,20 @@ def _scatter_reduce(
     return x.div(counts.clamp_min(1), rounding_mode=None if x.is_floating_point() else "floor")
 
 
-def _on_axis(x: Tensor, dim: int, index: Tensor) -> list[Tensor | None]:
-    """Returns the indices of `index_select` and its kin as those of `index`."""
+def _select_indices(x: Tensor, dim: int, index: Tensor) -> list[Tensor | None]:
+    """Converts the index of `index_select`, `index_add` or `index_copy` for `aten.index`."""
     require(index >= 0, "an index is negative")
     return [*[None] * (dim % x.ndim), index.reshape(-1)]
 
 
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return aten.index(x, _on_axis(x, dim, index))
+    return aten.index(x, _select_indices(x, dim, index))
 
 
 def _index_add(x: Tensor, dim: int, index: Tensor, new: Tensor, alpha: Any = 1) -> Tensor:
-    return aten.index_put(x, _on_axis(x, dim, index), new if alpha == 1 else new * alpha, True)
+    return aten.index_put(
+        x, _select_indices(x, dim, index), new if alpha == 1 else new * alpha, True
+    )
 
 
 def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
@@ -102,16 +104,16 @@ def _position_of(extreme: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def position(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
         x, dim = (x.reshape(-1), 0) if dim is None or not x.ndim else (x, dim)
         is_best = (x == extreme(x, dim, True)) | (x != x)
-        places = _positions(x, dim).to(torch.float32)  # which takes half the registers
+        places = _positions(x, dim).to(torch.float32)  # half the registers of int64
         return places.where(is_best, math.inf).amin(dim, keepdim).long()
 
     return position
 
 
-def _with_position(extreme: Callable[..., Tensor], of_two: Any) -> Callable[..., Any]:
+def _with_position(extreme: Callable[..., Tensor], elementwise: Any) -> Callable[..., Any]:
     def reduce(x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
         if isinstance(dim, Tensor):
-            return of_two(x, dim)
+            return elementwise(x, dim)
         if dim is None:
             return extreme(x)
         return extreme(x, dim, keepdim), _position_of(extreme)(x, dim, keepdim)
@@ -119,7 +121,7 @@ def _with_position(extreme: Callable[..., Tensor], of_two: Any) -> Callable[...,
     return reduce
 
 
-def _running(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+def _cumulative(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     def running(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         first, *rest = x.to(dtype or (x.dtype if x.is_floating_point() else torch.long)).unbind(dim)
         results = [first]
@@ -135,7 +137,7 @@ def _sort(
 ) -> tuple[Tensor, Tensor]:
     """Sorts by counting the elements that come before each. It is stable; NaN is greatest."""
     x = x.movedim(dim, -1)
-    places = _positions(x, -1).float()  # which takes half the registers
+    places = _positions(x, -1).float()  # half the registers of int64
     ranks = order = torch.zeros_like(x, dtype=torch.float32)
     for place, other in enumerate(x.split(1, -1)):
         a, b = (x, other) if descending else (other, x)
@@ -147,24 +149,24 @@ def _sort(
     return x.gather(-1, order).movedim(-1, dim), order.movedim(-1, dim)
 
 
-def _top(
+def _topk(
     x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Tensor, ...]:
     return tuple(part.narrow(dim, 0, k) for part in _sort(x, dim, largest))
 
 
-def _kth(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
     return tuple(part.select(dim, k - 1) for part in _sort(x, dim))
 
 
 def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
     """Returns the median and its position. A NaN among the elements is their median."""
-    middle, place = _kth(x, (x.shape[dim] + 1) // 2, dim)
-    most, first = x.max(dim)
-    return most.where(most != most, middle), first.where(most != most, place)
+    middle, place = _kthvalue(x, (x.shape[dim] + 1) // 2, dim)
+    maximum, argmax = x.max(dim)
+    return maximum.where(maximum != maximum, middle), argmax.where(maximum != maximum, place)
 
 
-def _running_extreme(beats: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Any]:
+def _cumulative_extreme(beats: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Any]:
     """Makes cummax or cummin. The last of equal elements wins, and a NaN wins over all."""
 
     def running(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -179,7 +181,9 @@ def _running_extreme(beats: Callable[[Tensor, Tensor], Tensor]) -> Callable[...,
     return running
 
 
-def _search(table: Tensor, x: Any, right: bool = False, side: Any = None, **options: Any) -> Tensor:
+def _searchsorted(
+    table: Tensor, x: Any, right: bool = False, side: Any = None, **options: Any
+) -> Tensor:
     if options.get("sorter") is not None:
         raise UnsupportedError("has no rule for a sorter")
     x = x[..., None] if isinstance(x, Tensor) else x
@@ -237,7 +241,7 @@ def _add_product(x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1)
 
 
 def _eliminate(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Gauss-Jordan with partial pivoting. Returns the solution, the pivots and the swaps' sign."""
+    """Runs Gauss-Jordan with partial pivoting. Returns the solution, pivots and swaps' sign."""
     size, outer = a.shape[-1], torch.broadcast_tensors(a[..., :0], b[..., :0])[0].shape[:-1]
     rows = list(torch.cat([x.expand(*outer, -1) for x in (a, b)], -1).unbind(-2))
     sign, pivots = torch.ones_like(rows[0][..., :1]), []
@@ -348,8 +352,8 @@ def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 
 
 def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
-    most = x.amax(dim, True).nan_to_num(0, 0, 0)
-    return (x - most).exp().sum(dim, True).log() + most
+    shift = x.amax(dim, True).nan_to_num(0, 0, 0)
+    return (x - shift).exp().sum(dim, True).log() + shift
 
 
 def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
@@ -389,13 +393,13 @@ def _attention(
 
 
 def _cell(function: Any, x: Tensor, state: Any, *weights: Any) -> list[Tensor]:
-    """Takes the weights of the input and of the hidden state, and then their biases, if any."""
+    """Runs one LSTM or GRU cell. `weights` are w_ih and w_hh, then b_ih and b_hh if it has any."""
     state = [state] if isinstance(state, Tensor) else list(state)
     return CELLS[function](linear(x, *weights[::2]), linear(state[0], *weights[1::2]), state)
 
 
 def _linear_by_step(x: Tensor, *weights: Any) -> Tensor:
-    """Keeps a sequence's steps apart. The kernel would have to copy them into one array."""
+    """Applies a linear layer to each time step, so the kernel need not copy them into one array."""
     if x.ndim < 3:
         return linear(x, *weights)
     return torch.stack([linear(step, *weights) for step in x.unbind(1)], 1)
@@ -410,7 +414,7 @@ def _recurrent(name: str, x: Tensor, state: Any, params: Any, *options: Any) -> 
 
 # A key is an operator's name, or that of one overload.
 REWRITES: dict[str, Callable[..., Any]] = {
-    "gather": lambda x, dim, index, sparse_grad=False: aten.index(x, _along(index, dim)),
+    "gather": lambda x, dim, index, sparse_grad=False: aten.index(x, _gather_indices(index, dim)),
     "index_select": _index_select,
     "embedding": lambda table, index, *_: _index_select(table, 0, index),
     "take": lambda x, index: x.reshape(-1)[index],
@@ -418,25 +422,25 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "scatter_add": _scatter(accumulate=True),
     "scatter_reduce": _scatter_reduce,
     "index_add": _index_add,
-    "index_copy": lambda x, dim, index, new: aten.index_put(x, _on_axis(x, dim, index), new),
+    "index_copy": lambda x, dim, index, new: aten.index_put(x, _select_indices(x, dim, index), new),
     "index_fill": _index_fill,
     "one_hot": _one_hot,
     "argmax": _position_of(torch.amax),
     "argmin": _position_of(torch.amin),
     "max": _with_position(torch.amax, torch.maximum),
     "min": _with_position(torch.amin, torch.minimum),
-    "cumsum": _running(torch.add),
-    "cumprod": _running(torch.mul),
+    "cumsum": _cumulative(torch.add),
+    "cumprod": _cumulative(torch.mul),
     "sort": _sort,
-    "topk": _top,
-    "kthvalue": _kth,
+    "topk": _topk,
+    "kthvalue": _kthvalue,
     "median.dim": _median,
     "median.default": lambda x: _median(x.reshape(-1), 0)[0],
-    "cummax": _running_extreme(torch.ge),
-    "cummin": _running_extreme(torch.le),
-    "logcumsumexp": _running(torch.logaddexp),
-    "searchsorted": _search,
-    "bucketize": lambda x, table, **options: _search(table, x, **options),
+    "cummax": _cumulative_extreme(torch.ge),
+    "cummin": _cumulative_extreme(torch.le),
+    "logcumsumexp": _cumulative(torch.logaddexp),
+    "searchsorted": _searchsorted,
+    "bucketize": lambda x, table, **options: _searchsorted(table, x, **options),
     "mean": _mean,
     "linalg_vector_norm": _norm,
     "var.correction": _variance,

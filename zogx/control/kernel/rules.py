@@ -254,7 +254,7 @@ class Call(NamedTuple):
         return self.read(x, dtype) if isinstance(x, Tensor) else x
 
     def read(self, tensor: Tensor, dtype: torch.dtype) -> Value:
-        ctype_of(tensor.dtype)  # which refuses a dtype that the kernel lacks
+        ctype_of(tensor.dtype)  # raises for a dtype that the kernel lacks
         return self.twins.value(tensor).to(dtype)
 
     def literal(self, number: Any) -> Value:
