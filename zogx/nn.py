@@ -98,7 +98,7 @@ class ZeroOrderGradientModule(nn.Module):
             return super().__call__(*args, **kwargs)
         with guards.signals_deferred():
             with torch.inference_mode(False):  # as in the evaluations, which restore this state
-                token = _before_hooks.set((self, snapshot.save([self])))
+                token = _before_hooks.set((self, snapshot.save([self], owner=type(self))))
             try:
                 with guards.signals_allowed():
                     return super().__call__(*args, **kwargs)
@@ -162,6 +162,7 @@ def _call(
         return forward(module, *args, **kwargs)
 
     run.__qualname__ = forward.__qualname__  # error messages show this name
+    run.__module__ = forward.__module__  # its package's objects are rewound
     settings = _settings(module)
     arguments = Arguments(inputs, {}, (0, 1), modules, settings.always_perturbs, of_module=True)
     if torch.is_grad_enabled() and not (arguments.variables.tensors or arguments.parameters):

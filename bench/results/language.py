@@ -164,7 +164,7 @@ def run(seeds: list[int], scale: float) -> Iterator[Row]:
     if "ZOGX_DATA" not in os.environ:
         print("  skipped: set ZOGX_DATA, as docs/results.md explains")
         return
-    import zogx._cli.finetune.training  # noqa: F401  (once, for all processes)
+    import zogx.language.finetune  # noqa: F401  (once, for all processes)
 
     folder = Path(os.environ["ZOGX_DATA"])
     named = set(filter(None, os.environ.get("ZOGX_RUNS", "").split(",")))

@@ -97,7 +97,7 @@ def run(seeds: list[int], scale: float) -> Iterator[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    import zogx._cli.finetune.training  # so that both peaks have the same libraries in them
+    import zogx.language.finetune  # so that both peaks have the same libraries in them
 
     measure = {"train": train, "evaluate": evaluate, "timed": timed}[sys.argv[1]]
     print(json.dumps(measure(Settings(sys.argv[2], sys.argv[3], batch=int(sys.argv[4])))))

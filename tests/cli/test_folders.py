@@ -33,8 +33,8 @@ def finished(tmp_path_factory):
 HOLDER = """
 import sys, time
 from pathlib import Path
-from zogx.cli import folders
-with folders.locked(Path(sys.argv[1])):
+from zogx.cli import runs
+with runs.locked(Path(sys.argv[1])):
     print("locked", flush=True)
     time.sleep(600)
 """

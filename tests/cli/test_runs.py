@@ -16,12 +16,12 @@ def folder(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-def test_a_users_file_imports_those_beside_it_and_they_hide_no_library_afterwards(folder):
-    (folder / "score.py").write_text("import sys, score_helper\nfirst = sys.path[0]")
+@pytest.mark.parametrize("as_script", [False, True])
+def test_a_users_file_imports_those_beside_it(folder, as_script):
+    (folder / "score.py").write_text("import sys, score_helper\npath = sys.path")
     (folder / "score_helper.py").write_text("")
-    before = list(sys.path)
-    assert runs.load_from_file(str(folder / "score.py"), "first") == str(folder)
-    assert sys.path == [*before, str(folder)]
+    expected = [str(folder), *sys.path] if as_script else [*sys.path, str(folder)]
+    assert runs.load_from_file(str(folder / "score.py"), "path", as_script) == expected
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,6 @@ def test_a_file_that_does_not_load_is_a_usage_error(folder, file, source, messag
 
 
 def test_help_needs_no_transformers_and_a_command_names_its_extra():
-    code = "import sys; sys.modules['transformers'] = None; from zogx.cli.main import main"
+    code = "import sys; sys.modules['transformers'] = None; from zogx.cli import main"
     result = python("-c", f"{code}; main(['finetune']); main(['--help'])")
     assert "pip install 'zogx[finetune]'" in result.stderr and "predict" in result.stdout

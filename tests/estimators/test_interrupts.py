@@ -41,7 +41,7 @@ def interrupt(work, due):
         file = frame.f_code.co_filename
         if not file.startswith(PACKAGE) or file == guards.__file__:
             return None
-        is_border = re.match(r" *with .*signals\.", linecache.getline(file, frame.f_lineno))
+        is_border = re.match(r" *with .*guards\.signals_", linecache.getline(file, frame.f_lineno))
         if event == "line" and not is_border and due((frame.f_code, frame.f_lineno)):
             sent.append(True)
             signal.raise_signal(signal.SIGINT)

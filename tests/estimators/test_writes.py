@@ -406,3 +406,13 @@ def test_an_installed_packages_object_and_one_with_a_thread_are_not_rewound(x):
     recorder.rows, recorder.thread = [], threading.Thread()
     zogx.zero_order(num_samples=3)(f)(x, graph, recorder).backward()
     assert len(graph) == len(recorder.rows) == 4
+
+
+def test_the_package_of_the_function_is_the_users_even_if_it_is_installed(x):
+    def f(a, graph):
+        graph.add_node(len(graph))
+        return a.sum()
+
+    graph, f.__module__ = pytest.importorskip("networkx").Graph(), "networkx.mine"
+    zogx.zero_order(num_samples=3)(f)(x, graph).backward()
+    assert len(graph) == 1

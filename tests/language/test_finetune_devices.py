@@ -25,7 +25,7 @@ def finetune(device, tmp_path, monkeypatch):
 
     def run(rows, *options):
         table = tables.Table("rows", list(rows[0]), rows, {})
-        monkeypatch.setattr(tables, "read", lambda *_: table)
+        monkeypatch.setattr(tables, "read", lambda *_, **__: table)
         monkeypatch.setattr(Watcher, "evaluate", evaluate)
         base, out = tiny.folder(tmp_path / "base", layers=1), tmp_path / "out"
         options = "--device", device, "--model", base, "--data", "rows", "--out", out, *options

@@ -244,3 +244,32 @@ def test_a_model_that_samples_passes_its_first_batch(device, sample):
     model = Around(lambda layer, x: sample(layer(x))).to(device)
     with population_of(model).members(rows=64):
         assert model(torch.randn(256, 6, device=device)).shape == (256, 6)
+
+
+def test_a_hook_that_runs_once_and_a_layer_that_is_made_late_survive_the_check():
+    class Late(nn.Linear):
+        def forward(self, x):
+            if not hasattr(self, "activation"):
+                self.activation, self.calls = nn.Tanh(), 0
+            self.calls += 1
+            return self.activation(super().forward(x))
+
+    def once(module, _):
+        module.is_ready = True
+        handle.remove()
+
+    model = nn.Sequential(Late(3, 2))
+    handle = model[0].register_forward_pre_hook(once)
+    with population_of(model).members(0, 2):
+        model(torch.ones(2, 3))
+    assert model[0].is_ready and model[0].calls == 1
+
+
+def test_verify_does_not_let_a_layer_merge_its_weights():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+    population_of(model := Merging(3, 2).train()).verify(model, torch.randn(2, 3))
+    assert model.training and not model.is_merged

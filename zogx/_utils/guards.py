@@ -142,11 +142,17 @@ def forked(generators: list[torch.Generator], seed: int | None = None) -> Iterat
 
 
 @contextlib.contextmanager
-def in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
-    """Puts the model in eval mode for the block, with gradients off."""
+def in_eval_mode(model: torch.nn.Module, only_flags: bool = False) -> Iterator[None]:
+    """Puts the model in eval mode for the block, with gradients off.
+
+    With `only_flags`, it calls no `train()` method, which may merge adapters into the weights.
+    """
     flags = {module: module.training for module in model.modules()}
     try:
-        if any(flags.values()):
+        if only_flags:
+            for module in flags:
+                module.training = False
+        elif any(flags.values()):
             model.eval()
         with torch.no_grad():
             yield

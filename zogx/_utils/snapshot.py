@@ -25,6 +25,7 @@ from zogx._utils import checks, torch_private
 from zogx._utils.torch_private import functorch
 
 _IMMUTABLE = {float, int, bool, str, type(None)}
+_LARGEST_ARRAY = 1 << 16  # elements
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))  # its tables of parameters, hooks and so on
 
 
@@ -128,17 +129,22 @@ class _Fields:
 def save(
     values: Iterable[Any],
     skipped: Collection[int] = (),
+    *,
+    owner: Any = None,
+    depth: int | None = None,
     is_wanted: Callable[[Tensor], bool] = lambda _: True,
-    depth: int = 0,
 ) -> list[Saved]:
     """Saves all state in the values, except parameters and objects whose id is in `skipped`.
 
-    Of the tensors, it copies only those for which `is_wanted` holds. It looks `depth` levels into
-    the objects of installed packages.
+    The package that defines `owner`, a function or a class, counts as the user's even if it is
+    installed. With a `depth`, it instead looks only that many levels into objects, but of any
+    package, takes modules' hooks too, and leaves out large arrays. Of the tensors, it copies only
+    those for which `is_wanted` holds.
     """
     array = getattr(sys.modules.get("numpy"), "ndarray", None)
+    users = "__main__", str(getattr(owner, "__module__", "")).partition(".")[0]
     saved: list[Saved] = []
-    installed: list[Any] = []
+    deeper: list[Any] = []
     pending, seen = list(values), set(skipped)
     while pending:
         value = pending.pop()
@@ -149,8 +155,11 @@ def save(
             if not isinstance(value, nn.Parameter) and is_wanted(value) and _is_writable(value):
                 saved.append(SavedTensor(value))
         elif type(value) is array and value.flags.writeable:
-            saved.append(SavedArray(value))
-            pending += value.flat if value.dtype == object else ()
+            if depth is None or value.size <= _LARGEST_ARRAY:
+                saved.append(SavedArray(value))
+                pending += value.flat if value.dtype == object else ()
+        elif isinstance(value, nn.Module) and depth is not None:
+            pending.append(vars(value))
         elif isinstance(value, nn.Module):
             attributes = SavedMapping(vars(value))
             buffers = SavedMapping(torch_private.buffer_table(value))
@@ -164,35 +173,32 @@ def save(
             elif isinstance(value, (list, collections.deque, set, tuple, frozenset)):
                 saved += [] if isinstance(value, (tuple, frozenset)) else [Saved(value)]
                 pending += value
-            origin = _origin_of(type(value))  # type: ignore[arg-type]
-            if origin == "user":
-                _save_attributes(value, saved, pending)
-            elif origin == "package":
-                installed.append(value)
-    if not (depth and installed):
-        return saved
-    for value in installed:
-        _save_attributes(value, saved, pending)
-    return saved + save(pending, seen, is_wanted, depth - 1)
-
-
-def _save_attributes(value: Any, saved: list[Saved], pending: list[Any]) -> None:
-    """Leaves out an object that has a thread, since rewinding it would undo that thread's work."""
-    attributes = SavedMapping(_Fields(value))
-    if not any(isinstance(x, threading.Thread) for x in attributes.old.values()):
-        saved.append(attributes)
-        pending += attributes.old.values()
+            package = _package_of(type(value))  # type: ignore[arg-type]
+            if depth is None and package in users:
+                attributes = SavedMapping(_Fields(value))
+                # Rewinding an object that has a thread would undo that thread's work.
+                if not any(isinstance(x, threading.Thread) for x in attributes.old.values()):
+                    saved.append(attributes)
+                    pending += attributes.old.values()
+            elif depth and package:
+                saved.append(SavedMapping(_Fields(value)))
+                deeper += saved[-1].old.values()
+    return saved + save(deeper, seen, depth=depth - 1, is_wanted=is_wanted) if depth else saved
 
 
 @functools.lru_cache(256)
-def _origin_of(cls: type) -> str | None:
-    """Returns "user" or "package", or None for Python's, torch's, NumPy's and zogx's classes."""
+def _package_of(cls: type) -> str | None:
+    """Returns the installed package that defines a class, or "__main__" for the user's own code.
+
+    It returns None for the classes of Python, torch, NumPy and zogx.
+    """
     if is_record(cls) or cls is argparse.Namespace:
-        return "user"
+        return "__main__"
     if checks.is_library(cls.__module__) or issubclass(cls, type):
         return None
     file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
-    return "package" if "site-packages" in file or "dist-packages" in file else "user"
+    is_installed = "site-packages" in file or "dist-packages" in file
+    return cls.__module__.partition(".")[0] if is_installed else "__main__"
 
 
 def is_record(cls: type) -> bool:

@@ -136,24 +136,20 @@ def naming_lines_of(file: str) -> Iterator[None]:
         raise UsageError(f"{where}{type(error).__name__}: {error}") from None
 
 
-def load_from_file(file: str, name: str) -> Any:
+def load_from_file(file: str, name: str, as_script: bool = False) -> Any:
     """Runs a Python file that the command line names, and returns what it defines as `name`.
 
-    The file can import modules beside it. Its folder leads sys.path only while it loads, so that
-    a user's datasets.py does not hide a library that zogx imports later.
+    The file can import modules beside it. With `as_script`, those come first on the path, as if it
+    were run. Otherwise they come last, so that a user's datasets.py hides no library.
     """
     path = Path(file)
     spec = importlib.util.spec_from_file_location(f"users_{path.stem}", file)
     if not (spec and spec.loader and path.is_file()):
         raise UsageError(f"there is no file {file!r}; give a file that exists, as in FILE.py:NAME")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    folder = str(path.resolve().parent)
-    sys.path[:] = [folder, *sys.path, folder]
+    sys.path.insert(0 if as_script else len(sys.path), str(path.resolve().parent))
     with naming_lines_of(file):
-        try:
-            spec.loader.exec_module(module)
-        finally:
-            sys.path.remove(folder)
+        spec.loader.exec_module(module)
     if not hasattr(module, name):
         raise UsageError(f"{file} defines no {name!r}; give {file}:NAME, with a name that it does")
     return getattr(module, name)

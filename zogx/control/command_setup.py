@@ -231,7 +231,7 @@ class Source:
                 sys.path.insert(0, os.getcwd())
             named: Any = functools.partial(gymnasium.make, name)
         elif in_file := file_and_name(name):
-            named = runs.load_from_file(*in_file)
+            named = runs.load_from_file(*in_file, as_script=True)
         else:
             named = swingup
         if keywords and not callable(named):

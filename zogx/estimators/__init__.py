@@ -156,7 +156,7 @@ def call(
 
     def forward(*plain: Tensor) -> tuple[Tensor, ...]:
         sigma_check(plain[: len(variables)], settings.sigma * settings.noise_scale)
-        state = module_state or snapshot.save(arguments.modules)
+        state = module_state or snapshot.save(arguments.modules, owner=function)
         return estimator.forward(Objective(function, arguments, plain, state), wants_gradient)
 
     seed_source = [] if settings.generator is None else [settings.generator]

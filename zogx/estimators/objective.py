@@ -53,7 +53,8 @@ class Objective:
         arguments.variables.put(self.variables)
         arguments.others.put(others)
         skipped = set(map(id, [*self.variables, *(x for x, _ in self._frozen), *arguments.modules]))
-        self._unchanged = module_state + snapshot.save([arguments.values, *others], skipped)
+        state = snapshot.save([arguments.values, *others], skipped, owner=function)
+        self._unchanged = module_state + state
         self._before: list[Saved] = []  # what the objective changes, as it was before the call
         self._after: list[Saved] = []  # the same, as the unperturbed evaluation left it
 

@@ -246,7 +246,7 @@ class Guided(Optimizer):
         measured = {name: group[name] for name in (*UNMEASURED, "chooses_rate")}
         return {"lr": checks.setting("lr", group["lr"]), **measured}
 
-    def _sigma(self, group: Settings) -> float:
+    def _noise_factor(self, group: Settings) -> float:
         return 1.0  # its only noise is that of stochastic rounding
 
     @property

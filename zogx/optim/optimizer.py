@@ -83,7 +83,7 @@ class Optimizer(torch_private.TorchOptimizer):
         """Checks a group that is added or loaded."""
         self._settings(group)
 
-    def _sigma(self, group: Settings) -> float:
+    def _noise_factor(self, group: Settings) -> float:
         """Returns the factor by which the group's noise is multiplied."""
         return checks.setting("sigma", group["sigma"], or_zero=False)
 
@@ -103,10 +103,10 @@ class Optimizer(torch_private.TorchOptimizer):
         )
 
     def _plan(self, draw: Draw, settings: list[Settings]) -> Any:
-        """Returns the plan for `_update`. An error in here still reaches the other ranks."""
+        """Returns the plan for `_compute_update`. An error here still reaches all ranks."""
         return settings
 
-    def _update(self, draw: Draw, plan: Any, losses: Tensor) -> Update:
+    def _compute_update(self, draw: Draw, plan: Any, losses: Tensor) -> Update:
         """Computes the update, and changes nothing. The function that it returns must not fail."""
         raise NotImplementedError
 
@@ -214,7 +214,7 @@ class Optimizer(torch_private.TorchOptimizer):
         run.bounds = inputs.bounds_of(self.param_groups)
         if ranks:
             ranks.check_same_start(header, self.param_groups, self.state, run.bounds)
-        groups = inputs.trained_groups(self.param_groups, self._sigma)
+        groups = inputs.trained_groups(self.param_groups, self._noise_factor)
         if not (self._is_fused and run.is_checked):  # a fused update checks them again
             check_writable([param for group in groups for param in group.params])
             run.is_checked = True
@@ -260,7 +260,7 @@ class Optimizer(torch_private.TorchOptimizer):
             losses = run.ranks.gather(losses, draw.members, run.header, settings, draw.groups)
         if log or not self._is_fused:  # both need the numbers on the host
             losses = losses.cpu()
-        weighed, apply = self._update(draw, plan, losses)
+        weighed, apply = self._compute_update(draw, plan, losses)
         summary = run.diagnostics.summarise(losses, weighed.kept, weighed.mean)
         if options.nonfinite == "raise":
             summary = summary.cpu()  # a fused step's one wait for a GPU

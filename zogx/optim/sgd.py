@@ -37,7 +37,7 @@ class FusedOptimizer(Optimizer):
         originals = self._run.evaluator.originals
         return FusedUpdate(type(self), draw.groups, settings, self.state, originals)
 
-    def _update(self, draw: Draw, plan: FusedUpdate, losses: Tensor) -> Update:
+    def _compute_update(self, draw: Draw, plan: FusedUpdate, losses: Tensor) -> Update:
         options = self._run.header.options
         is_fp64 = all(param.dtype == torch.float64 for param in plan.new_state)
         largest = self._largest_fp64_gradient if is_fp64 else self._largest_gradient

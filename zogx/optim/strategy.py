@@ -239,7 +239,7 @@ class Strategy(Optimizer):
             if isinstance(param, Tensor) and param.requires_grad:
                 checks.broadcasts("sigma", sigma, param)
 
-    def _sigma(self, group: Settings) -> float:
+    def _noise_factor(self, group: Settings) -> float:
         return 1.0  # each element's sigma is in the state
 
     def _initialize(self) -> None:
@@ -292,7 +292,7 @@ class Strategy(Optimizer):
         source = options.estimator, seed, options.distribution
         return self._flat_ask(Generation(*source, flat, state, options.members, bounds=bounds))
 
-    def _update(self, draw: Draw, plan: list[Settings], losses: Tensor) -> Update:
+    def _compute_update(self, draw: Draw, plan: list[Settings], losses: Tensor) -> Update:
         options, generation = self._run.header.options, draw.directions
         assert isinstance(generation, Generation)
         weighed = _mean_of(losses, options)

@@ -113,17 +113,17 @@ class ZeroOrder(Optimizer):
                 "the torch optimizer has maximize=True, and zogx must know which members are the"
                 " better ones; pass maximize=True to ZeroOrder instead"
             )
-        return {"lr": float(group.get("lr") or 0), "sigma": self._sigma(group)}
+        return {"lr": float(group.get("lr") or 0), "sigma": self._noise_factor(group)}
 
-    def _sigma(self, group: Settings) -> float:
+    def _noise_factor(self, group: Settings) -> float:
         if "sigma" not in group:
             raise ValueError(
                 "a group has no sigma; load a state dict of the torch optimizer alone before you"
                 " wrap it in ZeroOrder"
             )
-        return super()._sigma(group)
+        return super()._noise_factor(group)
 
-    def _update(self, draw: Draw, plan: Any, losses: Tensor) -> Update:
+    def _compute_update(self, draw: Draw, plan: Any, losses: Tensor) -> Update:
         options = self._run.header.options
         limit = inputs.slope_limit(_LARGEST_GRADIENT, draw, options)
         weighed = inputs.weigh(losses, options, limit)

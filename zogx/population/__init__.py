@@ -129,7 +129,7 @@ class Population:
             (args, kwargs), count, rows = batched.shared_out(inputs, len(self))
             self._evaluator.verified -= set(map(id, model.parameters()))  # to check it again
             block = batched.in_one_batch(self._draw, range(count), rows, self._evaluator)
-            with in_eval_mode(model), block, guards.signals_allowed():
+            with in_eval_mode(model, only_flags=True), block, guards.signals_allowed():
                 model(*args, **kwargs)
 
     def stack(self, start: int = 0, stop: int | None = None) -> list[Tensor]:

@@ -25,7 +25,8 @@ _CONVOLUTION_WEIGHT = 4
 _ADVICE = (
     "call() runs the model under torch.vmap, which caches, branches on data, sampling and recurrent"
     " layers do not suit. For those, use population.members(), which runs it on an ordinary batch."
-    " population.member() suits every model."
+    " population.member() suits every model. On a GPU, attention with a mask or dropout needs"
+    " sdpa_kernel(SDPBackend.MATH)."
 )
 
 
