@@ -9,6 +9,8 @@ from tests.helpers import ROOT
 from zogx.control import Rollouts, Simulator
 
 FOLDER, optim = ROOT / "tests/fixtures/0.3.0", zogx.optim
+# A pickled Rollouts holds a pytree's structure, which an older torch than its own cannot read.
+READS_PYTREES = torch.__version__ >= "2.13"
 
 # name: the dtype, and what makes the optimizer from its groups
 RUNS = released_0_2.RUNS | {

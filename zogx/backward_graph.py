@@ -183,7 +183,8 @@ def _trace(
                 f" {len(outputs)} outputs"
             )
         values = inputs + [torch.empty(y.shape, dtype=y.dtype, device=y.device) for y in outputs]
-        module = make_fx(joint, {aten.native_batch_norm.default: _batch_norm})(*values)
+        batch_norm = torch_private.batch_norm_that_declares_its_writes
+        module = make_fx(joint, {aten.native_batch_norm.default: batch_norm})(*values)
         _refuse_randomness(module)
         with torch.no_grad():
             pure = make_fx(_without_writes(module))(*(value.detach() for value in values))
@@ -202,24 +203,9 @@ def _without_writes(module: fx.GraphModule) -> Callable[..., Any]:
     return lambda *values: torch.func.functionalize(run)(held, values)
 
 
-def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
-    """Updates the running statistics in separate operators, so that functionalize sees the writes.
-
-    The schema of aten's operator does not declare them.
-    """
-    training, momentum, _ = rest
-    if not training or mean is None:
-        return NotImplemented  # this keeps the operator
-    batch_variance, batch_mean = torch.var_mean(x.detach().to(mean.dtype), [0, *range(2, x.ndim)])
-    mean.data.lerp_(batch_mean, momentum)
-    variance.data.lerp_(batch_variance, momentum)
-    weight = torch.ones_like(mean) if weight is None else weight  # it sets the statistics' dtype
-    return aten.native_batch_norm(x, weight, bias, None, None, *rest)
-
-
 @contextlib.contextmanager
 def _without_cudnn() -> Iterator[None]:
-    """Turns cuDNN off if a GPU is in use, since its batch norm does not declare its writes either.
+    """Turns cuDNN off if a GPU is in use, since its batch norm does not declare its writes.
 
     `cudnn.flags` would set every other flag too, and fails on some precisions.
     """

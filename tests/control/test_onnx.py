@@ -68,9 +68,9 @@ class Previous(nn.Linear):
         return super().forward(x if previous is None else previous), x
 
 
-class Counting(nn.Linear):
+class Branching(nn.Linear):
     def forward(self, x):
-        return super().forward(x.view(len(x), -1))
+        return super().forward(x if x.sum() > 0 else -x)
 
 
 class Forgetful(nn.Linear):
@@ -83,7 +83,7 @@ class Forgetful(nn.Linear):
     [
         (lambda: make(LearntStart())[0].export(), torch.ones(1, 3), "first state is not zero"),
         (lambda: make(Forgetful(3, 2))[0].export(), torch.ones(1, 3), "keeps its state to itself"),
-        (lambda: make(Counting(3, 2))[0].export(), torch.ones(1, 3), "in place of len"),
+        (lambda: make(Branching(3, 2))[0].export(), torch.ones(1, 3), "in place of if"),
         (lambda: make(Previous(3, 2))[0].export(), np.zeros(3), "first state is not zero"),
         (lambda: trained(spaces.Text(3))[0].export(), "abc", "is no array"),
     ],

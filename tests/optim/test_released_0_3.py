@@ -88,6 +88,7 @@ def test_rollouts_scale_their_observations_as_they_did():
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.skipif(not released.READS_PYTREES, reason="a later torch pickled its pytrees")
 @pytest.mark.parametrize("name", ["eager", "compiled"])
 def test_pickled_rollouts_give_the_returns_that_they_gave(name):
     saved = torch.load(FOLDER / "rollouts.pickle.pt", weights_only=False)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.released_0_3 import FOLDER, PICKLED
+from tests.released_0_3 import FOLDER, PICKLED, READS_PYTREES
 
 
 def stored(file):
@@ -12,6 +12,8 @@ def stored(file):
 
 @pytest.mark.parametrize("name", PICKLED)
 def test_a_pickle_gives_what_it_gave(name):
+    if name in ("rollouts", "gymnasium") and not READS_PYTREES:
+        pytest.skip("a later torch pickled its pytrees")
     if name == "gymnasium":
         pytest.importorskip("gymnasium")
     saved = stored(f"{name}.pt")

@@ -288,6 +288,18 @@ def _():
         assert "aten" in str(caught.value.func)
 
 
+@relies("batch_norm_that_declares_its_writes", "it equals native_batch_norm, and declares writes")
+def _():
+    x = torch.randn(4, 2)
+    for statistics in ([None, None], [torch.zeros(2), torch.ones(2)]):
+        arguments = x, None, None, *statistics, True, 0.1, 1e-5
+        with Recorder() as mode:
+            result = private.batch_norm_that_declares_its_writes(*arguments)
+        torch.testing.assert_close(result, aten.native_batch_norm(*arguments))
+        written = [at for at, _ in private.written_arguments(mode.seen[0])]
+        assert written == ([] if statistics[0] is None else [3, 4])
+
+
 def check_table(table_of, name, expected):
     for module in (nn.BatchNorm1d(1).eval(), torch.jit.script(nn.BatchNorm1d(1, eps=1e-12).eval())):
         table = table_of(module)

@@ -113,6 +113,16 @@ def make_wrapper(kind: type[Tensor], like: Tensor) -> Any:
     return wrapper
 
 
+def batch_norm_that_declares_its_writes(*args: Any) -> Any:
+    """Computes batch norm by an operator whose schema says that it writes the running statistics.
+
+    That of aten.native_batch_norm does not, so functionalization would miss the writes.
+    """
+    if args[3] is None:
+        return torch.ops.aten._native_batch_norm_legit.no_stats(*args[:3], *args[5:])
+    return torch.ops.aten._native_batch_norm_legit.default(*args)
+
+
 def parameter_table(module: nn.Module) -> Any:
     """Maps names to a module's own parameters. An entry may be replaced by any tensor.
 
