@@ -12,12 +12,12 @@ from tests.native.training import RUNS, STEPS, train
 
 pytestmark = test_ptx.pytestmark
 
-# The launches of a step. In a member, each of the three low-rank matrices takes two for its factors
-# and one for their product. In a batch they share three. All other parameters share one.
+# The launches of a step. For a member, or for all members of a `call`, each of the three low-rank
+# matrices takes two for its factors and one for their product. All other parameters share one.
 LAUNCHES = {
     "bf16": {"points": 16, "weighing": 1, "large_sums": 1},
     "bf16 at low rank": {"points": 16 * 10, "weighing": 1, "small_sums": 1, "low_rank_sums": 1},
-    "fp32 at low rank, batched": {"points": 4, "weighing": 1, "small_sums": 1, "low_rank_sums": 1},
+    "fp32 at low rank, batched": {"points": 10, "weighing": 1, "small_sums": 1, "low_rank_sums": 1},
     "SNES in bf16": {"points_by_element": 8, "weighing": 1, "both_sums": 1},
 }
 
