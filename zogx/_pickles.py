@@ -23,7 +23,7 @@ _OLD_MODULES = {
         _algorithms.adam _algorithms.cma _algorithms.lmma _algorithms.pgpe _algorithms.sep_cma
         _algorithms.sgd _algorithms.snes _algorithms.zero_order _optim.optimizer _members.population
     """,
-    "zogx.optim.diagnostics": "_optim.stats _optim.diagnostics _resolution _search.resolution",
+    "zogx.optim.diagnostics": "_optim.stats _optim.diagnostics",
     "zogx.hook": "_hooks _utilities.hooks",
     "zogx.nn": "_autograd.fenchel_young _autograd.module",
     "zogx.estimators.settings": "_autograd.symmetry",
@@ -42,8 +42,10 @@ _OLD_MODULES = {
     "zogx.search.plan": "_minimize.plan",
     "zogx.search.quasi_newton": "_minimize.quasi_newton",
     "zogx.search.space": "_minimize.space",
-    # Parts of release 0.1's optimizers. They load as SimpleNamespace, for their attributes alone.
-    None: "_optim.keeper _optim.options _optim.ranks _optim.scratch",
+    # Parts of optimizers and modules that are gone. At most their attributes are read.
+    None: """
+        _optim.keeper _optim.options _optim.ranks _optim.scratch _resolution _search.resolution
+    """,
 }
 
 

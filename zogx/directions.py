@@ -1,7 +1,7 @@
 """Search directions: the finite-difference methods, full-rank and low-rank noise, and bounds.
 
-`Directions` writes perturbed parameters and weighted sums of directions from a seed. It raises no
-version counter, so call `mark_written` after writing to a user's tensor.
+`Directions` writes perturbed parameters and weighted sums of directions from a seed. But for
+`add_rounded`, it raises no version counter, so call `mark_written` after a write to a parameter.
 """
 
 from __future__ import annotations
@@ -220,6 +220,19 @@ class Directions:
         estimate = kernels.signed(self.seed), slopes, 1 / group.sigma, enabled
         source = DISTRIBUTIONS[self.distribution], self.low_rank, group.leaves, offsets, heights
         kernels.update(out, originals, moments, *estimate, *kernel, *source)
+
+    def add_rounded(self, leaf: int, param: Tensor, change: Tensor, rate: float = 1.0) -> None:
+        """Adds `rate` times the change to a parameter of a half type, and rounds stochastically.
+
+        That is one step of the kernel's rule for momentum, with the change as the velocity and an
+        estimate of 0. It rounds by the step's seed, so all ranks and a resumed run round alike.
+        """
+        numbers = [-rate, 0.0, 1.0]  # the rate, the decay and the momentum
+        rule = kernels.Kernel(kernels.RuleId.MOMENTUM, numbers)
+        velocity = change.float().contiguous()
+        slopes = torch.zeros(1, device="cpu")
+        self.update(Group([param], [leaf], 1.0), [], [velocity], rule, slopes, None)
+        kernels.mark_written([param])
 
 
 @dataclass

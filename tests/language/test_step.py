@@ -211,7 +211,7 @@ def test_rounding_keeps_the_mean_of_a_step_far_below_the_spacing(device, dtype):
     noise = Directions(METHODS["antithetic"], 7, "uniform")
     for sign in (1, -1):
         param = torch.full((count, 1), sign, dtype=dtype, device=device)
-        layers.add_rounded(noise, 0, param, param.clone(), spacing / 50)
+        noise.add_rounded(0, param, param.clone(), spacing / 50)
         ups = (sign * param.double() - 1) / spacing
         assert set(ups.unique().tolist()) == {0, 1}
         assert abs(ups.mean() - 0.02) < SIGMAS * math.sqrt(0.02 * 0.98 / count)
@@ -233,7 +233,7 @@ def test_a_large_bf16_layer_moves_in_three_launches(device):
     module = nn.Linear(4096, 1024, dtype=torch.bfloat16, device=device)
     (layer,) = layers.trained_layers(module, [module])
     move = layers.Move(*(module.weight.new_ones(1, size) for size in (1024, 4096)))
-    add = functools.partial(layers.add_rounded, Directions(METHODS["antithetic"], 7, "uniform"), 0)
+    add = functools.partial(Directions(METHODS["antithetic"], 7, "uniform").add_rounded, 0)
     with torch.no_grad():
         module.weight.zero_()
         with Recording() as recording:

@@ -73,7 +73,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError("name an environment, such as CartPole-v1, swingup or FILE.py:NAME")
     out = options.out or Path("out", f"{title(options.env)}-{options.seed or 0}")
     with contextlib.nullcontext() if options.play else runs.locked(out):
-        _run(options, out, load_checkpoint(out) if reads else None)
+        _run(options, out, load_checkpoint(out, options.play) if reads else None)
     return 0
 
 
@@ -92,8 +92,6 @@ def _run(options: argparse.Namespace, out: Path, saved: dict[str, Any] | None) -
         settings, policy, rollouts = _prepared(source, given, device, options.compile)
         stack.callback(rollouts.close)
         if saved and options.play:
-            if saved["rollouts"].get("steps", 0) < settings.steps:  # the last was never compared
-                saved["candidates"].append(saved)
             restore(best_of(saved, policy, rollouts), policy, rollouts)
             seed = settings.seed if options.seed is None else options.seed
             print(f"held-out return: {reported(rollouts, seed, options.episodes)}")
@@ -366,7 +364,7 @@ def best_of(saved: dict[str, Any], policy: nn.Module, rollouts: Rollouts) -> dic
     return best
 
 
-def load_checkpoint(folder: Path) -> dict[str, Any]:
+def load_checkpoint(folder: Path, to_play: bool) -> dict[str, Any]:
     """Reads a checkpoint into the present format. "format" keeps the number that it had."""
     path = folder / CHECKPOINT
     if not path.exists():
@@ -390,9 +388,11 @@ def load_checkpoint(folder: Path) -> dict[str, Any]:
         saved["rollouts"] = {name: saved.pop(name) for name in ("sums", "normalize")}
         saved["settings"] |= {"affine": False, "vectorize": False}
         saved["settings"]["shared_starts"] = saved["settings"]["algorithm"] != "ars"
-    # The policies that may be the best. Before format 4, "best" left the last one out.
+    # The policies that may be the best. Before format 4, "best" left the last one out. So does a
+    # stopped run's, but a resume leaves it out too, so as to choose as a whole run would.
     saved["candidates"] = [saved["best"]] if saved.get("best") else []
-    if number < 4 or not saved["candidates"]:
+    is_stopped = number >= 4 and saved["rollouts"]["steps"] < saved["settings"]["steps"]
+    if number < 4 or not saved["candidates"] or (to_play and is_stopped):
         saved["candidates"].append(saved)
     return saved
 

@@ -30,7 +30,6 @@ from zogx.language.layers import (
     UNMEASURED,
     Layer,
     Move,
-    add_rounded,
     blocks_of,
     is_trained,
     measure_direction,
@@ -153,7 +152,7 @@ class _Step:
         leaves = {param: leaf for leaf, param in enumerate(self._draw.params)}
 
         def add(param: Tensor, change: Tensor, factor: float) -> None:
-            add_rounded(self._draw.directions, leaves[param], param, change, factor)
+            self._draw.directions.add_rounded(leaves[param], param, change, factor)
 
         with torch.no_grad(), _without_autocast(self._draw.params[0]):
             for layer, move in moves.items() if rate else ():

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zogx._utils import checks, shards
-from zogx.directions import Directions, Group
-from zogx.kernels import Kernel, RuleId, compute_dtype, mark_written
+from zogx.kernels import compute_dtype
 
 # What transformers' models call the last layer of an attention or an MLP.
 _NAMES = {"o_proj", "out_proj", "c_proj", "dense", "out_lin", "o", "wo", "Wo", "output_linear"}
@@ -178,19 +177,6 @@ def trained_layers(model: nn.Module, given: Sequence[nn.Module] | None) -> list[
                 " freeze it, and train a LoRA adapter beside it"
             )
     return trained
-
-
-def add_rounded(noise: Directions, leaf: int, param: Tensor, change: Tensor, rate: float) -> None:
-    """Adds `rate` times the change to a parameter of a half type, and rounds stochastically.
-
-    That is one step of the kernel's rule for momentum, with the change as the velocity and an
-    estimate of 0. It rounds by the step's seed, so all ranks and a resumed run round alike.
-    """
-    rule = Kernel(RuleId.MOMENTUM, [-rate, 0.0, 1.0])  # the rate, the decay and the momentum
-    velocity = change.float().contiguous()
-    slopes = torch.zeros(1, device="cpu")
-    noise.update(Group([param], [leaf], 1.0), [], [velocity], rule, slopes, None)
-    mark_written([param])
 
 
 def _newton_step(slope: float, curvature: float) -> float:

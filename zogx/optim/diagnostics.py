@@ -19,6 +19,7 @@ _DIVERGED_RISE = 4  # the mean loss's rise above the first one, in units of that
 _DIVERGED_STEPS = 3  # on end
 _JUDGED_STEPS = range(20, 100)  # later on, ties may only mean that the problem is solved
 _TIED_SHARE = 0.95
+_SAMPLED = 256  # about so many elements of each tensor are compared with sigma
 _STEPS_BETWEEN_WAITS = 20  # for losses that are on a GPU
 
 
@@ -66,8 +67,7 @@ class Diagnostics:
     """Warns of settings and losses that suggest a mistake, once for each kind of mistake."""
 
     def __init__(self) -> None:
-        self._resolution = ResolutionCheck()
-        self._checked_sigma = math.inf
+        self._checked_sigma = math.inf  # or 0, once it has warned
         self._warned: set[str] = set()
         self._unread: list[Tensor] = []  # summaries
         self._seen = 0  # steps, whether or not their losses have been read
@@ -87,7 +87,7 @@ class Diagnostics:
         """
         groups = [g for g in param_groups if "sigma" in g and not getattr(g["sigma"], "ndim", 0)]
         least = min([float(group["sigma"]) for group in groups], default=math.inf)
-        if not (least < self._checked_sigma / 2 and self._resolution.is_due(least)):
+        if not least < self._checked_sigma / 2:
             return
         pairs = [(p, float(g["sigma"])) for g in groups for p in g["params"] if p.requires_grad]
         if any(param.is_cuda for param, _ in pairs) == on_gpu:
@@ -97,7 +97,9 @@ class Diagnostics:
                 for param, _ in pairs
                 if param.dtype == torch.float32 and torch.is_autocast_enabled(param.device.type)
             }
-            self._resolution(pairs, {**autocast, **dtypes})
+            if problem := _too_small_sigma(pairs, {**autocast, **dtypes}):
+                self._checked_sigma = 0
+                self._warn("sigma", problem)
 
     def gradients(self, groups: list[Group]) -> list[tuple[Tensor, Tensor | None]]:
         """Returns each parameter with its gradient in the first steps, for `check_backward`."""
@@ -178,45 +180,28 @@ class Diagnostics:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-_SAMPLED = 256  # elements of each tensor, about
+def _too_small_sigma(
+    perturbed: Iterable[tuple[Tensor, float]], dtypes: Mapping[Tensor, torch.dtype]
+) -> str | None:
+    """Returns a warning if most of the perturbation is lost to rounding.
 
-
-class ResolutionCheck:
-    """Warns if most of a perturbation is lost to rounding."""
-
-    def __init__(self) -> None:
-        self._below = math.inf
-
-    def is_due(self, sigma: float) -> bool:
-        """Returns whether to check: at first and whenever sigma has halved, until it has warned."""
-        return sigma < self._below
-
-    def __call__(
-        self,
-        perturbed: Iterable[tuple[Tensor, float]],
-        dtypes: Mapping[Tensor, torch.dtype] | None = None,
-    ) -> None:
-        """Checks each tensor with its sigma, given the dtypes that any of them are cast to."""
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            return
-        parts = [
-            (shards.local(tensor).detach(), sigma, coarsest(tensor, dtypes or {}))
-            for tensor, sigma in perturbed
-        ]
-        parts = [part for part in parts if part[0].numel()]
-        if not parts:
-            return
-        lost = [part[0].numel() * _share_lost(*part) for part in parts]
-        self._below = min(part[1] for part in parts) / 2
-        if 2 * sum(lost) > sum(part[0].numel() for part in parts):
-            self._below = 0
-            _, sigma, dtype = parts[lost.index(max(lost))]
-            warnings.warn(
-                f"sigma={sigma:g} is below the resolution of these {dtype} values, so most"
-                " of the perturbation rounds away. Raise sigma, or use a wider dtype.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+    It takes each tensor with its sigma, and the dtypes that any of them are cast to.
+    """
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return None
+    parts = [
+        (shards.local(tensor).detach(), sigma, coarsest(tensor, dtypes))
+        for tensor, sigma in perturbed
+    ]
+    parts = [part for part in parts if part[0].numel()]
+    lost = [part[0].numel() * _share_lost(*part) for part in parts]
+    if 2 * sum(lost) <= sum(part[0].numel() for part in parts):
+        return None
+    _, sigma, dtype = parts[lost.index(max(lost))]
+    return (
+        f"sigma={sigma:g} is below the resolution of these {dtype} values, so most"
+        " of the perturbation rounds away. Raise sigma, or use a wider dtype."
+    )
 
 
 def coarsest(tensor: Tensor, dtypes: Mapping[Tensor, torch.dtype]) -> torch.dtype:

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx import kernels
 from zogx._utils import checks, shards
 from zogx.directions import Group, Options
 from zogx.kernels import Kernel, RuleId
@@ -158,16 +157,12 @@ class ZeroOrder(Optimizer):
 
             with self._inner.register_step_pre_hook(widen):
                 self._inner.step()
-        # With an estimate of 0, the momentum kernel adds a change and rounds it stochastically.
-        add = Kernel(RuleId.MOMENTUM, [-1.0, 0.0, 1.0])
-        zero = torch.zeros(1, dtype=torch.float64, device="cpu")
         for group in draw.groups:
             for param, leaf in zip(group.params, group.leaves):
                 if param in copies:
-                    change = (copies[param].detach() - param.detach()).contiguous()
-                    draw.directions.update(Group([param], [leaf], 1), [], [change], add, zero, None)
+                    change = copies[param].detach() - param.detach()
+                    draw.directions.add_rounded(leaf, param, change)
             draw.directions.clip(group.params, group)
-        kernels.mark_written(list(copies))
         torch.clear_autocast_cache()
 
     def _append(self, group: dict[str, Any]) -> None:

@@ -418,7 +418,8 @@ class Search:
             state["ending"] = None
         if state["recipe"]:
             run = plan.make_run(state["recipe"], state["seed"], space.start, space.sigma)
-            run.state = {name: upgraded(saved["run"])[name] for name in run.state}
+            run_state = upgraded(saved["run"])
+            run.state = {name: run_state[name] for name in run.state}
         return {"_space": space, "_settings": settings, "_plan": plan, "_state": state, "_run": run}
 
 
