@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -20,10 +20,10 @@ _NO_LIMIT = 2**31 - 1  # EnvPool's value for no step limit
 _NUMBERS = float, int, np.number
 
 
-def simulator_for(env: Any, flatten: bool = True) -> Simulator:
+def simulator_for(env: Any, flatten: bool = True, extras: Sequence[str] = ()) -> Simulator:
     """Adapts a vector environment, or a function that makes an environment or a vector one."""
     if isinstance(env, gym.vector.VectorEnv):
-        return VectorEnvironment(env, None, flatten)
+        return VectorEnvironment(env, None, flatten, extras)
     if not callable(env):
         raise TypeError(
             f"env is {env!r:.60}; give an id, a vector environment, or a function that makes a new"
@@ -31,8 +31,8 @@ def simulator_for(env: Any, flatten: bool = True) -> Simulator:
         )
     first = env()
     if isinstance(first, gym.vector.VectorEnv):
-        return VectorEnvironment(first, env, flatten)
-    return SingleEnvironments(first, env, flatten)
+        return VectorEnvironment(first, env, flatten, extras)
+    return SingleEnvironments(first, env, flatten, extras)
 
 
 def _seeds(seed: int | None, starts: Tensor) -> list[int]:
@@ -53,13 +53,35 @@ def _one_each(name: str, values: Any, count: int) -> Any:
     return array if array.ndim == 1 else array.reshape(count)
 
 
+def _missing(key: str, others: str = "") -> ValueError:
+    return ValueError(
+        f"extras names {key!r}, which the info of a step lacks{others}; name only entries that"
+        " every step has"
+    )
+
+
+def _entry(info: Any, key: str) -> Tensor:
+    """Returns an entry of a step's `info` as a tensor, if it is there and holds numbers."""
+    if key not in info:
+        raise _missing(key, f" (it has {[x for x in info if not str(x).startswith('_')]})")
+    try:
+        return as_tensor(info[key])
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"info[{key!r}] is {info[key]!r:.60}; name only numbers or arrays of numbers in extras"
+        ) from None
+
+
 class _Environments(Simulator):
     """A simulator over Gymnasium's environments. They hold the state, so `step` gets None."""
 
     why_eager = "Gymnasium's environments cannot be traced; write a zogx.control.Simulator"
+    extras: Sequence[str] = ()  # the keys of `info` that become extras
 
-    def __init__(self, env: Any, observations: Any, actions: Any, flatten: bool) -> None:
-        self.codec = Codec(observations, actions, flatten)
+    def __init__(
+        self, env: Any, observations: Any, actions: Any, flatten: bool, extras: Sequence[str]
+    ) -> None:
+        self.codec, self.extras = Codec(observations, actions, flatten), extras
         # An environment ends its episodes itself. Its spec may be out of date, so none is cut here.
         self.max_steps = self.actions = None
         settings = getattr(env.spec, "config", env.spec)  # EnvPool's, or Gymnasium's
@@ -79,8 +101,10 @@ class _Environments(Simulator):
 class SingleEnvironments(_Environments):
     """Plays one environment in each row. One that has ended keeps its last observation."""
 
-    def __init__(self, first: Any, make: Callable[[], Any], flatten: bool) -> None:
-        super().__init__(first, first.observation_space, first.action_space, flatten)
+    def __init__(
+        self, first: Any, make: Callable[[], Any], flatten: bool, extras: Sequence[str]
+    ) -> None:
+        super().__init__(first, first.observation_space, first.action_space, flatten, extras)
         self._make, self._envs = make, [first]
 
     def start(
@@ -94,12 +118,13 @@ class SingleEnvironments(_Environments):
             self._envs.append(env)
         self._rows = [env.reset(seed=seed)[0] for env, seed in zip(self._envs, seeds)]
         self._alive = list(range(len(seeds)))
+        self._infos: list[Any] = [None] * len(seeds)
         return None, self._observation()
 
     def _observation(self) -> Any:
         return self.codec.tensors(self.codec.stacked(self._rows))
 
-    def step(self, state: None, outputs: Any) -> tuple[None, Any, Tensor, Tensor]:
+    def step(self, state: None, outputs: Any) -> tuple[Any, ...]:
         count, space = len(self._rows), self.codec.actions
         actions = self.codec.to_actions(outputs, count)
         actions = each(lambda _, action: action.numpy(force=True), space, actions)
@@ -108,7 +133,9 @@ class SingleEnvironments(_Environments):
         alive = []
         for i in self._alive:
             action = actions[i] if is_plain else each(lambda _, x: x[i], space, actions)  # noqa: B023
-            self._rows[i], reward, terminated, truncated, _ = self._envs[i].step(action)
+            self._rows[i], reward, terminated, truncated, self._infos[i] = self._envs[i].step(
+                action
+            )
             if not isinstance(reward, _NUMBERS):
                 reward = float(_one_each("reward", reward, 1)[0])
             rewards[i] = reward
@@ -116,7 +143,17 @@ class SingleEnvironments(_Environments):
                 done[i] = False
                 alive.append(i)
         self._alive = alive
-        return None, self._observation(), torch.from_numpy(rewards), torch.from_numpy(done)
+        extras = {key: self._extra(key) for key in self.extras}
+        return None, self._observation(), torch.from_numpy(rewards), torch.from_numpy(done), extras
+
+    def _extra(self, key: str) -> Tensor:
+        rows = [_entry(info, key) for info in self._infos]
+        if len(shapes := {row.shape for row in rows}) > 1:
+            raise ValueError(
+                f"info[{key!r}] has the shapes {sorted(map(list, shapes))}; return the same at"
+                " every step, or leave it out of extras"
+            )
+        return torch.stack(rows)
 
     def is_over(self, state: None) -> bool:
         return not self._alive
@@ -129,9 +166,13 @@ class SingleEnvironments(_Environments):
 class VectorEnvironment(_Environments):
     """Plays a vector environment. Rows that no episode needs repeat a neighbour's action."""
 
-    def __init__(self, env: Any, make: Callable[[], Any] | None, flatten: bool) -> None:
+    def __init__(
+        self, env: Any, make: Callable[[], Any] | None, flatten: bool, extras: Sequence[str]
+    ) -> None:
         """Wraps `env`. Without `make`, the environment is the user's, and is never closed."""
-        super().__init__(env, env.single_observation_space, env.single_action_space, flatten)
+        super().__init__(
+            env, env.single_observation_space, env.single_action_space, flatten, extras
+        )
         self._env, self._make, self.capacity = env, make, env.num_envs
         self._takes_seeds = True  # one for each row, until it refuses them
         mode = env.metadata.get("autoreset_mode")
@@ -165,20 +206,37 @@ class VectorEnvironment(_Environments):
             batch = each(lambda _, x: x[self._rows], self.codec.observations, batch)
         return self.codec.tensors(batch)
 
-    def step(self, state: None, outputs: Any) -> tuple[None, Any, Tensor, Tensor]:
+    def step(self, state: None, outputs: Any) -> tuple[Any, ...]:
         actions = self.codec.to_actions(outputs, self._count)
         actions = each(self._for_all_rows, self.codec.actions, actions)
-        observation, reward, terminated, truncated, _ = self._env.step(actions)
+        observation, reward, terminated, truncated, info = self._env.step(actions)
         reward = _one_each("reward", reward, len(self._sources))
         done = _one_each("terminated", terminated, len(self._sources))
         done = done | _one_each("truncated", truncated, len(self._sources))
+        extras = {key: self._extra(info, key) for key in self.extras}
         if self._needs_resets and done.any():
             self._env.reset(options={"reset_mask": done})
         if self._rows:
             reward, done = reward[self._rows], done[self._rows]
         if self._ended is not None:
             self._ended |= done
-        return None, self._observation(observation), as_tensor(reward), as_tensor(done)
+        return None, self._observation(observation), as_tensor(reward), as_tensor(done), extras
+
+    def _extra(self, info: Any, key: str) -> Tensor:
+        """Returns the episodes' rows of an entry. `_key` marks the rows that have it."""
+        final = info.get("final_info", {})  # with it, the rows that ended have been reset already
+        values = _entry(final if key in final and key not in info else info, key)
+        everyone = np.ones(len(self._sources), bool)
+        has_it = info.get(f"_{key}", everyone & (key in info))
+        if final:
+            has_it = np.where(info["_final_info"], final.get(f"_{key}", False), has_it)
+        if key in final:
+            is_final = as_tensor(info["_final_info"]).view(-1, *[1] * (values.ndim - 1))
+            values = _entry(final, key).where(is_final, values)
+        rows = self._rows or slice(None)
+        if self._ended is not None and not (has_it[rows] | self._ended).all():
+            raise _missing(key)
+        return values[rows]
 
     def _for_all_rows(self, _: Any, action: Tensor) -> Any:
         return as_array(action[self._sources] if self._rows else action, self._like)

@@ -18,9 +18,18 @@ from torch import Tensor, nn
 
 from zogx._utils import guards
 from zogx._utils.torch_private import pytree
+from zogx.control.candidates import varied
 from zogx.control.draws import Draws, Probe
+from zogx.control.extras import Extras
 from zogx.control.normalizer import Normalizer, Sums
-from zogx.control.simulator import Simulator, check_first_step, checked_step, seed_of_draws
+from zogx.control.simulator import (
+    STATEFUL,
+    Simulator,
+    check_first_step,
+    checked_step,
+    seed_of_draws,
+)
+from zogx.control.stateful import holds_its_rows
 from zogx.population import Population, batched
 
 Scalings = dict[int, tuple[Tensor, Tensor]]
@@ -54,9 +63,10 @@ class Batch(NamedTuple):
     returns: Tensor  # NaN after a non-finite observation, unless `sums` records that instead
     lengths: Tensor
     sums: dict[int, Sums]
+    extras: Extras | None = None  # None until a step has shown which there are
 
     def copy(self) -> Batch:
-        return pytree.tree_map_only(Tensor, torch.clone, self)
+        return _cloned(self)
 
     def with_rows(self, count: int) -> Batch:
         """Returns `count` rows of a batch that has not begun, and repeats them if it has fewer."""
@@ -71,6 +81,7 @@ class Outcome(NamedTuple):
     returns: Tensor  # NaN if a reward or an observation was not finite
     lengths: Tensor
     sums: dict[int, Sums]
+    extras: Extras
 
 
 # Takes up to the given number of steps, and returns the new batch and how many it took.
@@ -131,6 +142,7 @@ class Episodes:
         max_steps: int | None,
     ) -> None:
         self.plan, self.simulator = plan, simulator
+        self._source = simulator  # which `with_simulator` does not replace
         self._actor, self._max_steps = actor, max_steps
         self._limit = max_steps or simulator.step_limit
         self._like = actor.like()
@@ -153,14 +165,14 @@ class Episodes:
     @functools.cached_property
     def first_inputs(self) -> Any:
         """What the policy gets at the first step. Read it before the episodes are played."""
-        return self._inputs(self._start[1], self.scalings)
+        return _cloned(self._inputs(self._start[1], self.scalings))
 
     def with_simulator(self, simulator: Any) -> Episodes:
         """Returns the same episodes on a stand-in for the simulator, from copies of the starts."""
         other = copy.copy(self)
         other.simulator, other.probe = simulator, None
         vars(other).pop("draws", None)
-        other._start = pytree.tree_map_only(Tensor, torch.clone, self._start)
+        other._start = _cloned(self._start)
         return other
 
     def seeded(self) -> contextlib.AbstractContextManager[None]:
@@ -177,8 +189,16 @@ class Episodes:
         return Batch(*self._start, self._actor.begin(), ended, returns, lengths, self._sums)
 
     def step(self, batch: Batch, scalings: Scalings) -> Batch:
-        """Steps all rows once. The eager loop runs this, and the kernel is traced from it."""
-        state, observation, hidden, ended, returns, lengths, old_sums = batch
+        """Steps all rows once. The kernel is traced from this.
+
+        The eager loop and a scan run its two halves, with the simulator's step between them.
+        """
+        batch, action = self.act(batch, scalings)
+        return self.advanced(batch, self.simulator.step(batch.state, action))
+
+    def act(self, batch: Batch, scalings: Scalings) -> tuple[Batch, Any]:
+        """Adds the observation to the statistics, and returns the policy's action on it."""
+        state, observation, hidden, ended, returns, lengths, old_sums, extras = batch
         sums = {}
         for place, leaf in enumerate(self._leaves(observation)):
             if place in old_sums:
@@ -187,11 +207,19 @@ class Episodes:
                 zero_or_nan = (leaf - leaf).reshape(len(leaf), -1).sum(1)
                 returns = returns + zero_or_nan.masked_fill_(ended, 0)
         action, hidden = self._actor.act(self._inputs(observation, scalings), hidden)
-        result = self.simulator.step(state, action)
-        state, observation, reward, done = checked_step(result, ended.shape)
+        return Batch(state, observation, hidden, ended, returns, lengths, sums, extras), action
+
+    @staticmethod
+    def advanced(batch: Batch, result: Any) -> Batch:
+        """Returns the batch after the simulator's step. Rows that had ended gain nothing."""
+        _, _, hidden, ended, returns, lengths, sums, extras = batch
+        state, observation, reward, done, new = checked_step(result, ended.shape)
         returns = torch.where(ended, returns, returns + reward)
-        lengths = lengths + ~ended
-        return Batch(state, observation, hidden, ended.logical_or(done), returns, lengths, sums)
+        extras = extras or Extras.zeros(new, len(ended))
+        if new or extras.sums:
+            extras = extras.plus(new, ended)
+        lengths, ended = lengths + ~ended, ended.logical_or(done)
+        return Batch(state, observation, hidden, ended, returns, lengths, sums, extras)
 
     def _leaves(self, observation: Any) -> list[Tensor]:
         return [observation] if self._is_one_tensor else self._structure.flatten_up_to(observation)
@@ -212,16 +240,22 @@ class Episodes:
             inputs.append(leaf if leaf.device == self.device else leaf.to(self.device))
         return inputs[0] if self._is_one_tensor else self._structure.unflatten(inputs)
 
-    def play(self, advance: Advance | None = None) -> Outcome:
-        """Steps until all episodes end, or to `max_steps`. `advance` replaces the eager loop."""
+    def play(self, advance: Advance | None = None, log: list[Any] | None = None) -> Outcome:
+        """Steps until all episodes end, or to `max_steps`.
+
+        `advance` replaces the eager loop. Otherwise `log` is filled with a copy of each step's
+        observation, action, reward and extras.
+        """
+        advance = advance or functools.partial(self._advance_eagerly, log)
         with self.seeded():
-            batch, steps = self._to_the_end(self.first_batch(), advance or self._advance_eagerly)
+            batch, steps = self._to_the_end(self.first_batch(), advance)
         self.recurrent_steps = steps if batch.hidden or self._actor.has_reset else 0
         total = batch.returns
         for sums in batch.sums.values():
             total = total + sums.squares.reshape(len(total), -1).sum(1)
         returns = batch.returns.where(total.abs() < torch.inf, torch.nan)
-        return Outcome(self.plan.numbers, returns, batch.lengths, batch.sums)
+        assert batch.extras
+        return Outcome(self.plan.numbers, returns, batch.lengths, batch.sums, batch.extras)
 
     def _to_the_end(self, batch: Batch, advance: Advance) -> tuple[Batch, int]:
         steps = 0
@@ -235,20 +269,40 @@ class Episodes:
             " give max_steps (--max-steps to the command), at which to cut it"
         )
 
-    def _advance_eagerly(self, batch: Batch, steps_left: int) -> tuple[Batch, int]:
+    def _advance_eagerly(
+        self, log: list[Any] | None, batch: Batch, steps_left: int
+    ) -> tuple[Batch, int]:
         first, draws = self._limit - steps_left, self.draws
         # Another library's environment does not have the batch's rows, so its draws are left alone.
         with contextlib.nullcontext() if self.simulator.why_eager else draws.active():
             for step in range(first, first + min(steps_left, _STEPS_BETWEEN_CHECKS)):
                 draws.begin(step)
-                batch = self.step(batch, self.scalings)
-                if step == 0:
-                    self.draws_in_first_step = len(draws.shapes)
-                    shapes = self._normalizer.shapes
-                    check_first_step(batch.state, batch.observation, len(batch.ended), shapes)
+                batch, action = self.act(batch, self.scalings)
+                seen = None if log is None else _cloned((batch.observation, action))
+                try:
+                    batch = self.advanced(batch, result := self.simulator.step(batch.state, action))
+                    if step == 0:
+                        self.draws_in_first_step = len(draws.shapes)
+                        shapes = self._normalizer.shapes
+                        check_first_step(batch.state, batch.observation, len(batch.ended), shapes)
+                except Exception as error:
+                    if step == 0 and self._holds_its_rows(action):
+                        raise ValueError(
+                            f"step only works on the rows that reset made ({error}){STATEFUL}"
+                        ) from error
+                    raise
+                if log is not None and seen:
+                    log[step:] = [(*seen, *_cloned((result[2], dict(*result[4:]))))]
                 if self.simulator.is_over(batch.state):
                     break
         return batch, step + 1 - first
+
+    def _holds_its_rows(self, action: Any) -> bool:
+        return holds_its_rows(self._source, action, len(self.plan.numbers), self.device)
+
+
+def _cloned(tree: Any) -> Any:
+    return pytree.tree_map_only(Tensor, torch.clone, tree)
 
 
 def _shifted(inputs: Any, by: Callable[[Tensor], Any]) -> Any:
@@ -296,7 +350,7 @@ def _compare_with_member(
     where `members()` cannot replace it, as through NumPy.
     """
     last, params = len(population) - 1, population.params
-    ids = {id(param) for param in params if param.requires_grad}
+    ids = set(map(id, varied(population)))
 
     def outputs(other_rows: Any) -> batched.Outputs:
         inputs = pytree.tree_map(lambda *rows: torch.cat(rows), batches[0], other_rows)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from torch import Tensor, nn
 from zogx._utils import checks
 from zogx._utils.guards import in_eval_mode
 from zogx._utils.torch_private import pytree
-from zogx.control import exported
+from zogx.control import batches, exported
+from zogx.control.candidates import Candidates, CandidatesEvaluator, like_weights, matrix_of
 from zogx.control.episodes import (
     Actor,
     BatchPlan,
@@ -26,14 +28,15 @@ from zogx.control.episodes import (
     Outcome,
     check_for_leftover_state,
 )
+from zogx.control.extras import Extras, Summary, Trajectory, trajectory_of
 from zogx.control.kernel import Compiled
 from zogx.control.normalizer import Normalizer
 from zogx.control.purity import Play, Watch
 from zogx.control.simulator import Simulator, masks_of
+from zogx.control.stateful import Stateful
 from zogx.population import Population
 from zogx.population.batched import RefusalError
 
-_HELD_OUT_EPISODES = 1 << 20
 _FIXED = {"normalize", "episodes", "alive_bonus", "shared_starts", "process_group", "compile"}
 
 
@@ -56,6 +59,10 @@ class Rollouts:
         compile: Play whole episodes in one kernel, which is compiled at the first call. What it
             cannot take runs eagerly, with a warning that says why.
 
+    Attributes:
+        last: A :class:`Summary` of the latest episodes: their lengths, and the step's extras. It is
+            None before the first ones.
+
     Example:
         >>> from zogx.control import Rollouts, Simulator
         >>> def step(x, action):
@@ -69,6 +76,8 @@ class Rollouts:
         >>> rollouts.steps  # 9 members, 4 episodes, 5 steps
         180
     """
+
+    last: Summary | None = None
 
     def __init__(
         self,
@@ -85,8 +94,10 @@ class Rollouts:
     ) -> None:
         if not isinstance(simulator, Simulator):
             raise TypeError(
-                f"simulator is {checks.describe(simulator)}; pass a Simulator(reset, step), or use"
-                " zogx.integrations.gymnasium.Rollouts for Gymnasium's environments"
+                f"simulator is {checks.describe(simulator)}; pass a Simulator(reset, step), with"
+                " stateful=True for an object that holds its environments. Use"
+                " zogx.integrations.gymnasium.Rollouts for Gymnasium's, and simulator() from"
+                " zogx.integrations.jax, .mujoco or .rsl_rl for those libraries'."
             )
         if not isinstance(policy, nn.Module):
             raise TypeError(f"policy must be a torch.nn.Module, but is {checks.describe(policy)}")
@@ -98,11 +109,18 @@ class Rollouts:
         if isinstance(normalize, str):
             raise TypeError(f"normalize is {normalize!r}; pass True, False or a list of keys")
         self._normalize = list(normalize) if isinstance(normalize, Iterable) else bool(normalize)
-        self._simulator, self._group = simulator, process_group
+        if simulator.stateful and shared_starts:
+            raise ValueError(
+                "shared_starts is True, but the rows of a stateful simulator cannot be made to"
+                " start alike; leave it out"
+            )
+        self._simulator = Stateful(simulator) if simulator.stateful else simulator
+        self._group = process_group
         self._actor = Actor(policy)
         self._shared_starts = bool(shared_starts)
         self._normalizer: Normalizer | None = None  # made from the first observation
-        self._compiled = Compiled(self._actor) if compile else None
+        player = simulator._player or (Compiled if compile else None)
+        self._compiled = player(self._actor) if player else None
         self._batches = 0  # the batches of episodes so far
         self._one_at_a_time = False
         self._members = MembersCheck(self._actor)
@@ -134,17 +152,33 @@ class Rollouts:
 
     @property
     def compiled(self) -> bool:
-        """Whether a kernel played the last episodes. It is False before the first ones."""
+        """Whether a kernel or a JAX scan plays the episodes. It is False before the first ones."""
         return bool(self._compiled and self._compiled.is_ready)
 
-    def __call__(self, population: Population) -> Tensor:
-        """Returns the returns of ``population.local``, for an optimizer with ``maximize=True``.
+    def __call__(self, population: Population | Any, seed: int | None = None) -> Any:
+        """Returns the returns of ``population.local``, or of each row of a matrix of weights.
 
         A member gets NaN if one of its episodes has a reward or an observation that is not finite.
         The optimizer's ``nonfinite`` deals with that, and the normaliser leaves the episode out.
+
+        Args:
+            population: What ``ask()`` returned, from an optimizer with ``maximize=True``. Or a
+                tensor, a NumPy array or a list, with a row for each candidate in the order of
+                :func:`zogx.get_flat_params`. The returns are then a tensor or a NumPy array to
+                match. A matrix changes neither the policy, nor the normaliser, nor ``steps``.
+            seed: For a matrix, it picks the starts, which all candidates share. By default it is
+                drawn from torch's generator, so each call has new ones.
         """
         if not isinstance(population, Population):
-            raise TypeError(f"population is a {type(population).__name__}; pass optimizer.ask()")
+            with self._candidates(population, seed) as rows, in_eval_mode(self._actor.policy):
+                outcome = self._play_generation(rows)
+            self._warn_if_eager()
+            return like_weights(self._mean_returns(outcome), population)
+        if seed is not None:
+            raise ValueError(
+                f"seed is {seed!r}, but a population's starts come from its optimizer's seed; leave"
+                " it out"
+            )
         if not population.maximize:
             raise ValueError(
                 "this optimizer minimises, so it would train the worst policy; give it"
@@ -156,29 +190,34 @@ class Rollouts:
             outcome = self._play_generation(population)
         self._warn_if_eager()
         self._update_normalizer(outcome, population)
-        if outcome is None:
-            return self._statistics().steps.new_empty(0, dtype=torch.float64)
-        returns = outcome.returns - self._alive_bonus * outcome.lengths.double()
-        return returns.view(-1, self._episodes).mean(1)
+        return self._mean_returns(outcome)
 
     def play(self, episodes: int = 20, first: int = 0) -> tuple[Tensor, Tensor]:
         """Returns the return and the length of each of ``episodes`` held-out episodes.
 
         The policy plays with its unperturbed weights, from starts that training never uses. Another
-        ``first`` gives other starts. Nothing changes, and the steps are not counted.
+        ``first`` gives other starts. Nothing changes but ``last``, and the steps are not counted.
         """
-        first = checks.integer("first", first)
-        count = checks.integer("episodes", episodes, 1)
-        if first + count > _HELD_OUT_EPISODES:
-            raise ValueError(
-                f"first is {first} and episodes is {count}; together they can be at most"
-                f" {_HELD_OUT_EPISODES:,}, the number of held-out starts"
-            )
+        plans = batches.held_out_batches(first, episodes, self._simulator.capacity)
         with in_eval_mode(self._actor.policy):
-            plans = _held_out_batches(first, count, self._simulator.capacity)
-            outcome = _joined([self._play_batch(plan, None, Episodes.play) for plan in plans])
+            outcome = batches.joined([self._play_batch(x, None, Episodes.play) for x in plans])
         self._warn_if_eager()
+        self._summarize(outcome, len(outcome.lengths))
         return outcome.returns, outcome.lengths
+
+    def record(self, episodes: int = 1, first: int = 0) -> Trajectory:
+        """Plays the episodes that :meth:`play` would, and returns each of their steps.
+
+        It always runs eagerly, so it may differ from a kernel's episodes by rounding.
+        """
+        plans = batches.held_out_batches(first, episodes, self._simulator.capacity)
+        logs: list[list[Any]] = [[] for _ in plans]
+        with in_eval_mode(self._actor.policy):
+            ways = (functools.partial(Episodes.play, log=log) for log in logs)
+            outcomes = [self._play_batch(x, None, way, records=True) for x, way in zip(plans, ways)]
+        outcome = batches.joined(outcomes)
+        self._summarize(outcome, len(outcome.lengths))
+        return trajectory_of(logs, outcome.lengths)
 
     def evaluate(self, episodes: int = 20) -> float:
         """Returns the mean return of :meth:`play`. ``alive_bonus`` is not taken off."""
@@ -210,12 +249,44 @@ class Rollouts:
     def close(self) -> None:
         """Closes the environments and frees the kernels. Both are made again if they are needed."""
         if self._compiled:
-            self._compiled = Compiled(self._actor)
+            self._compiled = type(self._compiled)(self._actor)
         self._simulator.close()
 
     @functools.cached_property
     def _watch(self) -> Watch:
         return Watch()
+
+    @functools.cached_property
+    def _for_candidates(self) -> tuple[CandidatesEvaluator, MembersCheck]:
+        """A matrix has a check of its own, since it varies frozen parameters too."""
+        return CandidatesEvaluator(), MembersCheck(self._actor)
+
+    @contextlib.contextmanager
+    def _candidates(self, weights: Any, seed: int | None) -> Iterator[Candidates]:
+        policy, (evaluator, _) = self._actor.policy, self._for_candidates
+        matrix = matrix_of(weights, policy)
+        if seed is None:
+            seed = int(torch.randint(1 << 62, (), device="cpu"))
+        try:
+            yield Candidates(matrix, policy, checks.integer("seed", seed, bits=64), evaluator)
+        finally:
+            evaluator.draw = None  # which holds the matrix
+
+    def _mean_returns(self, outcome: Outcome | None) -> Tensor:
+        """Returns each member's mean return in training. There is no outcome without members."""
+        if outcome is None:
+            empty = self._statistics().steps.new_empty(0)
+            outcome = Outcome(empty, empty.double(), empty, {}, Extras({}, {}))
+        last = self._summarize(outcome, self._episodes)
+        return (last.returns - self._alive_bonus * last.lengths.double()).mean(1)
+
+    def _summarize(self, outcome: Outcome, episodes: int) -> Summary:
+        def by_member(x: Tensor) -> Tensor:
+            return x.reshape(len(x) // episodes, episodes, *x.shape[1:])
+
+        sums, final = ({key: by_member(x) for key, x in part.items()} for part in outcome.extras)
+        self.last = Summary(by_member(outcome.returns), by_member(outcome.lengths), sums, final)
+        return self.last
 
     def _play_generation(self, population: Population) -> Outcome | None:
         """Plays this rank's episodes in the quickest way that gives each member's true result."""
@@ -223,16 +294,17 @@ class Rollouts:
             return None
 
         def play(way: Callable[[Population, Episodes], Outcome], *groups: range) -> Outcome:
-            layout = self._episodes, self._shared_starts, self._simulator.capacity
+            shared_starts = self._shared_starts or isinstance(population, Candidates)
+            layout = self._episodes, shared_starts, self._simulator.capacity
             play_eagerly, outcomes = functools.partial(way, population), []
             for members in groups:
-                for plan in _training_batches(len(population), members, *layout):
+                for plan in batches.training_batches(len(population), members, *layout):
                     plan = plan._replace(seed=population.seed, starts=plan.starts.clone())
                     outcomes.append(self._play_batch(plan, population, play_eagerly))
-            return _joined(outcomes)
+            return batches.joined(outcomes)
 
         outcome = why_alone = None
-        if not self._one_at_a_time:
+        if not self._one_at_a_time and len(population) > 1:
             try:
                 outcome = play(self._play_together, local)
             except NotBatchableError as error:
@@ -245,28 +317,35 @@ class Rollouts:
 
     def _warn_if_eager(self) -> None:
         if self._compiled and (why := self._compiled.why_eager):
-            self._compiled = None
-            _warn(f"compile=True is ignored, and the episodes run eagerly: {why}")
+            warning, self._compiled = self._compiled.eager_warning, None
+            _warn(f"{warning}: {why}")
 
     def _play_together(self, population: Population, episodes: Episodes) -> Outcome:
         members, rows = episodes.plan.members, len(episodes.plan.numbers)
-        self._members(population, episodes.first_inputs, 2)
+        check = self._for_candidates[1] if isinstance(population, Candidates) else self._members
+        check(population, episodes.first_inputs, 2)
         try:
             with population.members(members.start, members.stop, rows=rows // len(members)):
                 outcome = episodes.play()
         except RefusalError as error:  # as when the simulator reads a trained parameter
             raise NotBatchableError(str(error)) from None
         # A policy with a hidden state may take another path at a later step.
-        self._members(population, episodes.first_inputs, episodes.recurrent_steps)
+        check(population, episodes.first_inputs, episodes.recurrent_steps)
         return outcome
 
     def _play_batch(
-        self, plan: BatchPlan, population: Population | None, play_eagerly: Play
+        self,
+        plan: BatchPlan,
+        population: Population | None,
+        play_eagerly: Play,
+        records: bool = False,
     ) -> Outcome:
-        """Plays a batch, in the kernel if there is one, and checks the policy."""
+        """Plays a batch, in the kernel unless it `records`, and checks the policy."""
         episodes = Episodes(plan, self._simulator, self._actor, self._statistics, self.max_steps)
 
         def play() -> Outcome:
+            if records:  # with a new watch, since the kernel's has to see its own first step
+                return Watch().play(episodes, play_eagerly)
             if not self._compiled:
                 return self._watch.play(episodes, play_eagerly)
             return self._compiled.play(
@@ -292,8 +371,9 @@ class Rollouts:
         normalizer = self._statistics()
         if len(population.local) < len(population):
             parts: list[Any] = [None] * dist.get_world_size(self._group)
+            outcome = outcome and outcome._replace(extras=Extras({}, {}))
             dist.all_gather_object(parts, _moved(outcome, "cpu"), self._group)
-            outcome = _moved(_joined(list(filter(None, parts))), normalizer.steps.device)
+            outcome = _moved(batches.joined(list(filter(None, parts))), normalizer.steps.device)
         assert outcome is not None
         lengths, is_finite = outcome.lengths, outcome.returns == outcome.returns
         if population.nonfinite == "raise":  # if `tell` refuses these returns, nothing changes here
@@ -315,43 +395,6 @@ class Rollouts:
 def _play_alone(population: Population, episodes: Episodes) -> Outcome:
     with population.member(episodes.plan.members.start):
         return episodes.play()
-
-
-@functools.lru_cache(maxsize=1)  # each generation has the same
-def _training_batches(
-    size: int, members: range, episodes: int, shared_starts: bool, capacity: int | None
-) -> list[BatchPlan]:
-    """Splits the episodes of some of `size` members into batches of at most `capacity` rows.
-
-    An episode has the same row of the same batch, however the members are divided among ranks.
-    """
-    capacity = capacity or size * episodes
-    width = min(episodes, capacity)  # a batch has this many episodes of each of `height` members
-    height = capacity // width
-    plans = []
-    for first in range(members.start // height * height, members.stop, height):
-        local = range(max(first, members.start), min(first + height, members.stop))
-        everyone = torch.arange(first, min(first + height, size), device="cpu")
-        pairs = everyone * 0 if shared_starts else everyone // 2
-        for part in torch.arange(episodes, device="cpu").split(width) if local else ():
-            rows = slice((local.start - first) * len(part), (local.stop - first) * len(part))
-            starts, numbers = ((x[:, None] * episodes + part).view(-1) for x in (pairs, everyone))
-            plans.append(BatchPlan(None, starts, rows, local, numbers[rows]))
-    return plans
-
-
-def _held_out_batches(first: int, count: int, capacity: int | None) -> list[BatchPlan]:
-    parts = torch.arange(first, first + count, device="cpu").split(capacity or count)
-    return [BatchPlan(None, part, slice(0, len(part)), range(0), part) for part in parts]
-
-
-def _joined(outcomes: list[Outcome]) -> Outcome:
-    """Returns several batches' outcomes as one, in the order of their episodes' numbers."""
-    if len(outcomes) == 1:
-        return outcomes[0]
-    whole = pytree.tree_map(lambda *parts: torch.cat(parts), *outcomes)
-    order = whole.numbers.argsort()
-    return pytree.tree_map(lambda x: x[order], whole)
 
 
 def _warn(message: str) -> None:

@@ -16,6 +16,10 @@ from zogx.control.draws import Draws, Probe
 from zogx.kernels import step_seeds
 
 _HELD_OUT_SEED = 0x5EED_0000
+STATEFUL = (
+    ". An object that holds its own environments needs Simulator(..., stateful=True), and capacity="
+    " too if their number is fixed"
+)
 
 
 class Simulator:
@@ -26,8 +30,13 @@ class Simulator:
             draws from torch's generator, which ``Rollouts`` seeds. Both are pytrees of tensors.
         step: ``step(state, action)`` returns ``(state, observation, reward, done)``. The action is
             the policy's output. A row that is done is still stepped, and its values are ignored.
+            A fifth value, the extras, is a dict of tensors that ``Rollouts.last`` sums up.
         actions: How many numbers an action has. Only ``zogx control`` reads it, to size its policy.
         max_steps: The step at which episodes are cut, unless ``Rollouts`` is given another number.
+        stateful: The functions drive an object that holds its own environments. The state may then
+            be anything, and is never copied. Only a row's first episode counts.
+        capacity: The most rows that it can hold at once. More episodes take several batches. For a
+            stateful simulator, ``count`` is always this number.
 
     The other methods are for a subclass that adapts another library's environments.
 
@@ -44,8 +53,8 @@ class Simulator:
         True
     """
 
-    #: The most rows that it can hold at once, if there is a limit. More take several batches.
     capacity: int | None = None
+    stateful = False
     #: Without ``max_steps``, an episode that passes this many steps is an error.
     step_limit = 10_000
     #: Why ``step`` cannot be compiled, if that is known beforehand.
@@ -53,15 +62,18 @@ class Simulator:
     #: An object with ``encode(observation)`` and ``decode(outputs, observation)``, which an export
     #: pickles. Its ``act`` calls them before and after the policy.
     codec: Any = None
+    _player: Any = None  # a class like the kernel's `Compiled`, which plays without compile=True
     _has_rows_first = False  # whether a reset with another count has shown that axis 0 has the rows
 
     def __init__(
         self,
         reset: Callable[[int], tuple[Any, Any]],
-        step: Callable[[Any, Any], tuple[Any, Any, Tensor, Tensor]],
+        step: Callable[[Any, Any], tuple[Any, ...]],
         *,
         actions: int | None = None,
         max_steps: int | None = None,
+        stateful: bool = False,
+        capacity: int | None = None,
     ) -> None:
         for name, function in (("reset", reset), ("step", step)):
             if not callable(function):
@@ -69,6 +81,10 @@ class Simulator:
         self.reset, self.step = reset, step
         self.actions = checks.optional_count("actions", actions)
         self.max_steps = checks.optional_count("max_steps", max_steps)
+        if checks.flag("stateful", stateful):  # a subclass may have set either of these
+            self.stateful = True
+        if capacity is not None:
+            self.capacity = checks.optional_count("capacity", capacity)
 
     def start(
         self, seed: int | None, starts: Tensor, rows: slice, device: torch.device
@@ -84,7 +100,7 @@ class Simulator:
         first, last = map(int, starts.aminmax())
         count = last + 1 - first
         chosen = (starts[rows] - first).to(device, non_blocking=True)
-        torch_seed = ((_HELD_OUT_SEED if seed is None else seed) + first) % (1 << 64)
+        torch_seed = seed_of_starts(seed, first)
 
         def reset(count: int, draws: Draws | None = None) -> tuple[Any, Any]:
             with (
@@ -150,6 +166,11 @@ def masks_of(simulator: Simulator, observation: Any, keys: bool | list[Any]) -> 
     return masks
 
 
+def seed_of_starts(seed: int | None, first: int) -> int:
+    """Returns torch's seed for a batch that begins with this start, in a generation or held out."""
+    return ((_HELD_OUT_SEED if seed is None else seed) + first) % (1 << 64)
+
+
 def seed_of_draws(seed: int | None, purpose: int = 0) -> int:
     """Returns the seed of the steps' draws, from a generation's, or None for held-out episodes.
 
@@ -172,11 +193,15 @@ def _rows_of(tree: Any, rows: Tensor) -> Any:
     return rebuild([None if leaf is None else select(leaf) for leaf in leaves])
 
 
-def _checked_reset(reset: Callable[[int], Any], count: int) -> tuple[Any, Any]:
-    result = reset(count)
+def checked_pair(result: Any) -> tuple[Any, Any]:
     if not (isinstance(result, tuple) and len(result) == 2):
         raise TypeError(f"reset returned {_summary(result)}; return (state, observation)")
-    _check_rows(f"reset({count})", *result, count)
+    return result
+
+
+def _checked_reset(reset: Callable[[int], Any], count: int) -> tuple[Any, Any]:
+    result = checked_pair(reset(count))
+    check_rows(f"reset({count})", *result, count)
     for whole, part in itertools.permutations(_tensors(result[0]), 2):
         if _is_slice_of(part, whole):  # repeating the rows would end their sharing of memory
             raise ValueError(
@@ -197,7 +222,9 @@ def _is_slice_of(part: Tensor, whole: Tensor) -> bool:
     return offset == 0
 
 
-def _check_rows(source: str, state: Any, observation: Any, count: int) -> None:
+def check_rows(
+    source: str, state: Any, observation: Any, count: int, advice: str = STATEFUL
+) -> None:
     """Raises unless each tensor of a state has the rows on axis 0, or has no axes at all."""
     for name, tree in (("state", state), ("observation", observation)):
         for place, leaf in enumerate(trees.flatten(tree)[0]):
@@ -209,13 +236,16 @@ def _check_rows(source: str, state: Any, observation: Any, count: int) -> None:
             path = pytree.keystr(pytree.tree_leaves_with_path(tree)[place][0])
             where = f"{source} returned {checks.describe(leaf)} as {name}{path}"
             if shape is None:
-                raise TypeError(f"{where}; the {name} must be a tensor, or a pytree of tensors")
-            raise ValueError(f"{where}; give each tensor the {count} rows on axis 0")
+                advice *= name == "state"
+                raise TypeError(
+                    f"{where}; the {name} must be a tensor, or a pytree of tensors{advice}"
+                )
+            raise ValueError(f"{where}; give each tensor the {count} rows on axis 0{advice}")
 
 
 def check_first_step(state: Any, observation: Any, count: int, shapes: list[list[int]]) -> None:
     """Checks a first step fully. `shapes` are those of one row of the first observation."""
-    _check_rows("step", state, observation, count)
+    check_rows("step", state, observation, count)
     if sorted(new := [list(x.shape[1:]) for x in _tensors(observation)]) != sorted(shapes):
         raise ValueError(
             f"step returned an observation whose rows have the shapes {new}, and reset one with"
@@ -223,17 +253,30 @@ def check_first_step(state: Any, observation: Any, count: int, shapes: list[list
         )
 
 
-def checked_step(result: Any, rows: torch.Size) -> tuple[Any, Any, Tensor, Tensor]:
-    """Returns the result of `step`, after the checks that are cheap enough for every step."""
-    if not (isinstance(result, tuple) and len(result) == 4):
+def checked_step(result: Any, rows: tuple[int, ...]) -> tuple[Any, ...]:
+    """Returns the five results of `step`, after the checks that are cheap enough for every step."""
+    if not (isinstance(result, tuple) and len(result) in (4, 5)):
         raise TypeError(
-            f"step returned {_summary(result)}; return (state, observation, reward, done)"
+            f"step returned {_summary(result)}; return (state, observation, reward, done), and a"
+            " dict of extras if there are any"
         )
     for name, value in (("reward", result[2]), ("done", result[3])):
         if not (isinstance(value, Tensor) and value.shape == rows):
             raise ValueError(
                 f"step returned {checks.describe(value)} as {name}; return a tensor of shape"
                 f" {list(rows)}, with one value for each row"
+            )
+    if len(result) == 4:
+        return *result, {}
+    if not isinstance(extras := result[4], dict):
+        raise TypeError(
+            f"step returned {checks.describe(extras)} as its fifth value; return a dict of extras"
+        )
+    for key, value in extras.items():
+        if not (isinstance(value, Tensor) and value.shape[:1] == rows):
+            raise ValueError(
+                f"step returned {checks.describe(value)} as the extra {key!r}; return a tensor with"
+                f" the {rows[0]} rows on axis 0, or leave it out"
             )
     return result
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from zogx.control import rollouts
+from zogx._utils.torch_private import pytree
+from zogx.control import Trajectory, rollouts
 from zogx.control.simulator import Simulator
 
 __all__ = ["Rollouts"]
@@ -26,6 +28,8 @@ class Rollouts(rollouts.Rollouts):
             environment or a vector environment.
         flatten: Give the policy one floating-point tensor, with choices one-hot. Otherwise it gets
             the space's own structure, as batched tensors.
+        extras: The keys of ``info`` that ``last`` and ``record`` report. Every step must have them,
+            as numbers or arrays of numbers.
 
     Example:
         >>> from zogx.integrations.gymnasium import Rollouts
@@ -52,9 +56,12 @@ class Rollouts(rollouts.Rollouts):
         process_group: Any = None,
         compile: bool = False,
         flatten: bool = True,
+        extras: Iterable[str] = (),
     ) -> None:
+        if isinstance(extras, str) or not isinstance(extras, Iterable):
+            raise TypeError(f"extras is {extras!r}; pass a list of keys of the step's info")
         super().__init__(
-            _simulator(env, max_steps, bool(flatten)),
+            _simulator(env, max_steps, bool(flatten), tuple(extras)),
             policy,
             normalize=normalize,
             episodes=episodes,
@@ -66,15 +73,29 @@ class Rollouts(rollouts.Rollouts):
         )
         self._id = env if isinstance(env, str) else None
 
+    def record(self, episodes: int = 1, first: int = 0) -> Trajectory:
+        """As in the base class. The actions are those that the environment got, as tensors."""
+        trajectory = super().record(episodes, first)
+        steps = torch.arange(trajectory.rewards.shape[1], device=trajectory.lengths.device)
+        is_live = (steps < trajectory.lengths[:, None]).to(trajectory.actions.device)
+        outputs = trajectory.actions[is_live]
+
+        def padded(x: Tensor) -> Tensor:
+            return x.new_zeros(*is_live.shape, *x.shape[1:]).index_put_((is_live,), x)
+
+        actions = self._simulator.codec.to_actions(outputs, len(outputs))
+        return trajectory._replace(actions=pytree.tree_map(padded, actions))
+
     def _set_max_steps(self, value: int | None) -> None:
         """Sets the limit, and remakes environments made from an id, which keep the old one."""
         if self._id and value != self._max_steps:
-            self._simulator.close()
-            self._simulator = _simulator(self._id, value, self._simulator.codec.flatten)
+            old: Any = self._simulator
+            old.close()
+            self._simulator = _simulator(self._id, value, old.codec.flatten, old.extras)
         super()._set_max_steps(value)
 
 
-def _simulator(env: Any, max_steps: Any, flatten: bool) -> Simulator:
+def _simulator(env: Any, max_steps: Any, flatten: bool, extras: Sequence[str]) -> Simulator:
     try:
         import gymnasium
     except ImportError as error:
@@ -86,4 +107,4 @@ def _simulator(env: Any, max_steps: Any, flatten: bool) -> Simulator:
         is_valid = isinstance(max_steps, numbers.Integral) and int(max_steps) > 0
         limit = int(max_steps) if is_valid else None
         env = functools.partial(gymnasium.make, env, max_episode_steps=limit)
-    return simulator_for(env, flatten)
+    return simulator_for(env, flatten, extras)

@@ -26,8 +26,10 @@ from torch import Tensor
 from zogx._utils import torch_private
 from zogx._utils.torch_private import pytree
 from zogx.control import purity
+from zogx.control.candidates import varied, weights_of
 from zogx.control.draws import Draws
 from zogx.control.episodes import Actor, Batch, Episodes, Outcome
+from zogx.control.extras import Extras
 from zogx.control.kernel.graph import UnsupportedError
 from zogx.control.kernel.program import FlatBatch, Job, Program, StepFunction, play
 from zogx.control.kernel.recording import by_storage, tensors_in, view_like
@@ -57,6 +59,7 @@ class Compiled:
     """
 
     is_hidden_from_snapshots = True
+    eager_warning = "compile=True is ignored, and the episodes run eagerly"
 
     def __init__(self, actor: Actor) -> None:
         self._actor = actor
@@ -70,6 +73,7 @@ class Compiled:
         self._modes: Any = None  # the step, the default dtype and autocast at that time
         self._row_counts: set[int] = set()  # on which the step is known to do the same
         self._builds_in_a_row = 0
+        self._extras: dict[str, Tensor] = {}  # those of the traced step, for their shapes
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_actor": self._actor}
@@ -123,9 +127,10 @@ class Compiled:
         steps: int,
     ) -> tuple[Batch, int]:
         """Plays all steps in the kernel, which it first builds if none fits."""
-        trained = [*self._actor.parameters(), *(population.params if population else ())]
-        params = list(dict.fromkeys([*self._params, *(p for p in trained if p.requires_grad)]))
-        flat, rows = FlatBatch.of(batch), len(batch.ended)
+        trained = [param for param in self._actor.parameters() if param.requires_grad]
+        differing, rows = varied(population), len(batch.ended)
+        params = list(dict.fromkeys([*self._params, *trained, *differing]))
+        flat = FlatBatch.of(self._with_extras(batch))
         is_alike = bool(self._programs) and flat.is_like(self._programs[0].before)
         if is_alike and len(params) == len(self._params) and self._is_current(episodes):
             self._builds_in_a_row = 0
@@ -134,19 +139,25 @@ class Compiled:
             self._build(episodes, batch, per_member)
             if not self._is_current(episodes):
                 raise UnsupportedError("the step does something else at each call")
+            flat = FlatBatch.of(self._with_extras(batch))
 
         plan, first = episodes.plan, self._programs[0]
         if (count := min(rows, _MOST_COUNTED_ROWS)) not in self._row_counts:
             draws = Draws.for_trials(count, batch.ended.device, self._probe)
             with _errors_as_refusals():
-                first.refuse_counting(self._step(episodes, draws), batch.with_rows(count))
+                counted = self._with_extras(batch.with_rows(count))
+                first.refuse_counting(self._step(episodes, draws), counted)
             self._row_counts.add(count)
-        weights = functools.partial(_weights_of, population, plan.members.start, params)
-        size = sum(p.nbytes for p in population.params if p.requires_grad) if population else 0
+        weights = functools.partial(weights_of, population, plan.members.start, params)
+        size = sum(param.nbytes for param in differing)
         per_member = rows // len(plan.members) if population else first.kernel.pack
         starts = plan.starts[plan.rows].to(batch.ended.device, non_blocking=True)
         job = Job(flat.rows_first(rows), per_member, starts, episodes.draws_seed, weights, size)
         return play(self._programs, self._arguments, job, steps), steps
+
+    def _with_extras(self, batch: Batch) -> Batch:
+        """Gives a new batch the extras that its first step would, so that one kernel fits all."""
+        return batch._replace(extras=Extras.zeros(self._extras, len(batch.ended)))
 
     def _step(self, episodes: Episodes, draws: Draws) -> StepFunction:
         def step(batch: Batch, mode: Any) -> Batch:
@@ -201,7 +212,8 @@ class Compiled:
             for counts in (_TRACED_ROWS, _COMPARED_ROWS)
         )
         with _errors_as_refusals():
-            self._refuse_side_effects(episodes, traced)
+            self._extras = self._extras_if_pure(episodes, traced)
+        traced, compared = map(self._with_extras, (traced, compared))
         self._probe = purity.probe_of(episodes)
         self._draws, draws = (
             Draws.for_trials(len(x.ended), x.ended.device, self._probe) for x in (traced, compared)
@@ -224,16 +236,17 @@ class Compiled:
         reference.compare(programs, [program.arguments(x) for program, x in zip(programs, records)])
         self._programs = programs
 
-    def _refuse_side_effects(self, episodes: Episodes, batch: Batch) -> None:
-        """Checks the policy and the step together. `Watch` has only seen the simulator's part."""
+    def _extras_if_pure(self, episodes: Episodes, batch: Batch) -> dict[str, Tensor]:
+        """Returns a step's extras, and refuses side effects. `Watch` has not seen the policy's."""
 
-        def call() -> None:
-            episodes.step(batch.copy(), episodes.scalings)
+        def call() -> Batch:
+            return episodes.step(batch.copy(), episodes.scalings)
 
         root = self._actor.policy, episodes.simulator.step
         for by_line in (False, True):  # the first call may fill a cache
-            if (line := purity.find_side_effect(root, call, by_line)[1]) is None:
-                return
+            result, line = purity.find_side_effect(root, call, by_line)
+            if line is None:
+                return result.extras.final
         raise UnsupportedError(_why_impure(line))
 
 
@@ -257,17 +270,6 @@ def _why_impure(line: str | None) -> str:
         f"{line or 'the step'} changes something that is not in the state, such as a counter, a"
         " list, or Python's or NumPy's generator"
     )
-
-
-def _weights_of(
-    population: Population | None, first: int, params: Sequence[Tensor], members: range
-) -> list[Tensor]:
-    """Returns each parameter's stack for some members after `first`, or itself if untrained."""
-    if not population:
-        return list(params)
-    drawn = population.stack(first + members.start, first + members.stop)
-    stacks = dict(zip(population.params, drawn))
-    return [stacks.get(param, param) if param.requires_grad else param for param in params]
 
 
 class _Reference:
