@@ -19,13 +19,24 @@ from bench import (
     llama,
     members,
     report,
+    rollout_interfaces,
     rollouts,
     updates,
     zero_order,
 )
 from zogx.kernels import library
 
-SUBJECTS = (kernels, updates, zero_order, evolution, rollouts, members, language, llama)
+SUBJECTS = (
+    kernels,
+    updates,
+    zero_order,
+    evolution,
+    rollouts,
+    rollout_interfaces,
+    members,
+    language,
+    llama,
+)
 
 
 def hardware(device: torch.device) -> str:

@@ -38,14 +38,14 @@ def _optimizer(policy: nn.Module, members: int) -> Any:
     return zogx.optim.Adam(policy.parameters(), RATE, maximize=True, **settings)
 
 
-def _learner(widths: tuple[int, ...], members: int, device: torch.device) -> tuple[nn.Module, Any]:
+def learner(widths: tuple[int, ...], members: int, device: torch.device) -> tuple[nn.Module, Any]:
     pairs = itertools.pairwise(widths)
     layers = [layer for sizes in pairs for layer in (nn.Linear(*sizes), nn.Tanh())]
     policy = nn.Sequential(*layers[:-1]).to(device)
     return policy, _optimizer(policy, members)
 
 
-def _members(count: int, config: Config) -> int:
+def scaled_members(count: int, config: Config) -> int:
     return 2 * config.size(count // 2)
 
 
@@ -55,7 +55,7 @@ def ours(job: Job, members: int, **changed: Any) -> Setup:
     def setup(config: Config) -> Run:
         start, step = job.simulator(torch)
         simulator = Simulator(lambda count: start(torch.randn(job.draws, count)), step)
-        policy, optimizer = _learner(job.widths, _members(members, config), config.device)
+        policy, optimizer = learner(job.widths, scaled_members(members, config), config.device)
         options: dict[str, Any] = {"episodes": job.starts, "max_steps": job.ticks}
         options |= {"shared_starts": True, "normalize": False, "compile": True} | changed
         rollouts = Rollouts(simulator, policy, **options)
@@ -79,13 +79,13 @@ def users_generation(name: str, members: int) -> Run:
 
 
 def _users(generation: Callable[[str, int], Run], name: str, members: int) -> Setup:
-    return lambda config: generation(name, _members(members, config))
+    return lambda config: generation(name, scaled_members(members, config))
 
 
 def _first_generation(config: Config) -> Run:
     def run() -> None:
         with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, ZOGX_CACHE=empty):
-            users_generation("quadrotor", _members(128, config))()
+            users_generation("quadrotor", scaled_members(128, config))()
 
     return run
 
@@ -110,7 +110,7 @@ def theirs(peer: Callable[[Job, int], Run], job: Job, members: int) -> Setup:
 
         if config.device.type == "cuda" and jax.default_backend() != "gpu":
             raise ImportError("this JAX does not run on the GPU")
-        return peer(job, _members(members, config))
+        return peer(job, scaled_members(members, config))
 
     return setup
 
@@ -123,10 +123,10 @@ def on_vector_environment(name: str, mode: str, members: int, by_hand: bool) -> 
 
         from zogx.integrations import gymnasium as adapter
 
-        env = gymnasium.make_vec(name, count := _members(members, config), mode)
+        env = gymnasium.make_vec(name, count := scaled_members(members, config), mode)
         actions = gymnasium.spaces.flatdim(env.single_action_space)
         width = gymnasium.spaces.flatdim(env.single_observation_space)
-        policy, optimizer = _learner((width, 32, actions), count, config.device)
+        policy, optimizer = learner((width, 32, actions), count, config.device)
         population, is_box = optimizer.ask(), hasattr(env.single_action_space, "low")
         if not by_hand:
             rollouts = adapter.Rollouts(env, policy)

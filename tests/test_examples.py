@@ -50,3 +50,10 @@ def test_the_benchmark_reports_and_names_a_missing_peer(tmp_path):
         ["first", "seconds", "bytes"],
     ]
     assert (tmp_path / "bench.png").exists()
+
+
+@pytest.mark.slow
+def test_map_elites_fills_the_room(tmp_path):
+    result = example("map_elites.py", "--generations", 100, "--plot", tmp_path / "room.png")
+    assert (tmp_path / "room.png").exists() and "eagerly" not in result.stderr
+    assert number("#% of the cells", result) > 70

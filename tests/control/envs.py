@@ -68,6 +68,41 @@ def follow(width=2, read=lambda action: action):
     return Simulator(lambda n: step(x := torch.rand(n, width), x)[:2], step, max_steps=3)
 
 
+class Arena:
+    """It has the interface of rsl_rl's VecEnv. The best action is the observation."""
+
+    num_actions, max_episode_length, device = 2, 3, "cpu"
+
+    def __init__(self, num_envs=32):
+        self.num_envs = num_envs
+        self.reset()
+
+    def reset(self):
+        self.x, self.time = torch.rand(self.num_envs, 2), 0
+
+    def get_observations(self):
+        return {"policy": self.x, "critic": self.x * torch.nan}
+
+    def step(self, actions):
+        reward, self.time = -(actions - self.x).square().sum(1), self.time + 1
+        return self.get_observations(), reward, torch.full(reward.shape, self.time // 3), {}
+
+
+def held(actions=2):
+    """A stateful simulator with any number of rows, and with extras."""
+
+    def step(arena, action):
+        observations, reward, done, _ = arena.step(action)
+        return arena, observations["policy"], reward, done, {"two": reward * 0 + 2, "x": arena.x}
+
+    return Simulator(lambda n: (a := Arena(n), a.x), step, actions=actions, stateful=True)
+
+
+def with_extras():
+    inner = follow()
+    return Simulator(inner.reset, lambda *x: (*inner.step(*x), {"x": x[0]}), max_steps=3)
+
+
 def broken():
     return 1 / 0
 

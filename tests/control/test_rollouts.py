@@ -227,7 +227,7 @@ def on_axis_1(count):
         (Simulator(lambda n: (None, np.zeros((n, 3))), common.step), 1, "must be a tensor"),
         (changed_step(lambda s, o, r, d: (s, o, r[:, None], d)), 1, r"\[6, 1\] as reward.*\[6\]"),
         (changed_step(lambda s, o, r, d: (s, o, r, False)), 1, r"False \(bool\) as done"),
-        (changed_step(lambda s, o, r, d: (s, o, r, d, {})), 1, "step returned 5 values"),
+        (changed_step(lambda s, o, r, d: (s, o, r)), 1, "step returned 3 values"),
         (changed_step(lambda s, o, r, d: (s, o[:, :1], r, d)), 1, "let both return the same"),
         (changed_step(lambda s, o, r, d: ({**s, "x": s["x"].T}, o, r, d)), 1, r"state\['x'\]"),
     ],

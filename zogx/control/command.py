@@ -21,18 +21,16 @@ from torch import nn
 from zogx._utils.torch_private import pytree
 from zogx.cli import runs
 from zogx.cli.runs import UsageError
-from zogx.control import Rollouts
+from zogx.control import Rollouts, command_log
 from zogx.control.command_setup import (
     Settings,
-    Source,
     add_settings,
-    file_and_name,
-    first_start,
     given_settings,
     policy_for,
     title,
     with_defaults,
 )
+from zogx.control.command_source import Source, file_and_name, first_start
 
 _CUDA = 2  # DLPack's number for a CUDA device
 _SECONDS_BETWEEN_CHECKPOINTS = 5
@@ -44,7 +42,7 @@ _FOR_CHOOSING = 500_000
 _MARKS = 1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5, 6, 7, 8, 9
 CHECKPOINT, POLICY = "checkpoint.pt", "policy.pt"
 FORMAT = 4  # the first has no number
-_FILES = CHECKPOINT, POLICY, "metrics.json", "curve.png"
+_FILES = CHECKPOINT, POLICY, "metrics.json", "curve.png", command_log.FOLDER
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +53,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         dest="compile",
         action="store_false",
         help="run a simulator's step as plain torch, as a debugger needs, and not in a kernel",
+    )
+    parser.add_argument(
+        "--report-to",
+        choices=("tensorboard", "none"),
+        default="none",
+        help="log the returns, the lengths and the step's extras in --out",
     )
     parser.add_argument("--play", action="store_true", help="run the policy that is saved in --out")
     parser.add_argument("--video", type=Path, help="with --play, record an episode to this .mp4")
@@ -68,6 +72,8 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError("--video and --onnx are for a saved policy; add --play")
     if options.onnx:
         runs.require("onnx", "onnxscript")
+    if options.report_to == "tensorboard":
+        runs.require("tensorboard", "tensorboard")
     reads = options.resume or options.play
     if not (options.env or (reads and options.out)):
         raise UsageError("name an environment, such as CartPole-v1, swingup or FILE.py:NAME")
@@ -101,15 +107,18 @@ def _run(options: argparse.Namespace, out: Path, saved: dict[str, Any] | None) -
                 _record(source, policy, rollouts, settings, options.video)
         else:
             with runs.processes(device) as group:
-                Training(settings, policy, rollouts, saved, out, group).run()
+                log = None
+                if options.report_to == "tensorboard" and runs.leads():
+                    log = stack.enter_context(contextlib.closing(command_log.Log(out)))
+                Training(settings, policy, rollouts, saved, out, group, log).run()
 
 
 def _prepared(
     source: Source, given: dict[str, Any], device: torch.device, compile: bool
 ) -> tuple[Settings, nn.Module, Rollouts]:
     """Sets up the run. The defaults depend on whether a kernel compiles, whose steps are cheap."""
-    compile = compile and source.is_simulator
-    settings = with_defaults(given, source.is_simulator, compile, source.rows)
+    compile = compile and source.may_compile
+    settings = with_defaults(given, source, compile)
     policy = policy_for(source, settings, device)
     rollouts = source.rollouts(policy, settings, compile)
     if not compile:
@@ -124,9 +133,12 @@ def _prepared(
 
 def _gains_from_a_gpu(source: Source) -> bool:
     """Returns False for an environment on the host, which would copy both ways at every step."""
-    if source.is_simulator or not torch.cuda.is_available():
+    if (source.is_simulator and not source.is_stateful) or not torch.cuda.is_available():
         return source.is_simulator
-    arrays = pytree.tree_leaves(source.first.reset()[0])
+    if source.is_stateful:
+        arrays = pytree.tree_leaves(first_start(source.first, 2, torch.device("cpu"))[1])
+    else:
+        arrays = pytree.tree_leaves(source.first.reset()[0])
     return any(x.__dlpack_device__()[0] == _CUDA for x in arrays if hasattr(x, "__dlpack_device__"))
 
 
@@ -200,9 +212,10 @@ class Training:
         saved: dict[str, Any] | None,
         out: Path,
         group: Any,
+        log: command_log.Log | None = None,
     ) -> None:
         """Takes the untrained policy, which it scores before it loads `saved`."""
-        self._settings, self._out = settings, out
+        self._settings, self._out, self._log = settings, out, log
         self._policy, self._rollouts = policy, rollouts
         self._optimizer = settings.optimizer(policy.parameters(), group)
         self._is_main = group is None or group.rank() == 0
@@ -236,9 +249,9 @@ class Training:
                     self._save()
                     saved_at = time.monotonic()
         if self._is_main:
-            self._best = better(self._best, self._policy, rollouts)
+            best = self._compare_with_best()
             self._save()
-            self._report(self._best)
+            self._report(best)
 
     def _generation(self) -> None:
         settings, rollouts, optimizer = self._settings, self._rollouts, self._optimizer
@@ -251,6 +264,9 @@ class Training:
         if math.isfinite(mean):  # members that start alike may all fail at once
             length = (rollouts.steps - steps) / (len(population) * settings.episodes)
             self._curve.append((rollouts.steps, mean + settings.alive_bonus * length))
+            if self._log and rollouts.last:
+                figures = command_log.means_of(rollouts.last)
+                self._log.add(rollouts.steps, {"train/return": self._curve[-1][1], **figures})
         self._failures_in_a_row = 0 if math.isfinite(mean) else self._failures_in_a_row + 1
         if self._failures_in_a_row == 20:
             raise UsageError(
@@ -258,7 +274,13 @@ class Training:
                 " mend the environment, or lower --sigma"
             )
         if self._is_main and is_due(steps, rollouts.steps):
-            self._best = better(self._best, self._policy, rollouts)
+            self._compare_with_best()
+
+    def _compare_with_best(self) -> dict[str, Any]:
+        self._best = better(self._best, self._policy, self._rollouts)
+        if self._log:
+            self._log.add(self._rollouts.steps, {"held_out/best_return": self._best["rank"][1]})
+        return self._best
 
     def _save(self) -> None:
         state = {
@@ -274,6 +296,8 @@ class Training:
         before_saving = set_aside if self._is_new else None
         runs.save(self._out / CHECKPOINT, state, before_saving)
         self._is_new = False
+        if self._log:
+            self._log.write()
 
     def _report(self, best: dict[str, Any]) -> None:
         policy, rollouts, steps = self._policy, self._rollouts, self._rollouts.steps

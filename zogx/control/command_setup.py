@@ -1,17 +1,12 @@
-"""Sets up a run of `zogx control`: its settings, its environment and its policy."""
+"""Sets up a run of `zogx control`: its settings and its policy."""
 
 from __future__ import annotations
 
 import argparse
-import copy
 import dataclasses
-import functools
 import itertools
 import json
 import math
-import os
-import re
-import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -23,11 +18,10 @@ import zogx
 from zogx._utils.torch_private import pytree
 from zogx.cli import runs
 from zogx.cli.runs import UsageError
-from zogx.control import Rollouts, Simulator, swingup
+from zogx.control.command_source import Source, file_and_name, first_start
 
 Affine = tuple[Tensor, Tensor]  # x * the first + the second
 _UNBOUNDED = 2**31 - 1  # a bound this large stands for none
-_WIDEST_TRIED = 64
 
 
 @dataclasses.dataclass
@@ -104,12 +98,6 @@ _MAY_CHANGE = "steps", "lr", "halve_at"  # when a run is resumed
 _PLAY_FLAGS = "episodes", "seed"  # with --play, these choose the episodes
 
 
-def file_and_name(env: str) -> tuple[str, str] | None:
-    """Splits FILE.py:NAME, and returns None for any other name."""
-    match = re.fullmatch(r"(.*\.py)(?::(.*))?", env, re.IGNORECASE)
-    return (match[1], match[2] or "") if match else None
-
-
 def title(env: str) -> str:
     """Returns the name without a file's folder, and without colons, which some disks refuse."""
     parts = file_and_name(env)
@@ -121,8 +109,9 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     add(
         "env",
         nargs="?",
-        help="swingup, an id of Gymnasium's such as CartPole-v1, or FILE.py:NAME of a Simulator, an"
-        " environment or a function that makes one",
+        help="swingup, an id of Gymnasium's such as CartPole-v1, or FILE.py:NAME of a Simulator, of"
+        " an environment of Gymnasium, gymnax, Brax, MuJoCo Playground or rsl_rl, or of a function"
+        " that makes one",
     )
     add("--env-kwargs", metavar="JSON", help="keywords for the environment, as a JSON object")
     add("--max-steps", type=int, help="the limit of an episode; by default the environment's")
@@ -172,20 +161,24 @@ def given_settings(options: argparse.Namespace, saved: dict[str, Any]) -> dict[s
     return merged
 
 
-def with_defaults(
-    given: dict[str, Any], is_simulator: bool, is_compiled: bool, rows: int
-) -> Settings:
-    """Fills in the defaults. The members then fill a vector environment's `rows`."""
+def with_defaults(given: dict[str, Any], source: Source, is_compiled: bool) -> Settings:
+    """Fills in the defaults. Where the number of rows is fixed, the members then fill them."""
     algorithm = given.get("algorithm", "ars")
     task = "" if file_and_name(given["env"]) else given["env"].split(":")[-1].rsplit("-v", 1)[0]
     preset = ALGORITHMS[algorithm] | _ENVIRONMENTS.get(task, {})
     if algorithm == "ars" and given.get("hidden", preset.get("hidden")) == []:
         preset |= _ARS_IF_LINEAR | _TUNED.get(task, {})
     pairs = preset.get("pairs", Settings.pairs)
-    if is_simulator:
+    fitting = source.rows // (2 * max(given.get("episodes", 1), 1))  # pairs
+    if source.is_simulator:
         preset |= _KERNELS if is_compiled else _SIMULATORS
         preset |= {"lr": 0.03} if algorithm == "ars" else {}
-    elif (times := rows // (2 * pairs * max(given.get("episodes", 1), 1))) > 1:
+        preset |= {"shared_starts": False} if source.is_stateful else {}
+        if source.rows:  # a generation needs a few pairs, even if they take several batches
+            preset["pairs"] = max(fitting, 4)
+            for name in ("steps", "halve_at"):  # so that the number of generations stays
+                preset[name] = preset[name] * preset["pairs"] // _SIMULATORS["pairs"]
+    elif (times := fitting // pairs) > 1:
         scaled = "pairs", "steps", "halve_at"
         preset |= {name: times * preset.get(name, getattr(Settings, name)) for name in scaled}
     if algorithm == "ars" and "pairs" not in given:
@@ -214,84 +207,6 @@ def _keywords(text: str) -> dict[str, Any]:
     return keywords
 
 
-class Source:
-    """What the command line names.
-
-    `first` is a `Simulator`, an environment or a vector environment. `make`, if any, makes another.
-    """
-
-    def __init__(self, name: str, keywords: dict[str, Any]) -> None:
-        self._name, self._keywords = name, keywords
-        self.is_id = name != "swingup" and not file_and_name(name)
-        if self.is_id:
-            runs.require("control", "gymnasium")
-            import gymnasium
-
-            if ":" in name and os.getcwd() not in sys.path:  # module:id, as `python -m` finds it
-                sys.path.insert(0, os.getcwd())
-            named: Any = functools.partial(gymnasium.make, name)
-        elif in_file := file_and_name(name):
-            named = runs.load_from_file(*in_file, as_script=True)
-        else:
-            named = swingup
-        if keywords and not callable(named):
-            raise UsageError(f"--env-kwargs needs a function or a class, and {name} is neither")
-        self.make = functools.partial(named, **keywords) if callable(named) else None
-        self.first = self.make() if self.make else named
-        self.is_simulator = isinstance(self.first, Simulator)
-        if not (self.is_simulator or _is_environment(self.first)):
-            raise UsageError(
-                f"{name} gives {self.first!r:.60}; it must be a zogx.control.Simulator, a Gymnasium"
-                " environment or vector environment, or a function that returns one"
-            )
-
-    @property
-    def rows(self) -> int:
-        """The num_envs of a vector environment, and 0 for any other."""
-        return getattr(self.first, "num_envs", 0)
-
-    @property
-    def spaces(self) -> tuple[Any, Any]:
-        """The observation space and the action space of one environment."""
-        prefix = "single_" if self.rows else ""
-        return tuple(getattr(self.first, f"{prefix}{x}_space") for x in ("observation", "action"))
-
-    def rollouts(self, policy: nn.Module, settings: Settings, compile: bool) -> Rollouts:
-        keywords: dict[str, Any] = {
-            "normalize": settings.normalize,
-            "episodes": settings.episodes,
-            "alive_bonus": settings.alive_bonus,
-            "max_steps": settings.max_steps,
-            "shared_starts": settings.shared_starts,
-        }
-        if self.is_simulator:
-            return Rollouts(self.first, policy, compile=compile, **keywords)
-        from zogx.control.environments import simulator_for
-
-        if self.rows:
-            return Rollouts(simulator_for(self.first), policy, **keywords)
-        make: Any = self.make or functools.partial(copy.deepcopy, self.first)
-        if self.is_id:
-            import gymnasium
-
-            limit: Any = {"max_episode_steps": settings.max_steps} if settings.max_steps else {}
-            make = functools.partial(make, **limit)
-            if settings.vectorize and self.first.spec.vector_entry_point:
-                rows = 2 * settings.pairs * settings.episodes
-                make = functools.partial(
-                    gymnasium.make_vec, self._name, rows, **self._keywords | limit
-                )
-        return Rollouts(simulator_for(make), policy, **keywords)
-
-    def close(self) -> None:
-        self.first.close()
-
-
-def _is_environment(value: Any) -> bool:
-    gymnasium = sys.modules.get("gymnasium")  # the user's file has imported it, if it is one
-    return bool(gymnasium and isinstance(value, (gymnasium.Env, gymnasium.vector.VectorEnv)))
-
-
 def policy_for(source: Source, settings: Settings, device: torch.device) -> nn.Module:
     """Builds a perceptron whose last layer starts at zero, as an fx graph that saves its code."""
     graph, parts = fx.Graph(), dict[str, Tensor]()
@@ -311,7 +226,7 @@ def policy_for(source: Source, settings: Settings, device: torch.device) -> nn.M
 
     if source.is_simulator:
         x, inputs = _joined(observation, first_start(source.first, 2, device)[1])
-        outputs = source.first.actions or _action_size(source.first, device.type == "cpu")
+        outputs = source.action_size(device)
         to_actions = None
     else:
         to_inputs, to_actions = _from_bounds(*source.spaces)
@@ -397,49 +312,3 @@ def _from_bounds(observations: Any, actions: Any) -> tuple[Affine, Affine]:
     radius, middle = (high - low) / 2, (high + low) / 2
     to_actions = radius.where(bounded, 1), middle.where(bounded, nearest_zero)
     return pytree.tree_map(Tensor.float, (to_inputs, to_actions))
-
-
-def first_start(simulator: Simulator, rows: int, device: torch.device) -> tuple[Any, Any]:
-    return simulator.start(0, torch.arange(rows), slice(0, rows), device)
-
-
-def _action_size(simulator: Simulator, trains_on_cpu: bool) -> int:
-    """Returns the widest action that `step` takes, or else the width past which nothing changes.
-
-    It tries on the CPU, since on a GPU an index out of range would end the process.
-    """
-    generator, rows = torch.Generator().manual_seed(0), _WIDEST_TRIED + 3
-    actions = torch.randn(rows, _WIDEST_TRIED, generator=generator)
-    actions *= torch.logspace(-1, 1, rows)[:, None]
-    results, errors = dict[int, Tensor](), []
-    for width in range(1, _WIDEST_TRIED + 1):
-        try:
-            if (result := _after_some_steps(simulator, actions[:, :width])) is not None:
-                results[width] = result
-        except Exception as error:
-            errors.append(error)
-    if len(errors) == _WIDEST_TRIED and trains_on_cpu:
-        raise errors[0]
-    if _WIDEST_TRIED not in results and len(errors) < _WIDEST_TRIED:
-        return max(results, default=1)  # without any, Rollouts names the shape that is wrong
-    changes = [w for w, x in results.items() if w - 1 not in results or not x.equal(results[w - 1])]
-    if not 0 < len(changes) <= 2:  # one column may also work, by broadcasting
-        raise UsageError(
-            "the width of the simulator's action cannot be told from its step; give it, as in"
-            " Simulator(reset, step, actions=1)"
-        )
-    return changes[-1]
-
-
-def _after_some_steps(simulator: Simulator, action: Tensor) -> Tensor | None:
-    """Returns all results of the last step as a vector, or None if a shape has changed."""
-    state, observation = first_start(simulator, len(action), torch.device("cpu"))
-    shapes = [x.shape for x in pytree.tree_leaves((state, observation)) if x is not None]
-    torch.manual_seed(0)
-    for _ in range(min(simulator.max_steps or 4, 4)):
-        result = simulator.step(state, action.clone())
-        tensors = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
-        if [x.shape for x in tensors] != [*shapes, *[(len(action),)] * 2]:
-            return None
-        state = result[0]
-    return torch.cat([x.double().flatten() for x in tensors]).nan_to_num()

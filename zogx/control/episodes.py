@@ -218,7 +218,8 @@ class Episodes:
         extras = extras or Extras.zeros(new, len(ended))
         if new or extras.sums:
             extras = extras.plus(new, ended)
-        lengths, ended = lengths + ~ended, ended.logical_or(done)
+        lengths = lengths + ~ended
+        ended = ended | done if done.dtype == torch.bool else ended.logical_or(done)  # the quicker
         return Batch(state, observation, hidden, ended, returns, lengths, sums, extras)
 
     def _leaves(self, observation: Any) -> list[Tensor]:

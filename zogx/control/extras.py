@@ -61,9 +61,12 @@ class Extras(NamedTuple):
 
     def plus(self, new: Mapping[str, Tensor], ended: Tensor) -> Extras:
         """Adds a step's extras to the rows that had not ended before it."""
-        check_alike(self.final, new)
+        if new.keys() != self.sums.keys():
+            check_alike(self.final, new)
         sums, final = {}, {}
         for key, total in self.sums.items():
+            if new[key].shape != total.shape:
+                check_alike(self.final, new)
             keeps = ended.view(-1, *[1] * (total.ndim - 1)) if total.ndim > 1 else ended
             sums[key] = torch.where(keeps, total, total + new[key])
             final[key] = torch.where(keeps, self.final[key], new[key])

@@ -77,7 +77,7 @@ class Rollouts:
         180
     """
 
-    last: Summary | None = None
+    last: Any = None
 
     def __init__(
         self,

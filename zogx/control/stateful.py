@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._utils import guards, trees
+from zogx._utils import guards
+from zogx._utils.torch_private import pytree
 from zogx.control.simulator import (
     Simulator,
     check_rows,
@@ -45,7 +46,7 @@ class Stateful(Simulator):
             self._state, observation = checked_pair(self._inner.reset(count))
             order = torch.randperm(count, device="cpu")
         observation = self._checked(f"reset({count})", observation)
-        self._device = trees.flatten(observation)[0][0].device
+        self._device = pytree.tree_leaves(observation)[0].device
         self._places = order[:episodes].to(self._device)  # each episode's row
         self._sources = (order.argsort() % episodes).to(device)  # each row's episode
         # On the host, the end is seen at once. A device's flags are not waited for.
@@ -54,7 +55,8 @@ class Stateful(Simulator):
         return None, _selected(observation, self._places)
 
     def _checked(self, source: str, observation: Any) -> Any:
-        check_rows(source, None, observation := _plain(observation), self._count, advice="")
+        advice = ", or give Simulator its fixed number of rows as capacity"
+        check_rows(source, None, observation := _plain(observation), self._count, advice)
         return observation
 
     def step(self, state: None, action: Any) -> tuple[Any, ...]:
@@ -66,8 +68,8 @@ class Stateful(Simulator):
         places = self._places
         reward, done = reward.index_select(0, places), done.index_select(0, places)
         if self._ended is not None:
-            self._ended.logical_or_(done)
-        extras = extras and _selected(extras, places)
+            self._ended |= done.bool()
+        extras = {key: _selected(x, places) for key, x in extras.items()}
         return None, _selected(_plain(observation), places), reward, done, extras
 
     def is_over(self, state: None) -> bool:
@@ -91,9 +93,10 @@ def _plain(observation: Any) -> Any:
 
 
 def _selected(tree: Any, rows: Tensor, device: torch.device | None = None) -> Any:
-    leaves, rebuild = trees.flatten(tree)
-    leaves = [x.index_select(0, rows) for x in leaves]
-    return rebuild([x.to(device) for x in leaves] if device and device != rows.device else leaves)
+    if not isinstance(tree, Tensor):
+        return pytree.tree_map_only(Tensor, lambda x: _selected(x, rows, device), tree)
+    chosen = tree.index_select(0, rows)
+    return chosen if device in (None, chosen.device) else chosen.to(device)
 
 
 def holds_its_rows(simulator: Simulator, action: Any, rows: int, device: torch.device) -> bool:
