@@ -2,6 +2,7 @@
 
 pyribs proposes a matrix of weights, and one kernel plays all of its rows. The step's extras say
 where each hovercraft ended. Each cell of the archive keeps the policy that used the least fuel.
+It needs pyribs: pip install ribs
 """
 
 from __future__ import annotations

@@ -282,7 +282,7 @@ class Rollouts:
 
     def _summarize(self, outcome: Outcome, episodes: int) -> Summary:
         def by_member(x: Tensor) -> Tensor:
-            return x.reshape(len(x) // episodes, episodes, *x.shape[1:])
+            return x.contiguous().view(len(x) // episodes, episodes, *x.shape[1:])
 
         sums, final = ({key: by_member(x) for key, x in part.items()} for part in outcome.extras)
         self.last = Summary(by_member(outcome.returns), by_member(outcome.lengths), sums, final)
