@@ -14,6 +14,7 @@ import torch
 from bench import (
     evolution,
     harness,
+    jax_simulators,
     kernels,
     language,
     llama,
@@ -33,6 +34,7 @@ SUBJECTS = (
     evolution,
     rollouts,
     rollout_interfaces,
+    jax_simulators,
     members,
     language,
     llama,

@@ -29,7 +29,7 @@ def blocks(page):
 
 
 def case(page):
-    marks = [pytest.mark.slow] * ("sh" in dict(blocks(page)))
+    marks = [pytest.mark.slow] * ("sh" in dict(blocks(page)) or page.name == "jax.md")
     marks += [pytest.mark.download] * (page.name == "tutorial-language.md")
     return pytest.param(page, id=page.name, marks=marks)
 

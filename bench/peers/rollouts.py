@@ -49,7 +49,7 @@ def _returns_of(job: Job, seed: int = 0) -> tuple[Any, Callable[..., Any]]:
     return first, returns
 
 
-def _repeated(generation: Callable[..., Any], state: Any) -> Run:
+def repeated(generation: Callable[..., Any], state: Any) -> Run:
     import jax
 
     carry, jitted = (state, jax.random.key(0)), jax.jit(generation)
@@ -82,7 +82,7 @@ def _open_es(job: Job, members: int, sigma: float, rate: float, seed: int) -> tu
 
 
 def evosax(job: Job, members: int) -> Run:
-    return _repeated(*_open_es(job, members, SIGMA, RATE, 0)[:2])
+    return repeated(*_open_es(job, members, SIGMA, RATE, 0)[:2])
 
 
 def evosax_trained(
@@ -119,4 +119,4 @@ def plain_jax(job: Job, members: int) -> Run:
         change = mean / (1 - 0.9**count) / (jnp.sqrt(square / (1 - 0.999**count)) + 1e-8)
         return (centre + RATE * change, mean, square, count + 1), key
 
-    return _repeated(generation, (centre, 0 * centre, 0 * centre, jnp.ones((), centre.dtype)))
+    return repeated(generation, (centre, 0 * centre, 0 * centre, jnp.ones((), centre.dtype)))

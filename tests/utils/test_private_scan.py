@@ -45,6 +45,7 @@ def private_uses(source):
     own |= {"_asdict", "_fields", "_replace", "_make", *dir(sys)}
     own |= optimizers_names()
     own.add("_no_split_modules")  # of transformers' models
+    own.add("_config")  # of MuJoCo Playground's environments
     for node in nodes:
         names = []
         if isinstance(node, ast.Import):

@@ -50,6 +50,18 @@ def _():
     assert len(torch.vmap(draw, randomness="error")(torch.zeros(3)).unique()) == 1
 
 
+@relies("functional_graph", "no operator writes in place, and a held tensor stays the same object")
+def _():
+    weight = nn.Parameter(torch.ones(2), requires_grad=False)
+    module = private.functional_graph(lambda x: (x * weight).add_(1), [torch.ones(2)], {})
+    targets = [node.target for node in module.graph.nodes if node.op == "call_function"]
+    assert targets == [aten.mul.Tensor, aten.add.Tensor]
+    (held,) = (node.target for node in module.graph.nodes if node.op == "get_attr")
+    assert getattr(module, held) is weight
+    with pytest.raises(RuntimeError):
+        private.functional_graph(lambda x: x + x.numpy().sum(), [torch.ones(2)], {})
+
+
 @relies("Overrides", "they replace an operator in a block, above any mode, and leave the others")
 def _():
     from zogx.control.draws import Draws, Probe

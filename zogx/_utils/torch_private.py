@@ -62,6 +62,25 @@ ALL_TRUE = torch.ops.aten._is_all_true.default
 DECOMPOSITIONS = _decomp.decomposition_table
 
 
+def functional_graph(
+    function: Callable[..., Any], inputs: Sequence[Tensor], decompositions: Any
+) -> torch.fx.GraphModule:
+    """Traces a function on fake tensors, into aten's operators, none of which writes in place.
+
+    The tensors that it reaches by itself become attributes of the graph, and stay the same objects.
+    Without the private keyword, they would be refused.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def traced(function: Callable[..., Any], table: Any) -> torch.fx.GraphModule:
+        trace = make_fx(function, table, "fake", _allow_non_fake_inputs=True)
+        return trace(*[x.clone() for x in inputs])  # one tensor given twice would be one input
+
+    # A functional tensor's `numpy()` gives garbage, so the function itself only sees fake ones.
+    with without_compilation():
+        return traced(torch.func.functionalize(traced(function, None)), decompositions)
+
+
 class Overrides:
     """Replaces some of aten's operators on one thread, for the length of a block.
 

@@ -72,7 +72,20 @@ def _entry(info: Any, key: str) -> Tensor:
         ) from None
 
 
-class _Environments(Simulator):
+class WithSpaces(Simulator):
+    """A simulator whose `codec` is a `Codec`, which says what to normalise."""
+
+    def standardized(self, leaf: Tensor) -> Tensor:
+        return self.codec.measurements() if self.codec.flatten else super().standardized(leaf)
+
+    def by_key(self, masks: Any) -> Any:
+        space = self.codec.observations
+        if self.codec.flatten and isinstance(space, gym.spaces.Dict):
+            return dict(zip(space, masks.split([gym.spaces.flatdim(x) for x in space.values()])))
+        return masks
+
+
+class _Environments(WithSpaces):
     """A simulator over Gymnasium's environments. They hold the state, so `step` gets None."""
 
     why_eager = "Gymnasium's environments cannot be traced; write a zogx.control.Simulator"
@@ -87,15 +100,6 @@ class _Environments(Simulator):
         settings = getattr(env.spec, "config", env.spec)  # EnvPool's, or Gymnasium's
         if (limit := getattr(settings, "max_episode_steps", None) or 0) < _NO_LIMIT:
             self.step_limit = max(self.step_limit, limit)
-
-    def standardized(self, leaf: Tensor) -> Tensor:
-        return self.codec.measurements() if self.codec.flatten else super().standardized(leaf)
-
-    def by_key(self, masks: Any) -> Any:
-        space = self.codec.observations
-        if self.codec.flatten and isinstance(space, gym.spaces.Dict):
-            return dict(zip(space, masks.split([gym.spaces.flatdim(x) for x in space.values()])))
-        return masks
 
 
 class SingleEnvironments(_Environments):

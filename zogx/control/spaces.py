@@ -69,7 +69,10 @@ def is_measurement(space: Any) -> bool:
 
 
 class Codec:
-    """Converts between a Gymnasium space and tensors, for a batch or a single environment."""
+    """Converts between a Gymnasium space and tensors, for a batch or a single environment.
+
+    If the action space is None, the action is the policy's output as it is.
+    """
 
     def __init__(self, observations: Any, actions: Any, flatten: bool) -> None:
         for (part,) in parts(observations):
@@ -78,7 +81,8 @@ class Codec:
                     f"the observation space {part} has no fixed size; wrap the environment so that"
                     " its observations are a Box"
                 )
-        for (part,) in parts(actions):
+        action_parts = [] if actions is None else parts(actions)
+        for (part,) in action_parts:
             if not isinstance(part, _ARRAYS):
                 raise ValueError(
                     f"the action space {part} is not a Box, Discrete, MultiDiscrete or MultiBinary;"
@@ -87,8 +91,8 @@ class Codec:
         self.observations, self.actions, self.flatten = observations, actions, flatten
         self._is_one_box = isinstance(observations, spaces.Box)
         self._is_one_action = isinstance(actions, _ARRAYS)
-        self._scores = [spaces.flatdim(part) for (part,) in parts(actions)]
-        self._elements = [math.prod(part.shape) for (part,) in parts(actions)]
+        self._scores = [spaces.flatdim(part) for (part,) in action_parts]
+        self._elements = [math.prod(part.shape) for (part,) in action_parts]
         self._constants: dict[tuple[int, torch.device], list[Tensor]] = {}
 
     def stacked(self, rows: list[Any]) -> Any:
@@ -152,6 +156,8 @@ class Codec:
                 f"the policy returned a {type(outputs).__name__}; return a tensor of actions, or"
                 " the pair of that and a recurrent state"
             )
+        if self.actions is None:
+            return outputs
         sizes = self._scores if outputs.is_floating_point() else self._elements
         if outputs.shape == (count, sizes[0]) and self._is_one_action:
             return self._action(self.actions, outputs)
