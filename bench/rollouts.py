@@ -90,7 +90,7 @@ def _first_generation(config: Config) -> Run:
     return run
 
 
-def _on_one_thread(setup: Setup) -> Setup:
+def on_one_thread(setup: Setup) -> Setup:
     def single(config: Config) -> Run:
         generation, threads = setup(config), torch.get_num_threads()
 
@@ -211,7 +211,7 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield Case(name, _first_generation, {}, threads=1, rounds=3)
     for members in (512, 4096):
         name, own = f"whole generation, two threads, {members:,} members", ours(SWINGUP, members)
-        yield Case(name, own, {"one thread": _on_one_thread(own)}, {"one thread": 1.7}, threads=2)
+        yield Case(name, own, {"one thread": on_one_thread(own)}, {"one thread": 1.7}, threads=2)
 
     others = {
         "ten times the ticks": ours(SWINGUP._replace(ticks=2400), 16384, normalize=True),

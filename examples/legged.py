@@ -81,7 +81,7 @@ def draw(curve: list[float], bodies: Tensor, feet: Tensor, path: Path) -> None:
         x, z = legs[..., 0] - body[1, 0] + 0.7 * place, legs[..., 2]
         for leg, color in enumerate(colors):
             axes["c"].plot(x[leg], z[leg], color, lw=2.5)
-        axes["c"].fill(x[[0, 1, 3, 2], 0], z[[0, 1, 3, 2], 0], color="0.3", lw=7, zorder=3)
+        axes["c"].plot(x[::2, 0], z[::2, 0], "0.3", x[1::2, 0], z[1::2, 0], "0.3", lw=8)
     axes["c"].set(aspect="equal", ylim=(0, 0.35), xticks=[], yticks=[], title="One stride")
     axes["c"].spines[["left", "right", "top"]].set_visible(False)
     path.parent.mkdir(parents=True, exist_ok=True)

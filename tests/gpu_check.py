@@ -2,6 +2,7 @@
 
 Tests and peers that need a package which is not installed are left out, and named in the summary.
 `--stages rest` runs the GPU tests that do not fit into that time, in under 9 minutes more.
+`--stages warp` runs those of MuJoCo Warp, which first has to compile its kernels.
 With `--device cpu` it rehearses every stage at a tiny size, and builds nothing.
 """
 
@@ -17,8 +18,9 @@ sys.path.insert(0, str(ROOT))
 
 from tests.stages import Command, Stage, run  # noqa: E402
 
-LIMITS = {"build": 115, "bench": 270, "tests": 100, "sanitizers": 50, "rest": 530}  # in seconds
-BY_DEFAULT = [name for name in LIMITS if name != "rest"]
+LIMITS = {"build": 115, "bench": 270, "tests": 100, "sanitizers": 50}  # in seconds
+BY_DEFAULT = list(LIMITS)
+LIMITS |= {"rest": 530, "warp": 530}
 # The stage "tests" names its files, since each worker collects all that pytest is given. They test
 # the kernels, and what only a GPU can show: streams, threads and waits.
 FIRST_TESTS = [
@@ -93,6 +95,16 @@ def tests(device, selection):
     return [testing("pytest", command)]
 
 
+def warp(device):
+    """One process, so that Warp compiles each kernel once."""
+    marks = "slow and gpu" if device == "cuda" else "slow and not gpu"
+    command = [PYTHON, "-m", "pytest", "-q", "--tb=short", "tests/integrations/test_mujoco.py"]
+    if not is_installed("mujoco_warp"):
+        command = [PYTHON, "-c", "print('left out for want of mujoco_warp')"]
+        return [Command("pytest", command, noted="^left out ")]
+    return [testing("pytest", [*command, "-m", marks])]
+
+
 def sanitizers(device):
     marked = [
         path
@@ -124,7 +136,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument(
-        "--stages", nargs="+", choices=LIMITS, default=BY_DEFAULT, help="all but rest by default"
+        "--stages",
+        nargs="+",
+        choices=LIMITS,
+        default=BY_DEFAULT,
+        help="all but rest and warp by default",
     )
     parser.add_argument("--out", type=Path, default=ROOT / "out/gpu-check", help="for the results")
     parser.add_argument(
@@ -148,6 +164,7 @@ def main():
         "tests": lambda: tests(args.device, FIRST_TESTS),
         "sanitizers": lambda: sanitizers(args.device),
         "rest": lambda: tests(args.device, [f"--ignore={path}" for path in FIRST_TESTS]),
+        "warp": lambda: warp(args.device),
     }
     stages = [
         Stage(name, limits[name], commands[name](), side_by_side=name == "sanitizers")

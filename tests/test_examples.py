@@ -39,6 +39,13 @@ def test_swingup_learns(device, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_legged_robot_gets_going(tmp_path):
+    result = example("legged.py", "--generations", 25, "--plot", tmp_path / "legged.png")
+    assert number("# m in 5 s", result) > 1 and number("# of 100 fall", result) < 50
+    assert (tmp_path / "legged.png").exists()
+
+
+@pytest.mark.slow
 def test_the_benchmark_reports_and_names_a_missing_peer(tmp_path):
     (tmp_path / "torchopt.py").write_text("raise ImportError('No module named torchopt')")
     arguments = "--quick", "--out", tmp_path, "zero_order, 10M|tensor of 100$"

@@ -17,13 +17,14 @@ STATE = (
 )
 _FRAME = "xpos", "xquat", "xmat"
 _OF_BODIES = *_FRAME, "xipos", "xiquat", "ximat", "subtree_com", "cinert", "cvel"
-_OF_DOFS = "qacc", "qfrc_actuator", "qfrc_bias", "qfrc_passive", "qfrc_constraint"
+_OF_DOFS = "qacc", "qfrc_actuator", "qfrc_constraint"
+# These hold values from the last substep, which cannot be computed again from the new state.
+OF_SUBSTEP = *_OF_DOFS, "act_dot", "actuator_force", "sensordata"
 DERIVED = (
     *_OF_BODIES,
     *(f"{kind}_{name}" for kind in ("geom", "site") for name in _FRAME),
-    *("xanchor", "xaxis", "ten_length", "ten_velocity", "sensordata", "act_dot"),
-    *("actuator_length", "actuator_velocity", "actuator_force"),
-    *_OF_DOFS,
+    *("xanchor", "xaxis", "ten_length", "ten_velocity", "actuator_length", "actuator_velocity"),
+    *("qfrc_bias", "qfrc_passive", *OF_SUBSTEP),
 )
 _VIEWS = {  # for each kind of named object, its attributes and the fields that hold them
     "body": {name: name for name in (*_OF_BODIES, "xfrc_applied")},

@@ -16,12 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zogx.integrations._mujoco_data import DERIVED, STATE
+from zogx.integrations._mujoco_data import OF_SUBSTEP, STATE
 
 _UNSTABLE = "the simulation is unstable; try a shorter timestep, or limit the controls"
 _NO_MEMORY = 'the contacts or constraints do not fit; raise <size memory="..."/> in the model'
 _WARNINGS = {
     "mjWARN_INERTIA": "the inertia matrix is nearly singular; give the joints some armature",
+    "mjWARN_BADCTRL": "a control is NaN or huge; check the policy, or set a ctrlrange",
     "mjWARN_CONTACTFULL": _NO_MEMORY,
     "mjWARN_CNSTRFULL": _NO_MEMORY,
 }
@@ -46,41 +47,64 @@ class BatchPhysics:
         keeps_state = int(mujoco.mjtEnableBit.mjENBL_SLEEP) | int(mujoco.mjtEnableBit.mjENBL_IPC)
         persistent = bool(model.opt.enableflags & keeps_state or model.nplugin or model.nflex)
         self._batch = mujoco.batch.Batch(model, rows, threads, persistent)
-        # A field that was bound when it is first read would be zero for that step.
-        self._fields = {name: self._batch.bind(name) for name in STATE + DERIVED}
+        self._fields = {name: self._batch.bind(name) for name in STATE + OF_SUBSTEP}
+        self._kept: dict[str, np.ndarray] = {}  # stands in for those fields until the next call
         self._substeps = substeps
         self._errors: set[str] = set()
+        self._silent = mujoco.MjLogConfig.get()
+        self._silent.logto_console = self._silent.logto_file = False
 
     def read(self, name: str) -> Tensor:
         """Returns a copy of a field."""
-        return _copied(name, self._fields[name])
+        if name not in self._fields:
+            # A new field is zero until a call fills it, and that call spoils the substep's fields.
+            kept = self._kept or {x: self._fields[x].copy() for x in OF_SUBSTEP}
+            self._fields[name] = self._batch.bind(name)
+            self._call(self._batch.forward, stage=mujoco.mjtStage.mjSTAGE_VEL)
+            self._kept = kept
+        return _copied(name, self._kept.get(name, self._fields[name]))
 
     def start(self, fields: dict[str, Tensor]) -> None:
         """Resets all rows, writes these fields, and computes the others."""
+        self._live = np.ones(self._batch.nsim, bool)
         self._call(self._batch.reset, stage=mujoco.mjtStage.mjSTAGE_NONE)
         for name, value in fields.items():
             self._fields[name][...] = value.numpy(force=True)
         self._call(self._batch.forward)
 
-    def step(self, ctrl: Tensor, ended: Tensor) -> Tensor:
-        """Steps the rows that have not ended, and returns a mask of those that have failed."""
-        batch = self._batch
-        self._fields["ctrl"][...] = ctrl.double().numpy(force=True)
-        self._call(batch.step, ~ended.numpy(), self._substeps, mujoco.mjtStage.mjSTAGE_VEL)
-        # MuJoCo resets a simulation that diverges, and only these counters show it.
-        return torch.from_numpy(batch.warning[:, :, 1].any(1) | (batch.status != 0))
+    def step(self, action: Tensor) -> Tensor | None:
+        """Steps the live rows. Returns a mask of those that fail, or None if none does."""
+        batch, live, ctrl = self._batch, self._live, self._fields["ctrl"]
+        ctrl[...] = (action.float() if action.dtype == torch.bfloat16 else action).numpy(force=True)
+        self._call(batch.step, live, self._substeps, mujoco.mjtStage.mjSTAGE_VEL)
+        # MuJoCo resets a simulation that diverges, and only its counters of warnings show that.
+        # It also clips an infinite control.
+        if not (batch.warning.any() or batch.status.any()) and np.isfinite(ctrl).all():
+            return None
+        failed = batch.warning[:, :, 1].any(1) | (batch.status != 0) | ~np.isfinite(ctrl).all(1)
+        return torch.from_numpy(failed & live) if (failed & live).any() else None
+
+    def end(self, *masks: Tensor | None) -> Tensor:
+        """Ends the rows in these masks, and returns a mask of all that have ended."""
+        for mask in masks:
+            if mask is not None:
+                self._live = self._live & (mask.numpy(force=True) == 0)
+        return torch.from_numpy(~self._live)
+
+    def is_over(self) -> bool:
+        """Returns whether all rows are known to have ended."""
+        return not self._live.any()
 
     def failures(self) -> set[str]:
-        """Returns the causes of the failures since the start."""
+        """Returns the causes of failures so far. Those of earlier episodes may be left out."""
         kinds = np.flatnonzero(self._batch.warning[:, :, 1].any(0))
         return self._errors | {_WARNINGS.get(mujoco.mjtWarning(k).name, _UNSTABLE) for k in kinds}
 
     def _call(self, method: Callable[..., None], *args: Any, **keywords: Any) -> None:
         """Calls the batch with MuJoCo's log off, which has a line for each row that fails."""
-        before, silent = mujoco.MjLogConfig.get(), mujoco.MjLogConfig.get()
-        silent.logto_console = silent.logto_file = False
+        before, self._kept = mujoco.MjLogConfig.get(), {}
         try:
-            silent.set()
+            self._silent.set()
             method(*args, **keywords)
         except mujoco.batch.SimulationError as error:  # the other rows have taken their step
             self._errors = self._errors or {self._batch.error(int(error.ids[0]))}
@@ -170,21 +194,31 @@ class WarpPhysics:
         self._causes.zero_()
         with self._on_warps_stream():
             self._reset()
+        self._ended.fill_(False)
         for name, value in fields.items():
             self._field(name).copy_(value)
         with self._on_warps_stream():
             self._forward()
 
-    def step(self, ctrl: Tensor, ended: Tensor) -> Tensor:
-        self._field("ctrl").copy_(ctrl)
-        self._ended.copy_(ended)
+    def step(self, action: Tensor) -> Tensor:
+        is_bad = ~self._field("ctrl").copy_(action.detach()).isfinite().all(1)
+        self._ended |= is_bad
         with self._on_warps_stream():
             self._step()
         state = torch.cat([self._field("qpos"), self._field("qvel")], 1)
         is_unstable = ~(state.abs() <= mujoco.mjMAXVAL).all(1)
         causes = self._field("overflow") & self._faults | is_unstable * int(self._kinds.BADQACC)
-        self._causes |= causes.masked_fill_(ended, 0)
-        return self._causes != 0
+        self._causes |= causes.masked_fill_(self._ended, 0)
+        return is_bad | (self._causes != 0)
+
+    def end(self, *masks: Tensor | None) -> Tensor:
+        for mask in masks:
+            if mask is not None:
+                self._ended.logical_or_(mask)
+        return self._ended.clone()
+
+    def is_over(self) -> bool:
+        return self._ended.is_cpu and bool(self._ended.all())
 
     def failures(self) -> set[str]:
         d, flags = self._data, set(self._causes.tolist())

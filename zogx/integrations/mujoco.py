@@ -16,7 +16,9 @@ from torch import Tensor
 from zogx._utils import checks, guards
 from zogx._utils.torch_private import pytree
 from zogx.control.draws import Draws, Probe
-from zogx.control.simulator import Simulator, seed_of_draws
+from zogx.control.episodes import Episodes, Outcome
+from zogx.control.purity import Play, Watch
+from zogx.control.simulator import Simulator, check_rows, seed_of_draws
 from zogx.integrations._mujoco_data import Data, written
 
 __all__ = ["simulator"]
@@ -167,20 +169,42 @@ def _one_each(name: str, value: Any, rows: int) -> Tensor:
 
 
 @dataclasses.dataclass
-class _Episodes:
+class _Current:
     """Holds a batch of episodes that is under way."""
 
     physics: Any
     custom: dict[str, Any]
     draws: Draws | None
-    ended: Tensor
+    rows: int
     steps: int = 0
+
+
+class _OnOneThread:
+    """Plays episodes eagerly, with torch on one thread.
+
+    After each operator, torch's idle threads spin for longer than a step takes, and so would take
+    the cores from MuJoCo's.
+    """
+
+    is_ready, why_eager = False, None
+
+    def __init__(self, actor: Any) -> None:
+        pass
+
+    def play(self, episodes: Episodes, play_eagerly: Play, watch: Watch, *_: Any) -> Outcome:
+        threads = torch.get_num_threads()
+        try:
+            torch.set_num_threads(1)
+            return watch.play(episodes, play_eagerly)
+        finally:
+            torch.set_num_threads(threads)
 
 
 class _MuJoCo(Simulator):
     """A simulator over MuJoCo. The physics holds the state, so `step` gets None."""
 
     why_eager = "MuJoCo's physics cannot be traced"
+    _player = _OnOneThread
 
     def __init__(
         self,
@@ -202,7 +226,7 @@ class _MuJoCo(Simulator):
         self._probes: list[Probe] = []  # the draws at the start, and in a step
         self._reported: set[str] = set()
         self._physics: dict[Any, Any] = {}
-        self._now: _Episodes | None = None
+        self._now: _Current | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_physics": {}, "_now": None}
@@ -233,17 +257,17 @@ class _MuJoCo(Simulator):
         fields, custom = self._starts.start(seed, starts, rows, device)
         physics = self._physics_for(count, device, uses_warp)
         physics.start(fields)
-        ended = torch.zeros(count, dtype=torch.bool, device=device)
+        like = torch.empty(count, device=device)
         noise_seed = seed_of_draws(seed, purpose=2)
-        with guards.forked(guards.generators_for([ended]), noise_seed):
-            self._probes = self._probes or self._try_task(physics, custom, ended)
+        with guards.forked(guards.generators_for([like]), noise_seed):
+            self._probes = self._probes or self._try_task(physics, custom, like)
             first, later = (
                 Draws(noise_seed, starts[rows], device, probe) if probe.shapes else None
                 for probe in self._probes
             )
             with first.active() if first else contextlib.nullcontext():
                 observation = self._task.observation(Data(self._model, physics.read, count, custom))
-        self._now = _Episodes(physics, custom, later, ended)
+        self._now = _Current(physics, custom, later, count)
         return None, observation
 
     def _physics_for(self, rows: int, device: torch.device, uses_warp: bool) -> Any:
@@ -276,7 +300,8 @@ class _MuJoCo(Simulator):
             kept = {key: value[rows] for key, value in custom.items()}
             with guards.forked(guards.generators_for([like]), 0):
                 with first.active():
-                    self._task.observation(Data(self._model, read, _TRIAL_ROWS, kept))
+                    seen = self._task.observation(Data(self._model, read, _TRIAL_ROWS, kept))
+                check_rows("observe", None, seen, _TRIAL_ROWS, advice="")
                 with later.active():
                     results = self._task.results(Data(self._model, read, _TRIAL_ROWS, kept))
             return [x.double().clone() for x in pytree.tree_leaves(results) if torch.is_tensor(x)]
@@ -299,27 +324,24 @@ class _MuJoCo(Simulator):
     def step(self, state: None, action: Any) -> tuple[Any, ...]:
         if not (now := self._now):
             raise RuntimeError("no episodes are under way; call reset(count) before step")
-        rows = len(now.ended)
-        if not (isinstance(action, Tensor) and action.shape == (rows, self.actions)):
+        if not (isinstance(action, Tensor) and action.shape == (now.rows, self.actions)):
             raise ValueError(
                 f"the policy returned {checks.describe(action)}, but the model has {self.actions}"
-                f" controls; return a tensor of shape {[rows, self.actions]}"
+                f" controls; return a tensor of shape {[now.rows, self.actions]}"
             )
-        action = action.detach().to(now.ended.device)
-        is_bad = ~action.isfinite().all(1)  # MuJoCo would go on with controls of zero
-        failed = now.physics.step(action, now.ended | is_bad) | is_bad
+        failed = now.physics.step(action)
         now.steps += 1
         with now.draws.active(now.steps) if now.draws else contextlib.nullcontext():
-            data = Data(self._model, now.physics.read, rows, now.custom)
+            data = Data(self._model, now.physics.read, now.rows, now.custom)
             observation, reward, done, extras = self._task.results(data)
-        now.ended = now.ended | (failed if done is None else failed.logical_or(done))
-        if failed.any() if failed.is_cpu else now.steps % _STEPS_BETWEEN_REPORTS == 0:
-            self._report()
-        results = None, observation, torch.where(failed, torch.nan, reward), now.ended
-        return (*results, extras) if self._task.extras else results
+        if failed is not None:
+            reward = torch.where(failed, torch.nan, reward)
+            if failed.is_cpu or now.steps % _STEPS_BETWEEN_REPORTS == 0:
+                self._report()
+        return None, observation, reward, now.physics.end(failed, done), extras
 
     def is_over(self, state: None) -> bool:
-        return bool(self._now and self._now.ended.is_cpu and self._now.ended.all())
+        return bool(self._now and self._now.physics.is_over())
 
     def _report(self) -> None:
         """Warns once of each cause of failure."""
