@@ -91,7 +91,7 @@ def _stateful(make: Callable[..., Stateful], members: int, steps: int, by_hand: 
         def play(shift: Any = 0, scale: Any = 1) -> tuple[Tensor, Tensor]:
             state, observation = reset(rows)
             alive = torch.ones(rows, dtype=torch.bool, device=config.device)
-            returns, count, total, squares = 0, 0, 0, 0
+            returns = count = total = squares = observation.new_zeros(())
             with population.members():
                 for _ in range(steps):
                     seen = observation * alive.view(-1, *[1] * (observation.ndim - 1))

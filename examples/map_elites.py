@@ -55,7 +55,7 @@ for generation in range(1, args.generations + 1):
     returns = rollouts(scheduler.ask())
     scheduler.tell(returns, rollouts.last.final["position"].mean(1).numpy())
     if generation % 100 == 0 or generation == args.generations:
-        filled, fuel = archive.stats.coverage, -archive.stats.obj_mean
+        filled, fuel = archive.stats.coverage, -archive.data("objective").mean()
         print(f"generation {generation}: {filled:.1%} of the cells, mean fuel {fuel:.1f}")
 
 if args.plot:

@@ -9,6 +9,7 @@ import torch
 
 import zogx
 from tests.helpers import PAGES, ROOT
+from zogx.integrations import mujoco
 from zogx.integrations.gymnasium import Rollouts
 from zogx.integrations.lightning import ForwardOnly
 from zogx.integrations.transformers import RewardTrainer, Trainer
@@ -19,7 +20,7 @@ MODULES = [zogx, zogx.control, zogx.diff, zogx.hook, zogx.nn, zogx.optim]
 
 def public():
     found = {getattr(module, name) for module in MODULES for name in module.__all__}
-    found |= {Rollouts, ForwardOnly, RewardTrainer, Trainer}
+    found |= {Rollouts, ForwardOnly, RewardTrainer, Trainer, mujoco.simulator}
     for owner in (Optimizer, Population, zogx.nn.ZeroOrderGradientModule):
         found |= {v for name, v in vars(owner).items() if name[0] != "_" and inspect.isfunction(v)}
     return sorted((v for v in found if not inspect.ismodule(v)), key=lambda v: v.__qualname__)

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 
 from tests.control.test_command import control, folder, metrics, saved  # noqa: F401
 from tests.helpers import assert_bits
@@ -63,3 +64,45 @@ def test_what_is_missing_is_named(arguments, message, capsys, monkeypatch, tmp_p
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     assert control(*arguments) == 1
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+ADAPTED = {
+    "mujoco": """
+import torch
+from zogx.integrations import mujoco as zm
+
+env = zm.simulator(
+    '<mujoco><worldbody><body><joint name="x" type="slide"/><geom size="0.02"/></body>'
+    '</worldbody><actuator><motor joint="x"/></actuator></mujoco>',
+    observe=lambda data: data.qvel,
+    reward=lambda data: -(data.ctrl[:, 0] - 0.5).square(),
+    max_steps=3,
+)
+""",
+    "gymnax": """
+import gymnax
+
+made = gymnax.make("Pendulum-v1")
+env = made[0], made[1].replace(max_steps_in_episode=3)
+""",
+}
+
+
+@pytest.mark.filterwarnings("error:.*run eagerly")
+@pytest.mark.parametrize("library", ["mujoco", pytest.param("gymnax", marks=pytest.mark.slow)])
+def test_it_trains_on_another_librarys_simulator(library, tmp_path, capsys, monkeypatch):
+    (tmp_path / "task.py").write_text(ADAPTED[library])
+    monkeypatch.setattr(torch, "set_num_threads", (threads := []).append)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    options = "task.py:env", "--hidden", "--out", "run"
+    assert control(*options, "--steps", 7680) == 0
+    result = metrics(tmp_path / "run")
+    assert result["evaluations"] == 7680 and result["after"] != result["before"]
+    if library == "mujoco":
+        assert result["after"]["return"] > result["before"]["return"] / 4
+        assert threads[-1] == 2 and threads.count(1) == threads.count(2)
+    capsys.readouterr()
+    assert control(*options, "--play", "--onnx", "policy.onnx") == 0
+    printed = capsys.readouterr().out.split("return: ")[1].split()[0]
+    assert float(printed) == pytest.approx(result["after"]["return"], abs=0.05)
+    assert (tmp_path / "policy.onnx").exists()

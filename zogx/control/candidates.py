@@ -44,7 +44,8 @@ class Candidates(Population):
     def __init__(
         self, matrix: Tensor, policy: nn.Module, seed: int, evaluator: CandidatesEvaluator
     ) -> None:
-        self.params = params = list(policy.parameters())
+        params: list[Tensor] = list(policy.parameters())
+        self.params = params
         self.local = range(count := len(matrix))
         self.seed, torch_seed = kernels.step_seeds(seed, 0, 0)  # near seeds would share starts
         parts = matrix.split([param.numel() for param in params], 1)
@@ -72,7 +73,7 @@ def matrix_of(weights: Any, policy: nn.Module) -> Tensor:
     elif rows or hasattr(weights, "__array__"):
         import numpy
 
-        matrix = torch.from_numpy(numpy.require(weights, requirements="CW"))
+        matrix = torch.from_numpy(numpy.require(weights, requirements=["C", "W"]))
     else:
         raise TypeError(
             f"population is {checks.describe(weights)}; pass optimizer.ask(), or a matrix with a"

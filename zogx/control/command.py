@@ -122,7 +122,8 @@ def _prepared(
     policy = policy_for(source, settings, device)
     rollouts = source.rollouts(policy, settings, compile)
     if not compile:
-        torch.set_num_threads(1)  # the policies are tiny
+        if not source.is_mujoco:  # whose physics gets torch's number of threads
+            torch.set_num_threads(1)  # the policies are tiny
         return settings, policy, rollouts
     for _ in range(2):  # a step that fills a cache is only compiled at the second call
         rollouts.play()
@@ -249,9 +250,9 @@ class Training:
                     self._save()
                     saved_at = time.monotonic()
         if self._is_main:
-            best = self._compare_with_best()
+            chosen = self._compare_with_best()
             self._save()
-            self._report(best)
+            self._report(chosen)
 
     def _generation(self) -> None:
         settings, rollouts, optimizer = self._settings, self._rollouts, self._optimizer

@@ -94,6 +94,7 @@ _ARS_IF_LINEAR = {"pairs": 16, "lr": 0.02, "halve_at": 500_000, "shared_starts":
 # A simulator's steps are a hundred times cheaper, and a kernel's some ten times cheaper again.
 _SIMULATORS = {"pairs": 64, "steps": 25_000_000, "halve_at": 12_000_000}
 _KERNELS = {"pairs": 128, "episodes": 4, "steps": 200_000_000, "halve_at": 50_000_000}
+_MUJOCO = {"pairs": 32, "steps": 3_000_000, "halve_at": 1_500_000}  # its steps are dear
 _MAY_CHANGE = "steps", "lr", "halve_at"  # when a run is resumed
 _PLAY_FLAGS = "episodes", "seed"  # with --play, these choose the episodes
 
@@ -171,7 +172,7 @@ def with_defaults(given: dict[str, Any], source: Source, is_compiled: bool) -> S
     pairs = preset.get("pairs", Settings.pairs)
     fitting = source.rows // (2 * max(given.get("episodes", 1), 1))  # pairs
     if source.is_simulator:
-        preset |= _KERNELS if is_compiled else _SIMULATORS
+        preset |= _KERNELS if is_compiled else _MUJOCO if source.is_mujoco else _SIMULATORS
         preset |= {"lr": 0.03} if algorithm == "ars" else {}
         preset |= {"shared_starts": False} if source.is_stateful else {}
         if source.rows:  # a generation needs a few pairs, even if they take several batches

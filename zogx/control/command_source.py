@@ -17,12 +17,13 @@ from zogx.cli import runs
 from zogx.cli.runs import UsageError
 from zogx.control import Rollouts, Simulator, swingup
 from zogx.control.stateful import Stateful
-from zogx.integrations import rsl_rl
+from zogx.integrations import jax, mujoco, rsl_rl
 
 if TYPE_CHECKING:
     from zogx.control.command_setup import Settings
 
 _WIDEST_TRIED = 64
+_JAX_BATCH_STEPS = 50_000  # of a batch of held-out episodes, if they all run to the limit
 
 
 def file_and_name(env: str) -> tuple[str, str] | None:
@@ -80,6 +81,10 @@ class Source:
         return self.is_simulator and self.first.stateful
 
     @property
+    def is_mujoco(self) -> bool:
+        return isinstance(self.first, mujoco.MuJoCoSimulator)
+
+    @property
     def may_compile(self) -> bool:
         """Whether it is a simulator in torch, which the kernel may take."""
         return self.is_simulator and not (self.is_stateful or self.first.why_eager)
@@ -88,7 +93,7 @@ class Source:
         if self.first.actions is None and not self.may_compile:
             raise UsageError(
                 "the width of this simulator's action is not known; give it, as in"
-                " Simulator(reset, step, actions=1)"
+                " actions=1, where you make the simulator"
             )
         return self.first.actions or _action_size(self.first, device.type == "cpu")
 
@@ -107,7 +112,8 @@ class Source:
             "shared_starts": settings.shared_starts,
         }
         if self.is_simulator:
-            return Rollouts(self.first, policy, compile=compile, **keywords)
+            cls = _InEqualBatches if self.first.loop_class else Rollouts
+            return cls(self.first, policy, compile=compile, **keywords)
         from zogx.control.environments import simulator_for
 
         if self.rows:
@@ -129,11 +135,22 @@ class Source:
         self.first.close()
 
 
+class _InEqualBatches(Rollouts):
+    """Plays held-out episodes in batches of one size, since JAX compiles again for each size."""
+
+    def play(self, episodes: int = 20, first: int = 0) -> tuple[Tensor, Tensor]:
+        play = super().play
+        size = min(max(_JAX_BATCH_STEPS // (self.max_steps or 1000), 20), 250)
+        parts = [play(size, first + done) for done in range(0, episodes, size)]
+        returns, lengths = (torch.cat(pieces)[:episodes] for pieces in zip(*parts))
+        return returns, lengths
+
+
 def _adapted(value: Any) -> Any:
     """Returns another library's environment as a simulator, and anything else as it is."""
     if rsl_rl.is_environment(value):
         return rsl_rl.simulator(value)
-    return value
+    return jax.simulator(value) if jax.is_environment(value) else value
 
 
 def _is_environment(value: Any) -> bool:

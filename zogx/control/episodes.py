@@ -248,7 +248,7 @@ class Episodes:
         observation, action, reward and extras.
         """
         advance = advance or functools.partial(self._advance_eagerly, log)
-        with self.seeded():
+        with self.seeded(), self._source.while_playing():
             batch, steps = self._to_the_end(self.first_batch(), advance)
         self.recurrent_steps = steps if batch.hidden or self._actor.has_reset else 0
         total = batch.returns

@@ -16,6 +16,12 @@ class Summary(NamedTuple):
     """The episodes of the latest call, which ``Rollouts.last`` holds.
 
     Each tensor begins with the axes ``[members, episodes]``. Held-out episodes have one member.
+
+    Example:
+        >>> rollouts = zogx.control.Rollouts(zogx.control.swingup(), torch.nn.Linear(5, 1))
+        >>> returns = rollouts(torch.zeros(3, 6), seed=0)
+        >>> rollouts.last.lengths.tolist()
+        [[240], [240], [240]]
     """
 
     #: Each episode's return. ``alive_bonus`` is not taken off.
@@ -33,6 +39,12 @@ class Trajectory(NamedTuple):
 
     All but ``lengths`` begin with the axes ``[episodes, steps]``, and are zero past an episode's
     end.
+
+    Example:
+        >>> simulator = zogx.control.swingup()
+        >>> rollouts = zogx.control.Rollouts(simulator, torch.nn.Linear(5, 1), max_steps=4)
+        >>> rollouts.record(episodes=2).observations.shape
+        torch.Size([2, 4, 5])
     """
 
     #: The observations that the policy acted on, before they were normalised.

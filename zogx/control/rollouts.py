@@ -119,8 +119,8 @@ class Rollouts:
         self._actor = Actor(policy)
         self._shared_starts = bool(shared_starts)
         self._normalizer: Normalizer | None = None  # made from the first observation
-        player = simulator._player or (Compiled if compile else None)
-        self._compiled = player(self._actor) if player else None
+        loop_class = simulator.loop_class or (Compiled if compile else None)
+        self._compiled: Any = loop_class(self._actor) if loop_class else None
         self._batches = 0  # the batches of episodes so far
         self._one_at_a_time = False
         self._members = MembersCheck(self._actor)

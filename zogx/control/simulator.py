@@ -62,7 +62,7 @@ class Simulator:
     #: An object with ``encode(observation)`` and ``decode(outputs, observation)``, which an export
     #: pickles. Its ``act`` calls them before and after the policy.
     codec: Any = None
-    _player: Any = None  # a class like the kernel's `Compiled`, which plays without compile=True
+    loop_class: Any = None  # a class like the kernel's `Compiled`, used without compile=True
     _has_rows_first = False  # whether a reset with another count has shown that axis 0 has the rows
 
     def __init__(
@@ -128,6 +128,10 @@ class Simulator:
                 reset(other)
                 result, self._has_rows_first = reset(count), True
         return _rows_of(result[0], chosen), _rows_of(result[1], chosen)
+
+    def while_playing(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context that is entered after ``start``, for the steps of those episodes."""
+        return contextlib.nullcontext()
 
     def is_over(self, state: Any) -> bool:
         """Returns whether all rows are known to be done. Each step calls it: it must not sync."""

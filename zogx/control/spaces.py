@@ -63,9 +63,13 @@ def as_array(tensor: Tensor, like: Any) -> Any:
     return library.from_dlpack(tensor.to(as_tensor(like).device).contiguous())
 
 
+def _is_real(space: Any) -> bool:
+    return space.dtype.kind == "f"
+
+
 def is_measurement(space: Any) -> bool:
     """Returns whether a space is normalised: it holds real numbers, and is no image."""
-    return isinstance(space, spaces.Box) and space.dtype.kind == "f" and len(space.shape) < 3
+    return isinstance(space, spaces.Box) and _is_real(space) and len(space.shape) < 3
 
 
 class Codec:
@@ -127,7 +131,7 @@ class Codec:
         tensor = as_tensor(batch)
         if isinstance(space, _CHOICES):
             return tensor.long()
-        return _floating(tensor) if space.dtype.kind == "f" else tensor.to(_dtype(space))
+        return _floating(tensor) if _is_real(space) else tensor.to(_dtype(space))
 
     def _flat(self, space: Any, batch: Any) -> Tensor:
         rows = self._kept(space, batch)
@@ -173,7 +177,7 @@ class Codec:
         if isinstance(space, spaces.Box):
             low, high = self._constant(space, outputs.device)
             outputs = outputs.view(-1, *space.shape) if len(space.shape) != 1 else outputs
-            outputs = outputs if space.dtype.kind == "f" else outputs.double().round()
+            outputs = outputs if _is_real(space) else outputs.double().round()
             return outputs.clamp(low, high).to(_dtype(space))
         if not outputs.is_floating_point():
             chosen = outputs

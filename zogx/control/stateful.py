@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -74,6 +75,9 @@ class Stateful(Simulator):
 
     def is_over(self, state: None) -> bool:
         return self._ended is not None and bool(self._ended.all())
+
+    def while_playing(self) -> contextlib.AbstractContextManager[None]:
+        return self._inner.while_playing()
 
     def standardized(self, leaf: Tensor) -> Tensor:
         return self._inner.standardized(leaf)

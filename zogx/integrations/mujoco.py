@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,8 +16,6 @@ from torch import Tensor
 from zogx._utils import checks, guards
 from zogx._utils.torch_private import pytree
 from zogx.control.draws import Draws, Probe
-from zogx.control.episodes import Episodes, Outcome
-from zogx.control.purity import Play, Watch
 from zogx.control.simulator import Simulator, check_rows, seed_of_draws
 from zogx.integrations._mujoco_data import Data, written
 
@@ -79,7 +77,7 @@ def simulator(
         if not callable(function) and (function is not None or name in ("observe", "reward")):
             raise TypeError(f"{name} must be a function, but is {checks.describe(function)}")
     sizes = {"nconmax": nconmax, "njmax": njmax}
-    return _MuJoCo(
+    return MuJoCoSimulator(
         _loaded(model),
         task,
         checks.integer("substeps", substeps, 1, 31),
@@ -179,32 +177,10 @@ class _Current:
     steps: int = 0
 
 
-class _OnOneThread:
-    """Plays episodes eagerly, with torch on one thread.
-
-    After each operator, torch's idle threads spin for longer than a step takes, and so would take
-    the cores from MuJoCo's.
-    """
-
-    is_ready, why_eager = False, None
-
-    def __init__(self, actor: Any) -> None:
-        pass
-
-    def play(self, episodes: Episodes, play_eagerly: Play, watch: Watch, *_: Any) -> Outcome:
-        threads = torch.get_num_threads()
-        try:
-            torch.set_num_threads(1)
-            return watch.play(episodes, play_eagerly)
-        finally:
-            torch.set_num_threads(threads)
-
-
-class _MuJoCo(Simulator):
+class MuJoCoSimulator(Simulator):
     """A simulator over MuJoCo. The physics holds the state, so `step` gets None."""
 
     why_eager = "MuJoCo's physics cannot be traced"
-    _player = _OnOneThread
 
     def __init__(
         self,
@@ -233,6 +209,16 @@ class _MuJoCo(Simulator):
 
     def close(self) -> None:
         self._physics, self._now = {}, None
+
+    @contextlib.contextmanager
+    def while_playing(self) -> Iterator[None]:
+        """Keeps torch to one thread, since its idle ones spin, and take the cores from MuJoCo's."""
+        threads = torch.get_num_threads()
+        try:
+            torch.set_num_threads(1)
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
     def reset(self, count: int) -> tuple[None, Any]:
         """Starts episodes for a loop by hand, from a seed that torch's generator gives."""

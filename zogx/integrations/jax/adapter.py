@@ -48,7 +48,7 @@ class JaxSimulator(WithSpaces):
     """
 
     why_eager = "a JAX simulator is not written in torch"
-    _player = Scan
+    loop_class = Scan
 
     def __init__(
         self,
