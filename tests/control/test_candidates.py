@@ -103,6 +103,18 @@ def test_rows_that_cannot_be_batched_play_one_at_a_time():
     assert caught[0].filename == __file__
 
 
+def test_a_first_matrix_of_zeros_hides_no_policy_that_mixes_its_rows():
+    class Mixing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x - x.mean(0))
+
+    rollouts = Rollouts(Simulator(reset, step), policy := Mixing(3, 2), episodes=3)
+    with pytest.warns(RuntimeWarning, match="one at a time"):
+        rollouts(torch.zeros(4, 8))
+    weights = matrix_for(policy)
+    assert_bits(rollouts(weights, 0), torch.cat([rollouts(row[None], 0) for row in weights]))
+
+
 @both_ways
 def test_the_seed_picks_the_starts_and_the_noise_of_all_rows(compile):
     policy = perceptron()

@@ -39,11 +39,11 @@ def logged(folder):  # noqa: F811
 def test_tensorboard_gets_each_generation_once(tmp_path):
     options = "myenvs.py:held", "--pairs", 2, "--out", "run", "--report-to", "tensorboard"
     assert control(*options, "--steps", 24) == 0
-    assert control(*options, "--steps", 48, "--resume") == 0
+    assert control(*options[:-2], "--steps", 48, "--resume") == 0
     log, steps = logged(tmp_path / "run/tensorboard"), [12, 24, 36, 48]
     curve = saved(tmp_path / "run")["curve"]
     assert log.pop("train/return") == [(step, pytest.approx(value)) for step, value in curve]
-    assert log.pop("held_out/best_return")[-1][0] == 48
+    assert [step for step, _ in log.pop("held_out/best_return")] == steps
     values = {"train/length": 3, "sums/two": 6, "final/two": 2}
     assert log == {name: [(step, value) for step in steps] for name, value in values.items()}
 

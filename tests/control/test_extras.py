@@ -155,6 +155,27 @@ def test_a_record_copies_what_the_step_overwrites():
     assert trajectory.extras["x"].flatten().tolist() == [1, 2, 3]
 
 
+def test_a_record_takes_none_in_an_action_and_names_what_has_no_rows():
+    class Policy(nn.Linear):
+        def forward(self, x):
+            return {"push": super().forward(x), "other": self.other}
+
+    simulator = Simulator(reset, lambda state, action: step(state, action["push"]))
+    rollouts = Rollouts(simulator, policy := Policy(3, 2))
+    policy.other = None
+    assert rollouts.record().actions["other"] is None
+    policy.other = torch.tensor(1.0)
+    with pytest.raises(TypeError, match="cannot be recorded"):
+        rollouts.record()
+
+
+def test_editing_the_results_of_play_leaves_last():
+    rollouts = Rollouts(Simulator(reset, step), perceptron())
+    for x in rollouts.play():
+        x.zero_()
+    assert rollouts.last.returns.all() and rollouts.last.lengths.all()
+
+
 def on_gymnasium(mode, extras):
     gym = pytest.importorskip("gymnasium")
     from zogx.integrations.gymnasium import Rollouts

@@ -59,7 +59,12 @@ def test_only_the_first_episode_of_a_members_row_counts(size, device):
 
 
 def test_members_change_rows_between_generations():
-    rollouts, optimizer, _ = make(nn.Linear(1, 1), stateful(World(8)))
+    class Seeding(World):
+        def reset(self, count):
+            torch.manual_seed(42)
+            return super().reset(count)
+
+    rollouts, optimizer, _ = make(nn.Linear(1, 1), stateful(Seeding(8)))
     visits, generations = torch.zeros(6, 8), 160
     for _ in range(generations):
         optimizer.tell(rollouts(optimizer.ask()))
@@ -82,7 +87,7 @@ def test_held_out_episodes_and_matrices_repeat():
 
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("keeps_state", [False, True])
-@pytest.mark.parametrize("size", [None, 6, 8])
+@pytest.mark.parametrize("size", [None, 3, 6, 8])
 def test_without_the_keyword_the_error_names_it(size, keeps_state, compile):
     world = World(size)
 
@@ -210,6 +215,8 @@ def vec_env(groups=("policy", "critic"), has_reset=False):
 def test_rsl_rl_gives_the_returns_of_a_plain_loop_without_privileges(groups, chosen, has_reset):
     env, names = vec_env(groups, has_reset), chosen or groups[:1]
     policy = nn.Linear(2 * len(names), 2)
+    with torch.inference_mode():  # as after training by PPO
+        env.x = env.x + 0
     rollouts, optimizer, _ = make(policy, rsl_rl.simulator(env, chosen), normalize=False)
     returns = rollouts(population := optimizer.ask())
 

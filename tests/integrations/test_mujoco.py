@@ -515,3 +515,37 @@ def test_the_policy_may_have_another_dtype(place, dtype):
     expected = place.rollouts(copy.deepcopy(policy), reward=height_and_speed).play(4)[0]
     returns = place.rollouts(policy.to(dtype), reward=height_and_speed).play(4)[0]
     torch.testing.assert_close(returns, expected, rtol=0, atol=0.05)
+
+
+def sliding(**functions):
+    xml = """<mujoco><worldbody><body><joint name="x" type="slide"/><geom size="0.1"/></body>
+        </worldbody><actuator><motor joint="x"/></actuator></mujoco>"""
+    functions = {"observe": lambda data: data.qpos, "reward": lambda data: data.time} | functions
+    return Rollouts(zm.simulator(xml, max_steps=5, **functions), nn.Linear(1, 1))
+
+
+def test_a_write_through_numpy_counts_as_one():
+    def write(data):
+        data.qpos.numpy()[:] = 3
+        return data.time
+
+    assert sliding(reset=write).record(2).observations[:, 0].tolist() == [[3], [3]]
+    with pytest.raises(ValueError, match="qpos was changed outside of reset"):
+        sliding(reward=write).play()
+
+
+def test_the_trial_leaves_no_trace_and_sees_state_in_the_first_observation():
+    kept = {}
+
+    def late(data):
+        kept["steps"] += 1
+        return data.time * 0 + (kept["steps"] > 3)
+
+    assert sliding(reset=lambda data: kept.update(steps=0), reward=late).evaluate(1) == 2
+
+    def storing(data):
+        kept["last"] = data.time.mean()
+        return data.time
+
+    with pytest.raises(ValueError, match="another result on the same data"):
+        sliding(observe=lambda data: data.qpos + kept.get("last", 0), reward=storing).play()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from zogx import kernels
 from zogx._utils import checks
@@ -39,26 +39,36 @@ class CandidatesEvaluator(CopyingEvaluator):
 
 
 class Candidates(Population):
-    """The rows of a matrix, each of which has a value for all parameters, frozen or not."""
+    """Members with given values of all parameters, frozen or not. `stacks` has them for each."""
 
     def __init__(
-        self, matrix: Tensor, policy: nn.Module, seed: int, evaluator: CandidatesEvaluator
+        self, params: list[Tensor], stacks: list[Tensor], seed: int, evaluator: CandidatesEvaluator
     ) -> None:
-        params: list[Tensor] = list(policy.parameters())
-        self.params = params
-        self.local = range(count := len(matrix))
+        self.params, self.local = params, range(count := len(stacks[0]))
         self.seed, torch_seed = kernels.step_seeds(seed, 0, 0)  # near seeds would share starts
-        parts = matrix.split([param.numel() for param in params], 1)
-        columns = [part.reshape(count, *param.shape) for part, param in zip(parts, params)]
-        rows = _Rows(METHODS["naive"], self.seed, "normal", columns)
+        rows = _Rows(METHODS["naive"], self.seed, "normal", stacks)
         groups = [Group(params, list(range(len(params))), 1.0)]
         self._draw = evaluator.draw = Draw(params, groups, rows, count, self.local, torch_seed)
         self._evaluator, self._on_error = evaluator, lambda _: None
 
+    def at_random(self) -> Candidates:
+        """Returns others for checking the policy, since the user's zeros could hide a fault."""
+        return Candidates(self.params, random_stacks(self.params, 2), 0, CandidatesEvaluator())
 
-def matrix_of(weights: Any, policy: nn.Module) -> Tensor:
-    """Returns a tensor, an array or a list of rows as a matrix, if it fits the policy."""
-    width = sum(param.numel() for param in policy.parameters())
+
+def random_stacks(params: Sequence[Tensor], count: int) -> list[Tensor]:
+    """Returns `count` values near each parameter's. They keep its signs, as it may be a scale."""
+    generator, stacks = torch.Generator().manual_seed(0), []
+    for param in map(Tensor.detach, params):
+        noise = torch.randn(count, *param.shape, generator=generator, device="cpu").to(param)
+        near = (param * (0.3 * noise).exp()).where(param != 0, 0.1 * noise)
+        stacks.append(near if param.is_floating_point() else param.expand_as(noise))
+    return stacks
+
+
+def stacks_of(weights: Any, params: list[Tensor]) -> list[Tensor]:
+    """Splits a tensor, an array or a list of rows into the candidates' values of each parameter."""
+    width = sum(sizes := [param.numel() for param in params])
     rows = weights if isinstance(weights, (list, tuple)) else ()
     for number, row in enumerate(rows):
         if hasattr(row, "__len__") and len(row) != width:
@@ -84,12 +94,12 @@ def matrix_of(weights: Any, policy: nn.Module) -> Tensor:
             f"weights has shape {list(matrix.shape)}, but the policy has {width} parameter"
             f" elements; pass a matrix of shape [candidates, {width}], in get_flat_params' order"
         )
-    for param in policy.parameters():
+    for param in params:
         if not torch.can_cast(matrix.dtype, param.dtype):
             raise TypeError(
                 f"weights is {matrix.dtype}, which a {param.dtype} parameter cannot hold"
             )
-    return matrix
+    return [x.reshape(len(x), *param.shape) for x, param in zip(matrix.split(sizes, 1), params)]
 
 
 def like_weights(returns: Tensor, weights: Any) -> Any:

@@ -57,7 +57,6 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--report-to",
         choices=("tensorboard", "none"),
-        default="none",
         help="log the returns, the lengths and the step's extras in --out",
     )
     parser.add_argument("--play", action="store_true", help="run the policy that is saved in --out")
@@ -72,12 +71,14 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError("--video and --onnx are for a saved policy; add --play")
     if options.onnx:
         runs.require("onnx", "onnxscript")
-    if options.report_to == "tensorboard":
-        runs.require("tensorboard", "tensorboard")
     reads = options.resume or options.play
     if not (options.env or (reads and options.out)):
         raise UsageError("name an environment, such as CartPole-v1, swingup or FILE.py:NAME")
     out = options.out or Path("out", f"{title(options.env)}-{options.seed or 0}")
+    if options.resume and (out / command_log.FOLDER).is_dir():
+        options.report_to = options.report_to or "tensorboard"
+    if options.report_to == "tensorboard":
+        runs.require("tensorboard", "tensorboard")
     with contextlib.nullcontext() if options.play else runs.locked(out):
         _run(options, out, load_checkpoint(out, options.play) if reads else None)
     return 0

@@ -30,9 +30,13 @@ class Log:
         self._folder = out / FOLDER
         self._pending: list[tuple[str, float, int, float]] = []
         self._writer: Any = None
+        self._steps: dict[str, int] = {}  # of each name's latest entry
 
     def add(self, steps: int, figures: Mapping[str, float]) -> None:
-        self._pending += [(name, value, steps, time.time()) for name, value in figures.items()]
+        for name, value in figures.items():
+            if self._steps.get(name) != steps:
+                self._pending.append((name, value, steps, time.time()))
+            self._steps[name] = steps
 
     def write(self) -> None:
         from torch.utils.tensorboard import SummaryWriter

@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import json
 import math
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -175,8 +176,8 @@ def with_defaults(given: dict[str, Any], source: Source, is_compiled: bool) -> S
         preset |= _KERNELS if is_compiled else _MUJOCO if source.is_mujoco else _SIMULATORS
         preset |= {"lr": 0.03} if algorithm == "ars" else {}
         preset |= {"shared_starts": False} if source.is_stateful else {}
-        if source.rows:  # a generation needs a few pairs, even if they take several batches
-            preset["pairs"] = max(fitting, 4)
+        if source.rows:  # each rank has its rows, and a few pairs may take several batches
+            preset["pairs"] = max(fitting * int(os.environ.get("WORLD_SIZE", 1)), 4)
             for name in ("steps", "halve_at"):  # so that the number of generations stays
                 preset[name] = preset[name] * preset["pairs"] // _SIMULATORS["pairs"]
     elif (times := fitting // pairs) > 1:

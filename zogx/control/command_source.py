@@ -16,7 +16,7 @@ from zogx._utils.torch_private import pytree
 from zogx.cli import runs
 from zogx.cli.runs import UsageError
 from zogx.control import Rollouts, Simulator, swingup
-from zogx.control.stateful import Stateful
+from zogx.control.stateful import playable
 from zogx.integrations import jax, mujoco, rsl_rl
 
 if TYPE_CHECKING:
@@ -159,9 +159,8 @@ def _is_environment(value: Any) -> bool:
 
 
 def first_start(simulator: Simulator, rows: int, device: torch.device) -> tuple[Any, Any]:
-    if simulator.stateful:
-        simulator, rows = Stateful(simulator), min(rows, simulator.capacity or rows)
-    return simulator.start(0, torch.arange(rows), slice(0, rows), device)
+    rows = min(rows, simulator.capacity or rows) if simulator.stateful else rows
+    return playable(simulator).start(0, torch.arange(rows), slice(0, rows), device)
 
 
 def _action_size(simulator: Simulator, trains_on_cpu: bool) -> int:

@@ -230,16 +230,16 @@ class VectorEnvironment(_Environments):
         """Returns the episodes' rows of an entry. `_key` marks the rows that have it."""
         final = info.get("final_info", {})  # with it, the rows that ended have been reset already
         values = _entry(final if key in final and key not in info else info, key)
-        everyone = np.ones(len(self._sources), bool)
-        has_it = info.get(f"_{key}", everyone & (key in info))
-        if final:
-            has_it = np.where(info["_final_info"], final.get(f"_{key}", False), has_it)
         if key in final:
             is_final = as_tensor(info["_final_info"]).view(-1, *[1] * (values.ndim - 1))
             values = _entry(final, key).where(is_final, values)
         rows = self._rows or slice(None)
-        if self._ended is not None and not (has_it[rows] | self._ended).all():
-            raise _missing(key)
+        if self._ended is not None:  # a device's flags are not waited for
+            has_it = info.get(f"_{key}", np.full(len(self._sources), key in info))
+            if final:
+                has_it = np.where(info["_final_info"], final.get(f"_{key}", False), has_it)
+            if not (has_it[rows] | self._ended).all():
+                raise _missing(key)
         return values[rows]
 
     def _for_all_rows(self, _: Any, action: Tensor) -> Any:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from zogx._utils import guards
 from zogx._utils.torch_private import pytree
-from zogx.control.candidates import varied
+from zogx.control.candidates import Candidates, varied
 from zogx.control.draws import Draws, Probe
 from zogx.control.extras import Extras
 from zogx.control.normalizer import Normalizer, Sums
@@ -326,6 +326,8 @@ class MembersCheck:
     def __call__(self, population: Population, inputs: Any, steps: int) -> None:
         if steps <= self._steps:
             return
+        if isinstance(population, Candidates):
+            population = population.at_random()
         generator = torch.Generator().manual_seed(0)
 
         def noise(like: Tensor) -> Tensor:  # so that rows differ, even where all start alike

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from zogx._utils import checks
 from zogx._utils.torch_private import pytree
 
 
@@ -102,11 +103,20 @@ def trajectory_of(logs: Sequence[list[Any]], lengths: Tensor) -> Trajectory:
     """Joins batches' logs, which have (observation, action, reward, extras) for each step."""
     steps = int(lengths.max())
 
-    def stacked(*values: Tensor) -> Tensor:
+    def stacked(*values: Any) -> Tensor | None:
+        if values[0] is None:
+            return None
+        if not (isinstance(values[0], Tensor) and values[0].ndim):
+            raise TypeError(
+                f"the action holds {checks.describe(values[0])}, which cannot be recorded; let the"
+                " policy return tensors with a row for each episode"
+            )
         x = torch.stack(values, 1)
         return F.pad(x, (0, 0) * (x.ndim - 2) + (0, steps - x.shape[1]))
 
-    def joined(*parts: Tensor) -> Tensor:
+    def joined(*parts: Any) -> Tensor | None:
+        if parts[0] is None:
+            return None
         x = torch.cat(parts)
         is_past = torch.arange(steps, device=x.device) >= lengths.to(x.device)[:, None]
         return x.masked_fill_(is_past.view(*is_past.shape, *[1] * (x.ndim - 2)), 0)

@@ -18,7 +18,7 @@ from zogx._utils import checks
 from zogx._utils.guards import in_eval_mode
 from zogx._utils.torch_private import pytree
 from zogx.control import batches, exported
-from zogx.control.candidates import Candidates, CandidatesEvaluator, like_weights, matrix_of
+from zogx.control.candidates import Candidates, CandidatesEvaluator, like_weights, stacks_of
 from zogx.control.episodes import (
     Actor,
     BatchPlan,
@@ -33,7 +33,7 @@ from zogx.control.kernel import Compiled
 from zogx.control.normalizer import Normalizer
 from zogx.control.purity import Play, Watch
 from zogx.control.simulator import Simulator, masks_of
-from zogx.control.stateful import Stateful
+from zogx.control.stateful import playable
 from zogx.population import Population
 from zogx.population.batched import RefusalError
 
@@ -109,12 +109,12 @@ class Rollouts:
         if isinstance(normalize, str):
             raise TypeError(f"normalize is {normalize!r}; pass True, False or a list of keys")
         self._normalize = list(normalize) if isinstance(normalize, Iterable) else bool(normalize)
-        if simulator.stateful and shared_starts:
+        self._simulator = playable(simulator)
+        if self._simulator is not simulator and shared_starts:
             raise ValueError(
                 "shared_starts is True, but the rows of a stateful simulator cannot be made to"
                 " start alike; leave it out"
             )
-        self._simulator = Stateful(simulator) if simulator.stateful else simulator
         self._group = process_group
         self._actor = Actor(policy)
         self._shared_starts = bool(shared_starts)
@@ -203,7 +203,7 @@ class Rollouts:
             outcome = batches.joined([self._play_batch(x, None, Episodes.play) for x in plans])
         self._warn_if_eager()
         self._summarize(outcome, len(outcome.lengths))
-        return outcome.returns, outcome.lengths
+        return outcome.returns.clone(), outcome.lengths.clone()  # `last` has the same
 
     def record(self, episodes: int = 1, first: int = 0) -> Trajectory:
         """Plays the episodes that :meth:`play` would, and returns each of their steps.
@@ -217,7 +217,7 @@ class Rollouts:
             outcomes = [self._play_batch(x, None, way, records=True) for x, way in zip(plans, ways)]
         outcome = batches.joined(outcomes)
         self._summarize(outcome, len(outcome.lengths))
-        return trajectory_of(logs, outcome.lengths)
+        return trajectory_of(logs, outcome.lengths.clone())
 
     def evaluate(self, episodes: int = 20) -> float:
         """Returns the mean return of :meth:`play`. ``alive_bonus`` is not taken off."""
@@ -263,12 +263,12 @@ class Rollouts:
 
     @contextlib.contextmanager
     def _candidates(self, weights: Any, seed: int | None) -> Iterator[Candidates]:
-        policy, (evaluator, _) = self._actor.policy, self._for_candidates
-        matrix = matrix_of(weights, policy)
+        params: list[Tensor] = list(self._actor.parameters())
+        stacks, (evaluator, _) = stacks_of(weights, params), self._for_candidates
         if seed is None:
             seed = int(torch.randint(1 << 62, (), device="cpu"))
         try:
-            yield Candidates(matrix, policy, checks.integer("seed", seed, bits=64), evaluator)
+            yield Candidates(params, stacks, checks.integer("seed", seed, bits=64), evaluator)
         finally:
             evaluator.draw = None  # which holds the matrix
 

@@ -22,6 +22,10 @@ STATEFUL = (
 )
 
 
+class RowsError(ValueError):
+    """A tensor of a state or an observation has another number of rows than was asked for."""
+
+
 class Simulator:
     """Many environments as one batch of tensors, with a row for each on axis 0.
 
@@ -244,7 +248,7 @@ def check_rows(
                 raise TypeError(
                     f"{where}; the {name} must be a tensor, or a pytree of tensors{advice}"
                 )
-            raise ValueError(f"{where}; give each tensor the {count} rows on axis 0{advice}")
+            raise RowsError(f"{where}; give each tensor the {count} rows on axis 0{advice}")
 
 
 def check_first_step(state: Any, observation: Any, count: int, shapes: list[list[int]]) -> None:

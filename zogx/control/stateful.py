@@ -12,6 +12,7 @@ from torch import Tensor
 from zogx._utils import guards
 from zogx._utils.torch_private import pytree
 from zogx.control.simulator import (
+    RowsError,
     Simulator,
     check_rows,
     checked_pair,
@@ -45,7 +46,8 @@ class Stateful(Simulator):
         torch_seed = seed_of_starts(seed, int(starts[rows.start]))
         with guards.forked(guards.generators_for([torch.empty(0, device=device)]), torch_seed):
             self._state, observation = checked_pair(self._inner.reset(count))
-            order = torch.randperm(count, device="cpu")
+        generator = torch.Generator().manual_seed(~torch_seed % (1 << 64))  # reset may seed torch's
+        order = torch.randperm(count, generator=generator, device="cpu")
         observation = self._checked(f"reset({count})", observation)
         self._device = pytree.tree_leaves(observation)[0].device
         self._places = order[:episodes].to(self._device)  # each episode's row
@@ -89,6 +91,12 @@ class Stateful(Simulator):
         self._inner.close()
 
 
+def playable(simulator: Simulator) -> Simulator:
+    """Wraps a stateful simulator, unless it is a subclass that starts its episodes itself."""
+    is_wrapped = simulator.stateful and type(simulator).start is Simulator.start
+    return Stateful(simulator) if is_wrapped else simulator
+
+
 def _plain(observation: Any) -> Any:
     """Turns a TensorDict into a dict, since its pytree structure depends on the number of rows."""
     if isinstance(observation, (Tensor, dict)) or not isinstance(observation, Mapping):
@@ -104,15 +112,18 @@ def _selected(tree: Any, rows: Tensor, device: torch.device | None = None) -> An
 
 
 def holds_its_rows(simulator: Simulator, action: Any, rows: int, device: torch.device) -> bool:
-    """Returns whether `step` works on the rows that `reset` gave, and fails on repeated ones."""
+    """Returns whether `reset` has a fixed number of rows, or `step` only takes those it gave."""
 
-    def works(repeats: int) -> bool:
+    def error_with(repeats: int) -> Exception | None:
         try:
             starts = torch.arange(rows, device="cpu") // repeats
             state, _ = simulator.start(0, starts, slice(0, rows), device)
             checked_step(simulator.step(state, action), (rows,))
-        except Exception:
-            return False
-        return True
+        except Exception as error:
+            return error
+        return None
 
-    return not simulator.why_eager and works(1) and not works(2)
+    if simulator.why_eager:
+        return False
+    error = error_with(repeats=1)
+    return isinstance(error, RowsError) or (error is None and error_with(repeats=2) is not None)

@@ -103,13 +103,20 @@ class Data:
         return _Named(self, "sensor", name)
 
 
-def written(data: Data) -> dict[str, Tensor]:
-    """Returns the fields that have been changed since they were read."""
+def written(data: Data, compares: bool = False) -> dict[str, Tensor]:
+    """Returns the fields that have been changed since they were read.
+
+    A write through NumPy or `.data` is only seen if it `compares` their values, which is slower.
+    """
     fields = vars(data)
+
+    def differs(name: str) -> bool:
+        return not fields[name].double().allclose(data._read(name).double(), 0, 0, equal_nan=True)
+
     return {
         name: fields[name]
         for name, version in data._versions.items()
-        if torch_private.version(fields[name]) != version
+        if torch_private.version(fields[name]) != version or (compares and differs(name))
     }
 
 

@@ -126,7 +126,7 @@ class _Task:
     def starts(self, data: Data) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Returns the fields that `reset` writes, and its custom values."""
         result = self.reset(data) if self.reset else None
-        fields = written(data)
+        fields = written(data, compares=True)
         if result is not None and not (fields or data.custom):
             raise ValueError(
                 f"reset returned {checks.describe(result)} and wrote nothing; write the starts into"
@@ -142,11 +142,7 @@ class _Task:
 
     def observation(self, data: Data) -> Any:
         observation = self.observe(data)
-        for name in written(data):
-            raise ValueError(
-                f"data.{name} was changed outside of reset, which has no effect on the physics;"
-                " change a clone() of it"
-            )
+        _refuse_writes(data, compares=False)
         return observation
 
     def results(self, data: Data) -> tuple[Any, Tensor, Tensor | None, dict[str, Tensor]]:
@@ -155,6 +151,14 @@ class _Task:
         done = _one_each("done", self.done(data), len(data)) if self.done else None
         extras = self.extras(data) if self.extras else {}
         return self.observation(data), reward, done, extras
+
+
+def _refuse_writes(data: Data, compares: bool) -> None:
+    for name in written(data, compares):
+        raise ValueError(
+            f"data.{name} was changed outside of reset, which has no effect on the physics; change"
+            " a clone() of it"
+        )
 
 
 def _one_each(name: str, value: Any, rows: int) -> Tensor:
@@ -244,9 +248,11 @@ class MuJoCoSimulator(Simulator):
         physics = self._physics_for(count, device, uses_warp)
         physics.start(fields)
         like = torch.empty(count, device=device)
+        if not self._probes:
+            self._probes = self._try_task(physics, custom, like)
+            return self.start(seed, starts, rows, device)  # the trial may have spoilt a counter
         noise_seed = seed_of_draws(seed, purpose=2)
         with guards.forked(guards.generators_for([like]), noise_seed):
-            self._probes = self._probes or self._try_task(physics, custom, like)
             first, later = (
                 Draws(noise_seed, starts[rows], device, probe) if probe.shapes else None
                 for probe in self._probes
@@ -289,15 +295,17 @@ class MuJoCoSimulator(Simulator):
                     seen = self._task.observation(Data(self._model, read, _TRIAL_ROWS, kept))
                 check_rows("observe", None, seen, _TRIAL_ROWS, advice="")
                 with later.active():
-                    results = self._task.results(Data(self._model, read, _TRIAL_ROWS, kept))
+                    data = Data(self._model, read, _TRIAL_ROWS, kept)
+                    results = seen, self._task.results(data)
+                _refuse_writes(data, compares=True)
             return [x.double().clone() for x in pytree.tree_leaves(results) if torch.is_tensor(x)]
 
         try:
             before, _, after = run(0.0), run(0.125), run(0.0)
         except RuntimeError as error:
             raise ValueError(
-                f"the task's functions failed on a trial of {_TRIAL_ROWS} rows: {error}. They must"
-                f" take any number of rows, so {_USE_CUSTOM}"
+                f"the task's functions failed on a trial of {_TRIAL_ROWS} rows: {error}. If they"
+                f" only take the number of rows that reset had, {_USE_CUSTOM}"
             ) from error
         if not all(a.allclose(b, 1e-5, 1e-7, equal_nan=True) for a, b in zip(before, after)):
             raise ValueError(

@@ -35,7 +35,12 @@ def simulator(env: Any, groups: Iterable[str] | None = None) -> Simulator:
         )
     if isinstance(groups, str):
         raise TypeError(f"groups is {groups!r}; pass a list of names, such as [{groups!r}]")
-    present = list(env.get_observations().keys())
+    if not hasattr(first := env.get_observations(), "keys"):
+        raise TypeError(
+            f"get_observations() returned {checks.describe(first)}; return a TensorDict of groups,"
+            " as rsl_rl 3 and later expect"
+        )
+    present = list(first.keys())
     names = ["actor" if "actor" in present else "policy"] if groups is None else list(groups)
     if not names or not set(names) <= set(present):
         raise ValueError(
@@ -51,12 +56,15 @@ def simulator(env: Any, groups: Iterable[str] | None = None) -> Simulator:
 
 
 class _Adapter:
+    """Steps in inference mode, as rsl_rl does, since the environment may hold tensors made so."""
+
     def __init__(self, env: Any, groups: list[str]) -> None:
         self._env, self._groups = env, groups
 
     def longest(self) -> int:
         return int(torch.as_tensor(self._env.max_episode_length).max())
 
+    @torch.inference_mode()
     def reset(self, count: int) -> tuple[None, Tensor]:
         env = self._env
         if hasattr(env, "reset"):
@@ -70,6 +78,7 @@ class _Adapter:
                 )
         return None, self._observation(env.get_observations())
 
+    @torch.inference_mode()
     def step(self, state: None, action: Tensor) -> tuple[None, Tensor, Tensor, Tensor]:
         observations, reward, done, _ = self._env.step(action)
         return None, self._observation(observations), reward, done

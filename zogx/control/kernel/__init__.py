@@ -26,7 +26,7 @@ from torch import Tensor
 from zogx._utils import torch_private
 from zogx._utils.torch_private import pytree
 from zogx.control import purity
-from zogx.control.candidates import varied, weights_of
+from zogx.control.candidates import random_stacks, varied, weights_of
 from zogx.control.draws import Draws
 from zogx.control.episodes import Actor, Batch, Episodes, Outcome
 from zogx.control.extras import Extras
@@ -282,12 +282,7 @@ class _Reference:
         self, episodes: Episodes, first: Batch, params: Sequence[Tensor], draws: Draws
     ) -> None:
         self._starts, self._first = draws.starts, FlatBatch.of(first)
-        generator = torch.Generator().manual_seed(0)
-        self._stacks = []
-        for param in params:  # a weight keeps its sign, since it may be a scale
-            shape = _COMPARED_MEMBERS, *param.shape
-            noise = torch.randn(shape, generator=generator, device="cpu").to(param)
-            self._stacks.append((param * (0.3 * noise).exp()).where(param != 0, 0.1 * noise))
+        self._stacks = random_stacks(params, _COMPARED_MEMBERS)
         self._results = []
         for member in range(_COMPARED_MEMBERS):
             batch, self.batches = first.copy(), []
