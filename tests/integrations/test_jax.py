@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import importlib
 import pickle
+import signal
 import subprocess
 import sys
 import types
@@ -37,10 +39,10 @@ def libraries(request):
 @pytest.fixture
 def compilations(monkeypatch):
     """Gets an entry whenever a loop is traced for compilation."""
-    from zogx.integrations.jax.scan import _Loop
+    from zogx.integrations.jax.loop import Loop
 
-    calls, run = [], _Loop._run
-    monkeypatch.setattr(_Loop, "_run", lambda *args: calls.append(None) or run(*args))
+    calls, run = [], Loop._run
+    monkeypatch.setattr(Loop, "_run", lambda *args: calls.append(None) or run(*args))
     return calls
 
 
@@ -103,11 +105,15 @@ def check_generation(rollouts, policy, functions, episodes=1, shared=False, tole
     """Plays a generation, checks each member's episodes, and returns all their observations."""
     optimizer = zogx.optim.PGPE(policy.parameters(), 0.1, sigma=0.2, num_samples=2, maximize=True)
     population, seen = optimizer.ask(), []
-    pilots = []
+    before = rollouts.export() if rollouts.steps else None
+    returns, pilots = rollouts(population), []
     for member in range(len(population)):
         with population.member(member):
-            pilots.append(rollouts.export())
-    returns = rollouts(population)
+            pilots.append(pilot := rollouts.export())
+        for name, buffer in pilot.named_buffers(
+            recurse=False
+        ):  # the normaliser that they played with
+            buffer.copy_(before.get_buffer(name) if before else float(name.startswith("scale")))
     assert returns.dtype == torch.float64 and returns.equal(rollouts.last.returns.mean(1))
     for member, episode in np.ndindex(len(population), episodes):
         start = (0 if shared else member // 2) * episodes + episode
@@ -209,7 +215,7 @@ def test_gymnax_gives_what_its_own_loop_gives(name, make, options):
     for _ in range(2):
         check_generation(rollouts, policy, functions, 2)
     assert rollouts.compiled and set(rollouts.last.sums) == set(options.get("extras", ()))
-    assert policy(rollouts.record().observations[0]).shape[1] == made.actions
+    assert made.actions == env.num_actions
 
 
 @slow
@@ -296,7 +302,7 @@ def test_a_recurrent_policy_on_dicts_in_several_parts(monkeypatch, compilations)
     policy, functions = Recurrent(), with_dicts()
     size = sum(param.nbytes for param in policy.parameters())
     monkeypatch.setattr("zogx.integrations.jax.scan._MOST_WEIGHT_BYTES", 3 * size)
-    monkeypatch.setattr("zogx.integrations.jax.scan._SECONDS_PER_LAUNCH", 0)
+    monkeypatch.setattr("zogx.integrations.jax.loop._SECONDS_PER_LAUNCH", 0)
     rollouts = Rollouts(simulator(functions), policy, episodes=2, normalize=["x"])
     check_generation(rollouts, policy, functions, 2)
     assert rollouts.compiled
@@ -304,7 +310,7 @@ def test_a_recurrent_policy_on_dicts_in_several_parts(monkeypatch, compilations)
 
 @slow
 def test_the_commands_policy_is_translated():
-    from zogx.cli import main  # noqa: F401
+    importlib.import_module("zogx.cli")  # which has to come before a command's own modules
     from zogx.control.command_setup import policy_for
 
     made = simulator(gymnax.make("Pendulum-v1"), max_steps=9)
@@ -376,6 +382,33 @@ def test_the_loop_stops_once_all_episodes_have_ended():
 
     assert Rollouts(simulator((counting, step)), nn.Linear(1, 1), max_steps=999).evaluate(1) == 6
     assert len(calls) == 8
+
+
+@slow
+def test_ctrl_c_is_seen_between_launches_and_changes_nothing():
+    def step(key, t, action):
+        jax.debug.callback(lambda t: t == 5 and signal.raise_signal(signal.SIGINT), t)
+        return t + 1, t[None], 1, False
+
+    policy = nn.Linear(1, 1)
+    rollouts = Rollouts(simulator((counting, step), max_steps=2**30), policy)
+    with pytest.raises(KeyboardInterrupt):
+        rollouts.evaluate(1)
+    rollouts.max_steps = 3
+    assert rollouts.evaluate(1) == 3 and rollouts.compiled and rollouts.steps == 0
+
+
+@slow
+def test_a_member_can_be_evaluated_and_bfloat16_compiles_once(compilations):
+    policy = nn.Linear(3, 2).bfloat16()
+    rollouts = Rollouts(drift(), policy)
+    population = zogx.optim.SNES(policy.parameters(), sigma=1.0, maximize=True).ask()
+    with population.member(1):
+        returns = rollouts.play(2)[0]
+        expected = rollouts.record(2).rewards.sum(1).double()
+    torch.testing.assert_close(returns, expected, rtol=0.05, atol=0.05)
+    assert not rollouts.play(2)[0].allclose(expected, 0.05, 0.05)
+    assert rollouts.compiled and len(compilations) == 1
 
 
 class Adjustable(nn.Module):
@@ -488,7 +521,7 @@ def test_rollouts_and_exports_can_be_pickled_and_written_as_onnx(tmp_path):
     import onnxruntime
 
     env, params = gymnax.make("CartPole-v1")
-    rollouts = Rollouts(simulator(env, max_steps=30), perceptron(4, 2))
+    rollouts = Rollouts(simulator(env, max_steps=30), nn.Linear(4, 2))
     returns = rollouts.play(3)[0]
     copied = pickle.loads(pickle.dumps(copy.deepcopy(rollouts)))
     assert copied.play(3)[0].equal(returns) and copied.compiled

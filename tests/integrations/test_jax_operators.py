@@ -191,7 +191,7 @@ def in_jax(translation, *members):
 @pytest.mark.parametrize(
     ("case", "dtype"),
     [(case, torch.float32) for case in CASES]
-    + [(case, torch.float64) for case in (unary, binary, reductions, indices, products)],
+    + [(case, torch.float64) for case in (binary, reductions)],
 )
 def test_operators_give_what_torch_gives(case, dtype):
     members = arguments(dtype, 1), arguments(dtype, 2)

@@ -2,7 +2,9 @@
 
 environments.py  gives each library's environment one interface, for one row
 adapter.py       makes a `Simulator` of that, which can be stepped eagerly
-scan.py          plays whole episodes in one compiled loop
+scan.py          plays whole episodes in JAX, for as long as the policy allows it
+loop.py          has the compiled loop
+step.py          translates the torch halves of a step, and checks them
 translation.py   traces torch code, and evaluates it in JAX
 operators.py     has torch's operators in terms of JAX's
 arrays.py        moves data between the two libraries

@@ -16,10 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import lax
-from torch import fx
 
 Rule = Callable[..., Any]
-_MOST_UNROLLED_ROWS, _MOST_UNROLLED_PRODUCTS = 16, 64
+_MOST_UNROLLED_ROWS, _MOST_UNROLLED_PRODUCTS = 8, 64
 
 
 class Checked(NamedTuple):
@@ -321,8 +320,8 @@ _RULES: dict[str, Rule] = {
 RULES = {name: rule for names, rule in _RULES.items() for name in names.split()}
 
 
-def is_beyond_its_rule(node: fx.Node) -> bool:
-    """Returns whether a call does something that the rule for its operator's name does not."""
+def is_beyond_its_rule(node: Any) -> bool:
+    """Returns whether a call in an fx graph does something that the rule of its name does not."""
     aten = torch.ops.aten
     if node.target is aten.max_pool2d_with_indices.default:
         return any(user.args[1] == 1 and user.users for user in node.users)  # reads the indices

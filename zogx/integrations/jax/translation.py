@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, cast
 
 import jax
 import torch
@@ -16,13 +17,31 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from zogx._utils import torch_private
+from zogx.control import purity
 from zogx.control.kernel.rewrites import REWRITES
 from zogx.integrations.jax.arrays import jax_dtype
 from zogx.integrations.jax.operators import POINTWISE, RULES, Checked, is_beyond_its_rule
+from zogx.population.batched import RefusalError
 
 
 class UntranslatableError(Exception):
     """Says why episodes cannot run in JAX."""
+
+
+@contextlib.contextmanager
+def errors_as_refusals() -> Iterator[None]:
+    """Turns an error into a reason to play eagerly, where it recurs if it is the user's."""
+    try:
+        yield
+    except (UntranslatableError, RefusalError):
+        raise
+    except Exception as error:
+        place, message = purity.line_of_error(error), str(error).strip().partition("\n")[0]
+        if isinstance(error, torch_private.NEEDS_DATA) or "data-dependent" in message:
+            raise UntranslatableError(f"it branches on values{place}; use torch.where") from error
+        raise UntranslatableError(
+            f"tracing it raises {type(error).__name__}{place}: {message}"
+        ) from error
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -53,7 +72,7 @@ class Translation:
     """
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        self.function, self.args = function, args
+        self.args = args
         self.held: list[Tensor] = []
         self.numbers: list[float] = []
         self._operations: list[_Operation] = []
@@ -74,7 +93,7 @@ class Translation:
                 slots[node] = _Slot("held", len(self.held))
                 self.held.append(operator.attrgetter(node.target)(module))
             elif node.op == "output":
-                self._outputs = fx.map_arg(node.args[0], slots.__getitem__)
+                self._outputs = list(map(slots.__getitem__, cast(Any, node.args[0])))
             else:
                 slots[node] = self._add(node, slots)
         self.text = repr((self._operations, self._outputs, [(x.shape, x.dtype) for x in inputs]))
@@ -118,7 +137,6 @@ class Translation:
         """
         values = {_Slot("held", i): x for i, x in held.items()}
         values |= {_Slot("numbers", i): x for i, x in numbers.items()}
-        values[_IS_VALID] = jax.numpy.array(True)
         self._evaluate(values, is_prepared=True)
         needed = {_IS_VALID, *self._outputs}
         needed.update(x for op in self._operations if not op.is_prepared for x in op.reads)
@@ -136,7 +154,8 @@ class Translation:
         """Returns the results, and whether all indices were in range. JAX's x64 must be on."""
         values = prepared | {_Slot("inputs", i): x for i, x in enumerate(jax.tree.leaves(args))}
         self._evaluate(values, is_prepared=False)
-        return self._structure.unflatten(values[x] for x in self._outputs), values[_IS_VALID]
+        results = self._structure.unflatten(values[x] for x in self._outputs)
+        return results, jax.numpy.asarray(values.get(_IS_VALID, True))
 
     def _evaluate(self, values: Values, is_prepared: bool) -> None:
         def value(x: Any) -> Any:
@@ -149,7 +168,8 @@ class Translation:
                 args, kwargs = fx.node.map_aggregate(op.arguments, value)
                 result = RULES[op.name](op.like, *args, **kwargs)
                 if isinstance(result, Checked):
-                    result, values[_IS_VALID] = result.value, values[_IS_VALID] & result.is_valid
+                    values[_IS_VALID] = result.is_valid & values.get(_IS_VALID, True)
+                    result = result.value
                 values[_Slot("results", index)] = _conformed(op.name, result, op.like)
 
 
