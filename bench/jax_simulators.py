@@ -177,6 +177,9 @@ JOBS = (
     Job("gymnax", "Freeway-MinAtar", (32,), members=64, episodes=1, steps=100, channels=8),
     Job("Playground", "CartpoleSwingup", (32, 32), members=256, episodes=1, steps=200),
     Job("Playground", "CheetahRun", (64, 64), members=32, episodes=1, steps=50),
+    # The same two, with episodes of the length that Playground gives them.
+    Job("Playground", "CartpoleSwingup", (32, 32), members=256, episodes=1, steps=1000),
+    Job("Playground", "CheetahRun", (64, 64), members=32, episodes=1, steps=1000),
 )
 
 
@@ -185,6 +188,7 @@ def cases(gpu: bool) -> Iterator[Case]:
         job = job._replace(members=16 * job.members) if gpu else job
         hidden = "-".join(map(str, job.hidden))
         name = f"{job.library}, {job.name}, {hidden}, {job.members:,} members x {job.episodes}"
+        name += f", {job.steps:,} steps"
         peers, targets = {EVOSAX: evosax(job)}, {EVOSAX: _TARGET}
         others = {WITH_RESETS: evosax(job, resets=True)} if job.library == "gymnax" else {}
         equal = ours(job, normalize=False, shared_starts=True)

@@ -411,6 +411,21 @@ def test_a_member_can_be_evaluated_and_bfloat16_compiles_once(compilations):
     assert rollouts.compiled and len(compilations) == 1
 
 
+@slow
+def test_rows_that_start_alike_share_one_reset():
+    keys = []
+
+    def noting(key):
+        jax.debug.callback(keys.append, key)
+        return reset(key)
+
+    starts = torch.tensor([5, 2, 5, 5, 2])
+    _, observation = simulator((noting, step)).start(0, starts, slice(0, 5), torch.device("cpu"))
+    assert len(keys) == 2
+    expected = [jitted(reset)(key_of(0, start, 0))[1] for start in starts.tolist()]
+    np.testing.assert_allclose(observation, expected, rtol=1e-5)
+
+
 class Adjustable(nn.Module):
     def __init__(self):
         super().__init__()

@@ -86,7 +86,8 @@ class JaxSimulator(WithSpaces):
         self, seed: int | None, starts: Tensor, rows: slice, device: torch.device
     ) -> tuple[State, Any]:
         words = np.array(divmod(seed_of_draws(seed), 1 << 32), np.uint32)
-        keys, state, observation = self._start_rows(words, starts[rows].numpy().astype(np.uint32))
+        numbers, places = np.unique(starts[rows].numpy().astype(np.uint32), return_inverse=True)
+        keys, state, observation = self._start_rows(words, numbers, places)
         return State(state, keys, device), self.codec.tensors(to_torch(observation, device))
 
     def step(self, state: State, outputs: Any) -> tuple[Any, ...]:
@@ -102,12 +103,21 @@ class JaxSimulator(WithSpaces):
 
     @functools.cached_property
     def _start_rows(self) -> Any:
+        """Resets once for each of the starts' numbers, since that may take many steps."""
+
         def start(words: Any, number: Any) -> Any:
             key = functools.reduce(jax.random.fold_in, (*words, number), jax.random.PRNGKey(0))
             state, observation = self._row_reset(jax.random.fold_in(key, 0))
             return key, state, self._seen(observation)
 
-        return jax.jit(jax.vmap(start, (None, 0)))
+        def start_rows(words: Any, numbers: Any, places: Any) -> Any:
+            batched = functools.partial(jax.vmap(start, (None, 0)), words)
+            shapes = jax.eval_shape(start, words, numbers[0]), jax.eval_shape(batched, numbers)
+            if any(a.ndim == b.ndim for a, b in zip(*map(jax.tree.leaves, shapes))):
+                return batched(numbers[places])  # MuJoCo Warp keeps all rows' contacts in one list
+            return jax.tree.map(lambda x: x[places], batched(numbers))
+
+        return jax.jit(start_rows)
 
     @functools.cached_property
     def _step_eagerly(self) -> Any:
