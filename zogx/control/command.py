@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import os
 import shutil
 import sys
 import tempfile
@@ -86,6 +87,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _run(options: argparse.Namespace, out: Path, saved: dict[str, Any] | None) -> None:
     given = given_settings(options, saved["settings"] if saved else {})
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares a GPU with torch
     device = None if options.device is None else runs.device_named(options.device)
     if device is None:  # it depends on the environment, whose file may make tensors on "cuda"
         runs.prefer_own_gpu()

@@ -15,11 +15,7 @@ from jax import lax
 from torch import Tensor
 
 from zogx._utils import guards
-from zogx.integrations.jax.arrays import (
-    jax_dtype,
-    to_jax,
-    to_torch,
-)
+from zogx.integrations.jax.arrays import jax_dtype, to_jax, to_torch
 from zogx.integrations.jax.step import Step, Weights
 from zogx.integrations.jax.translation import Translation, UntranslatableError, errors_as_refusals
 

@@ -18,9 +18,7 @@ from zogx.control.candidates import varied, weights_of
 from zogx.control.episodes import Actor, Batch, Episodes, Outcome
 from zogx.control.extras import Extras
 from zogx.control.purity import Play, Snapshot, Watch
-from zogx.integrations.jax.arrays import (
-    with_tensors,
-)
+from zogx.integrations.jax.arrays import with_tensors
 from zogx.integrations.jax.loop import Axes, Loop
 from zogx.integrations.jax.step import Step, flattened
 from zogx.integrations.jax.translation import UntranslatableError, errors_as_refusals
