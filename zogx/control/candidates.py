@@ -62,7 +62,7 @@ def random_stacks(params: Sequence[Tensor], count: int) -> list[Tensor]:
     for param in map(Tensor.detach, params):
         noise = torch.randn(count, *param.shape, generator=generator, device="cpu").to(param)
         near = (param * (0.3 * noise).exp()).where(param != 0, 0.1 * noise)
-        stacks.append(near if param.is_floating_point() else param.expand_as(noise))
+        stacks.append(near if param.is_floating_point() else param.expand_as(noise).clone())
     return stacks
 
 

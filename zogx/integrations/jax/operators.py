@@ -246,9 +246,15 @@ def _max_pool(
 
 
 def _average_pool(
-    out: Any, x: Any, size: Any, stride: Any = (), padding: Any = 0, *rest: Any
+    out: Any,
+    x: Any,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    rounds_up: bool = False,  # which the output's shape shows
+    counts_padding: bool = True,
+    divisor: int | None = None,
 ) -> Any:
-    _, counts_padding, divisor = *rest, *(False, True, None)[len(rest) :]
     total = _windows(out, x, 0, size, stride, padding, 1).sum(0)
     ones = jnp.ones_like(x)
     if counts_padding:

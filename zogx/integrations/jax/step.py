@@ -16,6 +16,7 @@ from torch import Tensor
 from zogx._utils import guards
 from zogx._utils.torch_private import pytree
 from zogx.control import purity
+from zogx.control.candidates import random_stacks
 from zogx.control.episodes import Actor, Batch, Episodes
 from zogx.control.extras import Extras
 from zogx.control.kernel.recording import Needs, Recorder
@@ -85,7 +86,7 @@ class Step:
         first = batch._replace(state=None, hidden=()).with_rows(rows)._replace(hidden=batch.hidden)
         for x in tensors_of(first.observation):  # so that no zero hides a fault from `compare`
             if x.is_floating_point():
-                x += _noise(x, generator) / 2
+                x += torch.randn(x.shape, generator=generator, device="cpu").to(x) / 2
         (first, later, last), action = _without_side_effects(actor.policy, trial)
         if _layout(later) != _layout(last):
             raise UntranslatableError(
@@ -140,11 +141,7 @@ class Step:
 
     def compare(self, params: Sequence[Tensor]) -> None:
         """Raises unless `act` gives the same in JAX as in torch, at random weights."""
-        generator = torch.Generator().manual_seed(0)
-        values = {}
-        for x in filter(Tensor.is_floating_point, params):  # a scale has to keep its sign
-            noise = _noise(x, generator)
-            values[x] = (x * (0.3 * noise).exp()).where(x != 0, 0.1 * noise)
+        values = {x: stack[0] for x, stack in zip(params, random_stacks(params, 1))}
         for act, half in zip(self.acts, self.halves):
             held = to_jax({i: values.get(x, x).clone() for i, x in enumerate(half.held)})
             with jax.enable_x64(True):
@@ -206,10 +203,6 @@ class _SteadyState:
 def _as_tensor(number: float) -> Tensor:
     dtype = torch.float64 if isinstance(number, float) else torch.int64
     return torch.tensor(number, dtype=dtype, device="cpu")
-
-
-def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.randn(like.shape, generator=generator, device="cpu").to(like)
 
 
 def _without_side_effects(policy: Any, call: Callable[[], Any]) -> Any:
