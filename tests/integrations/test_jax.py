@@ -1,5 +1,6 @@
 """JAX's simulators, against a plain loop over each library's own interface, member by member."""
 
+import collections
 import copy
 import functools
 import importlib
@@ -618,3 +619,56 @@ def test_without_jax_nothing_is_an_environment_and_the_error_names_the_extra(mon
     assert not is_environment((reset, step))
     with pytest.raises(ImportError, match=r"zogx\[jax\]"):
         simulator((reset, step))
+
+
+def assert_plays_as_it_records(rollouts):
+    returns = rollouts.play(3)[0]
+    torch.testing.assert_close(rollouts.record(3).rewards.sum(1), returns.float())
+
+
+@slow
+def test_a_policy_may_return_another_of_its_tensors_and_write_to_its_state():
+    class Heads(nn.Linear):
+        task = 0
+
+        def forward(self, x, state=None):
+            state = torch.zeros(len(x), 4) if state is None else state
+            state += super().forward(x)
+            return state.chunk(2, 1)[self.task], state
+
+    rollouts = Rollouts(drift(), policy := Heads(3, 4))
+    rollouts.play(3)
+    policy.task = 1
+    assert_plays_as_it_records(rollouts)
+    assert rollouts.compiled
+
+
+@slow
+def test_a_state_in_an_object_runs_eagerly():
+    class Counting(nn.Linear):
+        def forward(self, x, state=None):
+            state = state or types.SimpleNamespace(time=0)
+            state.time += 1
+            return super().forward(x) * (state.time < 5), state
+
+    with pytest.warns(RuntimeWarning, match="its state holds a SimpleNamespace"):
+        assert_plays_as_it_records(Rollouts(drift(), Counting(3, 2)))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("first", "reason", "expected"),
+    [
+        (collections.OrderedDict(v=2, p=1), "other types or static fields", 7),
+        ({"v": 2, "p": 0.5}, "narrows a part of its state from float32 to int32", 6.5),
+    ],
+)
+def test_a_simulator_whose_state_changes_its_form_runs_eagerly(first, reason, expected):
+    def changing(key, state, action):
+        return {"p": 3, "v": state["v"]}, jnp.ones(1), state["p"], False, {"a": jnp.uint32(1)}
+
+    env = simulator((lambda key: (first, jnp.ones(1)), changing), max_steps=3)
+    rollouts = Rollouts(env, nn.Linear(1, 1))
+    with pytest.warns(RuntimeWarning, match=reason):
+        assert rollouts.evaluate(1) == expected
+    assert rollouts.record().extras["a"].tolist() == [[1, 1, 1]]

@@ -119,7 +119,7 @@ def trajectory_of(logs: Sequence[list[Any]], lengths: Tensor) -> Trajectory:
             return None
         x = torch.cat(parts)
         is_past = torch.arange(steps, device=x.device) >= lengths.to(x.device)[:, None]
-        return x.masked_fill_(is_past.view(*is_past.shape, *[1] * (x.ndim - 2)), 0)
+        return torch.where(is_past.view(*is_past.shape, *[1] * (x.ndim - 2)), x.new_zeros(()), x)
 
     batches = [pytree.tree_map(stacked, *log[:steps]) for log in logs]
     observations, actions, rewards, extras = pytree.tree_map(joined, *batches)

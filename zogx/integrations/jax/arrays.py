@@ -22,6 +22,7 @@ def to_jax(tree: Any) -> Any:
         if x.is_cpu and x.dtype != torch.bfloat16:
             return x.numpy()  # which JAX takes much sooner than DLPack
         device = jax.numpy.empty(0).device
+        x = x.clone() if x.data_ptr() % 256 else x  # XLA may refuse a slice that is not aligned
         with jax.enable_x64(True):
             return jax.device_put(jax.dlpack.from_dlpack(x.contiguous()), device)
 

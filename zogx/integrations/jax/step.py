@@ -64,7 +64,9 @@ class Step:
         codec, state, scalings = simulator.codec, batch.state, episodes.scalings
 
         def act(like: Batch, flat: Any, scalings: Any) -> Any:
-            batch, outputs = episodes.act(with_tensors(like, tensors_of(flat)), scalings)
+            batch = with_tensors(like, tensors_of(flat))
+            hidden = pytree.tree_map_only(Tensor, torch.clone, batch.hidden)  # it may be written
+            batch, outputs = episodes.act(batch._replace(hidden=hidden), scalings)
             return batch, codec.to_actions(outputs, rows), outputs
 
         def flat_act(like: Batch, flat: Any, scalings: Any) -> Any:
@@ -88,6 +90,12 @@ class Step:
             if x.is_floating_point():
                 x += torch.randn(x.shape, generator=generator, device="cpu").to(x) / 2
         (first, later, last), action = _without_side_effects(actor.policy, trial)
+        for leaf in pytree.tree_leaves(later.hidden):
+            if not isinstance(leaf, (Tensor, int, float, str, type(None))):
+                raise UntranslatableError(
+                    f"its state holds a {type(leaf).__name__}; keep it in tensors, within tuples,"
+                    " lists or dicts"
+                )
         if _layout(later) != _layout(last):
             raise UntranslatableError(
                 "its state changes its shape, or holds a Python number that changes; keep it in"
@@ -109,7 +117,9 @@ class Step:
     def _record(self) -> Recorder:
         inputs = pytree.tree_map(torch.clone, self._inputs)
         with Recorder(Needs(), tensors_of(inputs), ()) as recorder:
-            self._actor.act(inputs, self._actor.act(inputs, self._actor.begin())[1])
+            first = self._actor.act(inputs, self._actor.begin())
+            leaves, structure = pytree.tree_flatten((first, self._actor.act(inputs, first[1])))
+        recorder.entries.append((structure, *map(recorder.described, leaves)))
         return recorder
 
     def is_current(self) -> bool:
@@ -176,7 +186,16 @@ class _SteadyState:
                 break
         if old != new or [x.shape for x in jax.tree.leaves(state.rows)] != [x for x, _ in new]:
             raise UntranslatableError("the simulator's step changes the shapes of its state")
+        if jax.tree.structure(after) != jax.tree.structure(state.rows):
+            raise UntranslatableError(
+                "the simulator's step returns a state of other types or static fields than reset"
+            )
         self._dtypes = [dtype for _, dtype in new]
+        for x, dtype in zip(jax.tree.leaves(state.rows), self._dtypes):
+            if x.dtype != dtype and jax.numpy.promote_types(x.dtype, dtype) != dtype:
+                raise UntranslatableError(
+                    f"the simulator's step narrows a part of its state from {x.dtype} to {dtype}"
+                )
         self._is_read, known = [False] * len(new), None
         while self._is_read != known:
             known = self._is_read
