@@ -99,8 +99,11 @@ def held(actions=2):
 
 
 def with_extras():
+    """The command has to find the width of its action, although it cannot be compiled."""
     inner = follow()
-    return Simulator(inner.reset, lambda *x: (*inner.step(*x), {"x": x[0]}), max_steps=3)
+    result = Simulator(inner.reset, lambda *x: (*inner.step(*x), {"x": x[0]}), max_steps=3)
+    result.why_eager = "it says so"
+    return result
 
 
 def broken():

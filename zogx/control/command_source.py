@@ -90,7 +90,7 @@ class Source:
         return self.is_simulator and not (self.is_stateful or self.first.why_eager)
 
     def action_size(self, device: torch.device) -> int:
-        if self.first.actions is None and not self.may_compile:
+        if self.first.actions is None and (self.is_stateful or self.first.loop_class):
             raise UsageError(
                 "the width of this simulator's action is not known; give it, as in"
                 " actions=1, where you make the simulator"
