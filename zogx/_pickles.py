@@ -27,7 +27,7 @@ _OLD_MODULES = {
     "zogx.hook": "_hooks _utilities.hooks",
     "zogx.nn": "_autograd.fenchel_young _autograd.module",
     "zogx.estimators.settings": "_autograd.symmetry",
-    "zogx.control.episodes": "_control.actor",
+    "zogx.control.policy_checks": "_control.actor",  # it imports Actor too
     "zogx.control.kernel": "_control.compiled",
     "zogx.control.normalizer": "_control.normalizer",
     "zogx.control.rollouts": "_control.rollouts",

@@ -246,6 +246,12 @@ def line_of_error(error: BaseException) -> str:
     return lines[-1] if lines else ""
 
 
+def described(error: BaseException) -> str:
+    """Returns an error's type, the user's line if there is one, and its message's first line."""
+    message = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}{line_of_error(error)}: {message}"
+
+
 def generators() -> list[Any]:
     """Returns the generators behind `random.random` and `numpy.random.random`."""
     draws = random.random, getattr(sys.modules.get("numpy.random"), "random", None)

@@ -19,18 +19,11 @@ from zogx._utils.guards import in_eval_mode
 from zogx._utils.torch_private import pytree
 from zogx.control import batches, exported
 from zogx.control.candidates import Candidates, CandidatesEvaluator, like_weights, stacks_of
-from zogx.control.episodes import (
-    Actor,
-    BatchPlan,
-    Episodes,
-    MembersCheck,
-    NotBatchableError,
-    Outcome,
-    check_for_leftover_state,
-)
+from zogx.control.episodes import Actor, BatchPlan, Episodes, Outcome
 from zogx.control.extras import Extras, Summary, Trajectory, trajectory_of
 from zogx.control.kernel import Compiled
 from zogx.control.normalizer import Normalizer
+from zogx.control.policy_checks import MembersCheck, NotBatchableError, check_for_leftover_state
 from zogx.control.purity import Play, Watch
 from zogx.control.simulator import Simulator, masks_of
 from zogx.control.stateful import playable

@@ -244,7 +244,7 @@ def check_rows(
             path = pytree.keystr(pytree.tree_leaves_with_path(tree)[place][0])
             where = f"{source} returned {checks.describe(leaf)} as {name}{path}"
             if shape is None:
-                advice *= name == "state"
+                advice = advice if name == "state" else ""
                 raise TypeError(
                     f"{where}; the {name} must be a tensor, or a pytree of tensors{advice}"
                 )

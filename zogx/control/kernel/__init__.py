@@ -258,10 +258,8 @@ def _errors_as_refusals() -> Iterator[None]:
     except (UnsupportedError, RefusalError):
         raise
     except Exception as error:
-        message = str(error).strip().partition("\n")[0]
         raise UnsupportedError(
-            f"tracing the step on a few rows of its own raises {type(error).__name__}"
-            f"{purity.line_of_error(error)}: {message}"
+            f"tracing the step on a few rows of its own raises {purity.described(error)}"
         ) from error
 
 

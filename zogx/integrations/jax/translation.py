@@ -36,12 +36,11 @@ def errors_as_refusals() -> Iterator[None]:
     except (UntranslatableError, RefusalError):
         raise
     except Exception as error:
-        place, message = purity.line_of_error(error), str(error).strip().partition("\n")[0]
-        if isinstance(error, torch_private.NEEDS_DATA) or "data-dependent" in message:
+        description = purity.described(error)
+        if isinstance(error, torch_private.NEEDS_DATA) or "data-dependent" in description:
+            place = purity.line_of_error(error)
             raise UntranslatableError(f"it branches on values{place}; use torch.where") from error
-        raise UntranslatableError(
-            f"tracing it raises {type(error).__name__}{place}: {message}"
-        ) from error
+        raise UntranslatableError(f"tracing it raises {description}") from error
 
 
 @dataclasses.dataclass(frozen=True, order=True)
