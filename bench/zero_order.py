@@ -20,6 +20,10 @@ def objective(params: list[Tensor]) -> Tensor:
     return params[0].sum() if len(params) == 1 else torch.cat(params).sum()
 
 
+def first_element(params: list[Tensor]) -> Tensor:
+    return params[0][0]
+
+
 def with_zogx(
     objective: estimators.Objective,
     params: list[Tensor],
@@ -32,7 +36,9 @@ def with_zogx(
     return lambda: torch.autograd.grad(estimated(params), params)
 
 
-def on_problem(make: Callable[..., Run], leaves: int, count: int, samples: int) -> Setup:
+def on_problem(
+    make: Callable[..., Run], objective: estimators.Objective, leaves: int, count: int, samples: int
+) -> Setup:
     def setup(config: Config) -> Run:
         size, device = config.size(count), config.device
         params = [torch.ones(size, device=device, requires_grad=True) for _ in range(leaves)]
@@ -43,15 +49,17 @@ def on_problem(make: Callable[..., Run], leaves: int, count: int, samples: int) 
 
 def cases(gpu: bool) -> Iterator[Case]:
     for name, problem, chunk_size, target in (
-        ("10M x 16 samples", (1, 10**7, 16), None, 10),
-        ("200 leaves of 1,000 x 16 samples", (200, 1000, 16), None, 4),
-        ("100 x 1,000 samples", (1, 100, 1000), None, 3),
-        ("100 x 1,000 samples, chunk_size=2000", (1, 100, 1000), 2000, 50),
+        ("10M x 16 samples", (objective, 1, 10**7, 16), None, 12),
+        ("200 leaves of 1,000 x 16 samples", (objective, 200, 1000, 16), None, 4),
+        ("100 x 1,000 samples", (objective, 1, 100, 1000), None, 5),
+        ("100 x 1,000 samples, chunk_size=2000", (objective, 1, 100, 1000), 2000, 50),
+        ("100 x 1,000 samples, one element", (first_element, 1, 100, 1000), None, 5),
+        ("100 x 1,000 samples, one element, chunk_size=2000", (first_element, 1, 100, 1000), 2000, 50),
     ):
         ours = on_problem(partial(with_zogx, chunk_size=chunk_size), *problem)
         peers = {TORCHOPT: on_problem(estimators.with_torchopt, *problem)}
         targets: dict[str, float] = {TORCHOPT: target}
         if gpu:
             peers[LOOP] = on_problem(estimators.plain_loop, *problem)
-            targets = {LOOP: 10} if problem[0] == 200 else {}
-        yield Case(f"zero_order, {name}", ours, peers, targets, weigh=problem[1] == 10**7)
+            targets = {LOOP: 10} if problem[1] == 200 else {}
+        yield Case(f"zero_order, {name}", ours, peers, targets, weigh=problem[2] == 10**7)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,3 +36,24 @@ def plain_loop(objective: Objective, params: list[Tensor], samples: int, sigma: 
         return gradients
 
     return run
+
+
+def by_rows(
+    function: Callable[[Tensor], Tensor], pairs: int, sigma: float
+) -> Callable[[Tensor], Tensor]:
+    """A layer whose rows are independent. It calls the function once, and keeps its noise."""
+
+    class Layer(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: Tensor) -> Tensor:
+            noise = torch.randn(pairs, *x.shape, device=x.device)
+            outputs = function(torch.cat([x[None], x + sigma * noise, x - sigma * noise]))
+            ctx.save_for_backward(noise, outputs[1 : 1 + pairs] - outputs[1 + pairs :])
+            return outputs[0]
+
+        @staticmethod
+        def backward(ctx: Any, incoming: Tensor) -> Tensor:
+            noise, differences = ctx.saved_tensors
+            return ((differences * incoming).sum(2, keepdim=True) * noise).mean(0) / (2 * sigma)
+
+    return Layer.apply

@@ -109,6 +109,12 @@ CONTENDERS = {
 }
 
 
+def step(model: Any, optimizer: Any, loss: Loss, rows: Rows, batch: Tensor) -> None:
+    optimizer.zero_grad()
+    loss(model(rows.features[batch]), rows.paths[batch]).backward()
+    optimizer.step()
+
+
 def trained(loss: Loss, rate: float, rows: Rows, seed: int, epochs: int) -> tuple[Any, float]:
     """Returns the model, and the median seconds of a step."""
     torch.manual_seed(seed)
@@ -117,9 +123,7 @@ def trained(loss: Loss, rate: float, rows: Rows, seed: int, epochs: int) -> tupl
     for _ in range(epochs):
         for batch in torch.randperm(ROWS, generator=order).split(BATCH):
             start = time.process_time()
-            optimizer.zero_grad()
-            loss(model(rows.features[batch]), rows.paths[batch]).backward()
-            optimizer.step()
+            step(model, optimizer, loss, rows, batch)
             seconds.append(time.process_time() - start)
     return model, statistics.median(seconds)
 
