@@ -59,6 +59,7 @@ target_include_directories(_C PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(_C SYSTEM PRIVATE ${PYTHON_INCLUDE_DIRS} ${TORCH_INCLUDE_DIRS})
 # The stable ABI of torch 2.10: this binary then loads beside that and every later version.
 target_compile_definitions(_C PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+target_compile_options(_C PRIVATE -fno-plt) # each tensor takes ten calls into torch
 target_link_directories(_C PRIVATE ${TORCH_LIBRARY_DIR})
 target_link_libraries(_C PRIVATE zogx_cpu torch_cpu ${CMAKE_DL_LIBS})
 if(APPLE)

@@ -26,6 +26,7 @@ LIMITS |= {"rest": 530, "warp": 530}
 FIRST_TESTS = [
     "tests/control",
     "tests/kernels/test_cuda.py",
+    "tests/kernels/test_layers.py",
     "tests/kernels/test_noise.py",
     "tests/kernels/test_stream.py",
     "tests/optim/test_kernels.py",

@@ -105,11 +105,15 @@ def noise(count, seed, sample=0, distribution="normal", leaf=0, offset=0, purpos
     return z[offset % per_word :][:count]
 
 
-def gumbel(count, seed, sample=0, leaf=0):
-    """Returns the draws and their scores."""
-    h = words(seed, NOISE, 2, sample, leaf, 0, count // 2 + 1).view("<u2")[:count]
-    logs = np.log((h + 0.5) / 2**16)
+def gumbel_tables():
+    """Returns the draws and their scores, by the uniform noise's 16 bits."""
+    logs = np.log((np.arange(2**16) + 0.5) / 2**16)
     return (-np.log(-logs)).astype(F32), (1 + logs).astype(F32)
+
+
+def gumbel(count, seed, sample=0, leaf=0, offset=0):
+    h = words(seed, NOISE, 2, sample, leaf, offset // 2, count // 2 + 2).view("<u2")
+    return [table[h[offset % 2 :][:count]] for table in gumbel_tables()]
 
 
 def factors(shape, rank, seed, sample=0, distribution="normal", leaf=0):

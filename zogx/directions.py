@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -38,13 +38,9 @@ class Method:
         direction, side = divmod(member - self.baseline, self.sides)
         return direction, -1 if side else 1
 
-    def by_direction(self, values: Tensor) -> Tensor:
-        """Views the members' values as [direction, side], without the baseline's."""
-        return values[self.baseline :].unflatten(0, (-1, self.sides))
-
-    def slopes(self, losses: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
+    def slopes(self, losses: Tensor, start: int, stop: int) -> Tensor:
         """Returns the finite difference of each direction in [start, stop), undivided by sigma."""
-        points = self.by_direction(losses)[start:stop]
+        points = losses[self.baseline :].unflatten(0, (-1, self.sides))[start:stop]
         if self.sides == 2:
             return (points[:, 0] - points[:, 1]) * 0.5
         return points[:, 0] - losses[0] if self.baseline else points[:, 0]
@@ -112,22 +108,6 @@ class Directions:
         elif out:
             self._write(out, group, member, 0)
 
-    def maker(self, member: int) -> Callable[[Tensor, int, float], Tensor]:
-        """Returns a function of (param, leaf, sigma) that gives this member's value of it."""
-        is_plain = member >= self.method.baseline and not (self.sigmas or self.bounds)
-        sample, sign = self.method.locate(member)
-        seed, distribution = kernels.signed(self.seed), DISTRIBUTIONS[self.distribution]
-
-        def make(param: Tensor, leaf: int, sigma: float) -> Tensor:
-            out = torch.empty_like(param)
-            if not is_plain or self.has_factors(param):
-                self.write_one([out], Group([param], [leaf], sigma), member)
-            else:
-                kernels.perturb_one(out, param, seed, sign * sigma, sample, distribution, leaf)
-            return out
-
-        return make
-
     def write_part(
         self,
         out: Sequence[Tensor],
@@ -144,20 +124,10 @@ class Directions:
         elements.
         """
         sigmas = [self.sigmas[leaf] for leaf in group.leaves] if self.sigmas else ()
-        kernels.points(
-            out,
-            group.params,
-            seed=self.seed,
-            distribution=self.distribution,
-            leaves=group.leaves,
-            scale=group.sigma,
-            first=member - self.method.baseline,
-            rows=rows,
-            mirrored=self.method.sides == 2,
-            offsets=offsets,
-            factors=factors,
-            sigmas=list(map(run_of, sigmas, group.params, offsets)) if offsets else sigmas,
-        )
+        sigmas = list(map(run_of, sigmas, group.params, offsets)) if offsets else sigmas
+        noise = self.seed, self.distribution, group.leaves, group.sigma
+        members = member - self.method.baseline, rows, self.method.sides == 2
+        kernels.points(out, group.params, *noise, *members, Purpose.NOISE, offsets, factors, sigmas)
         self.clip(out, group, offsets)
 
     def clip(self, out: Sequence[Tensor], group: Group, offsets: Sequence[int] = ()) -> None:
@@ -168,34 +138,19 @@ class Directions:
     def _write(self, out: Sequence[Tensor], group: Group, start: int, rows: int) -> None:
         self.write_part(out, group, start, rows=rows)
 
-    def write_noise(self, out: Tensor, leaf: int, start: int) -> None:
-        """Fills the rows of `out` with the full-rank directions from `start` on."""
-        source: dict[str, Any] = {"seed": self.seed, "distribution": self.distribution}
-        kernels.points(
-            [out],
-            [],
-            leaves=[leaf],
-            scale=1.0,
-            first=start,
-            rows=len(out),
-            mirrored=False,
-            **source,
-        )
-
-    def write_sum(self, out: Sequence[Tensor], leaves: Sequence[int], coefficients: Tensor) -> None:
-        """Writes the sum of the full-rank directions, each times its coefficient."""
-        seed, distribution = kernels.signed(self.seed), DISTRIBUTIONS[self.distribution]
-        kernels.sums(out, seed, None, [], coefficients, 0, distribution, leaves, (), True)
-
-    def write_both_sums(
+    def write_noise(
         self,
-        out: tuple[Sequence[Tensor], Sequence[Tensor]],
-        leaves: Sequence[int],
-        coefficients: tuple[list[float], list[float]],
+        out: Tensor,
+        leaf: int,
+        first: int,
+        purpose: int = Purpose.NOISE,
+        scale: float = 1.0,
+        mirrored: bool = False,
     ) -> None:
-        """Writes weighted sums of the directions and of their squares, in one pass."""
-        seed, distribution = kernels.signed(self.seed), DISTRIBUTIONS[self.distribution]
-        kernels.both_sums(*out, seed, coefficients[0] + coefficients[1], distribution, leaves)
+        """Fills the rows of `out` with the directions, or one of their factors, from `first` on."""
+        if rows := out.shape[0]:
+            noise = self.seed, self.distribution, [leaf]
+            kernels.points([out], [], *noise, scale, first, rows, mirrored, purpose)
 
     def update(
         self,
@@ -208,7 +163,7 @@ class Directions:
     ) -> None:
         """Applies the update rule `kernel` to the parameters, with the estimate from `slopes`.
 
-        It starts from `originals` if they are given. If `enabled` holds 0, the step is skipped.
+        It starts from `originals` if they are given. A first 0 in `enabled` skips the step.
         """
         out: Sequence[Tensor] = group.params
         offsets: Sequence[int] = ()
@@ -257,50 +212,27 @@ class LowRankDirections(Directions):
         (first, _), (last, _) = self.method.locate(start), self.method.locate(start + count - 1)
         shapes = [(last + 1 - first, self.low_rank, length) for length in tensor.shape]
         left, right = (torch.empty(s, dtype=torch.float32, device=tensor.device) for s in shapes)
-        self._draw([left], Purpose.LEFT_FACTOR, [leaf], first)
-        self._draw([right], Purpose.RIGHT_FACTOR, [leaf], first)
+        self.write_noise(left, leaf, first, Purpose.LEFT_FACTOR)
+        self.write_noise(right, leaf, first, Purpose.RIGHT_FACTOR)
         return [left, right]
 
-    def write_member_factors(
-        self, lefts: list[Tensor], rights: list[Tensor], group: Group, start: int
-    ) -> None:
-        """Writes the factors of the members from `start` on.
-
-        left.T @ right is a member's change.
-        """
-        first, sides, leaves = start - self.method.baseline, self.method.sides, group.leaves
+    def member_factors(
+        self, matrix: Tensor, leaf: int, sigma: float, members: range
+    ) -> list[Tensor]:
+        """Returns each member's left and right factor in fp32. left.T @ right is its change."""
+        first, sides = members.start - self.method.baseline, self.method.sides
+        shapes = [(len(members), self.low_rank, length) for length in matrix.shape]
+        left, right = both = [matrix.new_empty(shape, dtype=torch.float32) for shape in shapes]
         if first < 0:
-            for factor in (*lefts, *rights):
-                factor[0] = 0
-            lefts, rights, first = [f[1:] for f in lefts], [f[1:] for f in rights], 0
-        scale = group.sigma / math.sqrt(self.low_rank)
-        self._draw(lefts, Purpose.LEFT_FACTOR, leaves, first, scale, mirrored=sides == 2)
-        self._draw([f[::sides] for f in rights], Purpose.RIGHT_FACTOR, leaves, first // sides)
-        if sides == 2:  # both members of a pair have the same right factor
-            self._draw([f[1::2] for f in rights], Purpose.RIGHT_FACTOR, leaves, (first + 1) // 2)
-
-    def _draw(
-        self,
-        out: list[Tensor],
-        purpose: int,
-        leaves: list[int],
-        first: int,
-        scale: float = 1.0,
-        mirrored: bool = False,
-    ) -> None:
-        if rows := out[0].shape[0]:
-            kernels.points(
-                out,
-                [],
-                seed=self.seed,
-                distribution=self.distribution,
-                leaves=leaves,
-                scale=scale,
-                first=first,
-                rows=rows,
-                mirrored=mirrored,
-                purpose=purpose,
+            left[0] = right[0] = 0
+            left, right, first = left[1:], right[1:], 0
+        scale = sigma / math.sqrt(self.low_rank)
+        self.write_noise(left, leaf, first, Purpose.LEFT_FACTOR, scale, mirrored=sides == 2)
+        for side in range(sides):  # both members of a pair have the same right factor
+            self.write_noise(
+                right[side::sides], leaf, (first + side) // sides, Purpose.RIGHT_FACTOR
             )
+        return both
 
     def _write(self, out: Sequence[Tensor], group: Group, start: int, rows: int) -> None:
         full, full_out = Group([], [], group.sigma), []

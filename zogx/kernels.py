@@ -1,18 +1,20 @@
 """The compiled kernels: loading them, their Python wrappers, and noise, perturb and accumulate.
 
-The noise is a pure function of (seed, sample, leaf, element). csrc/ops/operators.cpp defines the
+The noise is a pure function of (seed, sample, leaf, element). csrc/ops/operators.h describes the
 operators. Only the three public functions raise version counters, so any other caller that writes
 to a user's tensor must call `mark_written`.
 """
 
 from __future__ import annotations
 
+import functools
 import importlib
+import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -20,6 +22,8 @@ from torch.compiler import is_compiling
 
 from zogx._utils import checks, shards, torch_private, trees
 from zogx._utils.shards import is_quantised, subclassed
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _REBUILD = "`pip install --force-reinstall --no-deps .` in zogx's source folder"
 
@@ -62,65 +66,84 @@ def _load_cuda() -> str:
 
 def _trace(*arguments: Any) -> None:
     # One meta tensor sends the whole call to this fake kernel, which would silently do nothing.
-    for argument in arguments:
-        for value in argument if isinstance(argument, list) else [argument]:
-            if isinstance(value, torch.Tensor) and value.device.type not in ("cpu", "cuda"):
-                raise ValueError(
-                    f"zogx has no kernels for a tensor on the {value.device.type} device; move it"
-                    " to the CPU or a CUDA device"
-                )
+    for value in torch_private.pytree.tree_leaves(arguments):
+        if isinstance(value, Tensor) and value.device.type not in ("cpu", "cuda"):
+            raise ValueError(
+                f"zogx has no kernels for a tensor on the {value.device.type} device; move it to"
+                " the CPU or a CUDA device"
+            )
 
 
-def _trace_weigh(losses: torch.Tensor, baseline: int, sides: int, *_: Any) -> tuple[Any, ...]:
-    _trace(losses)
-    shapes = ((len(losses) - baseline) // sides,), (), ()
-    return tuple(losses.new_empty(shape, dtype=torch.float64) for shape in shapes)
+def _operator(name: str, writes: bool = True) -> Callable[..., Any]:
+    """Returns an operator's direct call, which csrc/ops/direct.h describes."""
+    if writes:  # the others are never traced, and refuse a meta tensor themselves
+        torch.library.register_fake(f"zogx::{name}", _trace, lib=_registrations)
+    # They record no graph, and write to parameters in any grad mode.
+    _registrations.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return library.direct(name, getattr(torch.ops.zogx, name).default)
 
 
-def _trace_layer(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
-    _trace(x, weight, bias)
-    return x.new_empty((*x.shape[:2], weight.shape[2]))
+def quicker(function: Function) -> Function:
+    """Decorates lines of torch that csrc/ops/host.h does quicker, without keywords or autograd."""
+    return cast(Function, library.direct(function.__name__.lstrip("_"), function))
 
 
-def raise_refusal(error: Exception) -> None:
-    """Raises a ValueError in place of `error`, if that came from an operator's argument checks."""
-    message = library.take_refusal()
-    if message and message in str(error):
-        raise ValueError(message) from None
+@quicker
+def largest(x: Tensor) -> float:
+    """Returns the largest absolute value, or NaN if there is one."""
+    return torch.stack(x.aminmax()).abs_().max().item() if x.numel() else 0.0
+
+
+@quicker
+def copied(x: Tensor) -> Tensor:
+    return x.detach().clone()
+
+
+@quicker
+def empty_stacks(like: Sequence[Tensor], rows: int) -> list[Tensor]:
+    """Returns room for `rows` of each tensor along a new axis 0. With -1, there is no such axis."""
+    return [x.new_empty((rows, *x.shape)) if rows >= 0 else torch.empty_like(x) for x in like]
+
+
+def _explained(operator: Any, arguments: Sequence[Any], **operands: Sequence[Any]) -> None:
+    """Calls an operator. If that refuses, it raises the clearest error that the operands allow."""
+    try:
+        operator(*arguments)
+    except Exception as error:
+        for name, tensors in operands.items():
+            checks.kernel_operands(name.replace("_", " "), tensors)
+        if (message := library.take_refusal()) and message in str(error):
+            raise ValueError(message) from None
+        raise
 
 
 _select_instruction_set()
 cuda_problem = _load_cuda()
 
-_registrations = torch.library.Library("zogx", "IMPL")
-_WRITERS = "noise", "perturb", "perturb_one", "accumulate", "stack", "update", "both_sums"
-_FAKES: dict[str, Any] = {
-    **dict.fromkeys(_WRITERS, _trace),
-    "check_writable": _trace,
-    "weigh": _trace_weigh,
-    "layer": _trace_layer,
-}
-for _name, _fake in _FAKES.items():
-    torch.library.register_fake(f"zogx::{_name}", _fake, lib=_registrations)
-    # They record no graph, and write to parameters in any grad mode.
-    _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-
+is_direct = library.connect(*torch_private.native_access())
 
 DISTRIBUTIONS, NONFINITE, SHAPINGS = library.DISTRIBUTIONS, library.NONFINITE, library.SHAPINGS
 Purpose: Any = SimpleNamespace(**library.PURPOSES)
 RuleId: Any = SimpleNamespace(**library.RULES)
 
+step_seeds = library.step_seeds  # csrc/ops/module.cpp describes it
 mark_written = torch.autograd.graph.increment_version
 
-# csrc/ops/operators.cpp describes these operators.
-# out = x + scale * z, from (out, x, signed seed, scale, sample, distribution's number, leaf).
-perturb_one = torch.ops.zogx.perturb_one.default
-sums = torch.ops.zogx.accumulate.default
-both_sums = torch.ops.zogx.both_sums.default
-_check_writable = torch.ops.zogx.check_writable.default
-_stack = torch.ops.zogx.stack.default
-update = torch.ops.zogx.update.default
-weigh = torch.ops.zogx.weigh.default
+_registrations = torch.library.Library("zogx", "IMPL")
+_ops = torch.ops.zogx  # the compiler traces only these
+_noise = _operator("noise")
+_perturb = _operator("perturb")
+_stack = _operator("stack")
+_check_writable = _operator("check_writable")
+sums = _operator("accumulate")
+both_sums = _operator("both_sums")
+row_sums = _operator("row_sums")
+update = _operator("update")
+add_low_rank = _operator("add_low_rank")
+weigh = _operator("weigh", writes=False)
+slopes = _operator("slopes", writes=False)
+layer = _operator("layer", writes=False)
+norm = _operator("norm", writes=False)
 
 
 class Kernel(NamedTuple):
@@ -147,31 +170,16 @@ def zeros_for(param: Tensor) -> Tensor:
     return torch.zeros(param.shape, dtype=compute_dtype(param), device=param.device)
 
 
-def step_seeds(seed: int, step: int, stream: int) -> tuple[int, int]:
-    """Returns a step's two seeds: for its directions, and for torch's generators.
-
-    Only the second depends on `stream`, so that ranks can differ in their dropout masks alone.
-    """
-    directions, generators = library.step_seeds(seed, step, 0)
-    return directions, library.step_seeds(seed, step, stream)[1] if stream else generators
-
-
-def check_writable(params: list[Tensor]) -> None:
-    """Raises unless the update kernel can write to all of these tensors. It writes nothing."""
+def check_writable(params: list[Tensor], moments: Sequence[Tensor] = ()) -> None:
+    """Raises unless the update kernel can write to these parameters and their moments."""
     if shards.any_in(params):
-        params = shards.all_local(params)
-    try:
-        _check_writable(params)
-    except Exception as error:
-        checks.kernel_operands("the parameters", params)
-        raise_refusal(error)
-        raise
+        params, moments = shards.all_local(params), shards.all_local(moments)
+    _explained(_check_writable, (params, moments), the_parameters=params)
 
 
 def points(
     out: Sequence[Tensor],
     x: Sequence[Tensor],
-    *,
     seed: int,
     distribution: str,
     leaves: Sequence[int],
@@ -191,29 +199,53 @@ def points(
     """
     if shards.any_in(x):
         offsets, out, x = shards.offsets(x, offsets), shards.all_local(out), shards.all_local(x)
-    source = DISTRIBUTIONS[distribution], purpose, leaves, offsets, factors, sigmas
-    _stack(out, x, signed(seed), scale, first, rows, mirrored, *source)
+    stack = _ops.stack.default if is_compiling() else _stack
+    given = signed(seed), scale, first, rows, mirrored
+    if distribution != "gumbel":
+        address = DISTRIBUTIONS[distribution], purpose, leaves, offsets, factors, sigmas
+        return stack(out, x, *given, *address, None)
+    for target, origin, leaf in zip(out, x, leaves, strict=True):  # each device has its table
+        number, table = source(distribution, target)
+        stack([target], [origin], *given, number, purpose, [leaf], (), (), (), table)
+
+
+def source(distribution: str, like: Tensor, scores: bool = False) -> tuple[int, Tensor | None]:
+    """Returns a distribution's number, and for Gumbel noise the table of its draws or scores."""
+    if distribution != "gumbel":
+        return DISTRIBUTIONS[distribution], None
+    return DISTRIBUTIONS["uniform"], gumbel_tables(like.device)[scores]
+
+
+@functools.cache
+def gumbel_tables(device: torch.device) -> list[Tensor]:
+    """Returns the quantiles g that docs/stream.md specifies, and their scores 1 - exp(-g).
+
+    None lies so near to a tie in fp32 that the last bits of a logarithm could change it.
+    """
+    logs = [math.log((h + 0.5) / (1 << 16)) for h in range(1 << 16)]
+    rows = [-math.log(-x) for x in logs], [1 + x for x in logs]
+    with torch.inference_mode(False), torch_private.outside_transforms():
+        return [torch.tensor(row, dtype=torch.float32, device=device) for row in rows]
 
 
 Tree = TypeVar("Tree")
 Address = tuple[int, int, list[int], list[int]]  # sample, distribution, leaves and offsets
 
-# Called directly, since a small call's time is all overhead.
-_noise = torch.ops.zogx.noise.default
-_perturb = torch.ops.zogx.perturb.default
-
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
     """Draws a seed of 64 bits from one of torch's generators."""
+    return int(drawn_seed(generator).item()) % (1 << 64)
+
+
+def drawn_seed(generator: torch.Generator | None) -> Tensor:
+    """Draws the same, as a signed tensor on the CPU."""
     device = "cpu" if generator is None else generator.device
     with torch_private.outside_transforms():  # one seed, even under vmap
         bits = torch.empty((), dtype=torch.int64, device=device)
-        return int(bits.random_(-(1 << 63), None, generator=generator)) % (1 << 64)
+        return bits.random_(-(1 << 63), None, generator=generator).cpu()
 
 
 def _seed(seed: int | Tensor) -> tuple[int, Tensor | None]:
-    if type(seed) is int and 0 <= seed < 1 << 63:
-        return seed, None
     if isinstance(seed, Tensor):
         return 0, seed
     return signed(checks.integer("seed", seed, 0, 64)), None
@@ -234,14 +266,9 @@ def _address(
     offsets: Iterable[int] | int | None,
     sample_name: str = "sample",
 ) -> Address:
-    # Valid values skip the calls to `checks`, since a small call's time is all overhead.
-    if type(sample) is not int or not 0 <= sample < 1 << 32:
-        sample = checks.integer(sample_name, sample, 0, 32)
-    if type(distribution) is not str or distribution not in DISTRIBUTIONS:
-        checks.choice("distribution", distribution, DISTRIBUTIONS)
     return (
-        sample,
-        DISTRIBUTIONS[distribution],
+        checks.integer(sample_name, sample, 0, 32),
+        DISTRIBUTIONS[checks.choice("distribution", distribution, DISTRIBUTIONS)],
         [] if leaves is None else _per_tensor("leaves", leaves, count, 32),
         [] if offsets is None else _per_tensor("offsets", offsets, count, 56),
     )
@@ -249,7 +276,15 @@ def _address(
 
 def _local(tensors: list[Tensor], address: Address) -> tuple[list[Tensor], Address]:
     """Returns this rank's shards, with their offsets in the stream."""
+    if is_compiling() or not shards.any_in(tensors):
+        return tensors, address
     return shards.all_local(tensors), (*address[:3], shards.offsets(tensors, address[3]))
+
+
+def _empty_like(name: str, tensors: list[Tensor], parts: list[Tensor]) -> list[Tensor]:
+    if not is_compiling():
+        checks.kernel_operands(name, parts)
+    return [torch.empty_like(tensor) for tensor in tensors]
 
 
 def _traced(number: float) -> Tensor:
@@ -258,7 +293,7 @@ def _traced(number: float) -> Tensor:
 
 
 def _refuse_quantised(out: list[Tensor]) -> None:
-    for index, tensor in subclassed(out):
+    for index, tensor in () if is_compiling() else subclassed(out):
         if is_quantised(tensor):
             raise TypeError(
                 f"tensor {index} of out is a {type(tensor).__name__}, whose quantised values cannot"
@@ -291,23 +326,16 @@ def noise(
         >>> torch.equal(zogx.noise(torch.empty(2), seed=7, offsets=[4]), z[4:])
         True
     """
+    is_usual = leaves is None and offsets is None and not is_compiling()
+    if is_usual and (done := library.plain_noise(like, seed, sample, distribution)) is not None:
+        return done
     tensors, rebuild = trees.flatten(like)
     key = _seed(seed)
     address = _address(len(tensors), sample, distribution, leaves, offsets)
-    if not is_compiling() and shards.any_in(tensors):
-        parts, address = _local(tensors, address)
-        checks.kernel_operands("like", parts)
-        out = [torch.empty_like(tensor) for tensor in tensors]
-        _noise(shards.all_local(out), *key, *address)
-        return rebuild(out)
-    try:
-        out = [torch.empty_like(tensor) for tensor in tensors]
-        if out:
-            _noise(out, *key, *address)
-    except Exception as error:
-        checks.kernel_operands("like", tensors)
-        raise_refusal(error)
-        raise
+    out = _empty_like("like", tensors, _local(tensors, address)[0])
+    parts, address = _local(out, address)
+    if out:
+        _explained(_ops.noise.default if is_compiling() else _noise, (parts, *key, *address))
     return rebuild(out)
 
 
@@ -336,44 +364,35 @@ def perturb(
         >>> zogx.perturb(x, seed=7, scale=0.5, distribution="rademacher").abs()
         tensor([0.5000, 0.5000, 0.5000, 0.5000])
     """
+    if leaves is None and offsets is None and not is_compiling():
+        done = library.plain_perturb(params, seed, sample, distribution, scale, out)
+        if done is not None:
+            return done
     tensors, rebuild = trees.flatten(params)
     key = _seed(seed)
     address = _address(len(tensors), sample, distribution, leaves, offsets)
-    compiling = is_compiling()
     factor: tuple[float, Tensor | None]
-    if type(scale) is not float and isinstance(scale, Tensor):
+    if isinstance(scale, Tensor):
         factor = 0.0, scale
     else:
         number = scale if type(scale) is float else checks.real("scale", scale)
-        factor = (0.0, _traced(number)) if compiling else (number, None)
+        factor = (0.0, _traced(number)) if is_compiling() else (number, None)
 
-    separate = out is not None and out is not params
-    targets = trees.flatten_as("out", out, params, rebuild) if separate else tensors
-    if out is not None and not compiling:
-        _refuse_quantised(targets)
-    if not compiling and (shards.any_in(tensors) or (separate and shards.any_in(targets))):
-        parts, address = _local(tensors, address)
-        targets = [torch.empty_like(tensor) for tensor in tensors] if out is None else targets
-        shards.check_alike(targets, tensors)
-        where: Any = {"sample": sample, "leaves": address[2] or None, "offsets": address[3]}
-        perturb(
-            parts, seed, scale, distribution=distribution, out=shards.all_local(targets), **where
+    parts, address = _local(tensors, address)
+    if out is None:
+        written = targets = _empty_like("params", tensors, parts)
+    else:
+        written = targets = (
+            tensors if out is params else trees.flatten_as("out", out, params, rebuild)
         )
-        mark_written(targets)
-        return rebuild(targets) if out is None else out
-    try:
-        if out is None:
-            targets = [torch.empty_like(tensor) for tensor in tensors]
-        plain = key[1] is None and factor[1] is None and leaves is None and offsets is None
-        if plain and len(tensors) == 1:
-            perturb_one(targets[0], tensors[0], key[0], factor[0], address[0], address[1])
-        elif tensors:
-            _perturb(targets, [] if out is params else tensors, *key, *factor, *address)
-    except Exception as error:
-        checks.kernel_operands("params", tensors)
-        checks.kernel_operands("out", targets)
-        raise_refusal(error)
-        raise
+        _refuse_quantised(targets)
+    if not is_compiling() and shards.any_in(tensors + targets):
+        shards.check_alike(targets, tensors)
+        written = shards.all_local(targets)
+    if tensors:
+        arguments = written, [] if out is params else parts, *key, *factor, *address
+        write = _ops.perturb.default if is_compiling() else _perturb
+        _explained(write, arguments, params=parts, out=written)
     if out is None:
         return rebuild(targets)
     mark_written(targets)
@@ -420,21 +439,18 @@ def accumulate(
         >>> torch.equal(total, 2 * zogx.noise(total, seed=7, sample=1))
         True
     """
+    if leaves is None and offsets is None and not is_compiling():
+        done = library.plain_accumulate(out, seed, first_sample, distribution, weights)
+        if done is not None:
+            return out
     tensors, _ = trees.flatten(out)
     key = _seed(seed)
     address = _address(len(tensors), first_sample, distribution, leaves, offsets, "first_sample")
     factors = _weights(weights)
-    parts = tensors
-    if not is_compiling():
-        _refuse_quantised(tensors)
-        if shards.any_in(tensors):
-            parts, address = _local(tensors, address)
-    try:
-        if tensors:
-            sums(parts, *key, *factors, *address, False)
-    except Exception as error:
-        checks.kernel_operands("out", parts)
-        raise_refusal(error)
-        raise
+    _refuse_quantised(tensors)
+    parts, address = _local(tensors, address)
+    if tensors:
+        add = _ops.accumulate.default if is_compiling() else sums
+        _explained(add, (parts, *key, *factors, *address, False), out=parts)
     mark_written(tensors)
     return out

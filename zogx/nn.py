@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextvars
 import functools
 import inspect
+import math
+import operator
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zogx._utils import checks, guards, snapshot, torch_private
-from zogx.estimators import WithGradient, call
-from zogx.estimators.arguments import Arguments, claimed
-from zogx.estimators.noise import write_draws
+from zogx import guards, kernels
+from zogx._utils import checks, snapshot, torch_private
+from zogx.estimators import call, with_gradient
+from zogx.estimators.arguments import Arguments
 from zogx.estimators.objective import name_of, refuse_nan
 from zogx.estimators.settings import (
     NAMED,
@@ -24,11 +27,12 @@ from zogx.estimators.settings import (
     SymmetryCheck,
     refuse_sigma_that_rounds_away,
 )
-from zogx.kernels import compute_dtype, draw_seed, noise
+from zogx.kernels import compute_dtype, copied, draw_seed, noise
 
 __all__ = ["FenchelYoungLoss", "ZeroOrderGradientModule"]
 
 _SETTINGS = list(inspect.signature(Settings).parameters)[1:]  # all but the distribution
+_settings_of = operator.attrgetter(*_SETTINGS)
 
 # The forward methods that `_estimated` has made, which a subclass inherits as they are.
 _wrappers: weakref.WeakSet[Callable[..., Tensor]] = weakref.WeakSet()
@@ -88,7 +92,7 @@ class ZeroOrderGradientModule(nn.Module):
                 f"{cls.__name__} has the class keywords {list(keywords)}; the settings are"
                 f" distribution, {', '.join(_SETTINGS)}"
             ) from error
-        Settings(cls.distribution, *(getattr(cls, name) for name in _SETTINGS))
+        Settings(cls.distribution, *_settings_of(cls))
         if cls.forward is not nn.Module.forward and cls.forward not in _wrappers:
             cls.forward = _estimated(cls.forward)
 
@@ -123,7 +127,7 @@ def _settings(module: ZeroOrderGradientModule) -> Settings:
     scopes = map(vars, (module, *type(module).__mro__))
     nearest = next(scope for scope in scopes if "distribution" in scope or "sample" in scope)
     distribution = module.distribution if "distribution" in nearest else module.sample
-    return Settings(distribution, *(getattr(module, name) for name in _SETTINGS))
+    return Settings(distribution, *_settings_of(module))
 
 
 def _may_perturb(module: ZeroOrderGradientModule) -> bool:
@@ -138,11 +142,12 @@ def _estimated(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def estimated(self: ZeroOrderGradientModule, /, *args: Any, **kwargs: Any) -> Tensor:
         if id(self) in _running.get():  # as in super().forward()
             return forward(self, *args, **kwargs)
-        modules = list(self.modules())
-        with guards.signals_deferred(), claimed(modules, _may_perturb(self)):
+        settings, places = _settings(self), range(len(args) + len(kwargs))
+        arguments = Arguments(args, kwargs, places, settings.always_perturbs, self)
+        with guards.signals_deferred(), arguments:
             token = _running.set((*_running.get(), id(self)))
             try:
-                return _call(self, modules, forward, (args, kwargs))
+                return _call(self, forward, arguments, settings)
             finally:
                 _running.reset(token)
 
@@ -152,19 +157,11 @@ def _estimated(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _call(
     module: ZeroOrderGradientModule,
-    modules: list[nn.Module],
     forward: Callable[..., Tensor],
-    inputs: tuple[tuple[Any, ...], dict[str, Any]],
+    arguments: Arguments,
+    settings: Settings,
 ) -> Tensor:
-    """Calls `forward` as `zero_order` would a function of the two arguments args and kwargs."""
-
-    def run(args: Any, kwargs: Any) -> Tensor:
-        return forward(module, *args, **kwargs)
-
-    run.__qualname__ = forward.__qualname__  # error messages show this name
-    run.__module__ = forward.__module__  # its package's objects are rewound
-    settings = _settings(module)
-    arguments = Arguments(inputs, {}, (0, 1), modules, settings.always_perturbs, of_module=True)
+    """Calls `forward` as `zero_order` would, with all of its arguments in `argnums`."""
     if torch.is_grad_enabled() and not (arguments.variables.tensors or arguments.parameters):
         raise RuntimeError(
             f"{type(module).__name__} has no parameters, and no input needs a gradient, so there"
@@ -182,7 +179,9 @@ def _call(
     sigma_check = vars(module).setdefault("_zogx_sigma", SigmaCheck())
     by_sampler = vars(module).setdefault("_zogx_symmetry", {})
     symmetry_check = by_sampler.setdefault(name_of(module.distribution), SymmetryCheck())
-    return call(run, arguments, settings, sigma_check, symmetry_check, state)
+    return call(
+        types.MethodType(forward, module), arguments, settings, sigma_check, symmetry_check, state
+    )
 
 
 class FenchelYoungLoss(nn.Module):
@@ -256,24 +255,22 @@ class FenchelYoungLoss(nn.Module):
                 f"best_solutions is {checks.describe(best_solutions)}; give the solver's form of"
                 f" them, of the scores' shape {list(scores.shape)}"
             )
-        best = _as_tensor(best_solutions)
-        losses, _ = WithGradient.apply(self._terms, _chain_rule, scores, best)
-        if self.reduction == "none":
-            return losses.flatten(1).sum(1) if scores.ndim > 1 else losses.sum()
-        is_mean = self.reduction == "mean" and scores.ndim > 1
-        return losses.sum() / len(scores) if is_mean else losses.sum()
+        return with_gradient(self._loss, _chain_rule, scores, _as_tensor(best_solutions))[0]
 
-    def _terms(self, scores: Tensor, best: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns each score's part of the loss, and its gradient."""
-        points = self._points(scores.detach().to(compute_dtype(scores)))
+    def _loss(self, scores: Tensor, best: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the loss, and its gradient."""
+        points = self._points(scores.to(compute_dtype(scores)))
         solutions = self._solved(points)
-        gaps = (solutions - best.to(points)).mul_(1 if self.maximize else -1)
-        # A score may be infinite, as a mask is, where no solution goes.
-        losses = (points * gaps).masked_fill_(points.isinf() & (gaps == 0), 0).mean(0)
-        if losses.sum() < 0:  # the given solutions beat the solver's
+        has_rows = scores.ndim > 1
+        count = len(points) * (len(scores) if self.reduction == "mean" and has_rows else 1)
+        scale = (1 if self.maximize else -1) / max(count, 1)
+        terms, gradient = _fenchel_young(points, solutions, best.to(points), scale)
+        if math.isnan(number := (loss := terms.sum()).item()):
+            refuse_nan(solutions, name_of(self.solver))
+        if number < 0:  # the given solutions beat the solver's
             copies = slice(None if self.vectorized else 1)
             self._refuse_the_wrong_direction(points[copies], solutions[copies])
-        return losses, gaps.mean(0)
+        return terms.flatten(1).sum(1) if self.reduction == "none" and has_rows else loss, gradient
 
     def _refuse_the_wrong_direction(self, points: Tensor, solutions: Tensor) -> None:
         """Tells a solver that goes the wrong way from one that is only approximate.
@@ -285,7 +282,8 @@ class FenchelYoungLoss(nn.Module):
         lowest, highest = points[finite].aminmax()
         change = (lowest + highest - 2 * points).where(finite, 0)
         mirrored = (points + change).clamp(lowest, highest).where(finite, points)
-        agreement = (change * (self._solved(mirrored) - solutions)).sum()
+        refuse_nan(others := self._solved(mirrored), name_of(self.solver))
+        agreement = (change * (others - solutions)).sum()
         if agreement < 0 if self.maximize else agreement > 0:
             raise ValueError(
                 f"maximize is {self.maximize}, but {name_of(self.solver)} finds the"
@@ -296,15 +294,15 @@ class FenchelYoungLoss(nn.Module):
     def _points(self, scores: Tensor) -> Tensor:
         if scores.is_cpu:
             refuse_sigma_that_rounds_away(scores, self.sigma)
-        draws = scores.new_empty((self.num_samples, *scores.shape))
-        write_draws(draws, self.distribution, draw_seed(), leaf=0, start=0)
         # For costs the noise is mirrored, so that Gumbel noise smooths an argmin into a softmin.
         sigma = float(self.sigma) if self.maximize else -float(self.sigma)
-        return torch.add(scores, draws, alpha=sigma, out=draws)
+        out = kernels.empty_stacks([scores], rows := int(self.num_samples))
+        kernels.points(out, [scores], draw_seed(), self.distribution, [0], sigma, 0, rows, False)
+        return out[0]
 
     def _solved(self, points: Tensor) -> Tensor:
         def solve(given: Tensor) -> Tensor:
-            solution = self.solver(given.clone())  # the solver may write to its input
+            solution = self.solver(copied(given))  # the solver may write to its input
             if getattr(solution, "shape", None) != given.shape:
                 raise RuntimeError(
                     f"{name_of(self.solver)} returned {checks.describe(solution)} for scores of"
@@ -313,12 +311,21 @@ class FenchelYoungLoss(nn.Module):
                 )
             return _as_tensor(solution).to(given, copy=not self.vectorized)
 
-        solutions = solve(points) if self.vectorized else torch.stack(list(map(solve, points)))
-        refuse_nan(solutions, name_of(self.solver))
-        return solutions
+        return solve(points) if self.vectorized else torch.stack(list(map(solve, points)))
+
+
+@kernels.quicker
+def _fenchel_young(points: Tensor, solutions: Tensor, best: Tensor, scale: float) -> Any:
+    """Returns each score's part of the loss, and its gradient."""
+    gaps = solutions - best
+    # A score may be infinite, as a mask is, where no solution goes.
+    terms = (points * gaps).masked_fill_(points.isinf() & (gaps == 0), 0)
+    return terms.sum(0).mul_(scale), gaps.sum(0).mul_(scale)
 
 
 def _chain_rule(incoming: Tensor, derivatives: Tensor) -> list[Tensor]:
+    if incoming.ndim:  # one for each row
+        incoming = incoming.reshape(-1, *[1] * (derivatives.ndim - 1))
     return [incoming * derivatives]
 
 

@@ -101,4 +101,9 @@ struct RoundingBits {
   }
 };
 
+// The same 16 bits, looked up in a table of draws. Gumbel noise is made so.
+struct Tabulated : RoundingBits {
+  static constexpr int kEntries = 1 << 16;
+};
+
 }  // namespace zogx

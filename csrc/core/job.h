@@ -11,8 +11,9 @@ namespace zogx {
 enum class Dtype : int16_t { kFloat32, kFloat64, kBFloat16, kFloat16 };
 constexpr int kDtypes = 4;
 
+ZOGX_HOST_OR_DEVICE
 template <class Body>
-inline void with_dtype(Dtype dtype, const Body& body) {
+ZOGX_INLINE void with_dtype(Dtype dtype, const Body& body) {
   switch (dtype) {
     case Dtype::kFloat32:
       return body(float{});
@@ -90,6 +91,7 @@ struct Noise {
   uint32_t distribution = 0;
   uint32_t first_sample = 0;
   int64_t samples = 0;
+  const float* table = nullptr;  // unless null, the noise is Tabulated
 
   // Loops fetch the seed once, and count samples from the run's first.
   ZOGX_INLINE Stream stream(uint64_t key, int64_t k, uint32_t leaf) const {
@@ -131,11 +133,19 @@ struct PointsJob {
   }
 };
 
-// Calls `body` with the job's source of noise: a distribution, or Factors.
+// Calls `body` with the source of the noise: a distribution, or Tabulated.
+ZOGX_HOST_OR_DEVICE
+template <class Body>
+ZOGX_INLINE void with_source(const Noise& noise, const Body& body) {
+  if (noise.table) return body(Tabulated{});
+  with_distribution(noise.distribution, body);
+}
+
+// Likewise, or with Factors.
 template <class Body>
 inline void with_source(const PointsJob& job, const Body& body) {
   if (job.factors.rank > 0) return body(Factors{});
-  with_distribution(job.noise.distribution, body);
+  with_source(job.noise, body);
 }
 
 constexpr int kInlineWeights = 16;
@@ -153,8 +163,11 @@ struct SumsJob {
   // Then there is no rule. out = sum of weight(k) * z[k], and the piece's `squares` is the sum
   // of weight(samples + k) * z[k]^2. Both are in the compute type.
   bool squares = false;
+  // Unless `row_size` is 0, the tensor is `rows` runs of so many elements. Sample k then has
+  // weight(k * rows + r) in row r, and the rule is kAssign. Only such a sum takes Tabulated noise.
+  int64_t rows = 1, row_size = 0;
 
-  ZOGX_INLINE int64_t weight_count() const { return noise.samples << squares; }
+  ZOGX_INLINE int64_t weight_count() const { return noise.samples * rows << squares; }
   ZOGX_INLINE double weight(int64_t k) const {
     return (weights_at ? weights_at[k] : weights[k]) * weight_scale;
   }

@@ -7,6 +7,7 @@
 //   wait()         lets all threads finish reading before any writes again
 #pragma once
 
+#include "core/job.h"
 #include "core/scalar.h"
 
 namespace zogx {
@@ -21,6 +22,14 @@ ZOGX_INLINE int64_t next_power_of_two(int64_t count) {
   return size;
 }
 
+// What the host needs to know of a step.
+struct Summary {
+  double kept;     // the number of directions left, and 0 if the step must not be taken
+  double mean;     // of the finite losses
+  double largest;  // of their absolute values
+  double ties;     // the share of the members whose loss equals the next one's
+};
+
 struct WeighingJob {
   int64_t directions;
   int32_t baseline;  // 1 if member 0 is the unperturbed one
@@ -31,10 +40,12 @@ struct WeighingJob {
   Shaping shaping;
   double limit;  // a slope of this size would overflow the update
 
-  const double* losses;
-  double* slopes;  // each direction's weight in the estimate, times sigma
-  double* kept;    // the number of directions left, and 0 if the step must not be taken
-  double* mean;    // of the finite losses
+  Dtype dtype;
+  const void* given;  // the members' losses
+  double* losses;     // gets a copy of them
+  double* slopes;     // each direction's weight in the estimate, times sigma
+  Summary* summary;
+  double* mean;  // a copy of the summary's
   double* scratch;
 
   ZOGX_INLINE int64_t members() const { return baseline + sides * directions; }
@@ -48,7 +59,15 @@ class Weighing {
       : job_(job), members_(job.members()), values_(job.scratch), work_(job.scratch + members_) {}
 
   ZOGX_INLINE void run() const {
-    const double* losses = job_.losses;
+    double* losses = job_.losses;
+    with_dtype(job_.dtype, [&](auto type) {
+      const auto* given = static_cast<const decltype(type)*>(job_.given);
+      Team::each(members_, [=](int64_t i) { losses[i] = widen(given[i]); });
+    });
+    const double size =
+        largest(members_, [=](int64_t i) { return is_finite(losses[i]) ? fabs(losses[i]) : 0.0; });
+    const double ties =
+        sum(members_, [=](int64_t i) { return double(i && losses[i] == losses[i - 1]); });
     const double finite = sum(members_, [=](int64_t i) { return double(is_finite(losses[i])); });
     const double mean =
         sum(members_, [=](int64_t i) { return (is_finite(losses[i]) ? losses[i] : 0.0) / finite; });
@@ -68,7 +87,8 @@ class Weighing {
         job_.directions, [&](int64_t k) { return double(!(fabs(job_.slopes[k]) < job_.limit)); });
     const bool refused = job_.nonfinite == Nonfinite::kRaise && finite < members_;
     Team::each(1, [&](int64_t) {
-      *job_.kept = too_large > 0 || refused ? 0 : kept;
+      const double pairs = members_ > 1 ? double(members_ - 1) : 1.0;
+      *job_.summary = {too_large > 0 || refused ? 0 : kept, mean, size, ties / pairs};
       *job_.mean = mean;
     });
   }

@@ -86,6 +86,32 @@ class Draws {
 };
 
 template <>
+class Draws<Tabulated> {
+ public:
+  static constexpr int kAlign = Draws<RoundingBits>::kAlign;
+
+  template <class Job>
+  ZOGX_INLINE Draws(const Job& job, int64_t k, uint32_t leaf, int64_t first, int count,
+                    Prefetch prefetch = {})
+      : bits_(job, k, leaf, first, count, prefetch), table_(job.noise.table) {}
+
+  ZOGX_INLINE Pair<F> at(unsigned i) const { return looked_up(bits_.at(i)); }
+  ZOGX_INLINE Pair<F> apart(unsigned i) const { return looked_up(bits_.apart(i)); }
+
+ private:
+  ZOGX_INLINE Pair<F> looked_up(Pair<F> bits) const {
+    uint32_t places[kStep];
+    float z[kStep];
+    memcpy(places, &bits, sizeof places);
+    for (int i = 0; i < kStep; ++i) z[i] = table_[places[i]];
+    return bit_cast<Pair<F>>(z);
+  }
+
+  Draws<RoundingBits> bits_;
+  const float* table_;
+};
+
+template <>
 class Draws<Factors> {
  public:
   static constexpr int kAlign = 1;

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "core/layer.h"
-#include "cpu/draws.h"
+#include "cpu/reductions.h"
+#include "cpu/tile.h"
 
 namespace zogx::cpu {
 namespace {
@@ -54,19 +55,6 @@ ZOGX_INLINE void across_outputs(const LayerJob& job, const LayerRows& at, int64_
   }
 }
 
-template <int kLanes>
-ZOGX_INLINE float sum_of_lanes(const void* lanes) {
-  if constexpr (kLanes == 1) {
-    return load_unaligned<float>(lanes);
-  } else {
-    typedef float Half __attribute__((vector_size(kLanes / 2 * sizeof(float))));
-    Half halves[2];
-    memcpy(halves, lanes, sizeof halves);
-    halves[0] += halves[1];
-    return sum_of_lanes<kLanes / 2>(halves);
-  }
-}
-
 // kRows rows of kOutputs outputs, from output j on, as dot products.
 template <int kRows, int kOutputs>
 ZOGX_INLINE void across_inputs(const LayerJob& job, const LayerRows& at, int64_t j) {
@@ -89,7 +77,7 @@ ZOGX_INLINE void across_inputs(const LayerJob& job, const LayerRows& at, int64_t
     ZOGX_UNROLL
     for (int o = 0; o < kOutputs; ++o) {
       const F lanes = sums[r][o];
-      float sum = sum_of_lanes<kWidth>(&lanes);
+      float sum = sum_of_lanes<float, kWidth>(&lanes);
       for (int64_t i = whole; i < job.inputs; ++i) {
         sum = fused(load_unaligned<float>(at.x + r * job.x.row + i),
                     load_unaligned<float>(weight + o * job.weight.column + i), sum);
@@ -153,6 +141,29 @@ void run_layer(const LayerJob& job, int64_t begin, int64_t end) {
     layers_along<Along::kInputs>(job, begin, end);
   } else {
     layers_along<Along::kNeither>(job, begin, end);
+  }
+}
+
+// For the vectors [begin, end).
+void run_norm(const NormJob& given, int64_t begin, int64_t end) {
+  const NormJob job = given;
+  constexpr int kTogether = 8;  // vectors, whose sums and roots then overlap in time
+  for (; begin < end; begin += kTogether) {
+    const int count = int(smaller(kTogether, end - begin));
+    const auto sum = [&](int v, const auto& term) {
+      return sum_of<float>(job.width, term, job.x + (begin + v) * job.width);
+    };
+    NormJob::Moments moments[kTogether];
+    for (int v = 0; v < count; ++v) {
+      moments[v] = job.moments(begin + v, [&](const auto& term) { return sum(v, term); });
+    }
+    for (int v = 0; v < count; ++v) {
+      const int64_t first = (begin + v) * job.width, weights = (begin + v) / job.rows * job.width;
+      const auto moment = moments[v];
+      ZOGX_INDEPENDENT
+      for (int64_t i = 0; i < job.width; ++i)
+        job.out[first + i] = job.output(moment, job.x[first + i], weights + i);
+    }
   }
 }
 

@@ -63,7 +63,9 @@ class Panel {
       for (done_ = 0; done_ < terms_; done_ += kTerms) {
         draw();
         for (int column = 0; column < columns_; column += kStep) {
-          for (int row = 0; row < rows_; row += kRows) multiply(row, column);
+          for (int row = 0; row < rows_; row += kRows) {
+            is_weighted() ? multiply<kRankOne>(row, column) : multiply<false>(row, column);
+          }
         }
       }
     }
@@ -84,6 +86,11 @@ class Panel {
 
   int count() const { return int(smaller(kTerms, terms_ - done_)); }
 
+  // Whether the left factors hold the weights, which saves half of the multiplications.
+  bool is_weighted() const {
+    return kRankOne && std::is_same_v<C, float> && job_.noise.distribution == Rademacher::kId;
+  }
+
   void draw() {
     const uint64_t key = job_.noise.seed.get();
     const int64_t first_row = piece_.first / piece_.columns + row_;
@@ -97,6 +104,9 @@ class Panel {
       stream.purpose = Purpose::kRightFactor;
       draw_factor(stream, j * piece_.columns + column_, ceil_div(columns_, kStep) * kStep,
                   right_[t]);
+      // A product with 1 or -1 is exact, so the weight may join a factor without changing a bit.
+      for (int i = 0; is_weighted() && i < ceil_div(rows_, kRows) * kRows; ++i)
+        left_[t][i] *= float(weights_[t]);
     }
   }
 
@@ -110,6 +120,7 @@ class Panel {
   }
 
   // Adds the drawn terms to kRows rows of two vectors.
+  template <bool kWeighted>
   void multiply(int row, int column) {
     Sums<C> sums[kRows][2] = {};
     F z[kRows][2] = {};
@@ -129,7 +140,10 @@ class Panel {
       const float* a = left_[t] + row;
       const F b[] = {load(right_[t] + column), load(right_[t] + column + kWidth)};
       if constexpr (kRankOne) {
-        each([&](int r, int v) { add_draws(sums[r][v], weight, a[r] * b[v]); });
+        each([&](int r, int v) {
+          kWeighted ? add_draws(sums[r][v], C(a[r]), b[v])
+                    : add_draws(sums[r][v], weight, a[r] * b[v]);
+        });
         continue;
       }
       if (j == 0) {

@@ -188,4 +188,23 @@ void layer(const LayerJob& job, int64_t begin, int64_t end) {
   }
 }
 
+void norm(const NormJob& job, int64_t begin, int64_t end) {
+  const DefaultArithmetic arithmetic;
+  targets()[selected].kernels->norm(job, begin, end);
+}
+
+void low_rank_layer(const LowRankLayerJob& job, int64_t begin, int64_t end) {
+  const DefaultArithmetic arithmetic;
+  targets()[selected].kernels->low_rank_layer(job, begin, end);
+}
+
+void slopes(const SlopesJob& job, int64_t begin, int64_t end) {
+  const DefaultArithmetic arithmetic;
+  targets()[selected].kernels->slopes(job, begin, end);
+}
+
+double largest(Dtype dtype, const void* values, int64_t count) {
+  return targets()[selected].kernels->largest(dtype, values, count);
+}
+
 }  // namespace zogx::cpu

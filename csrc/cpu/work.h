@@ -7,6 +7,8 @@
 
 #include "core/job.h"
 #include "core/layer.h"
+#include "core/low_rank_layer.h"
+#include "core/slopes.h"
 #include "core/weighing.h"
 
 namespace zogx::cpu {
@@ -16,6 +18,8 @@ constexpr int panel_side(bool rank_one, int sum_width) {
   return rank_one && sum_width == 4 ? 256 : 128;
 }
 
+constexpr int kLayerBlock = 64;  // vectors of a low-rank layer that share their draws
+
 // One instruction set's loops. The first two do the elements [begin, end) of a piece.
 struct Kernels {
   void (*points)(const PointsJob&, const Batch&, const Piece&, int64_t sample, int64_t begin,
@@ -23,6 +27,10 @@ struct Kernels {
   void (*sums)(const SumsJob&, const Batch&, const Piece&, int64_t begin, int64_t end);
   void (*panel)(const SumsJob&, const Batch&, const Piece&, int64_t number);
   void (*layer)(const LayerJob&, int64_t first_member, int64_t end);
+  void (*norm)(const NormJob&, int64_t first_vector, int64_t end);
+  void (*low_rank_layer)(const LowRankLayerJob&, int64_t first_block, int64_t end);
+  void (*slopes)(const SlopesJob&, int64_t first_part, int64_t end);
+  double (*largest)(Dtype, const void* values, int64_t count);
 };
 
 // The instruction sets that this processor runs, best first.
@@ -56,5 +64,13 @@ class Work {
 void weigh(const WeighingJob& job);
 // Runs the members [begin, end) through the layer.
 void layer(const LayerJob& job, int64_t begin, int64_t end);
+// Normalises the vectors [begin, end).
+void norm(const NormJob& job, int64_t begin, int64_t end);
+// Adds the terms of the blocks [begin, end), which are those of `job.blocks(kLayerBlock)`.
+void low_rank_layer(const LowRankLayerJob& job, int64_t begin, int64_t end);
+// Computes the parts [begin, end).
+void slopes(const SlopesJob& job, int64_t begin, int64_t end);
+// The largest absolute value, or NaN if there is one.
+double largest(Dtype dtype, const void* values, int64_t count);
 
 }  // namespace zogx::cpu

@@ -123,4 +123,14 @@ ZOGX_DEVICE Eight<float> draw(const Stream& stream, uint64_t element) {
   }
 }
 
+// Turns the bits of Tabulated noise into its draws, and leaves any other draws as they are.
+template <class D>
+ZOGX_DEVICE Eight<float> looked_up(const Noise& noise, const Eight<float>& z) {
+  if constexpr (std::is_same_v<D, Tabulated>) {
+    return group_of([&](int i) { return noise.table[bit_cast<uint32_t>(z.at[i])]; });
+  } else {
+    return z;
+  }
+}
+
 }  // namespace zogx::cuda

@@ -6,7 +6,9 @@
 
 #include "core/job.h"
 #include "core/layer.h"
+#include "core/low_rank_layer.h"
 #include "core/scalar.h"
+#include "core/slopes.h"
 #include "core/weighing.h"
 
 namespace zogx::cuda {
@@ -17,6 +19,10 @@ bool launch_small_sums(const SumsJob& job, const Batch& batch, int slices, cudaS
 bool launch_low_rank_sums(const SumsJob& job, const Batch& batch, cudaStream_t stream);
 bool launch_points_by_element(const PointsJob& job, const Batch& batch, cudaStream_t stream);
 bool launch_both_sums(const SumsJob& job, const Batch& batch, cudaStream_t stream);
+bool launch_row_sums(const SumsJob& job, const Batch& batch, cudaStream_t stream);
+bool launch_slopes(const SlopesJob& job, cudaStream_t stream);
+bool launch_low_rank_layer(const LowRankLayerJob& job, cudaStream_t stream);
+bool launch_norm(const NormJob& job, cudaStream_t stream);
 bool launch_layer(const LayerJob& job, cudaStream_t stream);
 void launch_weighing(const WeighingJob& job, cudaStream_t stream);
 

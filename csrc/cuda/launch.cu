@@ -72,6 +72,7 @@ cudaError_t status(bool fits_a_grid) {
 
 bool launch_sums(const SumsJob& job, const Batch& batch, int device, cudaStream_t stream) {
   if (job.squares) return launch_both_sums(job, batch, stream);
+  if (job.row_size) return launch_row_sums(job, batch, stream);
   if (job.low_rank > 0) return launch_low_rank_sums(job, batch, stream);
   int64_t groups = 0;
   for (int64_t i = 0; i < batch.count; ++i) groups += count_runs<kGroup>(batch.pieces[i]);
@@ -118,6 +119,19 @@ const char* zogx_cuda_weigh(const WeighingJob& job, int device, void* stream) {
 
 const char* zogx_cuda_layer(const LayerJob& job, int device, void* stream) {
   return on_device(device, [&] { return status(launch_layer(job, cudaStream_t(stream))); });
+}
+
+const char* zogx_cuda_norm(const NormJob& job, int device, void* stream) {
+  return on_device(device, [&] { return status(launch_norm(job, cudaStream_t(stream))); });
+}
+
+const char* zogx_cuda_low_rank_layer(const LowRankLayerJob& job, int device, void* stream) {
+  return on_device(device,
+                   [&] { return status(launch_low_rank_layer(job, cudaStream_t(stream))); });
+}
+
+const char* zogx_cuda_slopes(const SlopesJob& job, int device, void* stream) {
+  return on_device(device, [&] { return status(launch_slopes(job, cudaStream_t(stream))); });
 }
 
 const char* zogx_cuda_upload(double* to, const double* from, int64_t count, int device,

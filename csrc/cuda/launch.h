@@ -6,6 +6,8 @@
 
 #include "core/job.h"
 #include "core/layer.h"
+#include "core/low_rank_layer.h"
+#include "core/slopes.h"
 #include "core/weighing.h"
 
 #define ZOGX_EXPORT extern "C" __attribute__((visibility("default")))
@@ -19,6 +21,10 @@ ZOGX_EXPORT const char* zogx_cuda_sums(const zogx::SumsJob& job, const zogx::Bat
                                        int device, void* stream);
 ZOGX_EXPORT const char* zogx_cuda_weigh(const zogx::WeighingJob& job, int device, void* stream);
 ZOGX_EXPORT const char* zogx_cuda_layer(const zogx::LayerJob& job, int device, void* stream);
+ZOGX_EXPORT const char* zogx_cuda_norm(const zogx::NormJob& job, int device, void* stream);
+ZOGX_EXPORT const char* zogx_cuda_low_rank_layer(const zogx::LowRankLayerJob& job, int device,
+                                                 void* stream);
+ZOGX_EXPORT const char* zogx_cuda_slopes(const zogx::SlopesJob& job, int device, void* stream);
 
 // Copies numbers from the host as kernel arguments. So `from` is free at once, and a CUDA graph
 // keeps the values themselves.

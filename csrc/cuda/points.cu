@@ -85,8 +85,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
         z[g] = multiply_factors(job.factors, k, piece.first + start + g * kGroupStride);
       }
     } else {
-      draw_line<D>(job.noise.stream(job.noise.seed.get(), k, piece.leaf), piece.first + line.start,
-                   [&](int g, const Eight<float>& drawn) { z[g] = drawn; });
+      draw_line<D>(
+          job.noise.stream(job.noise.seed.get(), k, piece.leaf), piece.first + line.start,
+          [&](int g, const Eight<float>& drawn) { z[g] = looked_up<D>(job.noise, drawn); });
     }
     if (line.whole) {
 #pragma unroll

@@ -1,10 +1,9 @@
 // Losses into slopes, by one block, so that a step needs one launch for it and no wait.
 #include "cuda/kernels.h"
+#include "cuda/reduce.h"
 
 namespace zogx::cuda {
 namespace {
-
-constexpr int kMostThreads = 1024;
 
 struct Block {
   static ZOGX_INLINE void wait() {

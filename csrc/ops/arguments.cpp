@@ -20,10 +20,6 @@ void check_length(const List* list, const char* name, size_t expected, size_t te
   }
 }
 
-bool same_sizes(const Operand& a, const Operand& b, int64_t skipped) {
-  return a.dims == b.dims + skipped && std::equal(b.sizes, b.sizes + b.dims, a.sizes + skipped);
-}
-
 // Then each element is read before it is written, by the same thread.
 bool is_same_view(const Operand& out, const Operand& in) {
   if (out.data != in.data || out.size != in.size) return false;
@@ -48,13 +44,13 @@ Checked::Checked(const Arguments& arguments, int64_t samples, size_t moments, in
     refuse("this rule needs ", moments, " moments for each tensor");
   }
   // Never outgrown, since entries point into it.
-  operands_.reserve(count * (2 + moments + 2 * is_given(arguments.factors)) + 3);
+  operands_.reserve(count * (2 + moments + 2 * is_given(arguments.factors)) + 4);
   exclusive_.reserve(operands_.capacity());
   entries_.reserve(count);
   for (size_t i = 0; i < count; ++i) add_entry(i);
 }
 
-void Checked::add_numbers(const MaybeTensor& tensor, const char* name) {
+void Checked::add_numbers(MaybeTensor tensor, const char* name) {
   if (tensor) exclusive_.push_back(read(*tensor, {name}, false));
 }
 
@@ -63,7 +59,7 @@ const std::vector<Entry>& Checked::finish() const {
   return entries_;
 }
 
-const Operand* Checked::read(const Tensor& tensor, Name name, bool written) {
+const Operand* Checked::read(Ref tensor, Name name, bool written) {
   return &operands_.emplace_back(tensor, name, written);
 }
 
@@ -99,7 +95,7 @@ void Checked::add_entry(size_t i) {
 
 const Operand* Checked::read_input(size_t i, const Operand& out) {
   const Operand& in = *read((*arguments_.in)[i], {"params", int64_t(i)}, false);
-  if (in.type != out.type || in.device != out.device || !same_sizes(out, in, arguments_.rows > 0)) {
+  if (in.type != out.type || in.device != out.device || !out.ends_like(in, arguments_.rows > 0)) {
     refuse(out.name, " is ", out.describe(), ", but ", in.name, " is ", in.describe(),
            "; make them alike");
   }
@@ -113,7 +109,7 @@ const Operand* Checked::read_moment(size_t i, const Entry& entry) {
   const Operand& moment = *read((*arguments_.moments)[i], name, !arguments_.has_sigmas);
   const Dtype wanted = out.dtype() == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
   if (moment.dtype() != wanted || moment.device != out.device || !moment.contiguous ||
-      !moment.is_aligned() || !same_sizes(out, moment, entry.stacked)) {
+      !moment.is_aligned() || !out.ends_like(moment, entry.stacked)) {
     refuse(moment.name, " is ", moment.describe(), ", and does not fit a parameter that is ",
            out.describe(), "; it must be contiguous, and float32 unless that is float64");
   }

@@ -24,13 +24,13 @@ class Checked {
   // `low_rank` is that of the matrices' noise, where the kernels draw the factors themselves.
   Checked(const Arguments& arguments, int64_t samples, size_t moments = 0, int64_t low_rank = 0);
 
-  // Adds a tensor of numbers, which no output may overlap either. It takes three at most.
-  void add_numbers(const MaybeTensor& tensor, const char* name);
+  // Adds a tensor of numbers, which no output may overlap either. It takes four at most.
+  void add_numbers(MaybeTensor tensor, const char* name);
   // The last check. Returns the tensors' entries.
   const std::vector<Entry>& finish() const;
 
  private:
-  const Operand* read(const Tensor& tensor, Name name, bool written);
+  const Operand* read(Ref tensor, Name name, bool written);
   void add_entry(size_t i);
   const Operand* read_input(size_t i, const Operand& out);
   const Operand* read_moment(size_t i, const Entry& entry);

@@ -21,6 +21,9 @@ struct {
   decltype(zogx_cuda_sums)* sums;
   decltype(zogx_cuda_weigh)* weigh;
   decltype(zogx_cuda_layer)* layer;
+  decltype(zogx_cuda_norm)* norm;
+  decltype(zogx_cuda_low_rank_layer)* low_rank_layer;
+  decltype(zogx_cuda_slopes)* slopes;
   decltype(zogx_cuda_upload)* upload;
   AOTITorchError (*current_stream)(int32_t, void**);
 } cuda;
@@ -45,13 +48,6 @@ void launch(int32_t device, Entry* entry, const Arguments&... arguments) {
 bool forked = false;
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
-// Calls body(begin, end) on runs of at least `grain` units.
-template <class Body>
-void share_out(int64_t units, int64_t grain, const Body& body) {
-  if (forked || units <= grain) return body(0, units);
-  torch::stable::parallel_for(0, units, grain, body);
-}
-
 void run_on_threads(const cpu::Work& work) {
   share_out(work.units(), work.grain(), [&](int64_t begin, int64_t end) { work.run(begin, end); });
 }
@@ -62,7 +58,9 @@ std::string load_cuda(const std::string& path) {
   void* own = dlopen(path.c_str(), RTLD_NOW);
   if (!(find(own, "zogx_cuda_check", cuda.check) && find(own, "zogx_cuda_points", cuda.points) &&
         find(own, "zogx_cuda_sums", cuda.sums) && find(own, "zogx_cuda_weigh", cuda.weigh) &&
-        find(own, "zogx_cuda_layer", cuda.layer) && find(own, "zogx_cuda_upload", cuda.upload))) {
+        find(own, "zogx_cuda_layer", cuda.layer) && find(own, "zogx_cuda_norm", cuda.norm) &&
+        find(own, "zogx_cuda_low_rank_layer", cuda.low_rank_layer) &&
+        find(own, "zogx_cuda_slopes", cuda.slopes) && find(own, "zogx_cuda_upload", cuda.upload))) {
     return dlerror();
   }
   // Global symbols come first, as they do for the functions of torch that are linked.
@@ -86,6 +84,11 @@ void require_backend(int32_t device) {
   checked[device] = true;
 }
 
+void share_out(int64_t units, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
+  if (forked || units <= grain) return body(0, units);
+  torch::stable::parallel_for(0, units, grain, body);
+}
+
 void run_batch(const PointsJob& job, const Batch& batch, int32_t device) {
   device == kHost ? run_on_threads({job, batch}) : launch(device, cuda.points, job, batch);
 }
@@ -104,6 +107,26 @@ void run_layer(const LayerJob& job, int32_t device) {
   const int64_t products = job.rows * job.outputs * (job.inputs + 1);
   share_out(job.members, ceil_div(kProductsPerThread, products),
             [&](int64_t begin, int64_t end) { cpu::layer(job, begin, end); });
+}
+
+void run_norm(const NormJob& job, int32_t device) {
+  if (device != kHost) return launch(device, cuda.norm, job);
+  share_out(job.members * job.rows, ceil_div(kElementsPerThread, job.width),
+            [&](int64_t begin, int64_t end) { cpu::norm(job, begin, end); });
+}
+
+void run_low_rank_layer(const LowRankLayerJob& job, int32_t device) {
+  if (device != kHost) return launch(device, cuda.low_rank_layer, job);
+  const int64_t vectors = smaller(job.sides * job.rows, cpu::kLayerBlock);
+  const int64_t elements = (vectors + 2) * (job.inputs + job.outputs) * job.rank;
+  share_out(job.blocks(cpu::kLayerBlock), ceil_div(kElementsPerThread, elements),
+            [&](int64_t begin, int64_t end) { cpu::low_rank_layer(job, begin, end); });
+}
+
+void run_slopes(const SlopesJob& job, int32_t device) {
+  if (device != kHost) return launch(device, cuda.slopes, job);
+  share_out(job.parts(), ceil_div(kElementsPerThread, smaller(job.width, job.kSpan) + 8),
+            [&](int64_t begin, int64_t end) { cpu::slopes(job, begin, end); });
 }
 
 void run_episodes(void (*play)(const void*, int64_t), const void* job, int64_t groups) {

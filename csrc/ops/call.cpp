@@ -52,6 +52,25 @@ void run_together(const std::vector<Entry>& entries, const Job& job, const Kind&
   run_batch(job, pieces.batch(kind.dtype), kind.device);
 }
 
+const float* table_on(int32_t device, MaybeTensor tensor) {
+  if (!tensor) return nullptr;
+  const Operand table(*tensor, {"table"}, false);
+  if (table.dtype() != Dtype::kFloat32 || table.size != Tabulated::kEntries || !table.contiguous ||
+      !table.is_aligned() || table.device != device) {
+    refuse("table is ", table.describe(), "; give 2**16 float32 numbers on the tensors' device");
+  }
+  return reinterpret_cast<const float*>(table.data);
+}
+
+// A stack, and an output that is not read, is new memory.
+void prefer_huge_pages(const std::vector<Entry>& entries) {
+  for (const Entry& entry : entries) {
+    const Operand& out = *entry.out;
+    if ((entry.stacked || !entry.in) && out.device == kHost)
+      advise_huge_pages(out.data, out.extent);
+  }
+}
+
 }  // namespace
 
 Noise noise_at(int64_t seed, int64_t distribution, int64_t first_sample, int64_t samples) {
@@ -72,11 +91,14 @@ void run(const PointsCall& call) {
   Checked checked(call, call.job.noise.samples, call.job.by_element);
   checked.add_numbers(call.seed, "seed");
   checked.add_numbers(call.scale, "scale");
+  checked.add_numbers(call.table, "table");
   const std::vector<Entry>& entries = checked.finish();
   auto batches = prepare(entries, call.job, [&](Numbers& numbers, PointsJob& job) {
     numbers.place(call.seed, job.noise.seed);
     numbers.place(call.scale, job.scale);
+    job.noise.table = table_on(numbers.device(), call.table);
   });
+  prefer_huge_pages(entries);
   for (auto& [kind, numbers, job] : batches) {
     if (!kind.low_rank) {
       run_together(entries, job, kind);
@@ -91,8 +113,7 @@ void run(const PointsCall& call) {
 
 void run(const SumsCall& call) {
   check_seed(call.seed);
-  check_real(call.weights, "weights", 1);
-  check_real(call.enabled, "enabled", 0);
+  check_real(call.enabled, "enabled", -1);
   size_t moments = call.job.squares;
   with_rule<float>(call.job.rule, call.job.coefficients,
                    [&](auto rule) { moments += decltype(rule)::kMoments; });
@@ -100,6 +121,7 @@ void run(const SumsCall& call) {
   checked.add_numbers(call.seed, "seed");
   checked.add_numbers(call.weights, "weights");
   checked.add_numbers(call.enabled, "enabled");
+  checked.add_numbers(call.table, "table");
   const std::vector<Entry>& entries = checked.finish();
   for (const Entry& entry : entries) {
     if (call.job.squares && entry.out->width == 2) refuse("the two sums need float32 or float64");
@@ -108,9 +130,11 @@ void run(const SumsCall& call) {
   auto batches = prepare(entries, call.job, [&](Numbers& numbers, SumsJob& job) {
     numbers.place(call.seed, job.noise.seed);
     numbers.place(call.enabled, job.enabled);
+    job.noise.table = table_on(numbers.device(), call.table);
     if (call.weights) return numbers.place_weights(*call.weights, job);
-    numbers.place_weights(call.host_weights.data(), job);
+    numbers.place_weights(call.host_weights, job);
   });
+  prefer_huge_pages(entries);
   for (auto& [kind, numbers, job] : batches) {
     if (!kind.low_rank) job.low_rank = 0;
     run_together(entries, job, kind);

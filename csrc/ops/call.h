@@ -8,13 +8,13 @@ namespace zogx::ops {
 // In both, a tensor of numbers replaces the job's own, and is moved to the devices that need it.
 struct PointsCall : Arguments {
   PointsJob job;
-  MaybeTensor seed, scale;
+  MaybeTensor seed, scale, table;
 };
 
 struct SumsCall : Arguments {
   SumsJob job;  // its low rank holds for the matrices alone
-  MaybeTensor seed, weights, enabled;
-  std::vector<double> host_weights;
+  MaybeTensor seed, weights, enabled, table;
+  const double* host_weights = nullptr;
 };
 
 // A run of samples. It refuses one that is out of bounds.

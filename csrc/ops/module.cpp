@@ -1,8 +1,7 @@
-// What Python needs that takes no tensors.
+// The Python module: constants, the choice of a back end, and the direct calls.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <array>
 #include <utility>
 
 #include "build_facts.h"
@@ -10,7 +9,10 @@
 #include "core/weighing.h"
 #include "cpu/work.h"
 #include "ops/backend.h"
+#include "ops/direct.h"
 #include "ops/refusal.h"
+#include "ops/signals.h"
+#include "ops/stand_ins.h"
 
 PYBIND11_MODULE(_C, m) {
   m.attr("cuda_architectures") = zogx::kCudaArchitectures;
@@ -38,6 +40,12 @@ PYBIND11_MODULE(_C, m) {
                          "SGD"_a = int(RuleId::kSgd), "MOMENTUM"_a = int(RuleId::kMomentum),
                          "ADAM"_a = int(RuleId::kAdam));
 
+  m.attr("MOST_FUSED_RANK") = zogx::kMostFusedRank;
+  zogx::ops::define_direct_calls(m);
+  zogx::ops::define_signal_blocks(m);
+  m.def("replaced", &zogx::ops::replaced);
+  m.def("with_weights", &zogx::ops::with_weights);
+
   m.def("instruction_sets", &zogx::cpu::instruction_sets);
   m.def("instruction_set", &zogx::cpu::instruction_set);
   m.def("select_instruction_set", &zogx::cpu::select_instruction_set);
@@ -55,12 +63,22 @@ PYBIND11_MODULE(_C, m) {
       },
       pybind11::call_guard<pybind11::gil_scoped_release>());
 
-  // The step's own seed, and one for torch's generators.
-  m.def("step_seeds", [](uint64_t seed, uint64_t step, uint32_t process_rank) {
+  // base ** exponent by squaring, since the last bit of pow depends on the C library.
+  m.def("power", [](double base, uint64_t exponent) {
+    double result = 1;
+    for (; exponent; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;
+    return result;
+  });
+
+  // A step's two seeds: for its directions, and for torch's generators. Only the second depends on
+  // `stream`, so that ranks can differ in their dropout masks alone.
+  m.def("step_seeds", [](uint64_t seed, uint64_t step, uint32_t stream) {
     if (step >= uint64_t(zogx::kStepLimit))
       throw pybind11::value_error("the step count is past 2**56");
-    const auto output = zogx::Stream{seed, zogx::Purpose::kStepSeed, 0, 0, process_rank}.call(step);
-    return std::array{uint64_t(output.word[1]) << 32 | output.word[0],
-                      uint64_t(output.word[3]) << 32 | output.word[2]};
+    const auto joined = [&](uint32_t leaf, int first) {
+      const auto output = zogx::Stream{seed, zogx::Purpose::kStepSeed, 0, 0, leaf}.call(step);
+      return uint64_t(output.word[first + 1]) << 32 | output.word[first];
+    };
+    return std::pair{joined(0, 0), joined(stream, 2)};
   });
 }

@@ -12,56 +12,78 @@ using torch::headeronly::DeviceType;
 using torch::headeronly::ScalarType;
 using torch::stable::Device;
 
-void check_seed(const MaybeTensor& seed) {
-  if (seed && (seed->dim() != 0 || seed->scalar_type() != ScalarType::Long)) {
-    refuse("seed is a tensor of type ", torch::headeronly::toString(seed->scalar_type()), " with ",
-           seed->dim(), " axes; pass an int or a 0-dim int64 tensor");
+void check_seed(MaybeTensor seed) {
+  if (seed && (seed->dims() != 0 || seed->type() != aoti_torch_dtype_int64())) {
+    refuse("seed is a tensor of type ", torch::headeronly::toString(seed->owned().scalar_type()),
+           " with ", seed->dims(), " axes; pass an int or a 0-dim int64 tensor");
   }
 }
 
-void check_real(const MaybeTensor& tensor, const char* name, int64_t dims) {
+void check_real(MaybeTensor tensor, const char* name, int64_t dims) {
   if (!tensor) return;
-  if (tensor->dim() != dims) {
-    refuse(name, " has ", tensor->dim(), " axes; pass a tensor with ", dims);
+  if (dims >= 0 && tensor->dims() != dims) {
+    refuse(name, " has ", tensor->dims(), " axes; pass a tensor with ", dims);
   }
-  const ScalarType type = tensor->scalar_type();
-  if (type == ScalarType::ComplexHalf || type == ScalarType::ComplexFloat ||
-      type == ScalarType::ComplexDouble) {
+  const int32_t type = tensor->type();
+  if (type == aoti_torch_dtype_complex32() || type == aoti_torch_dtype_complex64() ||
+      type == aoti_torch_dtype_complex128()) {
     refuse(name, " is complex; pass a real tensor");
   }
 }
 
-const Tensor& Numbers::array(const Tensor& tensor, ScalarType type) {
-  Tensor ready = tensor;
-  if (ready.scalar_type() != type) ready = torch::stable::to(ready, type);
-  if (!ready.is_contiguous()) ready = torch::stable::contiguous(ready);
-  if (reinterpret_cast<uintptr_t>(ready.const_data_ptr()) % 8) ready = torch::stable::clone(ready);
-  if (!ready.is_cpu() && device_ == kHost) {
-    ready = torch::stable::to(ready, Device(DeviceType::CPU));
-  } else if (!ready.is_cpu() && ready.get_device_index() != device_) {
+Operand Numbers::array(const Operand& given, bool widens) {
+  const bool moves = given.device != kHost && given.device != device_;
+  if (!widens && !moves && given.contiguous && given.is_aligned()) return given;
+  Tensor ready = given.tensor.owned();
+  try {
+    if (widens) ready = torch::stable::to(ready, ScalarType::Double);
+    if (!ready.is_contiguous()) ready = torch::stable::contiguous(ready);
+  } catch (const std::runtime_error&) {
+    if (!given.is_floating()) throw;  // torch may not convert its type
+    throw OutOfMemory(given.device == kHost);
+  }
+  if (!Operand(ready, given.name, false).is_aligned()) ready = torch::stable::clone(ready);
+  if (moves && device_ == kHost) ready = torch::stable::to(ready, Device(DeviceType::CPU));
+  if (moves && device_ != kHost) {
     ready = torch::stable::to(ready, Device(DeviceType::CUDA, device_), true);
   }
-  return kept_.emplace_back(ready);
+  return Operand(kept_.emplace_back(ready), given.name, false);
 }
 
-template <class T>
-void Numbers::place(const Tensor& array, Number<T>& number) {
-  const T* at = static_cast<const T*>(array.const_data_ptr());
-  number = array.is_cpu() ? Number<T>{*at} : Number<T>{{}, at};
+Operand Numbers::floats(const Operand& given) { return array(given, !given.is_floating()); }
+
+Numbers::Doubles Numbers::doubles(const Operand& given) {
+  const bool is_wide = given.is_floating() && given.dtype() == Dtype::kFloat64;
+  const bool widens_here = !is_wide && given.is_floating() && given.device == kHost;
+  const Operand ready = array(given, !is_wide && !widens_here);
+  if (!widens_here) return {reinterpret_cast<const double*>(ready.data), ready.device == kHost};
+  const Fresh wide({ready.size}, Dtype::kFloat64, kHost);  // in a fraction of torch's time
+  kept_.push_back(wide.tensor);
+  with_dtype(ready.dtype(), [&](auto type) {
+    const auto* from = reinterpret_cast<const decltype(type)*>(ready.data);
+    std::transform(from, from + ready.size, wide.data<double>(), [](auto x) { return widen(x); });
+  });
+  return {wide.data<double>(), true};
 }
 
-void Numbers::place(const MaybeTensor& tensor, Number<uint64_t>& seed) {
-  if (tensor) place<uint64_t>(array(*tensor, ScalarType::Long), seed);
+void Numbers::place(MaybeTensor tensor, Number<uint64_t>& seed) {
+  if (!tensor) return;
+  const Operand ready = array(Operand(*tensor, {"seed"}, false), false);
+  const auto* at = reinterpret_cast<const uint64_t*>(ready.data);
+  seed = ready.device == kHost ? Number<uint64_t>{*at} : Number<uint64_t>{{}, at};
 }
 
-void Numbers::place(const MaybeTensor& tensor, Number<double>& number) {
-  if (tensor) place<double>(array(*tensor, ScalarType::Double), number);
+void Numbers::place(MaybeTensor tensor, Number<double>& number) {
+  if (!tensor) return;
+  const Operand given(*tensor, {"a number"}, false);
+  if (given.size == 0) refuse("a tensor that should hold a number is empty");
+  const auto [at, on_host] = doubles(given);
+  number = on_host ? Number<double>{*at} : Number<double>{{}, at};
 }
 
-void Numbers::place_weights(const Tensor& weights, SumsJob& job) {
-  const Tensor& ready = array(weights, ScalarType::Double);
-  const double* at = static_cast<const double*>(ready.const_data_ptr());
-  if (ready.is_cpu()) return place_weights(at, job);
+void Numbers::place_weights(Ref weights, SumsJob& job) {
+  const auto [at, on_host] = doubles(Operand(weights, {"weights"}, false));
+  if (on_host) return place_weights(at, job);
   job.weights_at = at;
 }
 
@@ -72,11 +94,10 @@ void Numbers::place_weights(const double* on_host, SumsJob& job) {
   } else if (device_ == kHost) {
     job.weights_at = on_host;
   } else {
-    const Tensor& room = kept_.emplace_back(torch::stable::empty(
-        {count}, ScalarType::Double, std::nullopt, Device(DeviceType::CUDA, device_)));
-    double* at = static_cast<double*>(room.mutable_data_ptr());
-    upload(at, on_host, count, device_);
-    job.weights_at = at;
+    const Fresh room({count}, Dtype::kFloat64, device_);
+    kept_.push_back(room.tensor);
+    upload(room.data<double>(), on_host, count, device_);
+    job.weights_at = room.data<double>();
   }
 }
 

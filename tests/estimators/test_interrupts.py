@@ -19,7 +19,7 @@ from torch.nn.utils import prune
 import zogx
 from tests.estimators.common import Estimated, gradients
 from tests.helpers import assert_bits, snapshot
-from zogx._utils import guards
+from zogx import guards
 
 PACKAGE = str(Path(zogx.__file__).parent)
 
@@ -95,6 +95,10 @@ def problem(kind):
     if kind == "decorator":
         f = zogx.zero_order(torch.randn, num_samples=2)(module.body)
         return module, lambda: f(module, x)
+    if kind == "layer":
+        layer = zogx.zero_order(num_samples=2, scalar_output=False, vectorized=True)(layers[2])
+        module = nn.ParameterList([module.scale])
+        return module, lambda: layer(module[0]).sum()
     if kind == "pruned and chunked":
         prune.l1_unstructured(layers[0], "weight", 1)
         module.chunk_size = 3
@@ -102,7 +106,7 @@ def problem(kind):
     return module, lambda: module(x)
 
 
-@pytest.mark.parametrize("kind", ["module", "pruned and chunked", "decorator"])
+@pytest.mark.parametrize("kind", ["module", "pruned and chunked", "decorator", "layer"])
 @pytest.mark.parametrize("phase", ["call", "call without gradients", "backward"])
 def test_everything_is_as_before(kind, phase):
     module, loss = problem(kind)

@@ -6,7 +6,6 @@ from torch import nn
 
 import zogx
 from tests.helpers import each_method, randn
-from zogx.estimators import noise
 
 
 def rows_of(x):
@@ -20,9 +19,8 @@ def rows_of(x):
 )
 @pytest.mark.parametrize(("rows", "scalar"), [((3,), True), ((3,), False), ((1, 2), False)])
 def test_a_row_gets_what_it_would_with_a_cotangent_of_its_own(
-    device, method, chunk_size, distribution, rows, scalar, monkeypatch
+    device, method, chunk_size, distribution, rows, scalar
 ):
-    monkeypatch.setattr(noise, "_SUM_BYTES", 400)
     x = randn((*rows, 2, 3), "float64", device).requires_grad_()
     function = (lambda x: rows_of(x).sum(-1)) if scalar else rows_of
     cotangent = torch.randn_like(function(x))
@@ -81,3 +79,15 @@ def test_axes_that_do_not_match_are_refused_at_the_call(function, message):
     x, y = torch.ones(4, 3, requires_grad=True), torch.ones(3, requires_grad=True)
     with pytest.raises(ValueError, match=message):
         zogx.zero_order(argnums=(0, 1), batch_dims=1)(function)(x, y)
+
+
+@pytest.mark.parametrize("rows", [(), (2,)])
+def test_a_wide_output_gives_the_closed_form(backend, rows):
+    """With Rademacher noise, one pair gives the exact slope of a linear function of one number."""
+    torch.set_num_threads(2)
+    x, slopes = randn((*rows, 1), "float64", backend), randn(100_001, "float64", backend)
+    settings = {"scalar_output": False, "batch_dims": len(rows)}
+    layer = zogx.zero_order("rademacher", "antithetic", **settings)(lambda x: x * slopes)
+    incoming = randn((*rows, len(slopes)), "float64", backend)
+    (gradient,) = torch.autograd.grad(layer(x.requires_grad_()), x, incoming)
+    torch.testing.assert_close(gradient, (incoming @ slopes)[..., None])

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import zogx
 from tests import reference
 from tests.helpers import SIGMAS, assert_bits, each_method
-from zogx.estimators import noise
+from zogx import kernels
 from zogx.kernels import draw_seed
 from zogx.nn import FenchelYoungLoss, ZeroOrderGradientModule
 
@@ -69,16 +69,21 @@ def test_ranks_under_normal_noise_are_sums_of_the_normal_distribution_function(d
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_gumbel_noise_is_the_streams_on_every_back_end(backend, dtype):
-    for scores in (False, True):
-        out = torch.empty(3, 70_001, dtype=dtype, device=backend)
-        noise.write_draws(out, "gumbel", 2**63 + 5, 4, 2, scores)
-        expected = np.stack([reference.gumbel(70_001, 2**63 + 5, k, 4)[scores] for k in (2, 3, 4)])
-        np.testing.assert_array_equal(out.cpu(), expected)
+    """A point from 0 is the draw itself, and a weight of 1 gives the score."""
+    seed, zeros = 2**63 + 5, torch.zeros(70_001, dtype=dtype, device=backend)
+    draws, scores = zip(*(reference.gumbel(70_001, seed, k, 4) for k in range(5)))
+    out = zeros.new_empty(3, 70_001)
+    address = {"seed": seed, "distribution": "gumbel", "leaves": [4], "first": 2, "rows": 3}
+    kernels.points([out], [zeros], scale=1.0, mirrored=False, **address)
+    np.testing.assert_array_equal(out.cpu(), np.stack(draws[2:]))
+    number, table = kernels.source("gumbel", zeros, scores=True)
+    kernels.row_sums(zeros, torch.tensor(kernels.signed(seed)), torch.eye(5)[3], number, 4, table)
+    np.testing.assert_array_equal(zeros.cpu(), scores[3])
 
 
 def test_no_logarithms_last_bits_could_change_the_tables():
     tables, logs = (
-        noise._gumbel_tables(torch.device("cpu")).numpy(),
+        torch.stack(kernels.gumbel_tables(torch.device("cpu"))).numpy(),
         np.log((np.arange(2**16) + 0.5) / 2**16),
     )
     for table, exact in zip(tables, (-np.log(-logs), 1 + logs)):
@@ -113,6 +118,36 @@ def test_all_ways_to_evaluate_agree_and_a_vectorized_step_calls_twice(device, di
     assert calls[1:3] == (
         [[1, 10], [1, 4, 4, 2]] if method == "antithetic" else [[1, 5], [1, 4, 1]]
     )
+
+
+@pytest.mark.parametrize(
+    ("distribution", "method"),
+    [("normal", "antithetic"), ("gumbel", "forward"), ("uniform", "naive")],
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("function", "settings"),
+    [
+        (ranks, LAYER),
+        (lambda x: F.dropout(x.mul_(2).sin()), {"scalar_output": False}),
+        (lambda x: x.cos().sum(-1), {"batch_dims": 1, "generator": torch.Generator()}),
+        (lambda x: x.cos().sum((-1, -2)), {"smooth": True}),
+    ],
+)
+def test_a_layer_of_one_tensor_gives_the_bits_of_the_general_way(
+    device, monkeypatch, distribution, method, dtype, function, settings
+):
+    decorate = zogx.zero_order(distribution, method, 0, 5, 0.3, vectorized=True, **settings)
+    layer, x = decorate(lambda x, unused=None: function(x)), scores_on(device, dtype)
+
+    def results(*more):
+        settings.get("generator", torch.Generator()).manual_seed(3)
+        return *with_gradient(lambda x: layer(x, *more), x), torch.rand(2, device=device)
+
+    expected = results(None)
+    monkeypatch.setattr(zogx.estimators, "call", pytest.fail)
+    assert_bits(results(), expected)
+    assert_bits(x, scores_on(device, dtype))
 
 
 def test_the_smoothed_output_is_the_mean_at_the_streams_points():
@@ -407,3 +442,12 @@ def test_an_approximate_solver_may_lose_to_the_given_solution():
 
     loss = FenchelYoungLoss(second_best, sigma=1e-3, num_samples=3)
     assert loss(torch.arange(5.0)[None], torch.eye(5)[4:]).item() == pytest.approx(-1, abs=0.01)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_an_empty_batch_has_no_loss(device, reduction):
+    scores = torch.empty(0, 3, device=device, requires_grad=True)
+    loss = FenchelYoungLoss(argmax, sigma=0.5, num_samples=3, reduction=reduction)(
+        scores, scores.detach()
+    )
+    assert loss.sum() == 0 and torch.autograd.grad(loss.sum(), scores)[0].shape == (0, 3)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import zogx
 from tests.estimators.common import Estimated
 from tests.helpers import assert_bits, randn
-from zogx._utils.guards import generators_for
+from zogx.guards import generators_for
 
 
 @pytest.fixture

@@ -131,8 +131,8 @@ def test_the_private_operators_guard_their_own_arguments(device):
     x, rows = torch.ones(2, 3, device=device), torch.ones(4, 2, 3, device=device)
     weights, a, b = (torch.ones(s, device=device) for s in (1, (1, 1, 2), (1, 1, 3)))
 
-    def stack(out=rows, first=0, count=4, purpose=0, factors=()):
-        ops.stack([out], [x], 1, 1.0, first, count, False, 0, purpose, [], [], factors, [])
+    def stack(out=rows, first=0, count=4, purpose=0, factors=(), table=None):
+        ops.stack([out], [x], 1, 1.0, first, count, False, 0, purpose, [], [], factors, [], table)
 
     def update(moments=(), rule=2, coefficients=(0.1, 0.0), rank=0):
         ops.update([x], [], moments, 1, weights, 1.0, None, rule, coefficients, 0, rank, [], [], [])
@@ -140,7 +140,20 @@ def test_the_private_operators_guard_their_own_arguments(device):
     def weigh(sides=1, top=0):
         ops.weigh(weights, 0, sides, False, 0, top, 0, 1.0)
 
+    def add_low_rank(out=x, rank=1, first=0, members=2):
+        ops.add_low_rank(out, rows[0], 1, 0, rank, 2, first, members, 0, 1.0, False, 0, 0.0)
+
+    seed = torch.tensor(1)
     for message, call in {
+        r"2\*\*16 float32 numbers": lambda: stack(table=weights),
+        "then the first axes": lambda: ops.row_sums(x, seed, rows[0, :, :1], 0, 0, None),
+        "not fit the method": lambda: ops.slopes(rows, x.t(), 0, 2, 0, 1.0, 1.0),
+        "which does not fit x": lambda: ops.norm(x, a[0], None, True, 1.0),
+        "rows of 3 members": lambda: add_low_rank(members=3),
+        "must be contiguous, and fit x": lambda: add_low_rank(x.t()),
+        "overlaps a tensor": lambda: add_low_rank(rows[0]),
+        "out of range": lambda: add_low_rank(rank=5),
+        "the members or the leaves": lambda: add_low_rank(first=-2),
         "must have 5 rows": lambda: stack(count=5),
         "from number -1": lambda: stack(first=-1),
         "purpose number 3": lambda: stack(purpose=3),

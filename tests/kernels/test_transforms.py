@@ -26,19 +26,42 @@ def test_every_operator_passes_opcheck(device):
         (ops.noise.default, [make(3), make(2, 2)], -5, None, 1, 0, [], []),
         (ops.perturb.default, [make(3)], [make(3)], 0, seed, 0.0, make(), 1, 1, [4], [9]),
         (ops.perturb.default, [make(3)], [], 5, None, 0.5, None, 1, 0, [], []),
-        (ops.perturb_one.default, make(3), make(3), 5, 0.5, 1, 0),
         (ops.accumulate.default, [make(3)], 5, None, [1.0, 2.0], None, 0, 2, [], [], False),
         (ops.accumulate.default, [make(3)], 0, seed, [], weights, 0, 0, [], [], True),
-        (ops.stack.default, [make(4, 3)], [make(3)], 5, 0.5, 1, 4, True, 0, 0, [], [], [], []),
-        (ops.stack.default, [make(3)], [make(3)], 5, 1.0, 1, 0, True, 0, 0, [], [], [], [make(3)]),
+        (ops.stack.default, [make(4, 3)], [make(3)], 5, 0.5, 1, 4, True, 0, 0, *[[]] * 4, None),
+        (
+            ops.stack.default,
+            [make(3)],
+            [make(3)],
+            5,
+            1.0,
+            1,
+            0,
+            True,
+            0,
+            0,
+            *[[]] * 3,
+            [make(3)],
+            None,
+        ),
         (ops.both_sums.default, [make(3)], [make(3)], 5, [1.0, 2.0], 0, []),
         (ops.update.default, [make(3)], [], [make(3)], 5, weights, 2.0, None, *momentum),
-        (ops.check_writable.default, [make(3)]),
-        (ops.weigh.default, make(6), 0, 2, False, 1, 2, 1, 1e9),
-        (ops.layer.default, make(3, 2, 4), make(3, 4, 4), make(3, 1, 4)),
+        (ops.check_writable.default, [make(3)], [make(3)]),
+        (ops.row_sums.default, make(3, 2), seed, make(4, 3), 2, 1, make(2**16)),
+        (ops.add_low_rank.default, make(4, 3), make(4, 2), 5, 0, 1, 2, 0, 4, 1, 0.1, False, 2, 0.1),
     ]
     for operator, *arguments in calls:
         assert set(torch.library.opcheck(operator, tuple(arguments)).values()) == {"SUCCESS"}
+    never_traced = [
+        (ops.weigh.default, make(6), 0, 2, False, 1, 2, 1, 1e9),
+        (ops.slopes.default, make(4, 3, 2), make(3, 2), 0, 2, 1, 1.0, 1.0),
+        (ops.layer.default, make(3, 2, 4), make(3, 4, 4), make(3, 1, 4)),
+        (ops.norm.default, make(6, 4), make(3, 4), None, True, 1e-5),
+    ]
+    for operator, *arguments in never_traced:
+        results = torch.library.opcheck(operator, tuple(arguments), test_utils="test_schema")
+        assert set(results.values()) == {"SUCCESS"}
+    calls += never_traced
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("zogx::")}
     in_python = {"zogx::draw", "zogx::poisson", "zogx::require"}  # only a step's tracer meets these
     assert {call[0].name() for call in calls} == registered - in_python

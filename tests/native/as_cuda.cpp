@@ -3,6 +3,8 @@
 // them itself, so its operators go on working in the same memory, as CPU tensors.
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
+#include <dlfcn.h>
+
 #include <cstddef>
 
 extern "C" {
@@ -44,6 +46,13 @@ AOTITorchError aoti_torch_get_device_type(AtenTensorHandle, int32_t* type) {
 AOTITorchError aoti_torch_get_device_index(AtenTensorHandle, int32_t* index) {
   *index = 0;
   return AOTI_TORCH_SUCCESS;
+}
+
+AOTITorchError aoti_torch_empty_strided(int64_t dims, const int64_t* sizes, const int64_t* strides,
+                                        int32_t type, int32_t, int32_t, AtenTensorHandle* made) {
+  static const auto torchs = reinterpret_cast<decltype(&aoti_torch_empty_strided)>(
+      dlsym(RTLD_NEXT, "aoti_torch_empty_strided"));
+  return torchs(dims, sizes, strides, type, aoti_torch_device_type_cpu(), -1, made);
 }
 
 AOTITorchError aoti_torch_create_device_guard(int32_t, DeviceGuardHandle* guard) {

@@ -2,11 +2,12 @@
 
 import functools
 import itertools
-import struct
 
 import numpy as np
 
 from tests import reference
+from tests.native.layer_jobs import layer_jobs
+from tests.native.memory import NULL, SEED, Memory, pack, stored
 
 RULES = {
     "assign": (),
@@ -15,37 +16,21 @@ RULES = {
     "momentum": (0.1, 0.0, 0.9),
     "adam": (0.05, 0.999, 0.9, 0.99, 3.0, 1e-8),
 }
-NULL = (-1, 0)
 WEIGHT_SCALE = -0.25  # a power of two, so that dividing by it first loses nothing
-SEED = 0xFEDCBA9876543210
 
 
-def pack(*values):
-    flat = itertools.chain.from_iterable(v if isinstance(v, tuple) else [v] for v in values)
-    return b"".join(
-        struct.pack("<d", v) if isinstance(v, float) else struct.pack("<Q", v % 2**64) for v in flat
-    )
-
-
-def stored(values, dtype):
-    if dtype == "bfloat16":
-        return (values.view(np.uint32) >> 16).astype(np.uint16)
-    return values.astype(dtype)
-
-
-class Job:
+class Job(Memory):
     """A layout is a shape, strides, a shift in memory and an offset in the stream."""
 
     def __init__(self, dtype, distribution, layouts, *, rank=0, indirect=False, **kind):
-        self.name = f"{dtype} {distribution} {layouts[:2]} rank={rank} {kind}"
+        super().__init__(f"{dtype} {distribution} {layouts[:2]} rank={rank} {kind}")
         self.dtype, self.distribution, self.rank = dtype, distribution, rank
-        self.random = np.random.default_rng(len(self.name))
-        self.before, self.after = [], []
         self.rule, self.points = kind.get("rule"), kind.get("points", 1)
         self.reads, self.enabled = kind.get("reads", True), kind.get("enabled", True)
         self.mirrored, self.skipped = kind.get("mirrored", False), kind.get("skipped", 0)
         self.samples = kind.get("samples", -(-(self.points + self.skipped) // (1 + self.mirrored)))
-        self.weights = self.random.normal(size=self.samples)
+        self.rows, self.row_size = kind.get("rows", (1, 0))
+        self.weights = self.random.normal(size=self.samples * self.rows)
         self.weights[1::5] = 0
         self.by_element, self.squares = kind.get("by_element", False), kind.get("squares", False)
         self.second_weights = self.random.normal(size=self.samples * self.squares)
@@ -54,13 +39,14 @@ class Job:
         pieces = [self.piece(leaf, *layout) for leaf, layout in enumerate(layouts)]
 
         seed = (0, self.buffer(np.array([SEED], np.uint64))) if indirect else (SEED, NULL)
-        noise = pack(*seed, 0, reference.DISTRIBUTIONS.index(distribution), 5, self.samples)
+        # Gumbel noise has its draws in points, and its scores in sums.
+        is_gumbel = distribution == "gumbel"
+        table = self.buffer(reference.gumbel_tables()[bool(self.rule)]) if is_gumbel else NULL
+        number = reference.DISTRIBUTIONS.index("uniform" if is_gumbel else distribution)
+        noise = pack(*seed, 0, number, 5, self.samples, table)
         rest = self.sums_fields(indirect) if self.rule else self.points_fields(indirect)
-        job = (
-            pack(bool(self.rule)) + noise + rest + pack(reference.DTYPES.index(dtype), len(pieces))
-        )
-        memory = b"".join(pack(buffer.nbytes) + buffer.tobytes() for buffer in self.before)
-        self.message = pack(len(self.before)) + memory + job + b"".join(pieces)
+        batch = pack(reference.DTYPES.index(dtype), len(pieces)) + b"".join(pieces)
+        self.finish(pack(bool(self.rule)) + noise + rest + batch)
 
     def points_fields(self, indirect):
         scale = (0.0, self.buffer(np.array([0.3]))) if indirect else (0.3, NULL)
@@ -78,12 +64,9 @@ class Job:
             list(RULES).index(self.rule),
             (*RULES[self.rule], *[0.0] * 8)[:8],
             self.squares,
+            self.rows,
+            self.row_size,
         )
-
-    def buffer(self, before, after=None, shift=0):
-        self.before.append(before)
-        self.after.append(before if after is None else after)
-        return len(self.before) - 1, shift * before.itemsize
 
     def matrix(self, shape, offset):
         """The matrix whose last rows a low-rank piece is."""
@@ -91,6 +74,8 @@ class Job:
 
     def drawer(self, leaf, shape, offset):
         count, address = int(np.prod(shape)), {"distribution": self.distribution, "leaf": leaf}
+        if self.distribution == "gumbel":
+            return lambda k: reference.gumbel(count, SEED, 5 + k, leaf, offset)[bool(self.rule)]
         if not self.rank:
             return lambda k: reference.noise(count, SEED, 5 + k, offset=offset, **address)
         whole = self.matrix(shape, offset)
@@ -127,7 +112,19 @@ class Job:
         return head + pack(1, (*shape[::-1], 1, 1, 1)[:4], steps, steps)
 
     def summed(self, x, draw, leaf, offset):
-        total = reference.weighted_sum(self.weights, draw, len(x), self.dtype)
+        if self.row_size:
+            z, rows = (
+                list(map(draw, range(self.samples))),
+                (offset + np.arange(len(x))) // self.row_size,
+            )
+            total = np.zeros_like(x)
+            for row in np.unique(rows):
+                part, weights = rows == row, self.weights[row :: self.rows]
+                total[part] = reference.weighted_sum(
+                    weights, [y[part] for y in z].__getitem__, part.sum(), self.dtype
+                )
+        else:
+            total = reference.weighted_sum(self.weights, draw, len(x), self.dtype)
         if self.squares:
             square = lambda k: draw(k).astype(x.dtype) ** 2  # noqa: E731
             second = reference.weighted_sum(self.second_weights, square, len(x), self.dtype)
@@ -141,36 +138,6 @@ class Job:
             x, after = reference.apply_rule(self.rule, RULES[self.rule], x, total, before)
             x = reference.rounded_randomly(x, self.dtype, SEED, leaf, offset)
         return x, [*map(self.buffer, before, after), NULL, NULL][:2]
-
-
-class LayerJob:
-    """Its numbers are sixteenths, whose sums are exact in any order."""
-
-    rule, samples, buffer = None, 0, Job.buffer
-
-    def __init__(self, rows, inputs, outputs, transposed, has_bias):
-        self.name, self.before, self.after = f"layer {rows, inputs, outputs, transposed}", [], []
-        random, members = np.random.default_rng(inputs), 3
-        shapes = (
-            (rows, inputs),
-            (outputs, inputs) if transposed else (inputs, outputs),
-            (1, outputs),
-        )
-        x, weight, bias = (np.float32(random.integers(-9, 10, (members, *s)) / 16) for s in shapes)
-        fields = [
-            (*self.buffer(x), rows * inputs, inputs, 1),
-            (
-                *self.buffer(weight),
-                inputs * outputs,
-                *((1, inputs) if transposed else (outputs, 1)),
-            ),
-            (*self.buffer(bias), outputs, 0, 1) if has_bias else (*NULL, 0, 0, 0),
-        ]
-        out = x @ (weight.swapaxes(1, 2) if transposed else weight) + (bias if has_bias else 0)
-        fields.append(self.buffer(np.ones_like(out), out))
-        memory = b"".join(pack(buffer.nbytes) + buffer.tobytes() for buffer in self.before)
-        job = pack(2, members, rows, inputs, outputs, *fields)
-        self.message = pack(len(self.before)) + memory + job
 
 
 def flat(count, shift=0, offset=0):
@@ -190,6 +157,14 @@ LAYOUTS = [
 SMALL = [flat(5), flat(70, shift=1, offset=2**35 - 21), ((3, 9), (1, 4), 0, 0)]
 # Whole tiles and parts of them, with rows that are aligned and rows that are not.
 MATRICES = [((70, 136), (136, 1), 0, 0), ((9, 16), (16, 1), 0, 48), ((3, 131), (131, 1), 1, 0)]
+# The rows and their size, a layout that holds them or their last part, and the samples.
+BY_ROWS = [
+    ((1, 5), flat(5), 70),
+    ((9, 1), flat(9), 1),
+    ((230, 20), flat(4600), 3),
+    ((2, 4500), flat(8000, shift=1, offset=1000), 2),
+    ((7, 9), ((7, 9), (1, 7), 0, 0), 33),
+]
 MANY = [flat(i + 1) if i % 4 and i < 90 else ((2, i + 1), (1, 2), 0, i) for i in range(110)]
 
 
@@ -225,5 +200,13 @@ def all_jobs():
     # More blocks of samples than a CUDA block has threads, and then more groups than a GPU has.
     jobs.append(Job("float32", "normal", [flat(20)], rule="add", samples=20_000))
     jobs.append(Job("float32", "rademacher", [flat(2**21 + 5)], rule="add", samples=34))
-    shapes = itertools.product((1, 6), (1, 5, 37), (1, 19, 150), (False, True), (False, True))
-    return jobs + [LayerJob(*shape) for shape in shapes]
+    for dtype in reference.DTYPES:
+        job = functools.partial(Job, dtype, "gumbel")
+        jobs += [job(LAYOUTS), job(SMALL, points=70)]
+        for distribution, (rows, layout, samples) in itertools.product(
+            (*reference.DISTRIBUTIONS, "gumbel"), BY_ROWS
+        ):
+            jobs.append(
+                Job(dtype, distribution, [layout], rule="assign", rows=rows, samples=samples)
+            )
+    return jobs + layer_jobs()

@@ -36,7 +36,8 @@ Number<T> next_number() {
 }
 
 Noise next_noise() {
-  return {next_number<uint64_t>(), Purpose(next()), uint32_t(next()), uint32_t(next()), next()};
+  return {next_number<uint64_t>(), Purpose(next()), uint32_t(next()),
+          uint32_t(next()),        next(),          next_pointer<float>()};
 }
 
 PointsJob next_points_job() {
@@ -55,6 +56,7 @@ SumsJob next_sums_job() {
   job.weight_scale = next<double>(), job.enabled = next_number<double>(), job.rule = RuleId(next());
   for (double& coefficient : job.coefficients) coefficient = next<double>();
   job.squares = next();
+  job.rows = next(), job.row_size = next();
   return job;
 }
 
@@ -63,6 +65,53 @@ Stacked next_stacked() { return {next_pointer<float>(), next(), next(), next()};
 LayerJob next_layer_job() {
   return {next(),         next(),         next(),         next(),
           next_stacked(), next_stacked(), next_stacked(), next_pointer<float>()};
+}
+
+NormJob next_norm_job() {
+  return {next(),
+          next(),
+          next(),
+          bool(next()),
+          float(next<double>()),
+          next_pointer<float>(),
+          next_pointer<float>(),
+          next_pointer<float>(),
+          next_pointer<float>()};
+}
+
+LowRankLayerJob next_low_rank_layer_job() {
+  return {next<uint64_t>(),
+          uint32_t(next()),
+          uint32_t(next()),
+          uint32_t(next()),
+          int32_t(next()),
+          int32_t(next()),
+          bool(next()),
+          next(),
+          next(),
+          next(),
+          next(),
+          next(),
+          next<double>(),
+          next<double>(),
+          Dtype(next()),
+          next_pointer<char>(),
+          next_pointer<char>()};
+}
+
+SlopesJob next_slopes_job() {
+  return {next(),
+          next(),
+          next(),
+          int32_t(next()),
+          int32_t(next()),
+          bool(next()),
+          Dtype(next()),
+          next_pointer<char>(),
+          next_pointer<double>(),
+          next<double>(),
+          next<double>(),
+          next_pointer<double>()};
 }
 
 void* cuda_library;
@@ -82,16 +131,10 @@ const char* launch(const SumsJob& job, const Batch& batch) {
   return find<decltype(zogx_cuda_sums)>("zogx_cuda_sums")(job, batch, 0, nullptr);
 }
 
-const char* launch(const LayerJob& job) {
-  return find<decltype(zogx_cuda_layer)>("zogx_cuda_layer")(job, 0, nullptr);
-}
-
-template <class... Work>
-const char* run_cuda(const Work&... work) {
+void allow_buffers() {
   find<void()>("ptx_clear_buffers")();
   const auto add_buffer = find<void(const void*, size_t)>("ptx_add_buffer");
   for (const auto& buffer : buffers) add_buffer(buffer.data(), buffer.size());
-  return launch(work...);
 }
 
 template <class Job>
@@ -118,14 +161,43 @@ const char* run(const Job& job, bool on_cuda) {
     if (piece.shape != kContiguous) shapes.push_back(next<Shape>());
   }
   const Batch batch{dtype, pieces.data(), int64_t(pieces.size()), shapes.data()};
-  return on_cuda ? run_cuda(job, batch) : run_cpu(job, batch);
+  return on_cuda ? launch(job, batch) : run_cpu(job, batch);
 }
 
-const char* run(const LayerJob& job, bool on_cuda) {
-  if (on_cuda) return run_cuda(job);
-  cpu::layer(job, 1, job.members);
-  cpu::layer(job, 0, 1);
+// Runs a job that has no batch: by its entry to the CUDA library, or as `units` on the CPU.
+template <class Job>
+const char* run(const Job& job, bool on_cuda, const char* entry,
+                void (*on_cpu)(const Job&, int64_t, int64_t), int64_t units) {
+  if (on_cuda) return find<const char*(const Job&, int, void*)>(entry)(job, 0, nullptr);
+  on_cpu(job, 1, units);
+  on_cpu(job, 0, 1);
   return nullptr;
+}
+
+const char* run_next(bool on_cuda) {
+  switch (next()) {
+    case 0:
+      return run(next_points_job(), on_cuda);
+    case 1:
+      return run(next_sums_job(), on_cuda);
+    case 2: {
+      const auto job = next_layer_job();
+      return run(job, on_cuda, "zogx_cuda_layer", cpu::layer, job.members);
+    }
+    case 3: {
+      const auto job = next_norm_job();
+      return run(job, on_cuda, "zogx_cuda_norm", cpu::norm, job.members * job.rows);
+    }
+    case 4: {
+      const auto job = next_low_rank_layer_job();
+      return run(job, on_cuda, "zogx_cuda_low_rank_layer", cpu::low_rank_layer,
+                 job.blocks(cpu::kLayerBlock));
+    }
+    default: {
+      const auto job = next_slopes_job();
+      return run(job, on_cuda, "zogx_cuda_slopes", cpu::slopes, job.parts());
+    }
+  }
 }
 
 }  // namespace
@@ -145,11 +217,8 @@ int main(int, char** argv) {
       buffer = std::vector<char>(next());
       if (fread(buffer.data(), 1, buffer.size(), stdin) != buffer.size()) abort();
     }
-    const int64_t kind = next();
-    const char* problem = kind == 0   ? run(next_points_job(), on_cuda)
-                          : kind == 1 ? run(next_sums_job(), on_cuda)
-                                      : run(next_layer_job(), on_cuda);
-    if (problem) {
+    if (on_cuda) allow_buffers();
+    if (const char* problem = run_next(on_cuda)) {
       fprintf(stderr, "job %lld: %s\n", static_cast<long long>(number), problem);
       return 1;
     }

@@ -56,14 +56,19 @@ def upload(device, values):
 def weigh(device, losses, method, nonfinite, top, shaping):
     baseline, sides = reference.METHODS[method]
     directions, padded = len(losses[baseline:]) // sides, 1 << (len(losses) - 1).bit_length()
-    slopes, kept, mean, scratch = (
-        np.full(n, np.nan) for n in (directions, 1, 1, len(losses) + padded)
+    sizes = len(losses), directions, 4, 1, len(losses) + padded
+    copy, slopes, summary, mean, _ = outputs = [np.full(size, np.nan) for size in sizes]
+    pointers = [at.value for at in addresses(device, losses, *outputs)]
+    settings = NONFINITE.index(nonfinite), top, SHAPINGS.index(shaping), np.inf
+    dtype = reference.DTYPES.index(losses.dtype.name)
+    job = struct.pack(
+        "qii?iqidh6P", directions, baseline, sides, False, *settings, dtype, *pointers
     )
-    pointers = [at.value for at in addresses(device, losses, slopes, kept, mean, scratch)]
-    choices = NONFINITE.index(nonfinite), top, SHAPINGS.index(shaping)
-    job = struct.pack("qii?iqid5P", directions, baseline, sides, False, *choices, np.inf, *pointers)
     assert device.enter("zogx_cuda_weigh", job, 0, None) is None
-    return slopes, kept[0], mean[0]
+    np.testing.assert_array_equal(copy, losses)
+    largest, ties = np.abs(losses[np.isfinite(losses)]).max(), (losses[1:] == losses[:-1]).mean()
+    assert summary[1:].tolist() == [mean[0], largest, ties]
+    return slopes, summary[0], mean[0]
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +80,7 @@ def test_every_kernel_runs_and_the_jobs_give_the_bits_of_the_reference(device):
     upload(device, np.ones(1))
     weigh(device, np.arange(3.0), next(iter(reference.METHODS)), "skip", 0, None)
     # The size of the card matters only to full-rank sums, where it chooses the kernel.
-    sums = [job for job in all_jobs() if job.rule and not job.rank]
+    sums = [job for job in all_jobs() if job.rule and not (job.rank or job.row_size)]
     library = build.library()
     reports = [device.launches(), run_jobs(library, 132, all_jobs()), run_jobs(library, 1, sums)]
     kernels = {name for file in ROOT.glob("csrc/cuda/*.cu") for name in build.kernel_names(file)}
@@ -95,6 +100,10 @@ def test_weighing_gives_the_bits_of_the_reference(device, directions, top, metho
     baseline, sides = reference.METHODS[method]
     losses = np.random.default_rng(directions).normal(size=baseline + sides * directions).round(1)
     losses[3::17] = np.nan
+    narrow, settings = losses.astype(np.float32), (method, "skip", top, shaping)
+    np.testing.assert_array_equal(
+        weigh(device, narrow, *settings)[0], reference.weigh(np.float64(narrow), *settings)[0]
+    )
     for nonfinite in ("skip", "worst"):
         case = losses, method, nonfinite, top, shaping
         assert (

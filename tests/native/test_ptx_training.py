@@ -8,7 +8,7 @@ import torch
 
 from tests.helpers import assert_bits, python
 from tests.native import as_cuda, test_ptx
-from tests.native.training import RUNS, STEPS, train
+from tests.native.training import RUNS, STEPS, layers, train
 
 pytestmark = test_ptx.pytestmark
 
@@ -43,12 +43,23 @@ def test_training_ends_with_the_weights_and_moments_of_the_cpu(through_ptx, name
     assert_bits(list(results.values()), list(expected.values()))
 
 
+def launches_of(report):
+    launches = collections.Counter()
+    for kernel, count in report.items():
+        launches[re.search(r"\d([a-z_]+)_kernel", kernel)[1]] += count
+    return +launches
+
+
 @pytest.mark.parametrize("name", RUNS)
 def test_each_step_launches_the_cuda_kernels(through_ptx, name):
-    launches = collections.Counter()
-    for kernel, count in through_ptx[name][1].items():
-        launches[re.search(r"\d([a-z_]+)_kernel", kernel)[1]] += count / STEPS
-    assert +launches == LAUNCHES[name]
+    expected = {kernel: count * STEPS for kernel, count in LAUNCHES[name].items()}
+    assert launches_of(through_ptx[name][1]) == expected
+
+
+def test_members_and_a_black_boxs_gradient_agree_with_the_cpus(through_ptx):
+    results, report = through_ptx["layers"]
+    torch.testing.assert_close(results, layers())
+    assert {"layer", "norm", "low_rank_layer", "slopes", "row_sums"} <= set(launches_of(report))
 
 
 def test_a_card_with_no_code_is_an_error_of_the_first_call(libraries):

@@ -1,5 +1,6 @@
 """Short training runs of a small language model. As a program, it runs them through the PTX."""
 
+import functools
 import sys
 
 import torch
@@ -62,10 +63,29 @@ def train(dtype, batched, keywords):
     return results | {"loss after": evaluate()}
 
 
+def layers():
+    """Returns outputs of members(), and gradients of zero_order, on which back ends round apart."""
+    import zogx
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(5, 16), nn.LayerNorm(16), nn.Linear(16, 3))
+    x, results = torch.randn(14, 5), []
+    for rank in (None, 2):
+        settings = {"num_samples": 6, "method": "forward", "low_rank": rank}
+        with zogx.optim.SGD(model.parameters(), 0.1, sigma=0.1, **settings).ask().members(rows=2):
+            results.append(model(x))
+    for distribution in ("normal", "gumbel"):
+        settings = {"scalar_output": False, "batch_dims": 1, "vectorized": True}
+        layer = zogx.zero_order(distribution, "forward", 0, 20, 0.1, **settings)(torch.sin)
+        results += torch.autograd.grad(layer(x.requires_grad_()).square().sum(), x)
+    return results
+
+
 def main(out, *libraries):
     device, runs = as_cuda.load(*libraries), {}
-    for name, run in RUNS.items():
-        before, results = device.launches(), train(*run)
+    works = {name: functools.partial(train, *run) for name, run in RUNS.items()}
+    for name, work in {**works, "layers": layers}.items():
+        before, results = device.launches(), work()
         runs[name] = results, {k: count - before[k] for k, count in device.launches().items()}
     torch.save(runs, out)
 

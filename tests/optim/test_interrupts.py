@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 import zogx
 from tests.helpers import ROOT, assert_bits, snapshot
 from tests.optim.common import moments
-from zogx._utils import guards
+from zogx import guards
 
 TRACED = str(ROOT / "zogx")
 

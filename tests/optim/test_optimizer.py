@@ -11,7 +11,7 @@ from torch import nn
 import zogx
 from tests.helpers import assert_bits, each_method, randn, snapshot
 from tests.optim.common import dropout_model, given_losses, moments, parameters, train, twins
-from zogx._utils.guards import generators_for
+from zogx.guards import generators_for
 from zogx.optim import SGD, Adam
 
 each_memory = pytest.mark.parametrize("memory", ["copy", "inference"])

@@ -41,7 +41,7 @@ def test_an_inference_step_intercepts_only_the_reads_of_trained_weights(problem)
     for _ in range(2):  # the first must leave nothing behind that slows the second
         found = counts(lambda: optimizer.step(closure))
         launches = 2 if next(model.parameters()).is_cpu else 2 * trained  # small ones go together
-        assert found["zogx::perturb_one"] + found["zogx::stack"] == launches
+        assert found["zogx::stack"] == launches
         assert found["zogx::update"] == 1
         assert found["__torch_dispatch__"] == 0
         assert 2 * trained <= found["__torch_function__"] <= 4 * trained  # LoRA asks for dtypes
@@ -59,7 +59,9 @@ def test_a_block_of_members_draws_its_noise_once(problem, rank, draws):
     three_passes()  # the first block checks the model
     for _ in range(2):
         found = counts(three_passes)
-        assert 1 <= found["zogx::stack"] <= draws and found["__torch_dispatch__"] == 0
+        assert found["zogx::stack"] <= draws and found["__torch_dispatch__"] == 0
+        # The low-rank kernel draws its own factors, and LoRA has no other noise.
+        assert found["zogx::add_low_rank" if rank else "zogx::stack"] >= 1
         assert 3 * trained <= found["__torch_function__"] <= 9 * trained
 
 

@@ -16,6 +16,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
+from zogx import kernels
 from zogx._utils import torch_private as private
 
 aten = torch.ops.aten
@@ -284,6 +285,34 @@ def _():
     assert not private.is_transforming()
 
 
+@relies("is_plain_forward", "it is false with gradients, under autocast and under a transform")
+def _():
+    assert not private.is_plain_forward()
+    with torch.no_grad():
+        assert private.is_plain_forward()
+        for block in (torch.autocast("cpu"), torch.autograd.forward_ad.dual_level()):
+            with block:
+                assert not private.is_plain_forward()
+        assert not torch.vmap(lambda x: x * private.is_plain_forward())(torch.ones(1)).item()
+
+
+@relies("native_access", "a Python tensor is laid out as csrc/ops/direct.cpp expects")
+def _():
+    assert kernels.is_direct
+    assert torch.equal(kernels.library.direct("copied", pytest.fail)(x := torch.rand(3)), x)
+
+
+@relies("as_leaf", "it shares the memory, and has no graph")
+def _():
+    class Subclass(torch.Tensor):
+        pass
+
+    param = nn.Parameter(torch.ones(2))
+    leaf = private.as_leaf(Subclass, param, True)
+    assert type(leaf) is Subclass and leaf.data_ptr() == param.data_ptr()
+    assert leaf.is_leaf and leaf.requires_grad
+
+
 @relies("FakeTensorMode", "tensors take no memory, keep their device, and may meet real ones")
 def _():
     real = torch.ones(1)
@@ -337,6 +366,9 @@ def _():
     inner = private.uncompiled(lambda x: x + torch.compiler.is_compiling())
     outer = torch.compile(lambda x: inner(x + 2 * torch.compiler.is_compiling()), backend="eager")
     assert outer(torch.zeros(())).item() == 2
+    # A frame that the compiler skips runs as it is, but those that it calls would be traced.
+    skipped = torch.compiler.disable(lambda x: inner(x), recursive=False)
+    assert torch.compile(lambda x: skipped(x), backend="eager")(torch.zeros(())).item() == 0
 
 
 @relies("version", "a write through a detached view raises it, and a read does not")

@@ -55,7 +55,7 @@ def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
 
 def setting(name: str, value: Any, *, or_zero: bool = True) -> float:
     """Returns a hyperparameter as a float. It raises if that is negative or beyond float32."""
-    if type(value) is float and 1e-37 <= value <= 1e38:
+    if type(value) is float and (1e-37 <= value <= 1e38 or (or_zero and value == 0)):
         return value
     number = positive(name, value, or_zero=or_zero)
     if number > 1e38 or (number < 1e-37 and not or_zero):
@@ -84,14 +84,22 @@ def choice(name: str, value: Any, options: Collection[str | None]) -> Any:
     return value
 
 
+def is_plain_operand(x: Any) -> bool:
+    """Returns whether this is a tensor of no other class, which the kernels take as it is."""
+    is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and (x.is_cpu or x.is_cuda)
+    return is_plain and x.dtype in FLOATING and x.layout is torch.strided and not x.is_nested
+
+
 def kernel_operands(
-    name: str, values: Iterable[object], skip: Callable[[torch.Tensor], bool] = lambda _: False
+    name: str, values: Iterable[Any], skip: Callable[[torch.Tensor], bool] = lambda _: False
 ) -> None:
     """Raises for a value that the kernels cannot take, in more detail than their own errors.
 
     Tensors that `skip` picks never reach the kernels, so their dtype, layout and device are free.
     """
     for index, value in enumerate(values):
+        if is_plain_operand(value):
+            continue
         if not isinstance(value, torch.Tensor):
             hint = "; wrap it in list()" if isinstance(value, Iterable) else ""
             raise TypeError(

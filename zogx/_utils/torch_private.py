@@ -7,6 +7,7 @@ test_private_scan.py beside it fails if another module reaches for one.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib.machinery
 import re
@@ -18,9 +19,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, _decomp, nn
+from torch import Tensor, _decomp, is_grad_enabled, nn
 from torch._C import _functorch
 from torch._subclasses import fake_tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, _pytree
 
@@ -29,7 +32,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Torch has no public pytrees, and users register their containers with these.
 pytree = _pytree
 
-# A seed or a generator's state must be one plain value, even under vmap or grad.
+# A seed, and noise that is kept, must be plain values, even under vmap or grad.
 outside_transforms = torch._C._DisableFuncTorch
 
 # Many tensors to one vector and back, without a Python call for each tensor's view.
@@ -43,6 +46,9 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 # Swaps the underlying tensors of two Python objects. torch.utils.swap_tensors does that
 # too, but refuses a tensor that anything else refers to, as a recurrent layer does to its weights.
 swap_contents = torch._C._swap_tensor_impl
+
+# Gives a tensor's memory to a new leaf of another class, without the graph that as_subclass makes.
+as_leaf: Any = Tensor._make_subclass
 
 # vmap has no public way to reach all members' values.
 functorch = _functorch
@@ -60,6 +66,27 @@ ALL_TRUE = torch.ops.aten._is_all_true.default
 
 # torch's definitions of its operators in terms of others. The public table imports the compiler.
 DECOMPOSITIONS = _decomp.decomposition_table
+
+
+def native_access() -> tuple[Any, ...]:
+    """Returns what csrc/ops/direct.cpp needs to take and return tensors without the dispatcher.
+
+    Torch's stable interface knows no Python objects. If a new torch lays them out otherwise, or
+    renames the function that wraps a tensor, all calls go through the dispatcher and are slower.
+    """
+    wrap = getattr(ctypes.CDLL(torch._C.__file__), "_Z16THPVariable_WrapRKN2at10TensorBaseE", None)
+    probes = (
+        torch._C._len_torch_dispatch_stack,
+        torch._C._is_torch_function_mode_enabled,
+        _are_transforms_on,
+        torch._C._is_tracing,
+        torch.autograd._profiler_enabled,
+    )
+    sample = torch.empty(0, device="cpu")._neg_view()
+    negative = torch._C.DispatchKeySet(torch._C.DispatchKey.Negative).raw_repr()
+    layout = sample, sample._cdata, torch._C._dispatch_keys(sample).raw_repr(), negative
+    address = ctypes.cast(wrap, ctypes.c_void_p).value if wrap else 0
+    return *layout, address, Tensor, nn.Parameter, probes, torch._C._increment_version
 
 
 def functional_graph(
@@ -168,7 +195,7 @@ _listeners_lock = threading.Lock()
 
 
 def _pre_hook(module: nn.Module, args: Any) -> None:
-    if not torch.compiler.is_compiling():
+    if not is_compiling():
         for thread, hook in tuple(_listeners):
             if thread == threading.get_ident():
                 hook(module, args, sys._getframe(1).f_locals["kwargs"])
@@ -210,7 +237,8 @@ def uncompiled(function: Function) -> Function:
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        return (disabled if _COMPILER in sys.modules else function)(*args, **kwargs)
+        may_trace = is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+        return (disabled if may_trace else function)(*args, **kwargs)
 
     return cast(Function, run)
 
@@ -287,10 +315,20 @@ def _after_import(module: str, then: Callable[[], None]) -> Iterator[None]:
         sys.meta_path = [other for other in sys.meta_path if other is not finder]
 
 
+_are_transforms_on = torch._C._are_functorch_transforms_active
+_is_autocast_on = torch._C._is_any_autocast_enabled
+
+
 def is_transforming() -> bool:
     """Returns whether vmap, grad or forward differentiation is active."""
-    is_dual = torch.autograd.forward_ad._current_level >= 0
-    return is_dual or _functorch.maybe_current_level() is not None
+    return forward_ad._current_level >= 0 or _are_transforms_on()
+
+
+def is_plain_forward() -> bool:
+    """Returns whether nothing is differentiated, mapped or autocast, on any device."""
+    return forward_ad._current_level < 0 and not (
+        is_grad_enabled() or _is_autocast_on() or _are_transforms_on()
+    )
 
 
 def version(tensor: Tensor) -> int:

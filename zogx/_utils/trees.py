@@ -17,7 +17,7 @@ def _only(leaves: list[Any]) -> Any:
     return leaves[0]
 
 
-def _are_leaves(values: Any) -> bool:
+def are_leaves(values: Any) -> bool:
     if torch.compiler.is_compiling():
         return all(isinstance(value, torch.Tensor) for value in values)
     return _LEAF_TYPES.issuperset(map(type, values))
@@ -27,11 +27,11 @@ def flatten(tree: Any) -> tuple[list[Any], Rebuild]:
     """Returns a pytree's leaves, dicts in insertion order, and a function that rebuilds it."""
     kind = type(tree)
     if kind is list or kind is tuple:
-        if _are_leaves(tree):
+        if are_leaves(tree):
             return list(tree), kind
     elif isinstance(tree, torch.Tensor):
         return [tree], _only
-    elif kind is dict and _are_leaves(tree.values()):
+    elif kind is dict and are_leaves(tree.values()):
         keys = list(tree)
         return list(tree.values()), lambda leaves: dict(zip(keys, leaves))
     leaves, spec = pytree.tree_flatten(tree)

@@ -44,6 +44,8 @@ def _seeds(seed: int | None, starts: Tensor) -> list[int]:
 
 def _one_each(name: str, values: Any, count: int) -> Any:
     """Returns one number for each of `count` environments, from an array of any shape."""
+    if type(values) is np.ndarray and values.shape == (count,) and not values.dtype.hasobject:
+        return values
     array = values if hasattr(values, "reshape") else np.asarray(values)
     if math.prod(array.shape) != count or array.dtype is np.dtype(object):
         raise ValueError(
@@ -170,6 +172,8 @@ class SingleEnvironments(_Environments):
 class VectorEnvironment(_Environments):
     """Plays a vector environment. Rows that no episode needs repeat a neighbour's action."""
 
+    capacity: int
+
     def __init__(
         self, env: Any, make: Callable[[], Any] | None, flatten: bool, extras: Sequence[str]
     ) -> None:
@@ -214,9 +218,9 @@ class VectorEnvironment(_Environments):
         actions = self.codec.to_actions(outputs, self._count)
         actions = each(self._for_all_rows, self.codec.actions, actions)
         observation, reward, terminated, truncated, info = self._env.step(actions)
-        reward = _one_each("reward", reward, len(self._sources))
-        done = _one_each("terminated", terminated, len(self._sources))
-        done = done | _one_each("truncated", truncated, len(self._sources))
+        reward = _one_each("reward", reward, self.capacity)
+        done = _one_each("terminated", terminated, self.capacity)
+        done = done | _one_each("truncated", truncated, self.capacity)
         extras = {key: self._extra(info, key) for key in self.extras}
         if self._needs_resets and done.any():
             self._env.reset(options={"reset_mask": done})
@@ -235,7 +239,7 @@ class VectorEnvironment(_Environments):
             values = _entry(final, key).where(is_final, values)
         rows = self._rows or slice(None)
         if self._ended is not None:  # a device's flags are not waited for
-            has_it = info.get(f"_{key}", np.full(len(self._sources), key in info))
+            has_it = info.get(f"_{key}", np.full(self.capacity, key in info))
             if final:
                 has_it = np.where(info["_final_info"], final.get(f"_{key}", False), has_it)
             if not (has_it[rows] | self._ended).all():
@@ -246,7 +250,7 @@ class VectorEnvironment(_Environments):
         return as_array(action[self._sources] if self._rows else action, self._like)
 
     def is_over(self, state: None) -> bool:
-        return self._ended is not None and bool(self._ended.all())
+        return self._ended is not None and np.count_nonzero(self._ended) == self._count
 
     def close(self) -> None:
         if self._make and self._env is not None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zogx._utils import guards
+from zogx import guards
 from zogx._utils.torch_private import pytree
 from zogx.control.draws import Draws, Probe
 from zogx.control.extras import Extras
@@ -28,6 +28,7 @@ from zogx.control.simulator import (
     seed_of_draws,
 )
 from zogx.control.stateful import holds_its_rows
+from zogx.kernels import quicker
 
 Scalings = dict[int, tuple[Tensor, Tensor]]
 Hidden = tuple[Any, ...]  # a policy's further arguments: `(state,)` if it is recurrent, or `()`
@@ -206,12 +207,10 @@ class Episodes:
         """Returns the batch after the simulator's step. Rows that had ended gain nothing."""
         _, _, hidden, ended, returns, lengths, sums, extras = batch
         state, observation, reward, done, new = checked_step(result, ended.shape)
-        returns = torch.where(ended, returns, returns + reward)
         extras = extras or Extras.zeros(new, len(ended))
         if new or extras.sums:
             extras = extras.plus(new, ended)
-        lengths = lengths + ~ended
-        ended = ended | done if done.dtype == torch.bool else ended.logical_or(done)  # the quicker
+        ended, returns, lengths = _rewarded(ended, returns, lengths, reward, done)
         return Batch(state, observation, hidden, ended, returns, lengths, sums, extras)
 
     def _leaves(self, observation: Any) -> list[Tensor]:
@@ -225,11 +224,11 @@ class Episodes:
         inputs = []
         for place, leaf in enumerate(self._leaves(observation)):
             if place in scalings:
-                shift, scale = scalings[place]
-                leaf = (leaf - shift).mul_(scale)
-            if leaf.is_floating_point():
+                leaf = _standardized(leaf, *scalings[place])
+            elif leaf.is_floating_point():
                 leaf = leaf.nan_to_num(0, 0, 0)
-                leaf = leaf if leaf.dtype == self._dtype else leaf.to(self._dtype)
+            if leaf.dtype != self._dtype and leaf.is_floating_point():
+                leaf = leaf.to(self._dtype)
             inputs.append(leaf if leaf.device == self.device else leaf.to(self.device))
         return inputs[0] if self._is_one_tensor else self._structure.unflatten(inputs)
 
@@ -290,6 +289,18 @@ class Episodes:
                 if self.simulator.is_over(batch.state):
                     break
         return batch, step + 1 - first
+
+
+@quicker
+def _standardized(leaf: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return (leaf - shift).mul_(scale).nan_to_num(0, 0, 0)
+
+
+@quicker
+def _rewarded(ended: Tensor, returns: Tensor, lengths: Tensor, reward: Tensor, done: Tensor) -> Any:
+    """Returns the first three after a step."""
+    now = ended | done if done.dtype == torch.bool else ended.logical_or(done)  # the quicker
+    return now, torch.where(ended, returns, returns + reward), lengths + ~ended
 
 
 def _cloned(tree: Any) -> Any:

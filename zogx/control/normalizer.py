@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from zogx._utils.torch_private import pytree
+from zogx.kernels import quicker
 
 _FORMAT = 3  # format 2 has no flags in its moments, and format 1 has no "format" entry
 # A short formula in float32 is off by this share of its result, even if that is stored as float64.
@@ -28,8 +29,13 @@ class Sums(NamedTuple):
     squares: Tensor
 
     def plus(self, leaf: Tensor, ended: Tensor) -> Sums:
-        offset = (leaf - self.origin).masked_fill_(ended.view(-1, *[1] * (leaf.ndim - 1)), 0)
-        return Sums(self.origin, self.total + offset, torch.addcmul(self.squares, offset, offset))
+        return Sums(self.origin, *_observed(leaf, *self, ended))
+
+
+@quicker
+def _observed(leaf: Tensor, origin: Tensor, total: Tensor, squares: Tensor, ended: Tensor) -> Any:
+    offset = (leaf - origin).masked_fill_(ended.view(-1, *[1] * (leaf.ndim - 1)), 0)
+    return total + offset, squares + offset * offset
 
 
 class Moments(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._utils import guards
+from zogx import guards
 from zogx._utils.torch_private import pytree
 from zogx.control.candidates import Candidates, varied
 from zogx.control.episodes import Actor, shifted

@@ -15,7 +15,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from zogx._utils import checks
-from zogx._utils.guards import in_eval_mode
 from zogx._utils.torch_private import pytree
 from zogx.control import batches, exported
 from zogx.control.candidates import Candidates, CandidatesEvaluator, like_weights, stacks_of
@@ -27,6 +26,7 @@ from zogx.control.policy_checks import MembersCheck, NotBatchableError, check_fo
 from zogx.control.purity import Play, Watch
 from zogx.control.simulator import Simulator, masks_of
 from zogx.control.stateful import playable
+from zogx.guards import in_eval_mode
 from zogx.population import Population
 from zogx.population.batched import RefusalError
 

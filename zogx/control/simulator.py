@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._utils import checks, guards, trees
+from zogx import guards
+from zogx._utils import checks, trees
 from zogx._utils.torch_private import pytree
 from zogx.control.draws import Draws, Probe
 from zogx.kernels import step_seeds

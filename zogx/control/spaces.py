@@ -185,7 +185,8 @@ class Codec:
             chosen = outputs > 0
         elif isinstance(space, spaces.Discrete):
             if type(outputs) is Tensor and outputs.is_cpu and outputs.dtype == torch.float32:
-                chosen = outputs.numpy().argmax(1) + space.start  # in a third of torch's time
+                chosen = outputs.numpy().argmax(1)  # in a third of torch's time
+                chosen = chosen + space.start if space.start else chosen
                 return torch.from_numpy(chosen.astype(space.dtype, copy=False))
             return (outputs.argmax(1) + int(space.start)).to(_dtype(space))
         else:

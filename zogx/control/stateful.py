@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._utils import guards
+from zogx import guards
 from zogx._utils.torch_private import pytree
 from zogx.control.simulator import (
     RowsError,

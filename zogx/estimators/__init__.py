@@ -1,6 +1,6 @@
 """The `zero_order` decorator, and the autograd Function that gives a call its gradient.
 
-estimator.py  the three formulas, and the loop over the perturbed points
+estimator.py  the three formulas, and the evaluation of the perturbed points
 noise.py      makes the points, and sums the directions with their weights
 objective.py  evaluates the user's function, each time from the same state
 arguments.py  finds the tensors to perturb, and puts the points in their place
@@ -9,27 +9,23 @@ settings.py   checks the settings, and that sigma and a user's noise suit the fo
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, ParamSpec
 
 import torch
 from torch import Tensor
 
-from zogx._utils import checks, guards, snapshot, torch_private
+from zogx import guards
+from zogx._utils import checks, snapshot, torch_private
 from zogx._utils.torch_private import functorch
-from zogx.estimators.arguments import (
-    Arguments,
-    claimed,
-    modules_in,
-    needs_gradient,
-    refuse_forward_mode,
-)
-from zogx.estimators.estimator import Estimator, as_value
+from zogx.estimators.arguments import Arguments, is_transformed, is_variable, refuse_forward_mode
+from zogx.estimators.estimator import Estimator, as_value, forward_of_layer
+from zogx.estimators.noise import Noise
 from zogx.estimators.objective import Objective
 from zogx.estimators.settings import Samplable, Sampler, Settings, SigmaCheck, SymmetryCheck
-from zogx.kernels import draw_seed
+from zogx.kernels import drawn_seed
 
 P = ParamSpec("P")
 
@@ -90,9 +86,9 @@ def zero_order(
     """
     options = distribution, method, num_samples, sigma, generator, chunk_size, scalar_output
     make_settings = functools.partial(Settings, *options, batch_dims, smooth, vectorized)
-    make_settings()  # now, for its errors, and in each call, since a Normal's scale may change
+    first_settings = make_settings()
     given = argnums if isinstance(argnums, (tuple, list, range)) else [argnums]
-    numbers = [checks.integer("argnums", number, -(1 << 31), 31) for number in given]
+    numbers = tuple(checks.integer("argnums", number, -(1 << 31), 31) for number in given)
     if not numbers or len(set(numbers)) < len(numbers):
         raise ValueError(f"argnums is {argnums}; name at least one argument, and each only once")
 
@@ -106,12 +102,14 @@ def zero_order(
 
         @torch_private.uncompiled
         def estimated(*args: Any, **kwargs: Any) -> Tensor:
+            # A distribution's parameters may change between calls.
+            settings = first_settings if type(distribution) is str else make_settings()
             positions = _positions(numbers, len(args))
-            settings = make_settings()
-            modules = modules_in(args, positions, settings.always_perturbs)
-            with guards.signals_deferred(), claimed(modules, perturbs=True):
-                arguments = Arguments(args, kwargs, positions, modules, settings.always_perturbs)
-                return call(function, arguments, settings, sigma_check, symmetry_check)
+            with guards.signals_deferred():
+                if settings.is_one_batch and len(args) == 1 and not kwargs and is_variable(args[0]):
+                    return _call_layer(function, args[0], settings, sigma_check)
+                with Arguments(args, kwargs, positions, settings.always_perturbs) as arguments:
+                    return call(function, arguments, settings, sigma_check, symmetry_check)
 
         # A module's attributes are not copied onto the wrapper.
         return functools.update_wrapper(estimated, function, updated=())
@@ -119,16 +117,17 @@ def zero_order(
     return decorate
 
 
-def _positions(argnums: Sequence[int], count: int) -> list[int]:
+@functools.lru_cache(256)
+def _positions(argnums: tuple[int, ...], count: int) -> list[int]:
     """Returns `argnums` as positions from 0 in a call with `count` positional arguments."""
     if not all(-count <= number < count for number in argnums):
         raise ValueError(
-            f"argnums is {tuple(argnums)}, but the call has {count} positional argument(s); pass"
+            f"argnums is {argnums}, but the call has {count} positional argument(s); pass"
             " those that it names by position"
         )
     positions = [number % count for number in argnums]
     if len(set(positions)) < len(positions):
-        raise ValueError(f"argnums is {tuple(argnums)}; name each argument once")
+        raise ValueError(f"argnums is {argnums}; name each argument once")
     return positions
 
 
@@ -142,12 +141,11 @@ def call(
 ) -> Tensor:
     """Returns the function's value, with an estimated gradient if it needs one.
 
-    Signals must be deferred, and the modules claimed. A caller that has already saved the modules'
-    state passes it as `module_state`.
+    It is called in the block of `arguments`. A caller that has already saved the modules' state
+    passes it as `module_state`.
     """
     variables = arguments.variables.tensors
     tensors = variables + arguments.others.tensors
-    wants_gradient = any(map(needs_gradient, variables))
     if settings.always_perturbs and not variables:
         raise TypeError(
             "smooth and vectorized need a floating-point tensor to perturb, and the call has none;"
@@ -156,33 +154,44 @@ def call(
 
     def forward(*plain: Tensor) -> tuple[Tensor, ...]:
         sigma_check(plain[: len(variables)], settings.sigma * settings.noise_scale)
-        state = module_state or snapshot.save(arguments.modules, owner=function)
-        return estimator.forward(Objective(function, arguments, plain, state), wants_gradient)
+        objective = Objective(function, arguments, plain, generators, module_state)
+        return estimator.forward(objective, arguments.wants_gradient)
 
-    seed_source = [] if settings.generator is None else [settings.generator]
-    random = guards.RandomState(guards.generators_for(tensors) + seed_source)
-    try:
-        # The seed is drawn in any grad mode, so that both passes of a checkpoint draw alike.
-        estimator = Estimator(settings, draw_seed(settings.generator), symmetry_check)
+    generators = guards.generators_for(tensors)
+    with _new_seed(generators, settings.generator) as seed:
         if not variables:
             with torch.no_grad(), guards.signals_allowed():
-                value = as_value(function(*arguments.args, **arguments.kwargs), settings)
-        elif wants_gradient:
-            backward = functools.partial(_gradients, estimator)
-            value = WithGradient.apply(forward, backward, *tensors)[0]
-        elif any(map(functorch.is_batchedtensor, tensors)):
+                return as_value(function(*arguments.args, **arguments.kwargs), settings)
+        estimator = Estimator(settings, seed, symmetry_check)
+        if arguments.wants_gradient:
+            backward = functools.partial(_gradients, estimator.backward)
+            return with_gradient(forward, backward, *tensors)[0]
+        if any(map(functorch.is_batchedtensor, tensors)):
             _refuse_vmap()
-        else:
-            with torch.inference_mode(False), torch.no_grad():  # inference tensors have no version
-                value = forward(*(x.detach() for x in tensors))[0]
+        with torch.inference_mode(False), torch.no_grad():  # inference tensors have no version
+            return forward(*(x.detach() for x in tensors))[0]
+
+
+def _call_layer(function: Any, x: Tensor, settings: Settings, sigma_check: SigmaCheck) -> Tensor:
+    """Does what `call` does, for a function of one variable that takes all points at once."""
+    generators = guards.generators_for([x])
+    with _new_seed(generators, settings.generator) as seed:
+        sigma_check([x], settings.sigma * settings.noise_scale)
+        noise = Noise(settings, seed, [x], [0], [False])
+        forward = functools.partial(forward_of_layer, function, settings, noise, generators)
+        return with_gradient(forward, functools.partial(_gradients, noise.gradients), x)[0]
+
+
+@contextlib.contextmanager
+def _new_seed(generators: list[Any], source: torch.Generator | None) -> Iterator[Tensor]:
+    """Draws a call's seed in any grad mode, so that both passes of a checkpoint draw alike."""
+    random = guards.RandomState([*generators, source] if source else generators)
+    try:
+        yield drawn_seed(source)
         guards.handle_pending_signals()
     except (KeyboardInterrupt, SystemExit):
         random.restore()  # so that a retry gives the same result
         raise
-    finally:
-        arguments.variables.put(variables)
-        arguments.others.put(arguments.others.tensors)
-    return value
 
 
 def _refuse_vmap(*_: Any) -> NoReturn:
@@ -200,10 +209,11 @@ def _refuse_second_derivative(*_: Any) -> NoReturn:
     )
 
 
-def _with_signature(forward: Any) -> Any:
-    """Caches the signature, which `apply` would otherwise work out, slowly, in every call."""
-    forward.__signature__ = inspect.signature(forward)
-    return forward
+def with_gradient(forward: Any, backward: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Applies `WithGradient`. Outside of torch.func it skips the slow binding of defaults."""
+    if is_transformed(tensors):
+        return WithGradient.apply(forward, backward, *tensors)
+    return super(torch.autograd.Function, WithGradient).apply(forward, backward, *tensors)
 
 
 class WithGradient(torch.autograd.Function):
@@ -218,7 +228,6 @@ class WithGradient(torch.autograd.Function):
     jvp: Any = staticmethod(refuse_forward_mode)
 
     @staticmethod
-    @_with_signature
     def forward(forward: Callable[..., Any], _: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(forward(*tensors))
 
@@ -237,18 +246,12 @@ class WithGradient(torch.autograd.Function):
 
 
 @torch_private.uncompiled
-def _gradients(estimator: Estimator, *tensors: Tensor) -> Sequence[Tensor]:
-    """Runs the estimator's backward pass, which needs plain tensors and has no derivative.
+def _gradients(backward: Callable[..., Any], *tensors: Tensor) -> Sequence[Tensor]:
+    """Runs an estimate's backward pass, which needs plain tensors and has no derivative.
 
     Where autograd or torch.func follows it, it runs as a Function, which sees to both. Elsewhere
     that would only add a tenth to the time of a small call.
     """
-    is_traced = (
-        torch.is_grad_enabled()
-        or any(map(functorch.is_functorch_wrapped_tensor, tensors))
-        or torch.autograd.forward_ad.unpack_dual(tensors[0]).tangent is not None
-        or functorch.maybe_current_level() is not None
-    )
-    if is_traced:
-        return WithGradient.apply(estimator.backward, _refuse_second_derivative, *tensors)
-    return estimator.backward(*tensors)
+    if torch.is_grad_enabled() or is_transformed(tensors):
+        return WithGradient.apply(backward, _refuse_second_derivative, *tensors)
+    return backward(*tensors)

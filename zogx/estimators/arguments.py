@@ -7,7 +7,6 @@ are the same whether or not a gradient is wanted.
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import enum
 import itertools
@@ -51,82 +50,114 @@ def slots_in(container: Any, items: Iterable[tuple[Any, Any]]) -> list[Slot]:
     return [(container, key, value) for key, value in items if isinstance(value, Tensor)]
 
 
+_NO_SLOTS = Slots([])
+# For each running call: its thread, the ids of its modules, and whether it perturbs them.
+_claims: list[tuple[int, set[int], bool]] = []
+
+
 class Arguments:
-    """The arguments of one call, flattened, with the parameters of the modules that it uses."""
+    """The arguments of one call, flattened, with the parameters of the modules that it uses.
+
+    In its block it has `variables` and `others`, whose slots may be given other tensors. Enter it
+    with signals deferred.
+    """
 
     def __init__(
         self,
         args: Sequence[Any],
         kwargs: dict[str, Any],
         argnums: Sequence[int],
-        modules: Sequence[nn.Module],
         always_perturbs: bool,
-        of_module: bool = False,
+        module: nn.Module | None = None,
     ) -> None:
-        """Flattens a call. With `of_module` it is a forward, and parameters are numbered first."""
-        self.args, self.kwargs, self.modules = args, kwargs, modules
-        self.values: list[Any] = []  # the leaves of all arguments
-        self._trees: list[tuple[trees.Rebuild, slice]] = []
-        slots: dict[int, list[Slot]] = {}  # by the argument's position
-        for at, value in enumerate((*args, *kwargs.values())):
+        """Flattens a call. If it is a `module`'s forward, the parameters are numbered first."""
+        self.args, self.kwargs = args, kwargs
+        self.modules = [] if module is None else list(module.modules())
+        self.values = [*args, *kwargs.values()]  # the leaves of all arguments
+        self.trees: list[tuple[trees.Rebuild, slice]] = []  # none if each argument is a leaf
+        self._chosen = argnums  # the places of their leaves
+        self._always_perturbs, self._of_module = always_perturbs, module is not None
+        self._may_perturb = always_perturbs or torch.is_grad_enabled()
+        if trees.are_leaves(self.values):
+            return
+        given, self.values = self.values, []
+        for at, value in enumerate(given):
             leaves, rebuild = (
                 _flatten(value, always_perturbs) if at in argnums else trees.flatten(value)
             )
-            start = len(self.values)
+            self.trees.append((rebuild, slice(len(self.values), len(self.values) + len(leaves))))
             self.values += leaves
-            self._trees.append((rebuild, slice(start, len(self.values))))
-            slots[at] = slots_in(self.values, enumerate(leaves, start))
-        tables = map(torch_private.parameter_table, modules)
-        in_modules = [slot for table in tables for slot in slots_in(table, table.items())]
-        in_argnums = [slot for at in argnums for slot in slots.pop(at)]
+        spans = {at: self.trees[at][1] for at in argnums}
+        self._chosen = [i for span in spans.values() for i in range(span.start, span.stop)]
+        if module is None and self._may_perturb:
+            self.modules = _modules_in({at: self.values[span] for at, span in spans.items()})
 
+    def __enter__(self) -> Arguments:
+        self.variables = self.others = _NO_SLOTS
+        self._claim = self.modules and _claim(self.modules, self._may_perturb)
+        try:
+            self._find_slots()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.variables.put(self.variables.tensors)
+        self.others.put(self.others.tensors)
+        if self._claim:
+            _claims.remove(self._claim)
+
+    def _find_slots(self) -> None:
+        values, of_module = self.values, self._of_module
+        in_argnums = [(values, i, values[i]) for i in self._chosen if isinstance(values[i], Tensor)]
+        in_modules: list[Slot] = []
+        for table in map(torch_private.parameter_table, self.modules):
+            in_modules += slots_in(table, table.items())
         self.parameters = {id(x): x for _, _, x in in_modules}
         inputs = [x for _, _, x in in_argnums]
-        parameters = list(self.parameters.values())
-        always = _always_perturbed(inputs, parameters, of_module) if always_perturbs else set()
+        params = list(self.parameters.values())
+        always = _always_perturbed(inputs, params, of_module) if self._always_perturbs else ()
+        self.wants_gradient = False
         number_of: dict[int, int] = {}  # in the noise stream, by the variable's id
-        for number, x in enumerate(parameters + inputs if of_module else inputs + parameters):
-            if needs_gradient(x) or id(x) in always:
+        for number, x in enumerate(params + inputs if of_module else inputs + params):
+            self.wants_gradient |= (is_needed := needs_gradient(x))
+            if is_needed or id(x) in always:
                 number_of.setdefault(id(x), number)
         self.leaves = list(number_of.values())
 
         chosen = in_modules + in_argnums if of_module else in_argnums + in_modules
         self.variables = Slots([slot for slot in chosen if id(slot[2]) in number_of])
-        checks.kernel_operands("those that need a gradient", self.variables.tensors)
-        # Outside of argnums, a variable is one more tensor that is not perturbed.
         fixed = [slot for slot in chosen if id(slot[2]) not in number_of]
-        self.others = Slots([*fixed, *itertools.chain(*slots.values())])
+        if rest := sorted(set(range(len(values))).difference(self._chosen)):
+            fixed += slots_in(values, [(i, values[i]) for i in rest])  # even if they are variables
+        self.others = Slots(fixed) if fixed else _NO_SLOTS
+        checks.kernel_operands("those that need a gradient", self.variables.tensors)
 
     def call(self, function: Callable[..., Any]) -> Any:
         """Calls the function with the arguments, rebuilt from the current `values`."""
-        args = [rebuild(self.values[span]) for rebuild, span in self._trees]
+        args = self.values
+        if self.trees:
+            args = [rebuild(args[span]) for rebuild, span in self.trees]
         if not self.kwargs:
             return function(*args)
-        count = len(args) - len(self.kwargs)
+        count = len(self.args)
         return function(*args[:count], **dict(zip(self.kwargs, args[count:])))
 
 
-# For each running call: its thread, the ids of its modules, and whether it perturbs them.
-_claims: list[tuple[int, set[int], bool]] = []
-
-
-@contextlib.contextmanager
-def claimed(modules: Sequence[nn.Module], perturbs: bool) -> Iterator[None]:
+def _claim(modules: Sequence[nn.Module], perturbs: bool) -> tuple[int, set[int], bool]:
     """Refuses modules that a call on another thread uses, if either call replaces parameters."""
-    this_thread = threading.get_ident()
-    ids = set(map(id, modules))
-    _claims.append((this_thread, ids, perturbs))  # first, so that one of two threads sees the other
-    try:
-        for thread, other_ids, other_perturbs in tuple(_claims):
-            if thread != this_thread and (perturbs or other_perturbs) and ids & other_ids:
-                raise RuntimeError(
-                    f"another thread is using this {type(modules[0]).__name__} or a part of it, and"
-                    " a zero-order call replaces its parameters while it runs; give each thread a"
-                    " copy, or hold a lock around the calls"
-                )
-        yield
-    finally:
-        _claims.remove((this_thread, ids, perturbs))
+    claim = this_thread, ids, _ = threading.get_ident(), set(map(id, modules)), perturbs
+    _claims.append(claim)  # first, so that one of two threads sees the other
+    for thread, other_ids, other_perturbs in tuple(_claims):
+        if thread != this_thread and (perturbs or other_perturbs) and ids & other_ids:
+            _claims.remove(claim)
+            raise RuntimeError(
+                f"another thread is using this {type(modules[0]).__name__} or a part of it, and a"
+                " zero-order call replaces its parameters while it runs; give each thread a copy,"
+                " or hold a lock around the calls"
+            )
+    return claim
 
 
 def refuse_forward_mode(*_: Any) -> NoReturn:
@@ -141,11 +172,14 @@ def _always_perturbed(inputs: list[Tensor], params: list[Tensor], of_module: boo
 
     A module has no `argnums`. Its first such input counts, unless it has parameters.
     """
-    floats = [x for x in inputs if x.is_floating_point()]
-    floats = [x for x in floats if x.requires_grad or not isinstance(x, nn.Parameter)]
+    floats = [
+        x
+        for x in inputs
+        if x.is_floating_point() and (x.requires_grad or not isinstance(x, nn.Parameter))
+    ]
     chosen = floats[: 0 if params else 1] if of_module else floats
-    ids = {id(x) for x in params if x.requires_grad} | set(map(id, chosen))
-    if (of_module and not ids) or any(id(x) not in ids and needs_gradient(x) for x in floats):
+    ids = set(map(id, chosen + [x for x in params if x.requires_grad]))
+    if of_module and (not ids or any(id(x) not in ids and needs_gradient(x) for x in floats)):
         raise ValueError(
             "with smooth or vectorized, a module perturbs its trained parameters, or if it has no"
             " parameters, its first floating-point input. Here that leaves nothing to perturb, or"
@@ -154,9 +188,20 @@ def _always_perturbed(inputs: list[Tensor], params: list[Tensor], of_module: boo
     return ids
 
 
+def is_transformed(tensors: Iterable[Tensor]) -> bool:
+    is_wrapped = functorch.is_functorch_wrapped_tensor
+    return torch_private.is_transforming() or any(map(is_wrapped, tensors))
+
+
+def is_variable(x: Any) -> bool:
+    """Returns whether this is a plain, contiguous tensor whose gradient autograd alone wants."""
+    is_plain = checks.is_plain_operand(x) and x.is_contiguous() and not is_transformed([x])
+    return is_plain and x.requires_grad and torch.is_grad_enabled()
+
+
 def needs_gradient(tensor: Tensor) -> bool:
     """Returns whether backward may ask for this tensor's gradient. It refuses a dual tensor."""
-    if forward_ad.unpack_dual(tensor).tangent is not None:
+    if torch_private.is_transforming() and forward_ad.unpack_dual(tensor).tangent is not None:
         refuse_forward_mode()
     return torch.is_grad_enabled() and _requires_grad(tensor)
 
@@ -193,8 +238,8 @@ def _flatten_record(
     if not is_record(type(record)) or id(record) in parents:
         return as_leaf
     leaves, rebuild = _flatten(fields_of(record), always_perturbs, (*parents, id(record)))
-    is_variable = Tensor.is_floating_point if always_perturbs else _requires_grad
-    if not any(isinstance(leaf, Tensor) and is_variable(leaf) for leaf in leaves):
+    counts = Tensor.is_floating_point if always_perturbs else _requires_grad
+    if not any(isinstance(leaf, Tensor) and counts(leaf) for leaf in leaves):
         return as_leaf
 
     def rebuild_record(values: list[Any]) -> Any:
@@ -207,11 +252,11 @@ def _flatten_record(
     return leaves, rebuild_record
 
 
-def modules_in(args: Sequence[Any], argnums: list[int], always_perturbs: bool) -> list[nn.Module]:
+def _modules_in(leaves_by_position: dict[int, list[Any]]) -> list[nn.Module]:
     """Returns all modules in the chosen arguments, and refuses a leaf that may hide a variable."""
     modules: dict[int, nn.Module] = {}
-    for position in argnums if always_perturbs or torch.is_grad_enabled() else ():
-        for leaf in _flatten(args[position], always_perturbs)[0]:
+    for position, leaves in leaves_by_position.items():
+        for leaf in leaves:
             if isinstance(leaf, nn.Module):
                 modules.update((id(module), module) for module in leaf.modules())
             elif isinstance(leaf, Iterator):

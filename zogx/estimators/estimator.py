@@ -14,21 +14,24 @@ gradient takes the place of f in the formulas.
 
 from __future__ import annotations
 
+import array
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from zogx._utils import checks, guards
-from zogx.estimators.noise import GumbelNoise, Noise, Point, PointBuffer, SamplerNoise
-from zogx.estimators.objective import Objective, refuse_nan
+from zogx import guards
+from zogx._utils import checks
+from zogx.estimators.noise import Noise, Point, PointBuffer, SamplerNoise
+from zogx.estimators.objective import Objective, checked_output, name_of, refuse_nan
 from zogx.estimators.settings import Settings, SymmetryCheck
+from zogx.kernels import copied, empty_stacks
 
 
 class Estimator:
     """Evaluates one call's points, and later turns their outputs into its gradient."""
 
-    def __init__(self, settings: Settings, seed: int, symmetry: SymmetryCheck) -> None:
+    def __init__(self, settings: Settings, seed: Tensor, symmetry: SymmetryCheck) -> None:
         self._settings = settings
         self._seed = seed
         self._symmetry = symmetry
@@ -37,110 +40,126 @@ class Estimator:
         """Returns f(x), and then the tensors that `backward` takes after the incoming gradient."""
         settings = self._settings
         output = objective.evaluate_unperturbed(settings.vectorized)
-        if settings.vectorized:
-            output = _without_point_axis(output, objective.name)
-        value = as_value(output, settings)
-        if settings.always_perturbs:
-            refuse_nan(value, objective.name)
-            if not (wants_gradient or settings.smooth):
-                return (value,)
-        # The objective may reuse its output's memory, so each output is copied out at once.
-        keeps_dtype = output.ndim and output.is_floating_point()  # fp64 would take more memory
-        output = output.detach().to(output.dtype if keeps_dtype else torch.float64, copy=True)
+        value, output = _first_output(output, settings, objective.name)
+        if not (wants_gradient or settings.smooth):
+            return (value,)
         saved = objective.with_side_effects_undone(lambda: self._evaluate_points(objective, output))
-        if settings.always_perturbs:
-            refuse_nan(saved[0], objective.name)
-        if settings.smooth:
-            value = saved[0][settings.method.baseline :].mean(0).to(value.dtype)
-        return value, *saved
+        return _result(value, saved[0], settings, objective.name), *saved
 
-    def backward(self, incoming: Tensor, outputs: Tensor, *saved_noise: Tensor) -> list[Tensor]:
-        """Returns the gradient of each variable."""
-        settings = self._settings
-        incoming = incoming.detach().double()
-        if incoming.ndim == 0:
-            losses, scale = outputs, incoming
-        else:
-            losses, scale = _dot_products(outputs, incoming, settings), incoming.new_ones(())
-        differences = settings.method.slopes(losses)  # sigma * w, for each direction
-        scale = scale / (settings.sigma * settings.num_samples)
-        return self._noise.weighted_sum(differences, scale, saved_noise)
+    def backward(self, *tensors: Tensor) -> list[Tensor]:
+        return self._noise.gradients(*tensors)
 
     def _evaluate_points(self, objective: Objective, unperturbed: Tensor) -> list[Tensor]:
         """Returns the outputs of all points along axis 0, and what the noise needs saved."""
         settings = self._settings
-        _check_rows(objective, unperturbed, settings.batch_dims)
-        noise = self._noise = self._noise_for(objective)
+        for variable, is_parameter in zip(objective.variables, objective.is_parameter):
+            if not is_parameter:
+                _check_rows(variable, unperturbed, settings.batch_dims)
+        given = settings, self._seed, objective.variables, objective.leaves, objective.is_parameter
+        if isinstance(settings.source, str):
+            noise = self._noise = Noise(*given)
+        else:
+            noise = self._noise = SamplerNoise(objective.generators, self._symmetry, *given)
 
         count = settings.method.members(settings.num_samples)
         first = 0
-        outputs = unperturbed.new_empty((count, *unperturbed.shape))
+        (outputs,) = empty_stacks([unperturbed], count)
         if settings.method.baseline and (settings.vectorized or settings.chunk_size is None):
             # Under vmap, f(x) is evaluated again instead, so that it rounds as the others do.
             outputs[0] = unperturbed
             first = 1
-        size = settings.chunk_size or (count if settings.vectorized else noise.block_size)
-        buffer = PointBuffer(
-            objective.variables, min(size, count), is_vectorized=settings.vectorized
-        )
+        size = settings.chunk_size or (count if settings.vectorized else noise.block_size())
+        size = min(size, count)
+        buffer = PointBuffer(objective.variables, size, is_vectorized=settings.vectorized)
 
         with noise.generator_state():
-            for start in range(first, count, buffer.size):
-                block = outputs[start : start + buffer.size]
+            for start in range(first, count, size):
+                stop = min(start + size, count)
+                block = outputs if stop - start == count else outputs[start:stop]
                 with guards.signals_allowed():  # a sampler is the user's code too
-                    buffer.fill(noise, start, len(block))
+                    stacked = buffer.fill(noise, start, stop - start)
                 with guards.forked(objective.generators):
                     if settings.vectorized:
-                        _evaluate_vectorized(objective, buffer.stacked(len(block)), block)
+                        with guards.signals_allowed():
+                            block.copy_(objective.evaluate(stacked, block.shape))
                     elif settings.chunk_size is None:
-                        _evaluate_one_by_one(objective, buffer.points(len(block)), block)
+                        _evaluate_one_by_one(objective, buffer.points(stop - start), block)
                     else:
-                        _evaluate_under_vmap(objective, buffer.stacked(len(block)), block)
+                        _evaluate_under_vmap(objective, stacked, block)
+                stacked = []  # frees its memory for the next block
                 objective.reset()
-                noise.observe(outputs, start + len(block))
+                noise.observe(outputs, stop)
         return [outputs, *noise.release_saved()]
 
-    def _noise_for(self, objective: Objective) -> Noise:
-        given = self._settings, self._seed, objective
-        if not isinstance(source := self._settings.source, str):
-            return SamplerNoise(*given, self._symmetry)
-        return GumbelNoise(*given) if source == "gumbel" else Noise(*given)
 
+def forward_of_layer(
+    function: Any, settings: Settings, noise: Noise, generators: list[torch.Generator], x: Tensor
+) -> tuple[Tensor, ...]:
+    """Does what `Estimator.forward` does, for a function of x alone that takes all points at once.
 
-def _dot_products(outputs: Tensor, incoming: Tensor, settings: Settings) -> Tensor:
-    """Multiplies each output by the incoming gradient, and sums all axes but the batch's."""
-    dims = settings.batch_dims
-    shape = *incoming.shape[:dims], incoming.shape[dims:].numel()
-    unused = incoming == 0  # so that an infinite output there, such as a mask, does no harm
-    size = settings.chunk_size or (len(outputs) if settings.vectorized else 1)
-    return torch.cat(
-        [
-            (block * incoming).masked_fill(unused, 0).reshape(len(block), *shape).sum(-1)
-            for block in outputs.split(size)  # splitting limits the fp64 memory
-        ]
-    )
-
-
-def _evaluate_vectorized(objective: Objective, stacked: list[Tensor], out: Tensor) -> None:
+    There is nothing to rewind but the generators, and so this takes half of the time.
+    """
+    name, first = name_of(function), settings.method.baseline
+    random = guards.RandomState(generators)
     with guards.signals_allowed():
-        out.copy_(_checked_output(objective, out.shape, stacked))
+        output = function(copied(x).unsqueeze(0))
+    value, output = _first_output(output, settings, name)
+    _check_rows(x, output, settings.batch_dims)
+    count = settings.method.members(settings.num_samples)
+    points, (outputs,) = empty_stacks([x], count - first), empty_stacks([output], count)
+    noise.write_points([x], first, points)
+    if first:
+        outputs[0] = output
+    block = outputs[1:] if first else outputs
+    with guards.forked(generators), guards.signals_allowed():
+        random.restore()
+        block.copy_(checked_output(function(*points), block.shape, name))
+    return _result(value, outputs, settings, name), outputs, *noise.release_saved()
+
+
+def _first_output(output: Any, settings: Settings, name: str) -> tuple[Tensor, Tensor]:
+    """Checks f(x). Returns it as the call's value, and in the dtype in which outputs are kept.
+
+    The objective may reuse its output's memory, so both are copies.
+    """
+    if settings.vectorized and isinstance(output, Tensor):
+        if output.shape[:1] != (1,):
+            raise RuntimeError(
+                f"{name} returned shape {list(output.shape)} for one point; with vectorized=True,"
+                " it gets its points along a new axis 0, and has to keep that axis in its output"
+            )
+        output = output.squeeze(0)
+    value = as_value(output, settings)
+    if settings.always_perturbs:
+        refuse_nan(value, name)
+    if not output.is_floating_point():
+        return value, output.double()
+    return value, value if value.ndim else value.double()  # with axes, fp64 takes too much memory
+
+
+def _result(value: Tensor, outputs: Tensor, settings: Settings, name: str) -> Tensor:
+    if settings.always_perturbs:
+        refuse_nan(outputs, name)
+    if settings.smooth:
+        return (outputs[1:] if settings.method.baseline else outputs).mean(0).to(value.dtype)
+    return value
 
 
 def _evaluate_one_by_one(objective: Objective, points: list[Point], out: Tensor) -> None:
-    shape = out.shape[1:]
-    outputs = (_checked_output(objective, shape, point) for point in points)
+    shape, evaluate = out.shape[1:], objective.evaluate
     with guards.signals_allowed():
         if out.is_cpu and not shape:  # Python numbers are much faster than small copies
-            out.copy_(out.new_tensor([output.item() for output in outputs]))
+            numbers = array.array("d", [evaluate(point, shape).item() for point in points])
+            out.copy_(torch.frombuffer(numbers, dtype=torch.float64))
         else:
-            for row, output in zip(out, outputs):
-                row.copy_(output)
+            for row, point in zip(out, points):
+                row.copy_(evaluate(point, shape))
 
 
 def _evaluate_under_vmap(objective: Objective, stacked: list[Tensor], out: Tensor) -> None:
     def evaluate(*point: Tensor) -> Tensor:
         with guards.signals_allowed():
-            return _checked_output(objective, out.shape[1:], point)
+            return objective.evaluate(point, out.shape[1:])
 
     try:
         out.copy_(torch.vmap(evaluate, randomness="same")(*stacked))
@@ -176,34 +195,13 @@ def as_value(output: Any, settings: Settings) -> Tensor:
         )
     if output.is_complex():
         raise TypeError("the objective returned a complex tensor; use torch.view_as_real()")
-    dtype = output.dtype if output.is_floating_point() else torch.get_default_dtype()
-    return output.detach().to(dtype, copy=True)
+    return copied(output) if output.is_floating_point() else output.to(torch.get_default_dtype())
 
 
-def _without_point_axis(output: Any, name: str) -> Any:
-    if isinstance(output, Tensor) and output.shape[:1] != (1,):
-        raise RuntimeError(
-            f"{name} returned shape {list(output.shape)} for one point; with vectorized=True, it"
-            " gets its points along a new axis 0, and has to keep that axis in its output"
+def _check_rows(variable: Tensor, output: Tensor, dims: int) -> None:
+    if dims and variable.shape[:dims] != output.shape[:dims]:
+        raise ValueError(
+            f"with batch_dims={dims}, a perturbed argument of shape {list(variable.shape)} must"
+            f" begin with the output's rows, {list(output.shape[:dims])}. Expand what the rows"
+            " share, or leave it out of argnums."
         )
-    return output[0] if isinstance(output, Tensor) else output
-
-
-def _checked_output(objective: Objective, shape: torch.Size, point: Point) -> Tensor:
-    output = objective.evaluate(point)
-    if not isinstance(output, Tensor) or output.shape != shape:
-        raise RuntimeError(
-            f"{objective.name} returned {checks.describe(output)} at a perturbed point, where its"
-            f" first output calls for shape {list(shape)}; keep the shape fixed"
-        )
-    return output
-
-
-def _check_rows(objective: Objective, output: Tensor, dims: int) -> None:
-    for variable, is_parameter in zip(objective.variables, objective.is_parameter):
-        if dims and not is_parameter and variable.shape[:dims] != output.shape[:dims]:
-            raise ValueError(
-                f"with batch_dims={dims}, a perturbed argument of shape {list(variable.shape)} must"
-                f" begin with the output's rows, {list(output.shape[:dims])}. Expand what the rows"
-                " share, or leave it out of argnums."
-            )

@@ -6,14 +6,18 @@ the arguments, the modules and torch's generators is rewound for each perturbed 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from zogx._utils import checks, guards, snapshot, torch_private
+from zogx import guards
+from zogx._utils import checks, snapshot, torch_private
 from zogx._utils.snapshot import Saved, SavedMapping, SavedTensor
 from zogx.estimators.arguments import Arguments, Slot, Slots, slots_in
+from zogx.kernels import copied, largest
 
 
 def name_of(function: Any) -> str:
@@ -21,11 +25,20 @@ def name_of(function: Any) -> str:
 
 
 def refuse_nan(outputs: Tensor, name: str) -> None:
-    if outputs.is_floating_point() and outputs.isnan().any():
+    if math.isnan(largest(outputs)):
         raise ValueError(
             f"{name} returned NaN, which would spread to the whole result. Check its inputs for"
             " NaN, and let it return a number at every point."
         )
+
+
+def checked_output(output: Any, shape: torch.Size, name: str) -> Tensor:
+    if not isinstance(output, Tensor) or output.shape != shape:
+        raise RuntimeError(
+            f"{name} returned {checks.describe(output)} at a perturbed point, where its first"
+            f" output calls for shape {list(shape)}; keep the shape fixed"
+        )
+    return output
 
 
 class Objective:
@@ -36,27 +49,34 @@ class Objective:
         function: Callable[..., Any],
         arguments: Arguments,
         tensors: Sequence[Tensor],
-        module_state: list[Saved],
+        generators: list[torch.Generator],
+        module_state: list[Saved] | None,
     ) -> None:
         """Takes the variables and then the other tensors, without the wrappers of torch.func."""
         self.name = name_of(function)
         self.leaves = arguments.leaves
         self.is_parameter = [id(x) in arguments.parameters for x in arguments.variables.tensors]
         self.variables = list(tensors[: len(self.leaves)])  # around which the points are made
-        self.generators = guards.generators_for(tensors)
+        self.generators = generators
         self._function = function
         self._arguments = arguments
         self._given = list(self.variables)
 
-        others = [x.detach() for x in tensors[len(self.leaves) :]]
-        self._frozen = _frozen_parameters(arguments, others)
-        arguments.variables.put(self.variables)
-        arguments.others.put(others)
-        skipped = set(map(id, [*self.variables, *(x for x, _ in self._frozen), *arguments.modules]))
-        state = snapshot.save([arguments.values, *others], skipped, owner=function)
-        self._unchanged = module_state + state
+        self._frozen: list[tuple[Tensor, int]] = []
+        self._unchanged: list[Saved] = []
         self._before: list[Saved] = []  # what the objective changes, as it was before the call
         self._after: list[Saved] = []  # the same, as the unperturbed evaluation left it
+        if arguments.modules:
+            self._unchanged += module_state or snapshot.save(arguments.modules, owner=function)
+        if arguments.trees or arguments.others.tensors:  # or else there is nothing to change
+            others = [x.detach() for x in tensors[len(self.leaves) :]]
+            self._frozen = _frozen_parameters(arguments, others)
+            arguments.variables.put(self.variables)
+            arguments.others.put(others)
+            skipped = set(
+                map(id, [*self.variables, *(x for x, _ in self._frozen), *arguments.modules])
+            )
+            self._unchanged += snapshot.save([arguments.values, *others], skipped, owner=function)
 
     def evaluate_unperturbed(self, as_a_stack: bool) -> Any:
         """Evaluates at the unperturbed point, and notes what that changes.
@@ -67,10 +87,12 @@ class Objective:
         point = [x.detach() if is_parameter else _copy_with_strides(x) for x, is_parameter in pairs]
         parameters = {i: SavedTensor(x) for i, x in enumerate(point) if self.is_parameter[i]}
         self._random = guards.RandomState(self.generators)
-        self._arguments.variables.put([x[None] for x in point] if as_a_stack else point)
+        self._arguments.variables.put([x.unsqueeze(0) for x in point] if as_a_stack else point)
         with guards.signals_allowed():
             output = self._arguments.call(self._function)
         self.reset()
+        if not self._unchanged:
+            return output
 
         for i, parameter in parameters.items():
             if parameter.has_changed():
@@ -82,7 +104,7 @@ class Objective:
         self._after = [type(saved)(saved.target) for saved in self._before]
         return output
 
-    def evaluate(self, point: Sequence[Tensor]) -> Any:
+    def evaluate(self, point: Sequence[Tensor], shape: torch.Size) -> Tensor:
         """Evaluates at a perturbed point, inside `with_side_effects_undone`."""
         self._random.restore()
         for saved in self._before:
@@ -90,7 +112,7 @@ class Objective:
         if self._before and torch_private.functorch.is_batchedtensor(point[0]):
             self._batch_changed_tensors(point[0])
         self._arguments.variables.put(point)
-        return self._arguments.call(self._function)
+        return checked_output(self._arguments.call(self._function), shape, self.name)
 
     def reset(self) -> None:
         """Puts everything back as the unperturbed evaluation left it."""
@@ -100,6 +122,8 @@ class Objective:
 
     def with_side_effects_undone(self, evaluate_points: Callable[[], Any]) -> Any:
         """Runs the perturbed evaluations, and again if they change something new."""
+        if not (self._unchanged or self._before):
+            return evaluate_points()
         while True:
             try:
                 result = evaluate_points()
@@ -138,8 +162,8 @@ class Objective:
                     self._before.append(saved)
                     self._after.append(saved)
                 slots += held
-        copied = Slots(slots)
-        copied.put([batched.new_zeros(x.shape).to(x).copy_(x) for x in copied.tensors])
+        holders = Slots(slots)
+        holders.put([batched.new_zeros(x.shape).to(x).copy_(x) for x in holders.tensors])
 
     def _refuse_writes_to_frozen_parameters(self) -> None:
         for parameter, version in self._frozen:
@@ -179,7 +203,7 @@ def _statistics(modules: Sequence[nn.Module]) -> list[Tensor]:
 
 def _copy_with_strides(x: Tensor) -> Tensor:
     """Copies a tensor with any gaps that it has, since a sum's rounding depends on the layout."""
-    copy = x.clone()
+    copy = copied(x)
     if copy.stride() == x.stride() or not x.numel():
         return copy
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))

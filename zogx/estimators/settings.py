@@ -13,7 +13,7 @@ from torch import Tensor
 
 from zogx._utils import checks
 from zogx.directions import method_named
-from zogx.kernels import DISTRIBUTIONS
+from zogx.kernels import DISTRIBUTIONS, largest
 
 _ENOUGH_DRAWS = 2000  # to judge a sampler's symmetry
 # By Hoeffding's inequality, symmetric noise passes this with a chance below 1e-9.
@@ -69,6 +69,7 @@ class Settings:
             )
         self.generator = generator
         self.chunk_size = checks.optional_count("chunk_size", chunk_size)
+        self.is_one_batch = vectorized and chunk_size is None and isinstance(self.source, str)
         self.scalar_output = checks.flag("scalar_output", scalar_output)
         self.batch_dims = checks.integer("batch_dims", batch_dims, 0, 6)
         if not vectorized and self.num_samples // (self.chunk_size or 1) >= 1 << 24:
@@ -149,8 +150,9 @@ class SigmaCheck:
         self._due_below = math.inf
 
     def __call__(self, variables: Sequence[Tensor], sigma: float) -> None:
-        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        is_due = sigma < self._due_below and not is_capturing
+        is_due = sigma < self._due_below and not (
+            torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        )
         for variable in variables:
             if is_due or variable.is_cpu:
                 refuse_sigma_that_rounds_away(variable, sigma)
@@ -160,17 +162,13 @@ class SigmaCheck:
 
 def refuse_sigma_that_rounds_away(variable: Tensor, sigma: float) -> None:
     """Raises if adding sigma leaves any finite element as it is, since its gradient would be 0."""
-    if not variable.numel():
-        return
-    low, high = variable.aminmax()
-    largest = max(-low.item(), high.item())
-    if not math.isfinite(largest):
-        largest = variable.nan_to_num(0, 0, 0).abs().max().item()
+    if not math.isfinite(size := largest(variable)):
+        size = largest(variable.nan_to_num(0, 0, 0))
     info = torch.finfo(variable.dtype)
-    spacing = math.ldexp(info.eps, math.frexp(max(largest, info.tiny))[1] - 1)
-    if sigma < spacing / 2:
+    spacing = math.ldexp(info.eps, math.frexp(max(size, info.tiny))[1] - 1)
+    if sigma < spacing / 2 and variable.numel():
         raise ValueError(
             f"sigma={sigma:g} rounds away in {checks.describe(variable)}, which has an element of"
-            f" size {largest:g}, so that element's gradient would be lost. Raise sigma to at least"
+            f" size {size:g}, so that element's gradient would be lost. Raise sigma to at least"
             f" {spacing:g}, or use a wider dtype. If the element is a mask, make it infinite."
         )

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zogx._utils.guards import in_eval_mode
+from zogx.guards import in_eval_mode
 from zogx.optim import Optimizer, Population
 from zogx.population import losses_of
 

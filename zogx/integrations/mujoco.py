@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._utils import checks, guards
+from zogx import guards
+from zogx._utils import checks
 from zogx._utils.torch_private import pytree
 from zogx.control.draws import Draws, Probe
 from zogx.control.simulator import Simulator, check_rows, seed_of_draws

@@ -23,7 +23,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from zogx._utils import checks, guards, torch_private
+from zogx import guards
+from zogx._utils import checks, torch_private
 from zogx.directions import Options
 from zogx.kernels import compute_dtype
 from zogx.language.layers import (
@@ -38,7 +39,7 @@ from zogx.language.layers import (
 )
 from zogx.language.recording import Recorder, Sample, Top, Traced
 from zogx.optim.diagnostics import Stats
-from zogx.optim.inputs import Settings, one_loss
+from zogx.optim.inputs import Settings, one_loss, unshaped
 from zogx.optim.optimizer import Optimizer, Run
 from zogx.population.evaluator import Draw
 
@@ -311,15 +312,16 @@ class Guided(Optimizer):
         groups = self._checked_groups(step, bands, loss)
         steps = [rate_of(group, count) if band else 0.0 for group, band in zip(groups, bands)]
         result = torch.tensor(loss, dtype=torch.float64, device="cpu")
-        kept = result.new_full((), is_finite)
-        run.diagnostics.check_losses(run.diagnostics.summarise(result[None], kept, result), False)
+        weighed = unshaped(result[None], "skip")
+        weighed.summary[0] = is_finite
+        run.diagnostics.check_losses(weighed.summary, False)
         guards.handle_pending_signals()
 
         for group, checked, band, rate in zip(self.param_groups, groups, bands, steps):
             group.update({name: checked[name] for name in UNMEASURED})
             step.apply(band, rate)
         torch.clear_autocast_cache()
-        run.finish_step(Stats(result[None], kept, False))
+        run.finish_step(Stats(weighed, False))
         return result.to(draw.params[0].device, non_blocking=True)
 
     def _checked_groups(

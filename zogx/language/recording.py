@@ -24,7 +24,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from zogx._utils import checks, guards, torch_private
+from zogx import guards
+from zogx._utils import checks, torch_private
 from zogx.kernels import compute_dtype
 from zogx.language.layers import Layer
 

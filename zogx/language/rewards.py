@@ -18,7 +18,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from zogx._utils.guards import in_eval_mode
+from zogx.guards import in_eval_mode
 from zogx.language import sharding
 from zogx.language.encoding import Text
 from zogx.language.trainer import Groups, Trainer

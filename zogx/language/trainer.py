@@ -19,7 +19,7 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
 import zogx
-from zogx._utils.guards import in_eval_mode
+from zogx.guards import in_eval_mode
 from zogx.language import sharding
 from zogx.population import Population, losses_of
 from zogx.population.sharded import reshard

@@ -9,7 +9,7 @@ from typing import Any
 
 from zogx._utils import checks
 from zogx.directions import Options
-from zogx.kernels import Kernel, RuleId
+from zogx.kernels import Kernel, RuleId, library
 from zogx.optim.inputs import Settings
 from zogx.optim.sgd import FusedOptimizer
 
@@ -91,8 +91,8 @@ class Adam(FusedOptimizer):
     @staticmethod
     def _kernel(settings: Settings, step: int) -> Kernel:
         beta1, beta2 = settings["betas"]
-        rate = settings["lr"] / (1 - _power(beta1, step))
-        correction = math.sqrt(1 - _power(beta2, step))
+        rate = settings["lr"] / (1 - library.power(beta1, step))
+        correction = math.sqrt(1 - library.power(beta2, step))
         shrink = 1 - settings["lr"] * settings["weight_decay"]
         return Kernel(RuleId.ADAM, [rate, shrink, beta1, beta2, 1 / correction, settings["eps"]])
 
@@ -101,13 +101,3 @@ def _beta(name: str, value: Any) -> float:
     if (number := checks.setting(name, value)) >= 1:
         raise ValueError(f"{name} is {number}; it must be below 1")
     return number
-
-
-def _power(base: float, exponent: int) -> float:
-    """Returns base ** exponent by squaring, since pow's last bit depends on the C library."""
-    result = 1.0
-    while exponent:
-        if exponent & 1:
-            result *= base
-        base, exponent = base * base, exponent >> 1
-    return result

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from zogx._utils import shards
 from zogx.directions import Group
-from zogx.optim.inputs import ParamGroups
+from zogx.optim.inputs import ParamGroups, Weighed
 
 _FIRST_STEPS = 10  # these steps show how large the losses are to begin with
 _DIVERGED_RISE = 4  # the mean loss's rise above the first one, in units of that size
@@ -31,10 +31,9 @@ class Stats:
         directions: How many were kept.
     """
 
-    def __init__(self, losses: Tensor, kept: Tensor, maximize: bool) -> None:
-        self._kept = kept
+    def __init__(self, weighed: Weighed, maximize: bool) -> None:
+        self._kept, self._losses = weighed.summary, weighed.losses
         self._best = max if maximize else min
-        self._losses = losses.clone()
 
     @functools.cached_property
     def _finite(self) -> list[float]:
@@ -56,7 +55,7 @@ class Stats:
 
     @property
     def directions(self) -> int:
-        return int(self._kept)
+        return int(self._kept.flatten()[0])
 
     def __repr__(self) -> str:
         numbers = (f"{name}={getattr(self, name):g}" for name in ("mean", "best", "std"))
@@ -117,31 +116,18 @@ class Diagnostics:
                 " or set automatic_optimization = False and call step(closure) yourself.",
             )
 
-    def summarise(self, losses: Tensor, kept: Tensor, mean: Tensor) -> Tensor:
-        """Returns the few numbers that the host needs of a step, on the device of its losses.
-
-        They are the count of kept directions and the mean loss. Early in a run, they also have the
-        size of the largest finite loss, and the share of the members that tie with the next one.
-        """
-        numbers = [kept, mean]
-        if self._steps < _JUDGED_STEPS.stop or not self._scale:
-            losses = losses.double()
-            numbers.append(losses.nan_to_num(0, 0, 0).abs_().max())
-            numbers.append((losses[1:] == losses[:-1]).mean(dtype=torch.float64))
-        return torch.stack(numbers)
-
     def check_losses(self, summary: Tensor, maximize: bool) -> None:
         """Warns of ties and divergence. Summaries on a GPU are read in batches, some steps late."""
         self._seen += 1
         self._unread.append(summary)
-        if summary.is_cpu or len(self._unread) == _STEPS_BETWEEN_WAITS:
+        if (is_cpu := summary.is_cpu) or len(self._unread) == _STEPS_BETWEEN_WAITS:
             unread, self._unread = self._unread, []
-            if not summary.is_cpu:  # one copy for all of them
+            if not is_cpu:  # one copy for all of them
                 unread = list(torch.stack([row.to(summary.device) for row in unread]).cpu())
-            for kept, mean, *rest in map(Tensor.tolist, unread):
-                self._check_step(kept, -mean if maximize else mean, *rest)
+            for kept, mean, largest, ties in map(Tensor.tolist, unread):
+                self._check_step(kept, -mean if maximize else mean, largest, ties)
 
-    def _check_step(self, kept: float, level: float, largest: float = 0, ties: float = 0) -> None:
+    def _check_step(self, kept: float, level: float, largest: float, ties: float) -> None:
         """Checks one step. `level` is its mean loss, with the sign that makes less better."""
         if not kept:
             return self._warn(

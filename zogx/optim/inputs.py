@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from zogx import directions, kernels
-from zogx._utils import checks, guards, shards
+from zogx import directions, guards, kernels
+from zogx._utils import checks, shards
 from zogx.directions import Group, Options
 from zogx.kernels import NONFINITE, SHAPINGS
 from zogx.population.evaluator import Draw, Evaluator
@@ -218,8 +218,14 @@ class Weighed(NamedTuple):
     """The result of `weigh`, as fp64 tensors that stay on the losses' device."""
 
     slopes: Tensor  # each direction's coefficient times sigma
-    kept: Tensor  # the number of directions left, and 0 if the step must not be taken
+    summary: Tensor  # the four numbers of Summary in csrc/core/weighing.h, of which `kept` is first
     mean: Tensor  # the mean of the finite losses
+    losses: Tensor  # a copy
+
+    @property
+    def kept(self) -> int:
+        """The number of directions left, or 0 if the step must not be taken. It waits for a GPU."""
+        return int(self.summary.tolist()[0])
 
 
 def slope_limit(largest: float, draw: Draw, options: Options) -> float:
@@ -230,6 +236,16 @@ def slope_limit(largest: float, draw: Draw, options: Options) -> float:
 
 def weigh(losses: Tensor, options: Options, limit: float) -> Weighed:
     """Turns losses into slopes. If one's size reaches `limit`, `kept` is 0, to skip the step."""
-    layout = options.estimator.baseline, options.estimator.sides
-    choices = NONFINITE[options.nonfinite], options.top or 0, SHAPINGS[options.shaping]
-    return Weighed(*kernels.weigh(losses, *layout, options.maximize, *choices, limit))
+    method, nonfinite, shaping = (
+        options.estimator,
+        NONFINITE[options.nonfinite],
+        SHAPINGS[options.shaping],
+    )
+    settings = method.baseline, method.sides, options.maximize, nonfinite, options.top or 0, shaping
+    return Weighed._make(kernels.weigh(losses, *settings, limit))
+
+
+def unshaped(losses: Tensor, nonfinite: str) -> Weighed:
+    """Weighs each loss as a direction of its own, for the summary alone."""
+    choice = NONFINITE["raise" if nonfinite == "raise" else "skip"]
+    return Weighed._make(kernels.weigh(losses, 0, 1, False, choice, 0, SHAPINGS[None], torch.inf))

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx import directions
-from zogx._utils import checks, guards, shards, torch_private
+from zogx import directions, guards
+from zogx._utils import checks, shards, torch_private
 from zogx.directions import Bounds, Directions, Group, Options
 from zogx.kernels import check_writable, draw_seed, step_seeds
 from zogx.optim import inputs
@@ -36,6 +36,7 @@ Update = tuple[Weighed, Callable[[], None]]  # the weighed losses, and what writ
 
 # The constructors' keywords that hold for all groups, and for the whole run.
 _KEYWORDS = {*Options.__annotations__, "seed", "memory", "parallel", "process_group", "log"}
+_NO_BLOCK = contextlib.nullcontext()
 
 
 class Optimizer(torch_private.TorchOptimizer):
@@ -261,18 +262,17 @@ class Optimizer(torch_private.TorchOptimizer):
         if log or not self._is_fused:  # both need the numbers on the host
             losses = losses.cpu()
         weighed, apply = self._compute_update(draw, plan, losses)
-        summary = run.diagnostics.summarise(losses, weighed.kept, weighed.mean)
+        summary = weighed.summary
         if options.nonfinite == "raise":
             summary = summary.cpu()  # a fused step's one wait for a GPU
-            if not summary[0]:
+            if not summary.tolist()[0]:
                 inputs.refuse_losses(losses)
-        stats = Stats(losses, weighed.kept, options.maximize)
         run.diagnostics.check_losses(summary, options.maximize)
         if log:
             log.record(settings, weighed)
 
         apply()
-        run.finish_step(stats)
+        run.finish_step(Stats(weighed, options.maximize))
         if log:
             log.edits.note_update()
         if local_losses.is_cpu:
@@ -520,7 +520,7 @@ class Run:
         self.population = self.evaluator.draw = None
 
     def propagating_errors(self) -> contextlib.AbstractContextManager[None]:
-        return self.ranks.propagating_errors() if self.ranks else contextlib.nullcontext()
+        return self.ranks.propagating_errors() if self.ranks else _NO_BLOCK
 
     def failed(self, error: Exception) -> None:
         """Tells the other ranks of an error in a member's block, if the step cannot go on."""

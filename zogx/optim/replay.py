@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx import directions
-from zogx._utils import checks, guards, shards
+from zogx import directions, guards
+from zogx._utils import checks, shards
 from zogx.directions import METHODS, Directions, Group, directions_for
 from zogx.kernels import check_writable, step_seeds
 from zogx.optim import log as records

@@ -42,7 +42,7 @@ class FusedOptimizer(Optimizer):
         is_fp64 = all(param.dtype == torch.float64 for param in plan.new_state)
         largest = self._largest_fp64_gradient if is_fp64 else self._largest_gradient
         weighed = inputs.weigh(losses, options, inputs.slope_limit(largest, draw, options))
-        plan.send(weighed.slopes, weighed.kept)
+        plan.send(weighed.slopes, weighed.summary)
         return weighed, lambda: plan.apply(draw.directions, self.state)
 
 
@@ -172,8 +172,8 @@ class FusedUpdate:
             names = rule._state_names(numbers)
             calls: dict[tuple[int, torch.device], _Call] = {}
             for param, leaf in zip(group.params, group.leaves):
-                before = state.get(param, {})
-                step = before.get("step", 0) + 1  # a parameter that was frozen lags behind
+                after = self.new_state[param] = dict(state.get(param, ()))
+                step = after["step"] = after.get("step", 0) + 1  # one that was frozen lags behind
                 key = step, param.device
                 if (call := calls.get(key)) is None:
                     kernel = rule._kernel(numbers, step)
@@ -182,18 +182,26 @@ class FusedUpdate:
                 call.group.leaves.append(leaf)
                 if originals:
                     call.originals.append(originals[leaf])
-                after = self.new_state[param] = {**before, "step": step}
-                self._written.append(param)
-                for name in names:
-                    after[name] = moment = _moment(before, name, param)
-                    call.moments.append(moment)
-                    self._written.append(moment)
-            self._calls += calls.values()
-        if self._written:
+            for call in calls.values():
+                call.moments.extend(self._checked_moments(call.group.params, names))
+                self._written += call.group.params + call.moments
+                self._calls.append(call)
+        if len(self._calls) > 1:  # their tensors must not overlap each other either
             kernels.check_writable(self._written)
 
+    def _checked_moments(self, params: list[Tensor], names: Sequence[str]) -> list[Tensor]:
+        """Returns the parameters' moments, once the kernel has said that it takes all of them."""
+        states = [self.new_state[param] for param in params]
+        try:
+            kernels.check_writable(params, moments := [x[name] for x in states for name in names])
+        except (KeyError, ValueError, RuntimeError):  # they are new, or the model has moved
+            for param, state in zip(params, states):
+                state.update({name: _moment(state, name, param) for name in names})
+            kernels.check_writable(params, moments := [x[name] for x in states for name in names])
+        return moments
+
     def send(self, slopes: Tensor, enabled: Tensor) -> None:
-        """Copies the slopes to each device. If `enabled` holds 0, the kernels skip the step."""
+        """Copies the slopes to each device. If `enabled` begins with 0, the step is skipped."""
         self._numbers = {}
         for device in {call.device for call in self._calls}:
             if device == slopes.device:

@@ -123,9 +123,11 @@ class Generation(Directions):
 
     def sums(self, a: list[float], b: list[float]) -> tuple[Tensor, Tensor]:
         """Returns the sums of a[k] z[k] and of b[k] z[k]**2, over the directions that are kept."""
-        first, second = (torch.empty_like(self.state["sigma"]) for _ in range(2))
+        first, second = kernels.empty_stacks([self.state["sigma"]] * 2, -1)
         out = self.flat.split(first), self.flat.split(second)
-        self.write_both_sums(out, self.flat.leaves, (self.with_failed(a), self.with_failed(b)))
+        weights = self.with_failed(a) + self.with_failed(b)
+        number = kernels.DISTRIBUTIONS[self.distribution]
+        kernels.both_sums(*out, kernels.signed(self.seed), weights, number, self.flat.leaves)
         return first, second
 
     def shifted(self, shift: Tensor) -> Tensor:
@@ -295,11 +297,12 @@ class Strategy(Optimizer):
     def _compute_update(self, draw: Draw, plan: list[Settings], losses: Tensor) -> Update:
         options, generation = self._run.header.options, draw.directions
         assert isinstance(generation, Generation)
-        weighed = _mean_of(losses, options)
+        weighed = inputs.unshaped(losses, options.nonfinite)
         values = (-losses.double() if options.maximize else losses).tolist()
         values, generation.failed = usable(values, options.nonfinite, options.estimator.sides)
         if len(values) < 2 or not weighed.kept:  # a ranking needs two members
-            return weighed._replace(kept=weighed.kept * 0), lambda: None
+            weighed.summary[0] = 0
+            return weighed, lambda: None
 
         flat = generation.flat
         self._link(flat.params, flat.leaves)  # the user may have replaced a sigma since ask()
@@ -316,8 +319,9 @@ class Strategy(Optimizer):
                 "this step would take a float16 parameter past 65,504. Nothing has changed. Use"
                 " float32 or bfloat16, or give bounds."
             )
-        kept = weighed.kept.new_full((), options.num_samples - len(generation.failed))
-        return weighed._replace(kept=kept), lambda: self._write_update(flat, moved, new)
+        if (kept := options.num_samples - len(generation.failed)) != weighed.kept:
+            weighed.summary[0] = kept
+        return weighed, lambda: self._write_update(flat, moved, new)
 
     def _write_update(self, flat: Flat, moved: list[Tensor], new: FlatState) -> None:
         vectors = self._run.cache["vectors"]
@@ -369,13 +373,6 @@ def _per_element(settings: list[Settings], groups: list[Group], flat: Flat) -> d
             for part, numbers in zip(merged[name].split(sizes), settings):
                 part.fill_(numbers[name])
     return merged
-
-
-def _mean_of(losses: Tensor, options: Options) -> inputs.Weighed:
-    """Returns the finite losses' mean, and their count as `kept`, which is 0 if one must raise."""
-    nonfinite = "raise" if options.nonfinite == "raise" else "skip"
-    unshaped = Options(1, "naive", "normal", False, nonfinite, None, None, None)
-    return inputs.weigh(losses, unshaped, math.inf)
 
 
 def usable(losses: list[float], nonfinite: str, sides: int) -> tuple[list[float], list[int]]:

@@ -28,7 +28,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zogx._utils import checks, guards, shards
+from zogx import guards
+from zogx._utils import checks, shards
 from zogx.directions import METHODS, Directions, Group, method_named
 from zogx.kernels import draw_seed, step_seeds
 from zogx.optim import inputs

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zogx._utils import checks, guards, shards, torch_private
-from zogx._utils.guards import in_eval_mode
+from zogx import guards
+from zogx._utils import checks, shards, torch_private
 from zogx._utils.shards import values_of
 from zogx.directions import Options
+from zogx.guards import in_eval_mode
 from zogx.population import batched, stacks
 from zogx.population.evaluator import Draw, Evaluator
 

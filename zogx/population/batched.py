@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import itertools
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NoReturn
@@ -19,13 +18,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from zogx._utils import guards, snapshot, torch_private
+from zogx import guards, kernels
+from zogx._utils import snapshot, torch_private
 from zogx._utils.torch_private import pytree
 from zogx.directions import METHODS, Directions, Group, LowRankDirections, directions_for
 from zogx.population import buffers, operators, stacks
-from zogx.population.by_rows import Rows, RowsWeight, UnsuitedError
+from zogx.population.by_rows import Kept, Rows, RowsWeight, UnsuitedError
 from zogx.population.evaluator import Draw, Evaluator
-from zogx.population.interception import Args, Interceptor, Keywords, StandIn, Weight
+from zogx.population.interception import (
+    Args,
+    Given,
+    Interceptor,
+    Keywords,
+    Source,
+    StandIn,
+    Weight,
+    sources_of,
+)
 
 KEPT_BYTES = {"cpu": 1 << 30, "cuda": 4 << 30}  # the budget for noise that is drawn once and kept
 _SAMPLE = 1 << 16  # about this many elements of each output are compared
@@ -112,71 +121,43 @@ class _RowsReader(Rows):
     def weights(
         self, directions: Directions, groups: list[Group], members: Sequence[int]
     ) -> list[Weight]:
-        """Returns, for each of the groups' parameters, its weight for these members.
-
-        The noise of the smallest parameters is kept, and the rest is drawn at each read.
-        """
-        kept = _within_budget(directions, groups, len(members))
-        full_rank = stacks.select(kept, lambda param: not directions.has_factors(param))
-        values = _values(directions, full_rank, members)
-        factors = _factors(directions, stacks.select(kept, directions.has_factors), members)
-
-        def weight(base: Tensor, leaf: int, sigma: float) -> Weight:
-            if leaf in values:
-                return self.weight_of(values.pop(leaf), base)
-            alone = [Group([base], [leaf], sigma)]
-
-            def draw(part: slice) -> Tensor:
-                return _values(directions, alone, members[part])[leaf]
-
-            if not directions.has_factors(base):
-                return _Drawn(self, base, draw)
-            if not base.is_inference():
-                base.requires_grad_()  # so that autocast casts it once, as it does the parameter
-            pair = factors.pop(leaf, None)
-            return _LowRank(
-                self, base, draw, lambda: pair or _factors(directions, alone, members)[leaf]
-            )
-
-        return [weight(*pair, g.sigma) for g in groups for pair in zip(g.params, g.leaves)]
+        """Returns, for each of the groups' parameters, its weight for these members."""
+        noise = _Noise(directions, groups, members)
+        weights: list[Weight] = []
+        for source in sources_of(groups):
+            if source.leaf in noise.kept:
+                draw = functools.partial(noise.value, source)
+                weights.append(Kept(self, source.base, draw, source))
+            else:
+                kind = _LowRank if directions.has_factors(source.base) else _Drawn
+                weights.append(kind(self, source.base, source, noise))
+        return weights
 
     def alias(self, tensor: Tensor) -> Weight:
         return _Alias(self, tensor)
 
-    def function(self, func: Any, args: Args, kwargs: Keywords) -> Any:
+    def function(self, func: Any, args: Args, kwargs: Keywords, given: Given) -> Any:
         if not self.is_open:
             raise RuntimeError(
                 f"{_name_of(func)} got a tensor that was derived from a parameter inside members(),"
                 " and is valid only there; derive it again in each block"
             )
         self.was_read = True
-        if func is F.linear and not kwargs and not self.interceptor.alias_mode:
-            result = self._usual_linear(*args)
-            if result is not None:
-                return result
-        return self.interceptor.on_weights(self, self.apply_rule, func, args, kwargs)
-
-    def _usual_linear(self, x: Any, matrix: Any, bias: Any = None) -> Tensor | None:
-        """Computes a layer whose parameters are all trained, or returns None for any other case.
-
-        For a small policy, the general way takes longer than the product.
-        """
-        weight, shift = getattr(matrix, "zogx_weight", None), getattr(bias, "zogx_weight", None)
-        if type(x) is not Tensor or not (
-            weight and weight.reader is self and weight.base.ndim == 2
-        ):
-            return None
-        if bias is not None and not (shift and shift.reader is self and shift.base.ndim == 1):
-            return None
-        try:
-            return weight.linear(x, shift)
-        except UnsuitedError as error:
-            raise _refusal(F.linear, str(error)) from None
+        if self.interceptor.alias_mode:
+            return self.interceptor.on_weights(self.apply_rule, func, args, kwargs)
+        return self.apply_rule(func, args, kwargs)
 
     def apply_rule(self, func: Any, args: Args, kwargs: Keywords) -> Any:
         try:
-            result = operators.lazily(func, args, kwargs)
-            if result is None and (rule := operators.HANDLERS.get(func)) and rule.by_rows:
+            # For a small policy, the general way to a layer takes longer than its product.
+            if func is F.linear and len(args) == 3 and type(args[0]) is Tensor and not kwargs:
+                x, matrix, bias = args
+                is_vector = bias is None or (isinstance(bias, Weight) and bias.base.ndim == 1)
+                if is_vector and isinstance(matrix, Weight) and matrix.base.ndim == 2:
+                    return matrix.linear(x, bias)
+            rule = operators.HANDLERS.get(func)
+            result = operators.lazily(func, args, kwargs) if rule and rule.lazy else None
+            if result is None and rule and rule.by_rows:
                 result = None if "out" in kwargs else rule.by_rows(self, func, *args, **kwargs)
         except UnsuitedError as error:
             raise _refusal(func, str(error)) from None
@@ -225,21 +206,59 @@ class _BatchNormByMember(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _within_budget(directions: Directions, groups: list[Group], count: int) -> list[Group]:
-    """Returns the smallest parameters whose noise for `count` members fits in `KEPT_BYTES`."""
+class _Noise:
+    """Some members' noise. It is kept within `KEPT_BYTES`, and the rest is drawn at each read."""
 
-    def size(param: Tensor) -> int:
-        has_factors = directions.has_factors(param)
-        return count * (4 * directions.low_rank * sum(param.shape) if has_factors else param.nbytes)
+    def __init__(self, directions: Directions, groups: list[Group], members: Sequence[int]) -> None:
+        self.directions, self.members = directions, members
+        self._values: dict[int, Tensor] = {}  # by leaf
+        self._factors: dict[int, Factors] = {}
+        self._room = KEPT_BYTES[next(p for group in groups for p in group.params).device.type]
+        if directions.low_rank:
+            groups = stacks.select(groups, lambda param: not directions.has_factors(param))
+        params = [param for group in groups for param in group.params]
+        if (size := len(members) * sum([param.nbytes for param in params])) <= self._room:
+            self._room -= size
+        else:  # the smallest are kept
+            smallest = sorted(params, key=lambda param: param.nbytes)
+            kept = {param for param in smallest if self._takes(len(members) * param.nbytes)}
+            groups = stacks.select(groups, kept.__contains__)
+        self._groups, self.kept = groups, {leaf for group in groups for leaf in group.leaves}
+        if not directions.low_rank:  # at low rank, a model may read none of them
+            self._values = _values(directions, groups, members)
+        # The low-rank kernel draws its own factors, for members that are in order.
+        self.for_kernel: tuple[int, ...] = ()
+        if isinstance(members, range) and directions.low_rank <= kernels.library.MOST_FUSED_RANK:
+            method = directions.method
+            source = kernels.signed(directions.seed), kernels.DISTRIBUTIONS[directions.distribution]
+            layout = method.sides, members.start - method.baseline, len(members)
+            self.for_kernel = *source, directions.low_rank, *layout
 
-    params = [param for group in groups for param in group.params]
-    budget = KEPT_BYTES[params[0].device.type]
-    if sum(map(size, params)) <= budget:
-        return groups
-    params.sort(key=size)
-    totals = itertools.accumulate(map(size, params))
-    kept = {param for param, total in zip(params, totals) if total <= budget}
-    return stacks.select(groups, kept.__contains__)
+    def value(self, source: Source) -> Tensor:
+        """Returns the members' values of a `kept` parameter. The first call draws all of them."""
+        if not self._values:
+            with torch_private.outside_transforms():
+                self._values = _values(self.directions, self._groups, self.members)
+        return self._values[source.leaf]
+
+    def _takes(self, size: int) -> bool:
+        fits = size <= self._room
+        self._room -= size * fits
+        return fits
+
+    def factors(self, source: Source) -> Factors:
+        """Returns the members' factors of a matrix, in its dtype."""
+        if (factors := self._factors.get(source.leaf)) is None:
+            assert isinstance(self.directions, LowRankDirections)
+            members: Any = self.members
+            drawn = members if isinstance(members, range) else range(max(members) + 1)
+            with torch_private.outside_transforms():
+                both = self.directions.member_factors(*source, drawn)
+            chosen = both if drawn is members else [x[members] for x in both]
+            factors = left, right = chosen[0].to(source.base), chosen[1].to(source.base)
+            if self._takes(left.nbytes + right.nbytes):
+                self._factors[source.leaf] = factors
+        return factors
 
 
 def _values(
@@ -252,36 +271,25 @@ def _values(
     return {leaf: stack[members] for leaf, stack in drawn.items()}
 
 
-def _factors(
-    directions: Directions, groups: list[Group], members: Sequence[int]
-) -> dict[int, Factors]:
-    """Returns the members' factors of each matrix, by leaf."""
-    if not isinstance(members, range):
-        drawn = _factors(directions, groups, range(max(members) + 1))
-        return {leaf: (left[members], right[members]) for leaf, (left, right) in drawn.items()}
-
-    def empty(matrix: Tensor, axis: int) -> Tensor:
-        shape = len(members), directions.low_rank, matrix.shape[axis]
-        return torch.empty(shape, dtype=torch.float32, device=matrix.device)
-
-    factors = {}
-    for group in groups:
-        assert isinstance(directions, LowRankDirections)
-        lefts = [empty(matrix, 0) for matrix in group.params]
-        rights = [empty(matrix, 1) for matrix in group.params]
-        directions.write_member_factors(lefts, rights, group, members.start)
-        for matrix, leaf, left, right in zip(group.params, group.leaves, lefts, rights):
-            if matrix.dtype != torch.float32:
-                left, right = left.to(matrix.dtype), right.to(matrix.dtype)
-            factors[leaf] = left, right
-    return factors
-
-
 class _Drawn(RowsWeight):
-    """A weight whose members' values are too large to keep, and are drawn a few at a time."""
+    """A weight whose members' values are too large to keep, and are drawn a few at a time.
 
-    def __init__(self, reader: Rows, base: Tensor, draw: Callable[[slice], Tensor]) -> None:
-        self.reader, self.base, self._draw = reader, base, draw
+    Its base is the parameter, or a transposed or cast form of it.
+    """
+
+    source: Source
+
+    def __init__(
+        self, reader: Rows, base: Tensor, source: Source, noise: _Noise, is_transposed: bool = False
+    ) -> None:
+        self.reader, self.base, self.source = reader, base, source
+        self._noise, self._is_transposed = noise, is_transposed
+
+    def _draw(self, part: slice) -> Tensor:
+        param, leaf, sigma = self.source
+        alone = [Group([param], [leaf], sigma)]
+        values = _values(self._noise.directions, alone, self._noise.members[part])[leaf]
+        return (values.mT if self._is_transposed else values).to(self.base.dtype)
 
     def stacked(self) -> Tensor:
         return self._draw(slice(None))
@@ -291,25 +299,38 @@ class _Drawn(RowsWeight):
         return stacks.in_chunks(lambda i: compute(i, self._draw(i)), self.reader.members, size)
 
     def transposed(self) -> Weight:
-        return _Drawn(self.reader, self.base.t(), lambda part: self._draw(part).mT)
+        flipped = not self._is_transposed
+        return type(self)(self.reader, self.base.t(), self.source, self._noise, flipped)
 
 
 class _LowRank(_Drawn):
     """A member's matrix is ``base + left.T @ right``. Only elementwise uses build it."""
 
-    def __init__(
-        self,
-        reader: Rows,
-        base: Tensor,
-        draw: Callable[[slice], Tensor],
-        get_factors: Callable[[], Factors],
-    ) -> None:
-        self.reader, self.base, self._draw, self._factors = reader, base, draw, get_factors
+    def _factors(self) -> Factors:
+        left, right = (x.to(self.base.dtype) for x in self._noise.factors(self.source))
+        return (right, left) if self._is_transposed else (left, right)
 
     def linear(self, x: Tensor, bias: Tensor | Weight | None) -> Tensor:
+        members, base = self._noise.for_kernel, self.base
+        if members and (given := self.reader.for_kernels(x, base.dtype)) is not None:
+            given = given.contiguous()  # torch would multiply some other layouts row by row
+            _, leaf, sigma = self.source
+            shift, bias_leaf, bias_sigma = bias, 0, 0.0
+            if isinstance(bias, Weight):  # the kernel draws a whole parameter's noise too
+                source = bias.source if bias.base.shape[0] == base.shape[0] else None
+                shift, bias_leaf, bias_sigma = source or (None, 0, 0.0)
+            out = F.linear(given, base, shift)  # type: ignore[arg-type]
+            kernels.add_low_rank(
+                out, given, *members, leaf, sigma, self._is_transposed, bias_leaf, bias_sigma
+            )
+            return bias.add_to(out) if shift is None and isinstance(bias, Weight) else out
         x, shape = self.reader.vectors(x)
         left, right = self._factors()
-        out = F.linear(x, self.base, None if isinstance(bias, Weight) else bias)
+        if base is self.source.base and not (
+            base.is_inference() or torch_private.is_transforming()
+        ):
+            base.requires_grad_()  # so that autocast casts it once, as it does the parameter
+        out = F.linear(x, base, None if isinstance(bias, Weight) else bias)
         _add_product(out, torch.bmm(x, right.mT), left)
         if isinstance(bias, RowsWeight):
             out.add_(bias.aligned(2))
@@ -323,18 +344,10 @@ class _LowRank(_Drawn):
         _add_product(out, left.gather(2, places).mT, right)
         return out.view(*shape, out.shape[2])
 
-    def transposed(self) -> Weight:
-        return _LowRank(
-            self.reader, self.base.t(), lambda i: self._draw(i).mT, lambda: self._factors()[::-1]
-        )
-
     def cast(self, dtype: torch.dtype) -> Weight:
-        def cast_factors() -> Factors:
-            left, right = self._factors()
-            return left.to(dtype), right.to(dtype)
-
-        base = self.base.to(dtype)
-        return _LowRank(self.reader, base, lambda i: self._draw(i).to(dtype), cast_factors)
+        return _LowRank(
+            self.reader, self.base.to(dtype), self.source, self._noise, self._is_transposed
+        )
 
 
 def _add_product(out: Tensor, coefficients: Tensor, factor: Tensor) -> None:

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zogx._utils import guards, torch_private
+from zogx import guards
+from zogx._utils import torch_private
 from zogx._utils.snapshot import version_of
 from zogx.directions import Group
 

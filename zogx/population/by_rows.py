@@ -6,6 +6,7 @@ where it does not apply.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -14,18 +15,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zogx._utils import torch_private
-from zogx._utils.torch_private import pytree
-from zogx.population.interception import Interceptor, Reader, Weight, first_of, replaced
+from zogx import kernels
+from zogx._utils.torch_private import is_plain_forward, pytree
+from zogx.population.interception import Interceptor, Reader, Source, Weight, first_of, replaced
 
 Operand = Tensor | Weight
 State = list[Tensor]  # a recurrent layer's output, and for an LSTM its cell too
 
-# This computes bmm(x, weight) + bias, and is the quicker up to these sizes for each member. The
-# number of members plays no part, so that a member's result does not depend on the ranks.
-layer_kernel = torch.ops.zogx.layer.default
+# The layer kernel is quicker than bmm up to these sizes for each member. The number of members
+# plays no part, so that a member's result does not depend on the ranks.
 _MOST_ROWS = 16
 _MOST_WEIGHTS = 128 * 128
+_MOST_REPEATED = 1 << 14  # elements of a vector that is kept with a copy for each row
+_STRIDED, _FLOAT = torch.strided, torch.float32
 
 
 class UnsuitedError(Exception):
@@ -39,6 +41,14 @@ class Rows(Reader):
         super().__init__(interceptor)
         self.members = members
         self.total = members * rows
+
+    def for_kernels(self, x: Tensor, dtype: torch.dtype) -> Tensor | None:
+        """Returns the checked input if it is dense, has this dtype, and needs no derivative."""
+        if type(x) is not Tensor or x.dtype is not dtype or x.layout is not _STRIDED:
+            return None
+        shape = x.shape
+        x = self.checked(x, 1) if len(shape) < 2 or shape[0] % self.total else x
+        return x if is_plain_forward() else None
 
     def checked(self, x: Tensor, inner_axes: int) -> Tensor:
         """Returns the input with a shared row expanded. Raises if axis 0 cannot be the rows."""
@@ -69,8 +79,8 @@ class Rows(Reader):
         x = self.checked(x, 0)
         return x.reshape(self.members, x.numel() // self.members), x.shape
 
-    def weight_of(self, stacked: Tensor, base: Tensor | None = None) -> RowsWeight:
-        return _Kept(self, stacked[0] if base is None else base, stacked)
+    def weight_of(self, stacked: Tensor) -> RowsWeight:
+        return Kept(self, stacked[0], lambda: stacked)
 
     def linear(self, x: Tensor, weight: Operand, bias: Operand | None) -> Tensor:
         if isinstance(weight, RowsWeight):
@@ -136,16 +146,20 @@ class RowsWeight(Weight):
         return self.reader.weight_of(self.stacked().mT)
 
 
-class _Kept(RowsWeight):
+class Kept(RowsWeight):
     """A weight whose members' values are kept. It caches its views, for a rollout's steps."""
 
-    def __init__(self, reader: Rows, base: Tensor, stacked: Tensor) -> None:
-        self.reader, self.base, self._stacked = reader, base, stacked
+    def __init__(
+        self, reader: Rows, base: Tensor, draw: Callable[[], Tensor], source: Source | None = None
+    ) -> None:
+        self.reader, self.base, self._draw, self.source = reader, base, draw, source
         self._aligned: dict[tuple[int, int], Tensor] = {}
-        self._columns: Tensor | None = None
-        self._laid_out: Tensor | None = None
         self._transposed: Weight | None = None
         self.results: dict[Any, tuple[list[Any], Any]] = {}  # by function, with its other arguments
+
+    @functools.cached_property
+    def _stacked(self) -> Tensor:
+        return self._draw()
 
     def stacked(self) -> Tensor:
         return self._stacked
@@ -159,33 +173,44 @@ class _Kept(RowsWeight):
             view = self._aligned[ndim, trailing] = super().aligned(ndim, trailing)
         return view
 
+    @functools.cached_property
+    def vector_shape(self) -> tuple[int, ...] | None:
+        """Its shape, if it is a vector in float32."""
+        return self.base.shape if self.base.ndim == 1 and self.base.dtype is _FLOAT else None
+
+    def by_row(self, ndim: int) -> Tensor | None:
+        """Returns a vector's value for each row, to broadcast with a batch, if that is small."""
+        if (view := self._aligned.get((ndim, -1))) is None:
+            members, rows = self.reader.members, self.reader.total // self.reader.members
+            if rows > 1 and rows * self._stacked.numel() > _MOST_REPEATED:
+                return None
+            view = self._stacked.view(members, *[1] * (ndim - 2), *self.base.shape)
+            view = self._aligned[ndim, -1] = view.repeat_interleave(rows, 0) if rows > 1 else view
+        return view
+
+    @functools.cached_property
+    def _for_kernel(self) -> tuple[Tensor, int]:
+        """The matrices as the layer kernel takes them, and the largest input that suits it."""
+        members, outputs, inputs = self._stacked.shape
+        if inputs * outputs > _MOST_WEIGHTS or self.base.dtype != torch.float32:
+            return self._stacked, -1
+        # The kernel wants the longer axis contiguous, and in a square matrix the outputs'.
+        is_wide = outputs >= inputs
+        laid_out = self._stacked.mT.contiguous() if is_wide else self._stacked.contiguous().mT
+        return laid_out, members * _MOST_ROWS * inputs
+
+    def linear(self, x: Tensor, bias: Operand | None) -> Tensor:
+        if (given := self.reader.for_kernels(x, _FLOAT)) is not None:
+            matrices, largest = self._for_kernel
+            if given.numel() <= largest:
+                if bias is not None:
+                    bias = bias.aligned(2) if isinstance(bias, RowsWeight) else bias.view(1, 1, -1)  # type: ignore[union-attr]
+                return kernels.layer(given, matrices, bias)
+        return super().linear(x, bias)
+
     def _product(self, x: Tensor, bias: Any) -> Tensor:
-        if self._columns is None:
-            self._columns = self._stacked.mT
-        if _suits_layer_kernel(x, self._columns):
-            if self._laid_out is None:
-                # The kernel wants the longer axis contiguous, and in a square matrix the outputs'.
-                _, inputs, outputs = self._columns.shape
-                is_wide = outputs >= inputs
-                self._laid_out = (
-                    self._columns.contiguous() if is_wide else self._stacked.contiguous().mT
-                )
-            bias = bias if bias is None or bias.ndim == 3 else bias.view(1, 1, -1)
-            return layer_kernel(x, self._laid_out, bias)
-        return (
-            torch.bmm(x, self._columns) if bias is None else torch.baddbmm(bias, x, self._columns)
-        )
-
-
-def _suits_layer_kernel(x: Tensor, weight: Tensor) -> bool:
-    """Returns whether to use the kernel on [member, row, input] and [member, input, output]."""
-    _, inputs, outputs = weight.shape
-    is_small = x.shape[1] <= _MOST_ROWS and inputs * outputs <= _MOST_WEIGHTS
-    if not (is_small and x.dtype == weight.dtype == torch.float32):
-        return False
-    # It has no derivative, and ignores autocast.
-    differentiates = torch.is_grad_enabled() or torch_private.is_transforming()
-    return not (differentiates or torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda"))
+        columns = self._stacked.mT
+        return torch.bmm(x, columns) if bias is None else torch.baddbmm(bias, x, columns)
 
 
 def derived(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -207,6 +232,11 @@ def derived(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 def elementwise(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Computes an elementwise function. The tensors with the most axes are taken to have rows."""
+    if len(args) == 2 and not kwargs:  # a short way for a norm's scale, which every layer has
+        x, weight = args if (is_first := type(args[0]) is Tensor) else args[::-1]
+        is_pair = type(x) is Tensor and type(weight) is Kept and weight.base.ndim == 1 < x.ndim
+        if is_pair and x.shape[0] == rows.total and (view := weight.by_row(x.ndim)) is not None:
+            return func(x, view) if is_first else func(view, x)
     values = (*args, *kwargs.values()) if kwargs else args
     ndim = max([x.ndim for x in values if isinstance(x, Tensor)], default=0)
     if not ndim:
@@ -230,8 +260,8 @@ def elementwise(rows: Rows, func: Any, *args: Any, **kwargs: Any) -> Any:
 def _of_weights_alone(rows: Rows, func: Any, args: Any, kwargs: Any) -> Any:
     """Calls `derived`, and caches the last result: a rollout repeats `log_std.exp()` each step."""
     weight, *others = args or [None]
-    is_plain = not kwargs and all(isinstance(x, (_Kept, float)) for x in others)
-    if not (isinstance(weight, _Kept) and is_plain):
+    is_plain = not kwargs and all(isinstance(x, (Kept, float)) for x in others)
+    if not (isinstance(weight, Kept) and is_plain):
         return derived(rows, func, *args, **kwargs)
     if func not in weight.results or weight.results[func][0] != others:
         weight.results[func] = others, derived(rows, func, *args)
@@ -323,7 +353,20 @@ def layer_norm(
 ) -> Tensor | None:
     if isinstance(input, Weight):
         return None
+    if (out := _by_norm_kernel(rows, input, normalized_shape, weight, bias, True, eps)) is not None:
+        return out
     return _affine(rows, torch.layer_norm(input, normalized_shape, None, None, eps), weight, bias)
+
+
+def _by_norm_kernel(rows: Rows, x: Any, shape: Any, weight: Any, bias: Any, *options: Any) -> Any:
+    """Computes a norm over the last axis in float32, if all of its weights are trained and kept."""
+    if type(weight) is not Kept or not (bias is None or type(bias) is Kept):
+        return None
+    shapes = weight.vector_shape, (bias or weight).vector_shape, x.shape[-1:]
+    if shapes != (shape, shape, shape) or x.ndim < 2:
+        return None
+    x = rows.for_kernels(x, _FLOAT)
+    return x if x is None else kernels.norm(x, weight.stacked(), bias and bias.stacked(), *options)
 
 
 def rms_norm(
@@ -331,6 +374,9 @@ def rms_norm(
 ) -> Tensor | None:
     if isinstance(input, Weight):
         return None
+    options = False, torch.finfo(_FLOAT).eps if eps is None else eps
+    if (out := _by_norm_kernel(rows, input, normalized_shape, weight, None, *options)) is not None:
+        return out
     return _affine(rows, torch.rms_norm(input, normalized_shape, None, eps), weight, None)
 
 

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zogx._utils import guards, shards, torch_private
+from zogx import guards
+from zogx._utils import shards, torch_private
 from zogx.directions import Directions, Group
 from zogx.kernels import mark_written
 from zogx.population.buffers import Buffers

@@ -17,11 +17,12 @@ from torch import Tensor
 from zogx._utils import torch_private
 from zogx._utils.torch_private import pytree
 from zogx.directions import Directions, Group
-from zogx.kernels import compute_dtype
+from zogx.kernels import compute_dtype, empty_stacks
 from zogx.population import interception, operators
 from zogx.population.evaluator import Draw, Evaluator
 from zogx.population.interception import (
     Args,
+    Given,
     Interceptor,
     Keywords,
     Reader,
@@ -47,7 +48,8 @@ class OnReadEvaluator(Evaluator):
         reader = self._reader = _MemberReader(interceptor)
         self._bundles = _bundles_of(draw.directions, interceptor.groups)
         interceptor.assign(
-            [_MemberWeight(reader, source.base, source) for source in interceptor.sources]
+            [_MemberWeight(reader, source.base, source) for source in interceptor.sources],
+            passes_gradients=True,
         )
 
     @contextlib.contextmanager
@@ -122,34 +124,32 @@ class _MemberReader(Reader):
     def alias(self, tensor: Tensor) -> Weight:
         return _MemberWeight(self, tensor)
 
-    def function(self, func: Any, args: Args, kwargs: Keywords) -> Any:
+    def function(self, func: Any, args: Args, kwargs: Keywords, given: Given) -> Any:
         # With gradients, autograd has to see the stand-ins, so that it keeps no member's values.
         only_reads = func in operators.ONLY_READ and not (kwargs and operators.writes(kwargs))
         if only_reads and not torch.is_grad_enabled():
-            if func is not F.embedding and (values := self._with_small_values(args)):
-                return func(*values, **kwargs)
-            return self.interceptor.on_weights(self, _read, func, args, kwargs)
-        if func == _SET_DATA and isinstance(args[0], StandIn) and self.weights:
+            if func is not F.embedding and not kwargs and (values := self._with_small_values(args)):
+                return func(*values)
+            return self.interceptor.on_weights(_read, func, args, kwargs)
+        if func == _SET_DATA and isinstance(args[0], Weight) and self.weights:
             if args[1] is args[0]:  # as in a model.to() that changes nothing
                 return None
             raise _written("an assignment to .data, as in model.double(),")
-        return super().function(func, args, kwargs)
+        return super().function(func, args, kwargs, given)
 
     def _with_small_values(self, args: Args) -> Args | None:
-        """Returns the arguments with the member's values, if each stand-in is a small parameter.
+        """Returns the arguments with the member's values, if each weight is a small parameter.
 
         That is so for most reads, and the general way takes twice as long.
         """
-        weights, values = self.weights, None
+        weights, values = self.weights, list(args)
         if weights is None or self.interceptor.alias_mode:
             return None
         for i, x in enumerate(args):
-            if issubclass(type(x), StandIn):
-                weight = x.zogx_weight
-                if weight.reader is not self or weight.is_large or not weight.source:
-                    return None
-                values = values or list(args)
-                values[i] = weights.whole(weight.source)
+            if type(x) is _MemberWeight and x.source and not x.is_large:
+                values[i] = weights.whole(x.source)
+            elif isinstance(x, (Weight, list, tuple)):
+                return None
         return values
 
     def operator(self, func: Any, args: Args, kwargs: Keywords) -> Any:
@@ -214,7 +214,6 @@ class MemberWeights:
         self._directions, self._interceptor, self._member = directions, interceptor, member
         self.is_baseline = member < directions.method.baseline
         self._factors: tuple[int, list[Tensor]] = -1, []  # the last leaf read, and its factors
-        self._make = directions.maker(member)
         self._bundles = bundles
         self._last_bundle = Group([], [], 0.0)
         self._ahead: dict[int, Tensor] = {}  # by leaf, the values that wait for their first read
@@ -258,7 +257,14 @@ class MemberWeights:
         value = self._ahead.pop(source.leaf, None)
         if value is None and (bundle := self._bundles.get(source.leaf)):
             value = self._read_ahead(bundle, source.leaf)
-        return self._make(*source) if value is None else value
+        if value is None:
+            (value,) = self._perturbed(Group([source.base], [source.leaf], source.sigma))
+        return value
+
+    def _perturbed(self, group: Group) -> list[Tensor]:
+        values = empty_stacks(group.params, -1)
+        self._directions.write_one(values, group, self._member)
+        return values
 
     def _read_ahead(self, bundle: Group, leaf: int) -> Tensor | None:
         """Perturbs a bundle in one call, unless some of it went unread after the last call."""
@@ -267,9 +273,7 @@ class MemberWeights:
         for unread in self._ahead.keys() - self._last_bundle.leaves:  # so at most two take memory
             self._ahead.pop(unread, None)
             self._wasted.add(self._bundles[unread].leaves[0])
-        values = list(map(torch.empty_like, bundle.params))
-        self._directions.write_one(values, bundle, self._member)
-        self._ahead.update(zip(bundle.leaves, values))
+        self._ahead.update(zip(bundle.leaves, self._perturbed(bundle)))
         self._last_bundle = bundle
         return self._ahead.pop(leaf, None)
 
@@ -376,7 +380,7 @@ def _by_terms(weights: MemberWeights, x: Tensor, matrix: Tensor, bias: Tensor | 
 
 def _tiled_lookup(weights: MemberWeights, table: Tensor, indices: Tensor) -> Tensor | None:
     """Looks up rows of the member's table, or returns None if it is quicker to perturb it all."""
-    if not (table.numel() > _ROW_COST if table.is_cpu else _is_large(table)):
+    if not (_is_large(table) or (table.is_cpu and table.numel() > BUNDLE_ELEMENTS)):
         return None
     is_plain = _is_plain(indices) and indices.numel()
     if not (is_plain and table.is_contiguous() and (run := weights.locate(table))):

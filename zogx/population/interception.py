@@ -27,11 +27,14 @@ from torch.overrides import TorchFunctionMode
 
 from zogx._utils import torch_private
 from zogx.directions import Group
+from zogx.kernels import library
 
 Args = Sequence[Any]
 Keywords = dict[str, Any]
+Given = tuple[Args, Keywords]
 
-_SEQUENCES = list, tuple
+replaced = library.replaced  # csrc/ops/stand_ins.h describes it
+
 _VALUES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
 _PROPERTIES: list[tuple[str, Any]] = inspect.getmembers(Tensor, inspect.isdatadescriptor)
 _METHODS = (
@@ -69,6 +72,8 @@ class Weight:
     `linear`, `lookup`, `transposed` and `cast` return None if they have no quicker way than to
     build the whole `value`.
     """
+
+    source: Source | None = None  # the parameter, unless this is only a part or a function of it
 
     def __init__(self, reader: Reader, base: Tensor) -> None:
         self.reader = reader
@@ -113,7 +118,8 @@ class StandIn(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _METADATA or not args or not isinstance(args[0], StandIn):
-            return _reader_of(args, kwargs).function(func, args, kwargs or {})
+            reader, operands, keywords = library.with_weights(StandIn, args, kwargs)
+            return reader.function(func, operands, keywords, (args, kwargs or {}))
         original = args[0].zogx_original
         if original is None:
             return _through_operators(func, args, kwargs or {})
@@ -126,8 +132,8 @@ class StandIn(Tensor):
         # Under torch.inference_mode, operators such as linear and reshape arrive whole.
         if decomposed := torch_private.decomposition(func):
             return _through_operators(decomposed, args, kwargs)
-        reader = _reader_of(args, kwargs)
-        return reader.dispatch(func, *replaced(StandIn, reader.weight_behind, args, kwargs))
+        reader, operands, keywords = library.with_weights(StandIn, args, kwargs)
+        return reader.dispatch(func, operands, keywords)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         with torch.no_grad():
@@ -148,11 +154,14 @@ class Reader:
         """Returns the weight for any tensor that lies in a trained parameter's memory."""
         raise NotImplementedError
 
-    def function(self, func: Any, args: Args, kwargs: Keywords) -> Any:
-        """Computes a torch function that Python called with stand-ins among its arguments."""
+    def function(self, func: Any, args: Args, kwargs: Keywords, given: Given) -> Any:
+        """Computes a torch function that Python called with stand-ins among its arguments.
+
+        In `args` and `kwargs` this reader's are replaced by their weights, and in `given` not.
+        """
         if func in _DIRECT_READS:
-            return self.interceptor.on_weights(self, _read_directly, func, args, kwargs)
-        return _through_operators(func, args, kwargs)
+            return self.interceptor.on_weights(_read_directly, func, args, kwargs)
+        return _through_operators(func, *given)
 
     def operator(self, func: Any, args: Args, kwargs: Keywords) -> Any:
         """Computes an operator that C++ called with weights among its arguments."""
@@ -165,46 +174,15 @@ class Reader:
             return on_bases(func, args, kwargs)
         return self.operator(func, args, kwargs)
 
-    def weight_behind(self, tensor: StandIn) -> Weight | StandIn:
-        """Returns a stand-in's weight, or the stand-in itself if it is another reader's."""
-        return weight if (weight := tensor.zogx_weight).reader is self else tensor
-
-
-def replaced(
-    cls: type, replace: Callable[[Any], Any], args: Args, kwargs: Keywords
-) -> tuple[Args, Keywords]:
-    """Replaces each argument of this class, in lists too. Pytrees would cost more than a layer."""
-    if kwargs:
-        kwargs = dict(zip(kwargs, _replaced(cls, replace, kwargs.values())))
-    return _replaced(cls, replace, args), kwargs
-
-
-def _replaced(cls: type, replace: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:
-    return [
-        replace(x)
-        if isinstance(x, cls)
-        else type(x)(_replaced(cls, replace, x))
-        if type(x) in _SEQUENCES
-        else x
-        for x in values
-    ]
-
 
 def first_of(cls: type, values: Iterable[Any]) -> Any:
     """Returns the first value of this class, in lists too, or None."""
     for x in values:
         if isinstance(x, cls):
             return x
-        if isinstance(x, _SEQUENCES) and (inner := first_of(cls, x)) is not None:
+        if isinstance(x, (list, tuple)) and (inner := first_of(cls, x)) is not None:
             return inner
     return None
-
-
-def _reader_of(args: Args, kwargs: Keywords | None) -> Reader:
-    for x in args:  # the usual case, without a search in lists
-        if issubclass(type(x), StandIn):
-            return x.zogx_weight.reader
-    return first_of(StandIn, (args, list((kwargs or {}).values()))).zogx_weight.reader
 
 
 def on_values(func: Any, args: Args, kwargs: Keywords) -> Any:
@@ -232,6 +210,11 @@ class Source(NamedTuple):
     base: Tensor
     leaf: int
     sigma: float
+
+
+def sources_of(groups: Iterable[Group]) -> list[Source]:
+    triples = (zip(bases, leaves, itertools.repeat(sigma)) for bases, leaves, sigma in groups)
+    return list(map(Source._make, itertools.chain.from_iterable(triples)))
 
 
 def elements_spanned(tensor: Tensor) -> int:
@@ -277,31 +260,37 @@ class Interceptor:
     def __init__(self, params: list[Tensor], groups: Sequence[Group]) -> None:
         self._trained = [param for group in groups for param in group.params]
         self._has_aliases = _have_aliases(self._trained, params)
-        self.groups = [Group([p.detach() for p in g.params], g.leaves, g.sigma) for g in groups]
-        self.sources = [
-            Source(base, leaf, sigma)
-            for bases, leaves, sigma in self.groups
-            for base, leaf in zip(bases, leaves)
-        ]
-        self.source_by_id = {id(source.base): source for source in self.sources}
+        self.groups = [Group(list(map(Tensor.detach, g.params)), g.leaves, g.sigma) for g in groups]
         # Each has a parameter, the object that it trades tensors with, and its class outside and
         # inside of a block.
         self._swaps: list[tuple[Any, Any, type, type]] = []
         self.alias_mode: _AliasMode | None = None
 
     @functools.cached_property
+    def sources(self) -> list[Source]:
+        return sources_of(self.groups)
+
+    @functools.cached_property
+    def source_by_id(self) -> dict[int, Source]:
+        return {id(source.base): source for source in self.sources}
+
+    @functools.cached_property
     def addresses(self) -> Addresses:
         return Addresses(self.sources)
 
-    def assign(self, weights: Sequence[Weight]) -> None:
+    def assign(self, weights: Sequence[Weight], passes_gradients: bool = False) -> None:
         """Prepares a stand-in for each trained parameter, from a `Weight` for each of `sources`.
 
-        Gradients flow from the stand-in to the parameter.
+        If gradients are to flow from a stand-in to its parameter, that takes twice as long.
         """
         with torch.inference_mode(False), torch.enable_grad():
             for param, weight in zip(self._trained, weights):
                 if cls := _stand_in_class(type(param)):
-                    spare = param.as_subclass(StandIn)
+                    spare = (
+                        param.as_subclass(StandIn)
+                        if passes_gradients
+                        else torch_private.as_leaf(StandIn, param, True)
+                    )
                     spare.zogx_weight = weight
                     self._swaps.append((param, spare, type(param), cls))
                 else:
@@ -354,14 +343,11 @@ class Interceptor:
         """Calls a function with the dispatch mode paused, so that it reads unperturbed values."""
         return self.alias_mode.paused(function, *args) if self.alias_mode else function(*args)
 
-    def on_weights(
-        self, reader: Reader, rule: Callable[..., Any], func: Any, args: Args, kwargs: Keywords
-    ) -> Any:
-        """Replaces stand-ins and aliases by `Weight`s, and calls `rule(func, args, kwargs)`.
+    def on_weights(self, rule: Callable[..., Any], func: Any, args: Args, kwargs: Keywords) -> Any:
+        """Replaces any aliases by `Weight`s too, and calls `rule(func, args, kwargs)`.
 
         The dispatch mode is paused meanwhile, so the rule can read each `Weight.base`.
         """
-        args, kwargs = replaced(StandIn, reader.weight_behind, args, kwargs)
         mode = self.alias_mode
         if mode is None or mode.thread != threading.get_ident():
             return rule(func, args, kwargs)

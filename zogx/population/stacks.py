@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zogx._utils import guards, trees
+from zogx import guards
+from zogx._utils import trees
 from zogx._utils.torch_private import pytree
 from zogx.directions import Directions, Group
+from zogx.kernels import empty_stacks
 from zogx.population.evaluator import Draw, Evaluator
 from zogx.population.interception import Args, Interceptor, Keywords, Reader, Weight
 
@@ -44,8 +46,7 @@ def values(directions: Directions, groups: Sequence[Group], members: range) -> d
     """Returns the members' values of each parameter along a new axis 0, by leaf."""
     stacked: dict[int, Tensor] = {}
     for group in groups:
-        count = len(members)
-        out = [torch.empty((count, *p.shape), dtype=p.dtype, device=p.device) for p in group.params]
+        out = empty_stacks(group.params, len(members))
         if members:
             directions.write(out, group, members.start)
         stacked.update(zip(group.leaves, out))

@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zogx._utils import checks, guards
+from zogx import guards
+from zogx._utils import checks
 from zogx._utils.torch_private import pytree
 from zogx.kernels import draw_seed
 from zogx.optim.inputs import told_loss

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from torch import Tensor
 
-from zogx._utils import guards
+from zogx import guards
 from zogx.integrations.jax.arrays import jax_dtype, to_jax, to_torch
 from zogx.integrations.jax.step import Step, Weights
 from zogx.integrations.jax.translation import Translation, UntranslatableError, errors_as_refusals

@@ -13,7 +13,7 @@ import torch
 from jax.interpreters import partial_eval
 from torch import Tensor
 
-from zogx._utils import guards
+from zogx import guards
 from zogx._utils.torch_private import pytree
 from zogx.control import purity
 from zogx.control.candidates import random_stacks
