@@ -24,6 +24,7 @@ from bench import (
     report,
     rollout_interfaces,
     rollouts,
+    small_models,
     updates,
     zero_order,
 )
@@ -40,6 +41,7 @@ SUBJECTS = (
     jax_simulators,
     physics,
     members,
+    small_models,
     language,
     llama,
 )

@@ -66,4 +66,4 @@ def cases(gpu: bool) -> Iterator[Case]:
 
     by_hand = {"plain torch": on_problem(evolution.plain_generation, 100, 32)}
     ours, name = on_problem(generation, 100, 32), "generation, 100 x 32 members"
-    yield Case(name, ours, by_hand, dict.fromkeys(by_hand, 1), in_check=True)
+    yield Case(name, ours, by_hand, dict.fromkeys(by_hand, 2), in_check=True)

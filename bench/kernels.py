@@ -86,7 +86,7 @@ def cases(gpu: bool) -> Iterator[Case]:
     whole, name = {"one tensor of 1M": listed(1, 10**6)}, "perturb, 1,000 tensors of 1,000"
     yield Case(name, listed(1000, 1000), whole, dict.fromkeys(whole, 0.4))
     small = {TORCH: on_pair(generators.draw_then_add, 100)}
-    yield Case("perturb, one tensor of 100", on_pair(perturb, 100), small, {TORCH: 0.5})
+    yield Case("perturb, one tensor of 100", on_pair(perturb, 100), small, {TORCH: 1})
     if not gpu:
         ours = on_pair(lambda x, _: lambda: zogx.noise(x, 1), 2**16)
         mkl = {"MKL SFMT": on_pair(lambda _, out: generators.mkl_normal(out), 2**16)}

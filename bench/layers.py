@@ -51,9 +51,15 @@ def on_paths(make: Callable[[float], paths.Loss]) -> Setup:
 
 
 def cases(gpu: bool) -> Iterator[Case]:
-    for label, function in (("round", torch.round), ("three best", three_best)):
-        ours, theirs = (on_scores(m, function, 48, 20) for m in (with_zogx, estimators.by_rows))
-        name = f"layer, vectorized, {label}, 48 x 20 x 6 pairs"
+    for label, function, rows, width in (
+        ("round", torch.round, 48, 20),
+        ("three best", three_best, 48, 20),
+        ("round", torch.round, 256, 64),
+    ):
+        ours, theirs = (
+            on_scores(m, function, rows, width) for m in (with_zogx, estimators.by_rows)
+        )
+        name = f"layer, vectorized, {label}, {rows} x {width} x 6 pairs"
         yield Case(name, ours, {BY_HAND: theirs}, {BY_HAND: 1}, threads=1)
     if gpu:  # the solver is NumPy's
         return

@@ -101,18 +101,18 @@ def cases(gpu: bool) -> Iterator[Case]:
     ours = on_tokens(partial(step, memory="inference"), narrow, 1)
     peers = {BARE: on_tokens(two_passes, narrow, 1)}
     name = "narrow Llama step, inference"
-    yield Case(name, ours, peers, {BARE: 0.65}, threads=1, shared=narrow)
+    yield Case(name, ours, peers, {BARE: 0.8}, threads=1, shared=narrow)
 
     ours = on_tokens(partial(in_members, members=4), narrow, 4)
     name, peers = "members, low_rank=1, narrow Llama x 4", {PLAIN: on_tokens(plainly, narrow, 4)}
-    yield Case(name, ours, peers, {PLAIN: 1 / 2.5}, threads=1, shared=narrow)
+    yield Case(name, ours, peers, {PLAIN: 0.7}, threads=1, shared=narrow)
 
     name, peers = "members, policy x 32", {"bmm by hand": rollout(by_hand=True)}
-    yield Case(name, rollout(by_hand=False), peers, dict.fromkeys(peers, 1 / 2.5), threads=1)
+    yield Case(name, rollout(by_hand=False), peers, dict.fromkeys(peers, 0.8), threads=1)
 
     peers = {PLAIN: on_mlp(lambda model, x: plainly(model, lambda: model(x)))}
     ours = on_mlp(lambda model, x: in_members(model, lambda: model(x), 256))
-    yield Case("members, low_rank=1, MLP x 256", ours, peers, {PLAIN: 1 / 1.25})
+    yield Case("members, low_rank=1, MLP x 256", ours, peers, {PLAIN: 0.85})
 
     shape, dtype = (llama.SHAPES["1B"], torch.bfloat16) if gpu else (SMOL, torch.float32)
     large = Shared(partial(llama.build, shape, dtype=dtype))

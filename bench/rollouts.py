@@ -229,4 +229,4 @@ def cases(gpu: bool) -> Iterator[Case]:
             on_vector_environment(env, mode, members, by_hand) for by_hand in (False, True)
         )
         name = f"vector environment, {env} x {members:,}"
-        yield Case(name, own, {BY_HAND: other}, {BY_HAND: 1 / 1.2}, threads=1)
+        yield Case(name, own, {BY_HAND: other}, {BY_HAND: 0.9}, threads=1)

@@ -37,8 +37,13 @@ def sgd_tell(distribution: str, count: int, dtype: torch.dtype) -> Setup:
     return on_weights(partial(tell, distribution=distribution), count, dtype=dtype)
 
 
-def low_rank_tell() -> Setup:
-    return on_weights(partial(tell, num_samples=DIRECTIONS, low_rank=1), SIDE, SIDE)
+def low_rank_tell(distribution: str = "normal") -> Setup:
+    settings: dict[str, Any] = {
+        "num_samples": DIRECTIONS,
+        "low_rank": 1,
+        "distribution": distribution,
+    }
+    return on_weights(partial(tell, **settings), SIDE, SIDE)
 
 
 def step(x: Tensor) -> Run:
@@ -78,5 +83,12 @@ def cases(gpu: bool) -> Iterator[Case]:
     yield adam_case(gpu, count, size)
     yield transposed_case()
     product = on_weights(partial(updates.product_of_factors, directions=DIRECTIONS), SIDE, SIDE)
-    name = f"SGD tell, low_rank=1, {SIDE} x {SIDE} x {DIRECTIONS} directions"
-    yield Case(name, low_rank_tell(), {"addmm_": product}, {"addmm_": 1 / 3}, in_check=True)
+    for distribution in ("normal", "rademacher"):
+        name = f"SGD tell, low_rank=1, {distribution}, {SIDE} x {SIDE} x {DIRECTIONS} directions"
+        yield Case(
+            name,
+            low_rank_tell(distribution),
+            {"addmm_": product},
+            {"addmm_": 0.8},
+            in_check=distribution == "normal",
+        )

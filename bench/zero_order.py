@@ -54,7 +54,12 @@ def cases(gpu: bool) -> Iterator[Case]:
         ("100 x 1,000 samples", (objective, 1, 100, 1000), None, 5),
         ("100 x 1,000 samples, chunk_size=2000", (objective, 1, 100, 1000), 2000, 50),
         ("100 x 1,000 samples, one element", (first_element, 1, 100, 1000), None, 5),
-        ("100 x 1,000 samples, one element, chunk_size=2000", (first_element, 1, 100, 1000), 2000, 50),
+        (
+            "100 x 1,000 samples, one element, chunk_size=2000",
+            (first_element, 1, 100, 1000),
+            2000,
+            50,
+        ),
     ):
         ours = on_problem(partial(with_zogx, chunk_size=chunk_size), *problem)
         peers = {TORCHOPT: on_problem(estimators.with_torchopt, *problem)}
