@@ -164,6 +164,21 @@ def test_a_scalar_normal_is_fused_and_not_rescaled(device):
         torch.testing.assert_close(scaled, scale**2 * plain)
 
 
+@pytest.mark.parametrize("vectorized", [False, True])
+@pytest.mark.parametrize("what", ["sigma", "scale"])
+def test_a_tensor_that_sets_the_noises_size_is_read_in_each_call(what, vectorized):
+    size, x = torch.tensor(1.0), torch.zeros(3)
+    normal = torch.distributions.Normal(0, size)
+    given = {"sigma": size} if what == "sigma" else {"distribution": normal}
+    settings = {"method": "antithetic", "scalar_output": False, "vectorized": vectorized}
+    distance = zogx.zero_order(smooth=True, **settings, **given)(torch.abs)
+    torch.manual_seed(0)
+    first = distance(x)
+    size.mul_(0.25)
+    torch.manual_seed(0)
+    assert first.min() > 0 and torch.equal(distance(x), first / 4)
+
+
 @each_method
 @each_chunking
 def test_vector_jacobian_products(device, method, chunk_size):

@@ -87,6 +87,7 @@ def zero_order(
     options = distribution, method, num_samples, sigma, generator, chunk_size, scalar_output
     make_settings = functools.partial(Settings, *options, batch_dims, smooth, vectorized)
     first_settings = make_settings()
+    may_change = type(distribution) is not str or isinstance(sigma, Tensor)  # between calls
     given = argnums if isinstance(argnums, (tuple, list, range)) else [argnums]
     numbers = tuple(checks.integer("argnums", number, -(1 << 31), 31) for number in given)
     if not numbers or len(set(numbers)) < len(numbers):
@@ -102,8 +103,7 @@ def zero_order(
 
         @torch_private.uncompiled
         def estimated(*args: Any, **kwargs: Any) -> Tensor:
-            # A distribution's parameters may change between calls.
-            settings = first_settings if type(distribution) is str else make_settings()
+            settings = make_settings() if may_change else first_settings
             positions = _positions(numbers, len(args))
             with guards.signals_deferred():
                 if settings.is_one_batch and len(args) == 1 and not kwargs and is_variable(args[0]):
