@@ -1,6 +1,7 @@
 """`zogx finetune --reward`, and reward functions as TRL calls them."""
 
 import json
+import threading
 
 import pytest
 import torch
@@ -55,6 +56,35 @@ def test_each_function_gets_the_keywords_that_it_takes_and_async_ones_are_awaite
     found = rewards(rows, [[2, 1], [3], [1]], "state")
     torch.testing.assert_close(found, torch.tensor([1.5, 2, torch.nan]).double(), equal_nan=True)
     assert rewards.take_metrics() == {"length": 2} and not rewards.take_metrics()
+
+
+def test_a_function_that_edits_its_arguments_changes_no_other_score_and_no_row():
+    def last(numbers, prompts, completions, completion_ids):
+        for one in (*prompts, *completions, *completion_ids):
+            one.pop()
+        return [row.pop() for row in numbers]
+
+    row = {"prompt": turns("q"), "numbers": [1, 2, 3]}
+    found = Rewards([last, last], tiny.tokenizer())([row, row], [[3], [3]], None)
+    assert found.tolist() == [6, 6] and row == {"prompt": turns("q"), "numbers": [1, 2, 3]}
+
+
+def test_a_column_that_cannot_be_copied_is_refused_only_if_a_function_takes_it():
+    rows = [{"prompt": "q", "lock": threading.Lock()}]
+    assert Rewards(lambda prompts: [1], tiny.tokenizer())(rows, [[3]], None).tolist() == [1]
+    with pytest.raises(TypeError, match=r"'lock' cannot be copied.*closure"):
+        Rewards(lambda lock: [1], tiny.tokenizer())(rows, [[3]], None)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_each_evaluation_knows_the_number_of_steps(rewarded, tmp_path, capsys):
+    code = "def f(prompts, trainer_state): return [trainer_state.max_steps] * len(prompts)"
+    assert rewarded(code) == 0
+    assert metrics(tmp_path / "out")["before"]["reward"] == 3
+    capsys.readouterr()
+    options = "--data", tmp_path / "data.jsonl", "--reward", f"{tmp_path / 'score.py'}:f"
+    assert zogx("evaluate", tmp_path / "out", *options) == 0
+    assert json.loads(capsys.readouterr().out)["reward"] == 3
 
 
 def test_a_completion_ends_with_its_end_token_and_has_no_padding():

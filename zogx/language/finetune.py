@@ -129,9 +129,7 @@ def _measure_again(
 
     def again(point: Metrics, tuned: Path | None) -> Metrics:
         trainer = make_trainer(dataclasses.replace(settings, report_to=None), tuned)
-        if point["step"]:  # a reward may read these
-            trainer.state.global_step = point["step"]
-            trainer.state.max_steps = settings.steps
+        trainer.state.global_step = point["step"]  # a reward may read it
         kept = {name: point[name] for name in ("step", "evaluations")}
         return kept | trainer.measure(task.held_out)
 
@@ -165,6 +163,7 @@ def _make_trainer(
         shared["processing_class"] = task.model.encoder.tokenizer
         trainer = _Rewarded(reward_funcs=reward, max_new_tokens=settings.new_tokens, **shared)
         trainer.reward_name = settings.reward
+        trainer.state.max_steps = settings.steps  # for a reward that reads it before training
     else:
         scorer = Scorer(plain, task.choices, task.model.encoder.longest)
         trainer = _Supervised(data_collator=scorer.collate, method=settings.method, **shared)

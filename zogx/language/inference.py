@@ -102,7 +102,8 @@ def _reward_metrics(tuned: Tuned, examples: list[Example], name: str) -> dict[st
     score = Rewards(task.load_reward(name), encoder.tokenizer)
     room = encoder.longest - tuned.new_tokens
     _, rows = task.reward_rows(examples, tuned.table, tuned.layout, encoder, room)
-    writer, state = Writer(tuned, tuned.load_model()), transformers.TrainerState()
+    writer = Writer(tuned, tuned.load_model())
+    state = transformers.TrainerState(max_steps=tuned.settings.steps)
 
     def scored(batch: list[Any]) -> list[float]:
         completions = writer.tokens([row["prompt_ids"] for row in batch])

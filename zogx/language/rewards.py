@@ -108,8 +108,19 @@ def _name(function: Reward) -> str:
     return getattr(function, "__name__", repr(function))
 
 
+def _copies(name: str, values: list[Any]) -> list[Any]:
+    """Copies each value by itself, since all members' completions of a prompt share its row."""
+    try:
+        return list(map(copy.deepcopy, values))
+    except TypeError as error:
+        raise TypeError(
+            f"the column {name!r} cannot be copied for each completion ({error}); put a key in"
+            " the row, and look the object up in a closure"
+        ) from None
+
+
 def _call(function: Reward, offered: dict[str, Any]) -> Any:
-    """Calls a function with those of the offered keywords that it takes."""
+    """Calls a function with those of the offered keywords that it takes, which it may edit."""
     signature = inspect.signature(function)
     takes_all = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
     given = {k: v for k, v in offered.items() if takes_all or k in signature.parameters}
@@ -117,7 +128,7 @@ def _call(function: Reward, offered: dict[str, Any]) -> Any:
         signature.bind(**given)
     except TypeError as error:
         raise TypeError(f"{_name(function)} is {error}; it can take {list(offered)}") from None
-    return function(**given)
+    return function(**{k: _copies(k, v) if isinstance(v, list) else v for k, v in given.items()})
 
 
 def _numbers(function: Reward, result: Any, count: int) -> list[float]:
