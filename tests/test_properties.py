@@ -112,7 +112,8 @@ def test_any_shaping_matches_scipy_and_the_cpus_bits(device, data):
     )
     losses = data.draw(st.lists(loss, min_size=options.members, max_size=options.members))
     on_cpu = torch.tensor(losses, dtype=torch.float64)
-    slopes, kept, _ = weigh(on_cpu.to(device), options, INF)
+    weighed = weigh(on_cpu.to(device), options, INF)
+    slopes, kept = weighed.slopes, weighed.kept
     expected, left = by_scipy(losses, options)
     assert slopes.tolist() == pytest.approx(expected, abs=1e-13) and kept == left
     assert torch.equal(slopes.cpu(), weigh(on_cpu, options, INF).slopes)

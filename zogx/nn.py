@@ -27,7 +27,7 @@ from zogx.estimators.settings import (
     SymmetryCheck,
     refuse_sigma_that_rounds_away,
 )
-from zogx.kernels import compute_dtype, copied, draw_seed, noise
+from zogx.kernels import compute_dtype, draw_seed, noise
 
 __all__ = ["FenchelYoungLoss", "ZeroOrderGradientModule"]
 
@@ -302,7 +302,7 @@ class FenchelYoungLoss(nn.Module):
 
     def _solved(self, points: Tensor) -> Tensor:
         def solve(given: Tensor) -> Tensor:
-            solution = self.solver(copied(given))  # the solver may write to its input
+            solution = self.solver(kernels.copied(given))  # the solver may write to its input
             if getattr(solution, "shape", None) != given.shape:
                 raise RuntimeError(
                     f"{name_of(self.solver)} returned {checks.describe(solution)} for scores of"
