@@ -68,6 +68,7 @@ def test_ranks_under_normal_noise_are_sums_of_the_normal_distribution_function(d
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.sanitized
 def test_gumbel_noise_is_the_streams_on_every_back_end(backend, dtype):
     """A point from 0 is the draw itself, and a weight of 1 gives the score."""
     seed, zeros = 2**63 + 5, torch.zeros(70_001, dtype=dtype, device=backend)
