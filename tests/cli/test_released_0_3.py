@@ -57,3 +57,24 @@ def test_a_stopped_guided_run_is_used_and_ends_as_a_whole_one(copy_of, tmp_path,
     found = metrics(tmp_path / name)
     assert found["curve"] == [pytest.approx(point, rel=1e-3) for point in expected["curve"]]
     assert found["best_step"] == expected["best_step"]
+
+
+def test_a_stopped_run_on_rewards_keeps_its_recipe_and_its_prompts(copy_of, tmp_path, capsys):
+    """Its members completed greedily, and read the column `context` as a part of the prompt."""
+    expected = copy_of("finetune", "rewarded")
+    shutil.copytree(ROOT / "tests/fixtures/0.1.0/finetune", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "score.py").write_text(
+        "def f(completion_ids): return [sum(ids) % 7 for ids in completion_ids]"
+    )
+    reward = "--reward", "score.py:f"
+    assert zogx("evaluate", "rewarded", "--data", "prompts.jsonl", *reward) == 0
+    assert json.loads(capsys.readouterr().out) == pytest.approx(expected["evaluated"])
+
+    assert zogx("finetune", "--out", "rewarded", "--resume", *reward) == 0
+    found = metrics(tmp_path / "rewarded")
+    assert found["curve"] == [pytest.approx(point) for point in expected["curve"]]
+    weights = pytest.importorskip("safetensors.torch").load_file(
+        "rewarded/checkpoint-10/model.safetensors"
+    )
+    found = weights["transformer.h.0.mlp.c_fc.weight"].flatten()
+    np.testing.assert_allclose(found, expected["weights"], atol=1e-5)

@@ -12,7 +12,7 @@ from zogx.cli import runs
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield tmp_path
-    for name in ("users_score", "score_helper"):
+    for name in ("users_score", "score", "score_helper"):
         sys.modules.pop(name, None)
 
 
@@ -21,7 +21,7 @@ def test_a_users_file_imports_those_beside_it(folder, as_script):
     (folder / "score.py").write_text("import sys, score_helper\npath = sys.path")
     (folder / "score_helper.py").write_text("")
     expected = [str(folder), *sys.path] if as_script else [*sys.path, str(folder)]
-    assert runs.load_from_file(str(folder / "score.py"), "path", as_script) == expected
+    assert runs.run_file(str(folder / "score.py"), as_script).path == expected
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_a_users_file_imports_those_beside_it(folder, as_script):
 def test_a_file_that_does_not_load_is_a_usage_error(folder, file, source, message):
     (folder / "score.py").write_text(source)
     with pytest.raises(runs.UsageError, match=message):
-        runs.load_from_file(str(folder / file), "f")
+        runs.defined_in(runs.run_file(str(folder / file)), file, "f")
 
 
 def test_help_needs_no_transformers_and_a_command_names_its_extra():

@@ -67,7 +67,7 @@ def test_with_no_settings_it_learns_and_saves_what_it_reports(
         reader(out / "model"),
         transformers.AutoTokenizer.from_pretrained(out / "model"),
     )
-    _, held_out = examples.split(prompts := [f"{i}:" for i in range(40)], prompts)
+    held_out = examples.split([f"{i}:" for i in range(40)])
     rows = [torch.tensor([tokenizer.encode(f"{prompt}aaa</s>")]) for prompt in held_out]
     losses = [
         model(x, labels=x.where(torch.arange(x.shape[1]) >= x.shape[1] - 4, -100)).loss
@@ -205,7 +205,7 @@ def test_a_reward_of_ones_own_rises(base, data, tmp_path):
     assert finetune(base, tmp_path / "out", "--data", data, *options) == 0
     found = metrics(tmp_path / "out")
     assert found["after"]["reward"] > found["before"]["reward"]
-    assert found["evaluations"] == 32 * 30 + 3 * 12 + 29
+    assert found["evaluations"] == 128 * 30
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

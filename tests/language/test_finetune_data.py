@@ -9,7 +9,7 @@ from tests.language.common import encoded, examples_of, table, turns, write
 from zogx.cli.runs import UsageError
 from zogx.language import encoding, examples, task
 from zogx.language.encoding import UNSCORED, Choices, Encoder, label_words
-from zogx.language.examples import Example, keys_of, split, without
+from zogx.language.examples import Example, keys_of, parted, split, without
 from zogx.language.settings import Settings
 from zogx.language.task import collate, with_fewer_targets
 
@@ -205,7 +205,7 @@ def test_label_words_follow_the_sorted_values():
 
 def test_no_held_out_prompt_is_trained_on(capsys):
     rows = [Example(f"{'Qq'[i % 2]} {i % 25}" + " " * (i % 3), str(i)) for i in range(100)]
-    training, held_out = split(rows, keys := keys_of([rows])[0])
+    training, held_out = parted(rows, keys := keys_of([rows])[0], split(keys))
     assert (len(training), len(held_out)) == (92, 8)
     assert not {row.prompt.split()[1] for row in training} & {r.prompt.split()[1] for r in held_out}
     assert without(rows, keys, keys_of([held_out])[0]) == (training, 0)
@@ -215,7 +215,7 @@ def test_no_held_out_prompt_is_trained_on(capsys):
 
 def test_chats_with_one_first_prompt_stay_on_one_side_unless_all_have_it():
     rows = [Example(messages=turns(str(i), "a", *more)) for i in range(10) for more in ("", "qb")]
-    _, held_out = split(rows, keys_of([rows])[0])
+    _, held_out = parted(rows, keys := keys_of([rows])[0], split(keys))
     assert len(held_out) == 2 and held_out[0].messages == held_out[1].messages[:2]
     assert keys_of([[Example(messages=turns("hi", "hi", q, "a")) for q in "xy"]]) == [
         ["hi x", "hi y"]

@@ -1,6 +1,8 @@
 """`zogx finetune --reward`, and reward functions as TRL calls them."""
 
 import json
+import random
+import statistics
 import threading
 
 import pytest
@@ -8,8 +10,9 @@ import torch
 
 from tests import tiny
 from tests.language.common import assert_one_line, finetune, metrics, turns, write, zogx
-from zogx.language import rewards
+from zogx.language import examples, generation, task
 from zogx.language.rewards import Rewards
+from zogx.language.settings import Settings
 
 ROWS = [{"prompt": f"{i}</s>", "even": i % 2 == 0, "value": 2.5} for i in range(40)]
 QUICK = (
@@ -55,7 +58,8 @@ def test_each_function_gets_the_keywords_that_it_takes_and_async_ones_are_awaite
     rows = [{"prompt": p, "answer": a} for p, a in (("q", 0.5), (turns("q"), 2), ("q", None))]
     found = rewards(rows, [[2, 1], [3], [1]], "state")
     torch.testing.assert_close(found, torch.tensor([1.5, 2, torch.nan]).double(), equal_nan=True)
-    assert rewards.take_metrics() == {"length": 2} and not rewards.take_metrics()
+    means = {"rewards/first/mean": 1, "rewards/<lambda>/mean": 1.25}
+    assert rewards.take_metrics() == {"length": 2, **means} and not rewards.take_metrics()
 
 
 def test_a_function_that_edits_its_arguments_changes_no_other_score_and_no_row():
@@ -85,14 +89,6 @@ def test_each_evaluation_knows_the_number_of_steps(rewarded, tmp_path, capsys):
     options = "--data", tmp_path / "data.jsonl", "--reward", f"{tmp_path / 'score.py'}:f"
     assert zogx("evaluate", tmp_path / "out", *options) == 0
     assert json.loads(capsys.readouterr().out)["reward"] == 3
-
-
-def test_a_completion_ends_with_its_end_token_and_has_no_padding():
-    model, cpu = tiny.model(), torch.device("cpu")
-    alone = [model.generate(torch.tensor([[t]]), max_new_tokens=3)[0, 1:].tolist() for t in (5, 6)]
-    model.generation_config.repetition_penalty = 0.01  # which greedy completions ignore
-    generator = rewards.Generator(model, tiny.tokenizer(), 3, ends=alone[0][:1])
-    assert generator.all(model, [[5], [6]], cpu) == [alone[0][:1], alone[1]]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -188,7 +184,8 @@ def f(completion_ids, trainer_state):
 def test_a_resumed_run_with_the_same_reward_ends_as_a_whole_one(rewarded, tmp_path):
     assert rewarded(VARIED, "--steps", 10, out="whole") == rewarded(VARIED, "--steps", 5) == 0
     moved = write(tmp_path / "moved.py", VARIED)
-    assert rewarded("", "--resume", "--steps", 10, "--reward", f"{moved}:f") == 0
+    options = "--resume", "--steps", 10, "--reward", f"{moved}:f"
+    assert zogx("finetune", "--out", tmp_path / "out", *options) == 0
     assert metrics(tmp_path / "out") == metrics(tmp_path / "whole")
     found, expected = (tmp_path / f"{n}/checkpoint-10/model.safetensors" for n in ("out", "whole"))
     assert found.read_bytes() == expected.read_bytes()
@@ -211,15 +208,128 @@ def test_experts_train_one_member_at_a_time(rewarded, tmp_path, capsys, kind):
     assert (trained(tmp_path / "out") - trained(tmp_path / "still")).abs().mean() > 1e-4
 
 
-def test_generation_is_bounded_by_tokens_and_gives_the_same_steps(rewarded, tmp_path, monkeypatch):
-    def tokens(self, model, batch, copies=1, plain=rewards.Generator.tokens):
-        rows, length = batch["input_ids"].shape
-        sizes.append(rows * copies * (length + 3))
-        return plain(self, model, batch, copies)
+def test_smaller_batches_give_the_same_steps(rewarded, tmp_path, monkeypatch):
+    def batch(self, *args, plain=generation.Generator.batch, **kwargs):
+        sizes.append(len(completions := plain(self, *args, **kwargs)))
+        return completions
 
     sizes = []
     assert rewarded(VARIED) == 0
-    monkeypatch.setitem(rewards.TOKENS_AT_ONCE, "cpu", 20)
-    monkeypatch.setattr(rewards.Generator, "tokens", tokens)
-    assert rewarded(VARIED, out="bounded") == 0 and max(sizes) <= 20
+    monkeypatch.setitem(generation.SEQUENCES_AT_ONCE, "cpu", 2)
+    monkeypatch.setattr(generation.Generator, "batch", batch)
+    assert rewarded(VARIED, out="bounded") == 0 and max(sizes) == 2
     torch.testing.assert_close(trained(tmp_path / "bounded"), trained(tmp_path / "out"))
+
+
+TWO = """
+print("loaded")
+def f(completions): return [1] * len(completions)
+def g(completion_ids): return [len(ids) for ids in completion_ids]
+"""
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_several_rewards_are_weighed_and_added(rewarded, tmp_path, capsys):
+    f, g = (("--reward", f"{tmp_path / 'score.py'}:{name}") for name in "fg")
+    assert rewarded(TWO, *g, "--reward-weights", "2,0.5") == 0
+    said = capsys.readouterr().out
+    assert metrics(tmp_path / "out")["before"]["reward"] == 2 + 0.5 * 3
+    assert said.count("loaded") == 1 and "f 1, g 3, 3 tokens on average, 100% cut off" in said
+    assert "100% tied in training" in said
+    evaluate = "evaluate", tmp_path / "out", "--data", tmp_path / "data.jsonl"
+    assert zogx(*evaluate, *g, "--reward-weights", 0) == 0
+    assert json.loads(capsys.readouterr().out)["reward"] == 0
+    assert zogx(*evaluate, *f, *g) == 0
+    assert json.loads(capsys.readouterr().out)["reward"] == pytest.approx(3.5, abs=0.1)
+    assert_one_line(zogx(*evaluate), capsys, "score.py:f --reward ")
+    assert_one_line(zogx(*evaluate, *g, *f), capsys, "give --reward-weights too")
+    assert_one_line(rewarded(TWO, "--reward-weights", "1,2", out="new"), capsys, "each of the 1")
+
+
+def test_completions_are_printed_and_kept_once_for_each_evaluation(rewarded, tmp_path, capsys):
+    code = "def f(completions): return [len(text.encode()) for text in completions]"
+    assert rewarded(code, "--steps", 5) == rewarded(code, "--steps", 10, "--resume") == 0
+    kept = list(map(json.loads, (tmp_path / "out/completions.jsonl").read_text().splitlines()))
+    assert [one["step"] for one in kept] == [0] * 3 + [5] * 3 + [10] * 3
+    assert all(one["reward"] == len(one["completion"].encode()) for one in kept)
+    assert f"{kept[-1]['prompt']!r} -> {kept[-1]['completion']!r}" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_stop_string_ends_completions_in_training_and_in_predictions(rewarded, tmp_path, capsys):
+    stops = [f"--stop={chr(code)}" for code in range(33, 127)]
+    code = """
+def f(completions):
+    assert not any("!" <= c <= "~" for text in completions for c in text[:-1])
+    return [0] * len(completions)
+"""
+    assert rewarded(code, *stops) == 0
+    capsys.readouterr()
+    assert zogx("predict", tmp_path / "out", "--data", tmp_path / "data.jsonl") == 0
+    texts = [json.loads(line)["prediction"] for line in capsys.readouterr().out.splitlines()]
+    assert {sum("!" <= c <= "~" for c in text) for text in texts} <= {0, 1}
+    assert any(len(text) == 1 for text in texts)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_reward_may_use_a_spawned_pool(tmp_path):
+    code = """
+import concurrent.futures, functools, multiprocessing
+def one(text): return 1
+@functools.cache
+def pool(): return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+def f(completions): return list(pool().map(one, completions))
+"""
+    (reward,) = task.load_rewards([f"{write(tmp_path / 'pooled_score.py', code)}:f"])
+    with reward.__globals__["pool"]():
+        assert reward(["a", "b"]) == [1, 1]
+
+
+def prompts_of(tmp_path, rows, chat=True):
+    base, data = tiny.folder(tmp_path / "base", chat=chat), write(tmp_path / "data.jsonl", rows)
+    job = task.load_task(Settings(str(base), str(data), reward=["a.py:f"]))
+    return {
+        job.model.encoder.tokenizer.decode(row["prompt_ids"]): row
+        for row in job.training + job.held_out
+    }
+
+
+@pytest.mark.parametrize("column", ["context", "input"])
+def test_a_graders_column_goes_only_to_the_reward(tmp_path, column):
+    found = prompts_of(tmp_path, [{"prompt": text, column: "secret"} for text in "ab"])
+    row = found["<s>user\na</s>\n<s>assistant\n"]
+    assert (row["prompt"], row[column]) == ("a", "secret")
+
+
+def test_the_assistants_opening_is_continued_and_tools_are_never_dropped(tmp_path, capsys):
+    rows = [{"prompt": turns(text, "<think>")} for text in "abc"]
+    rows[2]["tools"] = [{"name": "add"}]
+    expected = {f"<s>user\n{text}</s>\n<s>assistant\n<think>" for text in "ab"}
+    assert set(prompts_of(tmp_path, rows)) == expected
+    assert "skipped 1 of 3 rows: 1 with tools" in capsys.readouterr().out
+    with_tools = "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}" + tiny.CHAT
+    assert "add<s>user\nc</s>\n<s>assistant\n<think>" in prompts_of(tmp_path, rows, with_tools)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_reported_gain_is_on_rows_that_did_not_choose_the_model(rewarded, tmp_path, capsys):
+    """The reward is noise, so the best look at the rows that choose is bound to flatter."""
+    code = """
+import random
+def f(prompts, trainer_state):
+    return [random.Random(f"{p} {trainer_state.global_step}").random() for p in prompts]
+"""
+    rows = [{"prompt": f"{i}?"} for i in range(60)]
+    assert rewarded(code, "--steps", 20, "--eval-data", write(tmp_path / "e.jsonl", rows)) == 0
+    found, prompts = metrics(tmp_path / "out"), [row["prompt"] for row in rows]
+    choosing = examples.for_choosing(prompts)
+    for name, step in (("before", 0), ("after", found["best_step"])):
+        values = {p: random.Random(f"{p} {step}").random() for p in prompts}
+        tested = [value for p, value in values.items() if p not in choosing]
+        assert found[name]["reward"] == pytest.approx(statistics.fmean(tested))
+        assert found[name]["reward_error"] == pytest.approx(statistics.stdev(tested) / 30**0.5)
+    best = max(point["reward"] for point in found["curve"])
+    assert best == pytest.approx(statistics.fmean(values[p] for p in choosing))
+    assert found["test_rows"] == 30 and found["best_step"] and "note" not in found
+    assert rewarded(code, out="few") == 0
+    assert metrics(tmp_path / "few")["note"] in capsys.readouterr().out

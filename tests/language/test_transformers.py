@@ -15,7 +15,7 @@ from tests.tiny import transformers
 
 pytest.importorskip("accelerate")
 from zogx.integrations.transformers import RewardTrainer, Trainer
-from zogx.language import rewards
+from zogx.language import generation
 from zogx.language.finetune import OnOneDevice
 
 TOKENS = torch.randint(3, 259, (32, 10), generator=torch.Generator().manual_seed(0))
@@ -299,7 +299,7 @@ def rewarded(folder, model, rewards=high_bytes, rows=PROMPTS, steps=2, device="c
 def test_rewards_give_the_weights_of_one_member_and_one_prompt_at_a_time(
     device, tmp_path, monkeypatch
 ):
-    monkeypatch.setitem(rewards.SEQUENCES_AT_ONCE, device.type, 12)
+    monkeypatch.setitem(generation.SEQUENCES_AT_ONCE, device.type, 12)
     keywords, tokenizer = {"sigma": 0.02, "num_samples": 4}, tiny.tokenizer()
     found, model = (tiny.model(dtype=torch.float64).to(device).eval() for _ in range(2))
     rewarded(
@@ -345,7 +345,7 @@ def test_with_no_settings_the_reward_rises(device, tmp_path, kind):
     ("change", "message"),
     [
         ({"rewards": "a/model"}, "pass a function"),
-        ({"rewards": lambda **_: [1.0]}, r"returned \[1.0\] for 128 completions"),
+        ({"rewards": lambda **_: [1.0]}, r"returned \[1.0\] for 32 completions"),
         ({"rows": [{"question": "a"}]}, r"columns \['question'\] has no 'prompt'"),
         ({"max_new_tokens": 0}, "max_new_tokens is 0"),
     ],
@@ -357,6 +357,7 @@ def test_bad_rewards_and_prompts_are_named(tmp_path, change, message):
     assert_bits(list(model.parameters()), before)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_completions_end_alike_before_and_after_training(tmp_path):
     model, tokenizer = tiny.model(), tiny.tokenizer()
     first = model.generate(torch.tensor([tokenizer.encode("a")]), max_new_tokens=1)[0, -1].item()

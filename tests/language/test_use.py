@@ -12,6 +12,8 @@ from tests import tiny
 from tests.helpers import ROOT
 from tests.language.common import assert_one_line, finetune, metrics, turns, write, zogx
 from tests.tiny import transformers
+from zogx.language import examples, task
+from zogx.language.inference import Writer
 
 WORDS = {"0": "ab", "1": "ac", "2": "b"}
 LABELLED = [{"Body": f"{i}{'xyz'[i % 3] * 3}", "y": i % 3} for i in range(90)]
@@ -219,3 +221,44 @@ def test_labels_of_release_0_2_come_from_its_data_or_its_words(sorter, tmp_path,
     assert use("evaluate", as_of_0_2(), LABELLED) == use("evaluate", sorter, LABELLED)
     status = zogx("predict", as_of_0_2(labels=None), "--data", data)
     assert_one_line(status, capsys, "did not record this run's labels")
+
+
+def test_the_runs_figures_and_their_errors_are_those_of_the_test_rows(base, tmp_path, use):
+    held_out = [{"Body": f"{i}!{'xyz'[i % 3] * 3}", "y": i % 3} for i in range(50)]
+    files = write(tmp_path / "data.jsonl", LABELLED), write(tmp_path / "held.jsonl", held_out)
+    options = "--data", files[0], "--eval-data", files[1], *OPTIONS, "ab,ac,b", "--steps", 5
+    assert finetune(base, tmp_path / "run", *options) == 0
+    choosing = examples.for_choosing([f"{row['Body']} is" for row in held_out])
+    rows = [row for row in held_out if f"{row['Body']} is" not in choosing]
+    found, expected = metrics(tmp_path / "run"), use("evaluate", tmp_path / "run", rows)
+    assert found["test_rows"] == len(rows) == 25
+    after, share = found["after"], expected["accuracy"]
+    assert (after["loss"], after["accuracy"]) == pytest.approx((expected["loss"], share), rel=1e-5)
+    assert after["accuracy_error"] == pytest.approx((share * (1 - share) / 24) ** 0.5)
+    assert after["loss_error"] > 0 and set(found["before"]) == set(after)
+
+
+def test_the_error_of_a_mean_over_tokens_is_its_spread_over_samples_of_rows():
+    generator = torch.Generator().manual_seed(0)
+    counts = torch.randint(1, 20, (400, 200), generator=generator).double()
+    totals = counts * (counts / 10 + torch.randn(400, 200, generator=generator))
+    found = [task.mean_of("loss", *rows, True) for rows in zip(totals, counts)]
+    means, errors = torch.tensor([list(figures.values()) for figures in found]).T
+    assert errors.mean().item() == pytest.approx(means.std().item(), rel=4 / (2 * 400) ** 0.5)
+
+
+@pytest.mark.parametrize("are_control_tokens", [False, True])
+def test_a_thinking_models_prediction_has_no_thoughts(
+    tmp_path, use, monkeypatch, are_control_tokens
+):
+    model, tokenizer = tiny.model(layers=1), tiny.tokenizer("{# </think> #}" + tiny.CHAT)
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=are_control_tokens)
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "base")
+    rows = [{"messages": turns(text, "yes")} for text in "abc"]
+    options = "--data", write(tmp_path / "data.jsonl", rows), "--steps", 1, "--lr", 1e-6
+    assert finetune(tmp_path / "base", tmp_path / "run", *options) == 0
+    written = ["<think>hm</think>\n\nyes</s>", "yes</s>", "<think>hm, or"]
+    monkeypatch.setattr(Writer, "tokens", lambda *_: list(map(tokenizer.encode, written)))
+    assert use("predict", tmp_path / "run", rows) == ["yes", "yes", None]

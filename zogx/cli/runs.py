@@ -20,6 +20,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any
 
 import torch
@@ -123,33 +124,45 @@ def processes(device: torch.device) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def naming_lines_of(file: str) -> Iterator[None]:
-    """Turns an error from the user's file into a `UsageError` that names the file and line."""
+def naming_lines_of(*files: str) -> Iterator[None]:
+    """Turns an error from the user's files into a `UsageError` that names the file and line."""
     try:
         yield
     except Exception as error:
-        path, frames = Path(file).resolve(), traceback.extract_tb(error.__traceback__)
-        in_file = [frame for frame in frames if Path(frame.filename).resolve() == path]
-        if not (in_file or isinstance(error, SyntaxError)):
+        paths, frames = (
+            {Path(f).resolve() for f in files},
+            traceback.extract_tb(error.__traceback__),
+        )
+        found = [frame for frame in frames if Path(frame.filename).resolve() in paths]
+        if not (found or isinstance(error, SyntaxError)):
             raise
-        where = f"{path.name}, line {in_file[-1].lineno}: " if in_file else ""
+        where = f"{Path(found[-1].filename).name}, line {found[-1].lineno}: " if found else ""
         raise UsageError(f"{where}{type(error).__name__}: {error}") from None
 
 
-def load_from_file(file: str, name: str, as_script: bool = False) -> Any:
-    """Runs a Python file that the command line names, and returns what it defines as `name`.
+def run_file(file: str, as_script: bool = False) -> ModuleType:
+    """Runs a Python file that the command line names, and returns its module.
 
     The file can import modules beside it. With `as_script`, those come first on the path, as if it
-    were run. Otherwise they come last, so that a user's datasets.py hides no library.
+    were run. Otherwise they come last, so that a user's datasets.py hides no library. The module
+    then has the file's name if that is free, since a spawned process imports it by its name.
     """
     path = Path(file)
-    spec = importlib.util.spec_from_file_location(f"users_{path.stem}", file)
-    if not (spec and spec.loader and path.is_file()):
+    if not (path.is_file() and path.suffix == ".py"):
         raise UsageError(f"there is no file {file!r}; give a file that exists, as in FILE.py:NAME")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0 if as_script else len(sys.path), str(path.resolve().parent))
+    importlib.invalidate_caches()
+    found = None if as_script or "." in path.stem else importlib.util.find_spec(path.stem)
+    is_free = found and found.origin and Path(found.origin).resolve() == path.resolve()
+    spec = importlib.util.spec_from_file_location(f"{'' if is_free else 'users_'}{path.stem}", file)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     with naming_lines_of(file):
         spec.loader.exec_module(module)
+    return module
+
+
+def defined_in(module: ModuleType, file: str, name: str) -> Any:
     if not hasattr(module, name):
         raise UsageError(f"{file} defines no {name!r}; give {file}:NAME, with a name that it does")
     return getattr(module, name)

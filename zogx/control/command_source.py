@@ -54,7 +54,7 @@ class Source:
                 sys.path.insert(0, os.getcwd())
             named: Any = functools.partial(gymnasium.make, name)
         elif in_file := file_and_name(name):
-            named = runs.load_from_file(*in_file, as_script=True)
+            named = runs.defined_in(runs.run_file(in_file[0], as_script=True), *in_file)
         else:
             named = swingup
         if keywords and not callable(named):

@@ -8,7 +8,7 @@ except ImportError as error:
         f"this needs transformers and accelerate ({error}): pip install 'zogx[finetune]'"
     ) from None
 
-from zogx.language.rewards import RewardTrainer
+from zogx.language.reward_trainer import RewardTrainer
 from zogx.language.trainer import Trainer
 
 __all__ = ["RewardTrainer", "Trainer"]

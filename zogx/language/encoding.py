@@ -189,6 +189,23 @@ def render(tokenizer: Any, messages: Messages, tools: Sequence[Any], **options: 
         raise UnusableRowError(f"that the chat template refuses ({str(error)[:200]})") from None
 
 
+def _with_tools(tokenizer: Any, messages: Messages, tools: Sequence[Any], **options: Any) -> str:
+    """Renders a chat, and raises if the template has no place for its tools."""
+    text = render(tokenizer, messages, tools, **options)
+    if tools and text == render(tokenizer, messages, (), **options):
+        raise UnusableRowError("with tools, which the chat template leaves out")
+    return text
+
+
+def chat_prompt(tokenizer: Any, messages: Messages, tools: Sequence[Any], **options: Any) -> str:
+    """Returns the text after which the assistant writes. It continues a last message of its own."""
+    if messages and messages[-1]["role"] == "assistant":
+        if messages[-1].get("content"):
+            return _with_tools(tokenizer, messages, tools, continue_final_message=True, **options)
+        messages = messages[:-1]
+    return _with_tools(tokenizer, messages, tools, add_generation_prompt=True, **options)
+
+
 def _marked(number: int, message: dict[str, Any]) -> dict[str, Any]:
     """Marks the end of a message's text. An empty answer stays so, since templates test that."""
     text = message["content"].rstrip()
@@ -217,9 +234,7 @@ class _Chat:
     def __init__(self, tokenizer: Any, messages: Messages, tools: Sequence[Any]) -> None:
         self._tokenizer, self._tools = tokenizer, tools
         self._messages = [_marked(*pair) for pair in enumerate(messages)]
-        self.text = render(tokenizer, messages, tools)
-        if tools and self.text == render(tokenizer, messages, ()):
-            raise UnusableRowError("with tools, which the chat template leaves out")
+        self.text = _with_tools(tokenizer, messages, tools)
         parts = _MARK.split(render(tokenizer, self._messages, tools))
         if "".join(parts[::2]) != self.text:
             raise UnusableRowError("with a message that the chat template rewrites")
@@ -336,11 +351,18 @@ class Encoder:
     def _is_chat(self, example: Example) -> bool:
         return example.messages is not None and (self.has_chats or not example.prompt)
 
-    def prompt(self, example: Example) -> list[int]:
-        """Returns the tokens after which the model writes. A chat's last answer is left out."""
+    def prompt(self, example: Example, continues: bool = False) -> list[int]:
+        """Returns the tokens after which the model writes.
+
+        A chat's last answer is left out, unless the model `continues` it.
+        """
         if not self._is_chat(example):
             return self.text.encode((example.prompt or example.answer).rstrip(" "))
         messages = list(example.messages or ())
+        if continues:
+            return self.text.encode(
+                chat_prompt(self.tokenizer, messages, example.tools), ends=False
+            )
         if len(messages) > 1 and messages[-1]["role"] == "assistant":
             messages.pop()
         text = render(self.tokenizer, messages, example.tools, add_generation_prompt=True)

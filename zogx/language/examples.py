@@ -43,7 +43,7 @@ _MESSAGE_KEYS = {"role", "content"}, {"role", "tool_calls"}, {"from", "value"}
 _MEDIA = "image", "images", "image_url", "audio", "audios", "video", "videos"
 
 MASK = "\0mask"  # {mask} in a prompt, in a form that no text of the data has
-MAX_HELD_OUT = 200
+MAX_HELD_OUT, _FEWEST_TO_TEST = 400, 20
 # A column with these values may mark bad and good answers, or may name two classes.
 _UNCLEAR_VERDICTS = ("0", "1"), ("-1", "1"), ("no", "yes"), ("bad", "good"), ("rejected", "chosen")
 _NO_LABELS = {"nan", "n/a", "#n/a", "null"}  # "NA" and "None" can be real classes
@@ -57,6 +57,11 @@ class Layout(NamedTuple):
     answer: str | None = None  # the column of the label or the completion
     template: str | None = None
     space: str = " "  # between a template and its completion, where neither has white space
+
+    @property
+    def is_of_release_0_3(self) -> bool:
+        """Whether the run began with release 0.3 or earlier, and so reads its rows as that did."""
+        return not self.space
 
     def fields(self, table: Table) -> dict[str, str]:
         """Returns the column for each name in the template."""
@@ -211,7 +216,7 @@ def _decoded(value: Any, what: str) -> Any:
         raise UnusableRowError(f"with {what} that are not JSON") from None
 
 
-def _functions(value: Any, what: str) -> list[dict[str, Any]]:
+def functions_in(value: Any, what: str) -> list[dict[str, Any]]:
     """Returns tools or calls, each as {"type": "function", "function": {"name": ...}}."""
     entries, wrapped = _decoded(value or [], what), []
     for entry in entries if isinstance(entries, list) else [entries]:
@@ -224,7 +229,7 @@ def _functions(value: Any, what: str) -> list[dict[str, Any]]:
 
 
 def _calls(value: Any) -> list[dict[str, Any]]:
-    calls = _functions(value, "tool calls")
+    calls = functions_in(value, "tool calls")
     for function in (call["function"] for call in calls):
         function["arguments"] = _decoded(function.get("arguments") or {}, "a call's arguments")
     return calls
@@ -332,7 +337,11 @@ class Converter:
         is_chat = layout.task in ("chats", "completions", "rewards") and not layout.template
         self._system = is_chat and table.find("system", "system_prompt")
         self._tools = is_chat and table.find("tools", "functions")
-        context = is_chat and layout.task != "chats" and table.find("input", "context")
+        # With a reward, these columns may hold a grader's text, which the model must not see.
+        joins = layout.task == "completions" or (
+            layout.task == "rewards" and layout.is_of_release_0_3
+        )
+        context = is_chat and joins and table.find("input", "context")
         self._more = context not in (layout.prompt, layout.answer) and context
         used = *(self._fields.values() or [layout.prompt]), layout.answer
         self._verdicts = _verdicts_of(table, layout) if needs_answer else None
@@ -360,7 +369,7 @@ class Converter:
         _refuse_media(row)
         system = self._text(row, self._system, required=False).strip() if self._system else ""
         chat = [{"role": "system", "content": system}] if system else []
-        tools = self._guard(_functions(self._tools and row.get(self._tools), "tools"))
+        tools = self._guard(functions_in(self._tools and row.get(self._tools), "tools"))
         assert prompt
         if task != "rewards":
             is_text = isinstance(row.get(prompt), str)  # then one JSON object is plain text
@@ -429,19 +438,37 @@ def keys_of(parts: Sequence[Sequence[Example]]) -> list[list[str]]:
     return [[example.key(None) for example in part] for part in parts]
 
 
-def split(rows: list[T], keys: list[str]) -> tuple[list[T], list[T]]:
-    """Holds out a tenth of the prompts, with all of their rows. The seed does not affect it."""
+def split(keys: list[str], most: int = MAX_HELD_OUT) -> set[str]:
+    """Returns the prompts to hold out, which have a tenth of the rows. No seed affects them."""
     counts = collections.Counter(keys)
     if len(counts) < 2:
         raise UsageError("the data has only one distinct prompt; it needs another to hold out")
-    held_out: set[str] = set()
-    room = max(min(len(rows) // 10, MAX_HELD_OUT), min(counts.values()))
+    return _some_prompts(counts, max(min(len(keys) // 10, most), min(counts.values())))
+
+
+def for_choosing(keys: list[str]) -> set[str]:
+    """Returns the held-out prompts that choose the best model. The other half then tests it.
+
+    If a half would be too small to say anything, it returns all.
+    """
+    half = _some_prompts(counts := collections.Counter(keys), len(keys) // 2)
+    return half if sum(map(counts.__getitem__, half)) >= _FEWEST_TO_TEST else set(keys)
+
+
+def _some_prompts(counts: collections.Counter[str], room: int) -> set[str]:
+    """Returns prompts that have up to `room` rows in all."""
+    chosen = set()
     for key in sorted(counts, key=lambda k: hashlib.sha256(k.encode()).digest()):
         if counts[key] <= room:
-            held_out.add(key)
+            chosen.add(key)
             room -= counts[key]
+    return chosen
+
+
+def parted(rows: list[T], keys: list[str], chosen: set[str]) -> tuple[list[T], list[T]]:
+    """Returns the rows whose prompts are not chosen, and those whose prompts are."""
     pairs = list(zip(rows, keys))
-    return [r for r, k in pairs if k not in held_out], [r for r, k in pairs if k in held_out]
+    return [r for r, k in pairs if k not in chosen], [r for r, k in pairs if k in chosen]
 
 
 def without(rows: list[T], keys: list[str], held_out: list[str]) -> tuple[list[T], int]:

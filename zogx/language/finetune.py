@@ -10,6 +10,7 @@ import io
 import math
 import os
 import pickle
+import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,14 +25,16 @@ from zogx.cli import runs
 from zogx.cli.runs import UsageError
 from zogx.language import run_folder
 from zogx.language.encoding import UNSCORED
-from zogx.language.rewards import RewardTrainer
+from zogx.language.reward_trainer import RewardTrainer
 from zogx.language.run_folder import MODEL, Metrics, Progress, described
+from zogx.language.scoring import SAMPLES
 from zogx.language.settings import Settings, settings_from
 from zogx.language.task import (
     Scorer,
     Task,
-    load_reward,
+    load_rewards,
     load_task,
+    mean_of,
     reward_errors,
     with_fewer_targets,
 )
@@ -41,6 +44,7 @@ from zogx.population.sharded import reshard
 # A loss that is not finite skips its step, and the next evaluation says if the run is lost.
 _SKIP = {"nonfinite": "skip"}
 _NOISE = {"distribution": "rademacher", **_SKIP}
+_SHOWN = 3  # completions at each evaluation of a reward
 
 
 def run(options: argparse.Namespace) -> int:
@@ -66,10 +70,11 @@ def run(options: argparse.Namespace) -> int:
 
 def _train(settings: Settings, saved: dict[str, Any], out: Path, device: torch.device) -> None:
     """Trains to the last step. `saved` is the record of the run to resume, if there is one."""
-    reward = load_reward(settings.reward) if settings.reward else None
+    reward = load_rewards(settings.reward) if settings.reward else None
     _check_logger(settings.report_to)
     task = load_task(settings, saved)
-    print(f"{len(task.training):,} rows to train on, and {len(task.held_out):,} held out")
+    held_out = len(task.held_out) + len(task.test)
+    print(f"{len(task.training):,} rows to train on, and {held_out:,} held out")
     progress = Progress(out, settings, task)
     done, checkpoint = progress.resume(saved) if saved else (0, None)
     if dist.is_initialized():  # all have read the folder before any writes to it
@@ -109,6 +114,7 @@ def _train(settings: Settings, saved: dict[str, Any], out: Path, device: torch.d
         advice = "give partial credit" if has_tied else "try more --steps, or more data"
         print(f"training did not improve on the model; {advice}")
     print(f"best, of step {progress.best['step']}: {described(progress.best)}")
+    print(progress.summary())
     print(f"model: {out / MODEL}")
     print(f"to use it: zogx predict {out} --data FILE")
 
@@ -131,7 +137,7 @@ def _measure_again(
         trainer = make_trainer(dataclasses.replace(settings, report_to=None), tuned)
         trainer.state.global_step = point["step"]  # a reward may read it
         kept = {name: point[name] for name in ("step", "evaluations")}
-        return kept | trainer.measure(task.held_out)
+        return kept | trainer.measure(task.held_out) | _tested(trainer, task)
 
     best = again(progress.best, best_model)
     if best != progress.best or any(again(first, None) != first for first in progress.curve[:1]):
@@ -139,6 +145,10 @@ def _measure_again(
             "the held-out figures have changed, so the baseline is measured again; a copy of the"
             f" best model so far is in {progress.start_anew(best)}"
         )
+
+
+def _tested(trainer: Any, task: Task) -> Metrics:
+    return {"test": trainer.measure(task.test, is_test=True)} if task.test else {}
 
 
 def _make_trainer(
@@ -161,8 +171,10 @@ def _make_trainer(
     trainer: Any
     if reward:
         shared["processing_class"] = task.model.encoder.tokenizer
-        trainer = _Rewarded(reward_funcs=reward, max_new_tokens=settings.new_tokens, **shared)
-        trainer.reward_name = settings.reward
+        shared |= {"max_new_tokens": settings.new_tokens, "stop_strings": settings.stop}
+        shared |= {"reward_weights": settings.reward_weights, "anchor": settings.anchor}
+        trainer = _Rewarded(reward_funcs=reward, **shared)
+        trainer.reward_names = settings.reward
         trainer.state.max_steps = settings.steps  # for a reward that reads it before training
     else:
         scorer = Scorer(plain, task.choices, task.model.encoder.longest)
@@ -182,7 +194,7 @@ def _arguments(settings: Settings, out: Path, device: torch.device) -> OnOneDevi
         str(out),
         max_steps=settings.steps,
         per_device_train_batch_size=settings.batch,
-        per_device_eval_batch_size=settings.batch,
+        per_device_eval_batch_size=settings.batch * (SAMPLES if settings.reward else 1),
         gradient_accumulation_steps=settings.accumulate,
         seed=settings.seed,
         use_cpu=device.type == "cpu",
@@ -240,29 +252,71 @@ class _Supervised(_ReportsFullDisk):
         loss = self._loss(model, {**batch, "for_guided": True}, items, parts)
         return loss, batch["targets"] != UNSCORED
 
-    def measure(self, rows: list[Tensor]) -> Metrics:
-        return self.scorer.evaluate(rows, self.args.per_device_eval_batch_size)
+    def measure(self, rows: list[Tensor], is_test: bool = False) -> Metrics:
+        return self.scorer.evaluate(rows, self.args.per_device_eval_batch_size, errors=is_test)
 
 
 class _Rewarded(_ReportsFullDisk, RewardTrainer):
-    """Trains on the function that --reward names."""
+    """Trains on the functions that --reward names."""
 
     _DEFAULTS: Mapping[str, Any] = {**RewardTrainer._DEFAULTS, **_NOISE}
-    reward_name: str
+    reward_names: list[str]
+    _log: Mapping[str, float] = {}  # the figures of the last evaluation
+    _tied: tuple[bool, ...] = ()  # for each prompt or pair in training since then
+    _shown: Any = None  # the completions to show, while `measure` collects them
 
     def has_only_tied(self) -> bool:
         return bool(self._tied_steps)
 
     def _rewards_of(self, rows: list[Any], completions: list[list[int]]) -> Tensor:
         runs.print_progress("generating for step", self.state.global_step + 1)
-        with reward_errors(self.reward_name):
-            return super()._rewards_of(rows, completions)
+        with reward_errors(self.reward_names):
+            rewards = super()._rewards_of(rows, completions)
+        if self._shown == []:
+            texts = self.processing_class.batch_decode(
+                completions[:_SHOWN], skip_special_tokens=True
+            )
+            scores = [None if math.isnan(reward) else reward for reward in rewards.tolist()]
+            self._shown = [
+                {"prompt": row["prompt"], "completion": text, "reward": score}
+                for row, text, score in zip(rows, texts, scores)
+            ]
+        return rewards
 
-    def measure(self, rows: list[Any]) -> Metrics:
-        reward = self.evaluate(rows)["eval_reward"]
-        if math.isnan(reward):
+    def _note_ties(self, are_tied: list[bool], is_flat: bool) -> None:
+        self._tied += tuple(are_tied)
+        super()._note_ties(are_tied, is_flat)
+
+    def measure(self, rows: list[Any], is_test: bool = False) -> Metrics:
+        if is_test:
+            self.evaluate(rows, metric_key_prefix="test")
+        else:
+            self._shown = []
+            self._log = self.evaluate(rows)
+        rewards = torch.cat(self._evaluated).cpu()
+        if not len(rewards := rewards[~rewards.isnan()]):
             return {"reward": 0.0, "loss": 0.0, "unscored": True}
-        return {"reward": reward + 0.0, "loss": 0.0 - reward}  # never -0.0
+        figures = mean_of("reward", rewards + 0.0, torch.ones_like(rewards), is_test)  # never -0.0
+        return {**figures, "loss": 0.0 - figures["reward"]}
+
+    def show(self) -> list[dict[str, Any]]:
+        """Prints the last evaluation's log and its first completions, and returns those."""
+        log = {name.removeprefix("eval_"): value for name, value in self._log.items()}
+        means = [f"{k.split('/')[1]} {v:.4g}" for k, v in log.items() if k.startswith("rewards/")]
+        parts = means if len(self.reward_names) > 1 else []
+        parts.append(f"{log['completions/mean_length']:.3g} tokens on average")
+        parts.append(f"{log['completions/clipped_ratio']:.0%} cut off")
+        if self._tied:
+            parts.append(f"{statistics.fmean(self._tied):.0%} tied in training")
+        print("  " + ", ".join(parts))
+        self._tied = ()
+        for one in self._shown:
+            asked = (
+                one["prompt"] if isinstance(one["prompt"], str) else one["prompt"][-1]["content"]
+            )
+            reward = "no reward" if one["reward"] is None else f"{one['reward']:.4g}"
+            print(f"  | {asked[-60:]!r} -> {one['completion'][:200]!r}: {reward}")
+        return self._shown
 
 
 class Watcher(transformers.TrainerCallback):
@@ -290,7 +344,11 @@ class Watcher(transformers.TrainerCallback):
             trainer.log({f"eval_{name}": value for name, value in metrics.items()})
         self._check_divergence(next(iter(self._progress.curve), metrics), metrics)
         point = {"step": step, "evaluations": self.evaluations, **metrics}
+        if not self._progress.curve or self._progress.is_best(point):
+            point |= _tested(trainer, self._task)
         self._progress.add(point, trainer.model)
+        if isinstance(trainer, _Rewarded):
+            self._progress.keep_completions(step, trainer.show())
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step > self._progress.curve[-1]["step"]:  # its figures have been dropped

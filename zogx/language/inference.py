@@ -22,8 +22,9 @@ from zogx.cli.runs import UsageError
 from zogx.language import run_folder, task
 from zogx.language.encoding import UNSCORED
 from zogx.language.examples import CHATS, Example, layout_of, task_of
-from zogx.language.rewards import Generator, Rewards
-from zogx.language.settings import BUILT_IN, Settings, check_reward
+from zogx.language.generation import Generator
+from zogx.language.rewards import Rewards
+from zogx.language.settings import BUILT_IN, Settings, check_reward, weights_of
 from zogx.language.tables import Table, UnusableRowError
 from zogx.language.task import Pretrained, Scorer
 
@@ -42,9 +43,11 @@ def predict(options: argparse.Namespace) -> int:
                     ready[number] = answer.prepared(tuned.converter(number, row))
                 except UnusableRowError as error:
                     lines[number] = {"prediction": None, "error": f"a row {error}"}
-            failed += len(lines)
             for number, prediction in zip(ready, answer(list(ready.values())) if ready else ()):
                 lines[number] = {"prediction": prediction}
+                if prediction is None:
+                    lines[number]["error"] = "the model was still thinking; raise --max-new-tokens"
+            failed += sum("error" in line for line in lines.values())
             for number in sorted(lines):
                 print(json.dumps(lines[number]), file=results)
             runs.print_progress("rows", start + len(lines), len(rows))
@@ -59,9 +62,10 @@ def evaluate(options: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):
         tuned = Tuned(options, needs_answer=True)
         check_reward(options.reward, tuned.settings.reward)
+        weights = weights_of(options, dataclasses.asdict(tuned.settings))
         examples = tuned.converter.all()
         if tuned.layout.task == "rewards":
-            metrics = _reward_metrics(tuned, examples, options.reward or BUILT_IN)
+            metrics = _reward_metrics(tuned, examples, options.reward or [BUILT_IN], weights)
         else:
             metrics = _supervised_metrics(tuned, examples)
     print(json.dumps({name: v if math.isfinite(v) else None for name, v in metrics.items()}))
@@ -92,14 +96,16 @@ def _supervised_metrics(tuned: Tuned, examples: list[Example]) -> dict[str, floa
         writer = Writer(tuned, model)
         texts = _in_batches(writer, list(map(writer.prepared, asked)), tuned.batch)
         truths = [_after_thoughts(encoder.text.restored(_last_answer(e))) for e in asked]
-        written = map(_after_thoughts, texts)
+        written = (_after_thoughts(text or "") for text in texts)
         metrics["exact_match"] = statistics.fmean(map(str.__eq__, truths, written))
     return metrics
 
 
-def _reward_metrics(tuned: Tuned, examples: list[Example], name: str) -> dict[str, float]:
+def _reward_metrics(
+    tuned: Tuned, examples: list[Example], names: list[str], weights: list[float] | None
+) -> dict[str, float]:
     encoder = tuned.encoder
-    score = Rewards(task.load_reward(name), encoder.tokenizer)
+    score = Rewards(task.load_rewards(names), encoder.tokenizer, weights)
     room = encoder.longest - tuned.new_tokens
     _, rows = task.reward_rows(examples, tuned.table, tuned.layout, encoder, room)
     writer = Writer(tuned, tuned.load_model())
@@ -107,7 +113,7 @@ def _reward_metrics(tuned: Tuned, examples: list[Example], name: str) -> dict[st
 
     def scored(batch: list[Any]) -> list[float]:
         completions = writer.tokens([row["prompt_ids"] for row in batch])
-        with task.reward_errors(name):
+        with task.reward_errors(names):
             return score(batch, completions, state).tolist()
 
     rewards = [r for r in _in_batches(scored, rows, tuned.batch) if not math.isnan(r)]
@@ -275,20 +281,24 @@ class Writer:
     cut = 0  # how many prompts were too long
 
     def __init__(self, tuned: Tuned, model: Any) -> None:
-        self._tuned, self._model = tuned, model
+        self._tuned = tuned
         encoder, ends = tuned.encoder, []
         if encoder.tokenizer.chat_template:
             chat = [{"role": role, "content": "a"} for role in ("user", "assistant")]
             with contextlib.suppress(UnusableRowError):
                 last_target = int(encoder.row(Example(messages=chat))[1, -1])
                 ends = [last_target] if last_target in encoder.text.control else []
-        self._generator = Generator(model, encoder.tokenizer, tuned.new_tokens, ends)
+        self._generator = Generator(
+            model, encoder.tokenizer, tuned.new_tokens, ends, tuned.settings.stop
+        )
+        self._continues = tuned.layout.task == "rewards" and not tuned.layout.is_of_release_0_3
+        self._thinks = "</think>" in str(encoder.tokenizer.chat_template)
         self._room = min(encoder.longest, tuned.pretrained.limit - tuned.new_tokens)
 
     def prepared(self, example: Example) -> list[int]:
         """Returns a prompt's tokens. As in training, one that is too long loses its beginning."""
         encoder = self._tuned.encoder
-        if not (ids := encoder.prompt(example)):
+        if not (ids := encoder.prompt(example, self._continues)):
             raise UnusableRowError("with no token in its prompt")
         self._tuned.pretrained.check_tokens(ids)
         self.cut += len(ids) > self._room
@@ -296,9 +306,20 @@ class Writer:
         return ids[:kept] + ids[kept + max(len(ids) - self._room, 0) :]
 
     def tokens(self, prompts: Sequence[list[int]]) -> list[list[int]]:
-        return self._generator.all(self._model, prompts, self._tuned.device)
+        return self._generator.all(prompts, self._tuned.device)
 
-    def __call__(self, prompts: Sequence[list[int]]) -> list[str]:
+    def __call__(self, prompts: Sequence[list[int]]) -> list[str | None]:
+        return list(map(self._answer, prompts, self.tokens(prompts)))
+
+    def _answer(self, prompt: list[int], tokens: list[int]) -> str | None:
+        """Returns the text after any thoughts, or None if the model was cut off in them."""
         tokenizer = self._tuned.encoder.tokenizer
-        texts = tokenizer.batch_decode(self.tokens(prompts), skip_special_tokens=True)
-        return [text.strip() for text in texts]
+        if not self._thinks:
+            return tokenizer.decode(tokens, skip_special_tokens=True).strip()
+        written = tokenizer.decode(tokens)  # in which the marks may be control tokens
+        opened = tokenizer.decode(prompt).rstrip().endswith("<think>") or "<think>" in written
+        if opened and "</think>" not in written:
+            return None
+        if (end := tokenizer.get_added_vocab().get("</think>")) in tokens:
+            tokens = tokens[len(tokens) - tokens[::-1].index(end) :]
+        return _after_thoughts(tokenizer.decode(tokens, skip_special_tokens=True))

@@ -3,9 +3,11 @@
     run.json         the record: the settings, checksums of the rows, and the held-out metrics
     model/           the best model, with its card (zogx.json): how to use it, and its metrics
     checkpoint-N/    the Trainer's checkpoint
+    completions.jsonl  a few held-out completions from each evaluation of a reward
 
 Format 2 seals the last two with checksums, and adds the card and the task. Format 3 adds the
-fingerprint of the adapters' base model, and the space between a template and its completion.
+fingerprint of the adapters' base model, the space between a template and its completion, several
+rewards, and the figures on test rows. A run that began with an earlier format has no such space.
 """
 
 from __future__ import annotations
@@ -31,10 +33,10 @@ from zogx.language.task import Task
 from zogx.language.trainer import last_complete_checkpoint
 
 FORMAT = 3
-RECORD, MODEL, CARD = "run.json", "model", "zogx.json"
+RECORD, MODEL, CARD, COMPLETIONS = "run.json", "model", "zogx.json", "completions.jsonl"
 _EDITABLE = ".json", ".jinja", ".md"  # a model's files with these suffixes get no checksum
 
-Metrics = dict[str, float]
+Metrics = dict[str, Any]
 
 
 def _read_json(path: Path, fields: set[str]) -> dict[str, Any]:
@@ -49,6 +51,8 @@ def _read_json(path: Path, fields: set[str]) -> dict[str, Any]:
             stored["task"] = "labels" if "accuracy" in stored["curve"][0] else None
         if stored["format"] < 3:
             stored |= {"base": None, "space": ""}
+        if isinstance(reward := stored["settings"].get("reward"), str):
+            stored["settings"]["reward"] = [reward]
         stored["settings"] = dataclasses.asdict(Settings(**stored["settings"]))
         if set(stored) == {*fields, "format", "settings", "task", "base", "space"}:
             return stored
@@ -156,10 +160,17 @@ def _checksum(rows: list[Any]) -> int:
 def described(metrics: Metrics) -> str:
     if metrics.get("unscored"):
         return "no completion was scored"
+
+    def shown(name: str, form: str, error_form: str) -> str:
+        error = metrics.get(f"{name}_error")
+        return f"{name} {metrics[name]:{form}}" + (
+            "" if error is None else f" ± {error:{error_form}}"
+        )
+
     if "reward" in metrics:
-        return f"reward {metrics['reward']:.4g}"
-    accuracy = f", accuracy {metrics['accuracy']:.1%}" if "accuracy" in metrics else ""
-    return f"loss {metrics['loss']:.4g}{accuracy}"
+        return shown("reward", ".4g", ".2g")
+    accuracy = f", {shown('accuracy', '.1%', '.1%')}" if "accuracy" in metrics else ""
+    return shown("loss", ".4g", ".2g") + accuracy
 
 
 def _ranking_loss(point: Metrics) -> float:
@@ -170,12 +181,14 @@ def _ranking_loss(point: Metrics) -> float:
 class Progress:
     """Keeps a run's held-out metrics so far, and writes its folder.
 
-    Each point of the `curve` has its `step`, and the `evaluations` that it took to get there.
+    Each point of the `curve` has its `step`, and the `evaluations` that it took to get there. The
+    first, and each that was the best so far, also has its figures on the task's `test` rows.
     """
 
     def __init__(self, folder: Path, settings: Settings, task: Task) -> None:
         self._folder, self._settings, self._task = folder, settings, task
-        self.checksums = [_checksum(rows) for rows in (task.training, task.held_out, [task.words])]
+        parts = task.training, task.held_out + task.test, [task.words]
+        self.checksums = [_checksum(rows) for rows in parts]
         self.curve: list[Metrics] = []
         self.best: Metrics = {}
 
@@ -248,12 +261,26 @@ class Progress:
             record = {"rows": self.checksums, "settings": settings, "curve": self.curve}
             self._write_json(self._folder / RECORD, {**record, "best": self.best or None})
 
+    def is_best(self, point: Metrics) -> bool:
+        return not self.best or _ranking_loss(point) < _ranking_loss(self.best)
+
+    def keep_completions(self, step: int, completions: list[dict[str, Any]]) -> None:
+        """Adds completions to their file, after those of the steps that the curve has."""
+        if not runs.leads():
+            return
+        path, steps = self._folder / COMPLETIONS, {point["step"] for point in self.curve}
+        starts = tuple(f'{{"step": {earlier},'.encode() for earlier in steps - {step})
+        lines = path.read_bytes().splitlines(True) if path.exists() else []
+        kept = [line for line in lines if line.startswith(starts)]
+        kept += [json.dumps({"step": step, **one}).encode() + b"\n" for one in completions]
+        runs.write(path, lambda file: file.writelines(kept))
+
     def add(self, point: Metrics, model: Any) -> None:
         """Adds a point to the curve, and saves the model if it is the best so far."""
         if not self.curve:  # a model must never be on disk without a record
             self.write()
         self.curve.append(point)
-        if not self.best or _ranking_loss(point) < _ranking_loss(self.best):
+        if self.is_best(point):
             with runs.writing(self._folder / MODEL):
                 self._save_model(model, point)
             self.best = point
@@ -294,15 +321,28 @@ class Progress:
                 if path != new and path.name.removeprefix("checkpoint-").isdigit():
                     shutil.rmtree(path, ignore_errors=True)
 
+    def summary(self) -> str:
+        """Says what the run has gained, on rows that played no part in choosing the model."""
+        if not self._task.test:
+            return (
+                "too few rows are held out to test the model on others than those that chose it,"
+                " so its figures may flatter it; measure it on new rows with `zogx evaluate`"
+            )
+        before, after = (described(point["test"]) for point in (self.curve[0], self.best))
+        return f"on {len(self._task.test):,} test rows, before: {before}; after: {after}"
+
     def report(self, evaluations: float) -> None:
         """Writes the learning curve and the metrics."""
 
         def figures(point: Metrics) -> Metrics:
-            return {name: point[name] for name in ("loss", "accuracy", "reward") if name in point}
+            usual = {name: point[name] for name in ("loss", "accuracy", "reward") if name in point}
+            return point.get("test", usual)
 
         metrics = {
             "before": figures(self.curve[0]),
             "after": figures(self.best),
+            "test_rows": len(self._task.test),
+            **({} if self._task.test else {"note": self.summary()}),
             "evaluations": evaluations,
             "best_step": self.best["step"],
             "curve": self.curve,

@@ -6,8 +6,10 @@ It does not import transformers, so that `zogx --help` works without that.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import importlib
+import math
 import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -25,7 +27,7 @@ _COMMANDS = {
 }
 BUILT_IN = "built-in"
 # On a resume, files may move, since their rows are compared and the reward is measured again.
-_MAY_CHANGE = "steps", "data", "eval_data", "no_quoting", "report_to", "reward"
+_MAY_CHANGE = "steps", "data", "eval_data", "no_quoting", "report_to", "reward", "reward_weights"
 
 
 @dataclasses.dataclass
@@ -48,8 +50,11 @@ class Settings:
     template: str | None = None
     labels: str | None = None
     max_length: int | None = None
-    reward: str | None = None
+    reward: list[str] | None = None
+    reward_weights: list[float] | None = None
     max_new_tokens: int | None = None
+    stop: list[str] | None = None
+    anchor: float = 0.0
     method: str = "auto"
     lr: float | None = None
     sigma: float | None = None
@@ -60,7 +65,7 @@ class Settings:
     @property
     def new_tokens(self) -> int:
         """The length of the longest completion for --reward."""
-        return self.max_new_tokens or (4 if self.reward == BUILT_IN else 64)
+        return self.max_new_tokens or (4 if self.reward == [BUILT_IN] else 64)
 
 
 def _above_zero(parse: type, most: float = 2**24 - 1) -> Callable[[str], Any]:
@@ -72,6 +77,17 @@ def _above_zero(parse: type, most: float = 2**24 - 1) -> Callable[[str], Any]:
     return number
 
 
+def _weights(text: str) -> list[float]:
+    with contextlib.suppress(ValueError):
+        if all(map(math.isfinite, weights := [float(part) for part in text.split(",")])):
+            return weights
+    raise argparse.ArgumentTypeError(f"is {text}; give a number for each --reward, as in 1,0.2")
+
+
+def _with_line_breaks(text: str) -> str:
+    return text.replace("\\n", "\n")  # a shell passes \n as two characters
+
+
 def add_commands(commands: Any) -> None:
     """Adds the three commands to argparse's subparsers. None is imported until it runs."""
     finetune, evaluate, predict = (
@@ -81,7 +97,9 @@ def add_commands(commands: Any) -> None:
     runs.add_shared_options(finetune)
     finetune.set_defaults(run=_finetune)
     _add_inference_options(evaluate)
-    evaluate.add_argument("--reward", metavar="FILE.py:FUNCTION", help="for a run that used one")
+    add = evaluate.add_argument
+    add("--reward", action="append", metavar="FILE.py:FUNCTION", help="for a run that used one")
+    add("--reward-weights", type=_weights, metavar="W,W", help="by default those of the run")
     evaluate.set_defaults(run=lambda options: _inference().evaluate(options))
     _add_inference_options(predict)
     predict.set_defaults(run=lambda options: _inference().predict(options))
@@ -101,7 +119,7 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
     add, count, real = parser.add_argument, _above_zero(int), _above_zero(float, 1e38)
     add("--model", help=f"a name on the hub or a folder; {Settings.model} by default")
     add("--data", help="a JSON, JSON Lines, CSV, TSV or Parquet file, or NAME[:CONFIG] on the hub")
-    add("--eval-data", help="by default a tenth of --data, and at most 200 rows, is held out")
+    add("--eval-data", help="by default a tenth of --data, and at most 400 rows, is held out")
     _add_no_quoting(parser)
     add("--steps", type=count, help="500 by default, and 100 with --reward")
     add("--batch", type=count, help="rows in a step on each process; 16, and 8 with --reward")
@@ -112,16 +130,21 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
     add("--text-column", help="the prompt, or the text to classify or to learn")
     add("--label-column", help="the class to choose")
     add("--completion-column", help="the answer to write")
-    add("--template", help="makes the prompt from the columns, as in '{text} It was'")
+    add("--template", type=_with_line_breaks, help="makes the prompt, as in '{text} It was'")
     add("--labels", help="the words for the label column's sorted values, as in terrible,great")
     add("--max-length", type=count, help="in tokens; 1,024 by default, or the model's limit")
     add(
         "--reward",
+        action="append",
         nargs="?",
         const=BUILT_IN,
         metavar="FILE.py:FUNCTION",
-        help="raise this reward for the model's completions; alone, it runs a built-in task",
+        help="raise this reward for the model's completions, or the sum of several; with no value,"
+        " it runs a built-in task",
     )
+    add("--reward-weights", type=_weights, metavar="W,W", help="a factor for each --reward")
+    add("--stop", action="append", type=_with_line_breaks, help="this text ends a completion")
+    add("--anchor", type=float, metavar="SHARE", help="pull the weights back by this in each step")
     add("--max-new-tokens", type=count, help="the longest completion for --reward; 64 by default")
     add(
         "--method",
@@ -130,7 +153,7 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--lr", type=real, help="a constant rate: of the noise, unless --method is guided")
     add("--sigma", type=real, help="the size of the noise, with --lr; 0.001 by default")
-    add("--pairs", type=count, help="of members in a step with noise; 1, and 16 with --reward")
+    add("--pairs", type=count, help="of members in a step with noise; 1, and 64 with --reward")
     add("--report-to", metavar="NAME", help="tensorboard, wandb or another logger of transformers")
 
 
@@ -150,15 +173,34 @@ def _add_no_quoting(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-quoting", action="store_true", default=None, help=text)
 
 
-def check_reward(given: str | None, recorded: str | None) -> None:
+def check_reward(given: list[str] | None, recorded: list[str] | None) -> None:
     """Asks for a run's reward again, since only the command line may name Python to run."""
-    if recorded in (None, BUILT_IN) and given not in (None, recorded):
-        raise UsageError(f"--reward is {given}, but this run used no such file; leave it out")
-    if recorded not in (None, BUILT_IN) and not given:
+    used_files = recorded not in (None, [BUILT_IN])
+    if given and not used_files and given != recorded:
+        raise UsageError(f"--reward is {given[-1]}, but this run used no such file; leave it out")
+    if recorded and used_files and not given:
         raise UsageError(
             "this run used a reward function, and zogx runs only the Python that you name. If you"
-            f" trust the one that the run recorded, add --reward {shlex.quote(str(recorded))}"
+            " trust what the run recorded, add"
+            + "".join(f" --reward {shlex.quote(str(name))}" for name in recorded)
         )
+
+
+def weights_of(options: argparse.Namespace, saved: Mapping[str, Any]) -> list[float] | None:
+    """Returns the rewards' weights. A run's own hold only for its own rewards, in their order."""
+    weights, names = options.reward_weights, options.reward or saved.get("reward") or []
+    if weights is None and (weights := saved.get("reward_weights")):
+        functions = ([name.rpartition(":")[2] for name in x] for x in (names, saved["reward"]))
+        if next(functions) != next(functions):
+            raise UsageError(
+                f"this run weighed {saved['reward']} by {weights}; for other rewards, or another"
+                " order, give --reward-weights too"
+            )
+    if weights and len(weights) != len(names):
+        raise UsageError(
+            f"--reward-weights is {weights}; give a number for each of the {len(names)} --reward"
+        )
+    return weights
 
 
 def settings_from(options: argparse.Namespace, record: Mapping[str, Any]) -> Settings:
@@ -167,8 +209,7 @@ def settings_from(options: argparse.Namespace, record: Mapping[str, Any]) -> Set
         check_reward(options.reward, saved["reward"])
     may_change = (*_MAY_CHANGE, "model") if saved.get("lora") else _MAY_CHANGE
     given = runs.given_flags(options, Settings)
-    if "template" in given:  # a shell passes \n as two characters
-        given["template"] = given["template"].replace("\\n", "\n")
+    given["reward_weights"] = weights_of(options, saved)
     runs.refuse_changes(given, saved, may_change)
     defaults = {"steps": 100, "batch": 8} if "reward" in given else {}
     settings = Settings(**{**defaults, **saved, **given})
@@ -177,13 +218,18 @@ def settings_from(options: argparse.Namespace, record: Mapping[str, Any]) -> Set
 
 
 def _check(settings: Settings) -> None:
-    if not settings.data and settings.reward != BUILT_IN:
+    if not settings.data and settings.reward != [BUILT_IN]:
         raise UsageError("give --data; or --reward with no value, for a built-in task")
-    if settings.data and settings.reward == BUILT_IN:
+    if settings.data and BUILT_IN in (settings.reward or ()):
         raise UsageError("--reward needs a FILE.py:FUNCTION for your --data")
     if not 0 <= settings.seed < 2**32:
         raise UsageError(f"--seed is {settings.seed}; it must be at least 0 and below 2**32")
-    for name, needed in (("sigma", "lr"), ("max_new_tokens", "reward")):
+    if not 0 <= settings.anchor < 1:
+        raise UsageError(f"--anchor is {settings.anchor}; give a share below 1, such as 0.005")
+    if "" in (settings.stop or ()):
+        raise UsageError("--stop is empty; give the text that ends a completion")
+    needs = {"sigma": "lr", "max_new_tokens": "reward", "stop": "reward", "anchor": "reward"}
+    for name, needed in needs.items():
         if getattr(settings, name) and not getattr(settings, needed):
             raise UsageError(f"{runs.flag(name)} needs {runs.flag(needed)} too")
     for name in ("sigma", "pairs", "reward", "fsdp"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import random
 import re
 import textwrap
@@ -41,7 +42,8 @@ class Task(NamedTuple):
     layout: Layout
     words: dict[str, str]  # for each label's value
     training: list[Any]
-    held_out: list[Any]
+    held_out: list[Any]  # these choose the best model
+    test: list[Any]  # these play no part in that; there are none if too few rows are held out
     trained_on: int  # how many of the held-out rows are in the training rows too
 
     @property
@@ -100,7 +102,9 @@ def load_task(settings: Settings, saved: dict[str, Any] | None = None) -> Task:
             " learn the template's own text, end it with a full stop or a column."
         )
     print(f"task: {layouts[0].described()}")
-    if unused and task != "rewards":
+    if unused and task == "rewards":
+        print(f"the columns {unused} go to the reward, and not to the model")
+    elif unused:
         print(f"not using the columns {unused}{advice}")
     parts = [converter.all() for converter in converters]
     words = {}
@@ -119,11 +123,17 @@ def load_task(settings: Settings, saved: dict[str, Any] | None = None) -> Task:
     _check_tokens(model, [row for part in rows for row in part])
     _show(parts[0][0], rows[0][0], encoder)
 
-    keys = examples.keys_of(parts)
+    keys, is_old, trained_on = examples.keys_of(parts), layouts[0].is_of_release_0_3, 0
     if len(rows) == 1:
-        return Task(model, layouts[0], words, *examples.split(rows[0], keys[0]), 0)
-    training, trained_on = examples.without(rows[0], keys[0], keys[1])
-    return Task(model, layouts[0], words, training, rows[1], trained_on)
+        taken = examples.split(keys[0], 200) if is_old else examples.split(keys[0])
+        training, held_out = examples.parted(rows[0], keys[0], taken)
+        held_keys = [key for key in keys[0] if key in taken]
+    else:
+        training, trained_on = examples.without(rows[0], keys[0], keys[1])
+        held_out, held_keys = rows[1], keys[1]
+    choosing = set(held_keys) if is_old or trained_on else examples.for_choosing(held_keys)
+    test, held_out = examples.parted(held_out, held_keys, choosing)
+    return Task(model, layouts[0], words, training, held_out, test, trained_on)
 
 
 def words_of(
@@ -357,28 +367,42 @@ class Scorer:
         return total / len(targets)
 
     @torch.no_grad()
-    def evaluate(self, rows: Sequence[Tensor], size: int) -> dict[str, float]:
-        """Returns the mean loss of a token, and the accuracy of labels. Ranks share the work."""
+    def evaluate(self, rows: Sequence[Tensor], size: int, errors: bool = False) -> dict[str, float]:
+        """Returns the mean loss of a token, and the accuracy of labels. Ranks share the work.
+
+        With `errors`, each figure also has its standard error over the rows.
+        """
         rows = sorted(rows, key=lambda row: row.shape[1])
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        sums = torch.zeros(3, dtype=torch.float64, device=self.model.device)
+        sums = torch.zeros(len(rows), 3, dtype=torch.float64)  # the loss, tokens and mistakes
         for start in range(rank * size, len(rows) + rank * size, ranks * size):
             part = rows[start : start + size]  # with none, a rank still has to gather its shards
             batch = self._on_device(self.collate(part or rows[:1]))
             losses, chosen = self.tokens(batch)
             runs.print_progress("evaluating rows", min(start + size, len(rows)), len(rows))
             is_wrong = chosen != batch["targets"].flatten()[batch["places"]]
-            owners = batch["places"] // batch["targets"].shape[1]
-            mistakes = owners.new_zeros(size).index_add_(0, owners, is_wrong.long())
+            owners = start + batch["places"].cpu() // batch["targets"].shape[1]
             if part:
-                sums[0] += losses.double().sum()
-                sums[1] += len(losses)
-                sums[2] += mistakes.count_nonzero()
+                values = torch.stack([losses, torch.ones_like(losses), is_wrong.float()], 1)
+                sums.index_add_(0, owners, values.cpu().double())
         if ranks > 1:
-            dist.all_reduce(sums)
-        total, count, wrong = sums.tolist()
-        accuracy = {"accuracy": 1 - wrong / len(rows)} if self._choices else {}
-        return {"loss": total / count, **accuracy}
+            dist.all_reduce(sums := sums.to(self.model.device))
+        totals, counts, mistakes = sums.cpu().unbind(1)
+        figures = mean_of("loss", totals, counts, errors)
+        if self._choices:
+            figures |= mean_of(
+                "accuracy", (mistakes == 0).double(), torch.ones_like(counts), errors
+            )
+        return figures
+
+
+def mean_of(name: str, totals: Tensor, counts: Tensor, with_error: bool) -> dict[str, float]:
+    """Returns a mean over the items of some rows, and its standard error over those rows."""
+    mean = totals.sum() / counts.sum()
+    if not (with_error and len(totals) > 1):
+        return {name: mean.item()}
+    error = (totals - mean * counts).std() / math.sqrt(len(totals)) / counts.mean()
+    return {name: mean.item(), f"{name}_error": error.item()}
 
 
 def comparisons(count: int = 2200, seed: int = 0) -> Table:
@@ -397,26 +421,34 @@ def first_number_is_right(completions: list[str], answer: list[Any], **_: Any) -
     return [float(first == [str(right)]) for first, right in zip(numbers, answer)]
 
 
-def load_reward(name: str) -> Callable[..., Any]:
-    """Returns the function that --reward names."""
-    if name == BUILT_IN:
-        return first_number_is_right
-    file, _, function = name.rpartition(":")
-    if not file:
-        raise UsageError(f"--reward is {name!r}; give a file that exists, as in FILE.py:FUNCTION")
-    if not callable(reward := runs.load_from_file(file, function)):
-        raise UsageError(f"{file} has no function {function!r}")
-    return reward
+def load_rewards(names: Sequence[str]) -> list[Callable[..., Any]]:
+    """Returns the functions that --reward names. Each file runs once."""
+    if list(names) == [BUILT_IN]:
+        return [first_number_is_right]
+    modules: dict[Path, Any] = {}
+    rewards = []
+    for name in names:
+        file, _, function = name.rpartition(":")
+        if not file:
+            raise UsageError(
+                f"--reward is {name!r}; give a file that exists, as in FILE.py:FUNCTION"
+            )
+        if (path := Path(file).resolve()) not in modules:
+            modules[path] = runs.run_file(file)
+        rewards.append(runs.defined_in(modules[path], file, function))
+        if not callable(rewards[-1]):
+            raise UsageError(f"{file} has no function {function!r}")
+    return rewards
 
 
 @contextlib.contextmanager
-def reward_errors(name: str) -> Iterator[None]:
-    """Turns the reward function's errors in the block into a `UsageError` with their place."""
+def reward_errors(names: Sequence[str]) -> Iterator[None]:
+    """Turns the reward functions' errors in the block into a `UsageError` with their place."""
     try:
-        with runs.naming_lines_of(name.rpartition(":")[0]):
+        with runs.naming_lines_of(*(name.rpartition(":")[0] for name in names)):
             yield
     except (TypeError, ValueError) as error:  # in the call itself, or in what it returned
-        raise UsageError(f"--reward {name}: {error}") from None
+        raise UsageError(f"--reward {', '.join(names)}: {error}") from None
 
 
 def reward_rows(
@@ -426,7 +458,7 @@ def reward_rows(
     as_written = Converter(table, layout, lambda value: value)
 
     def convert(example: Example) -> tuple[Example, Row]:
-        if len(tokens := encoder.prompt(example)) > longest:
+        if len(tokens := encoder.prompt(example, not layout.is_of_release_0_3)) > longest:
             raise UnusableRowError(
                 f"with a prompt of more than the {max(longest, 0)} tokens that --max-length leaves"
                 " beside --max-new-tokens"

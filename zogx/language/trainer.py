@@ -228,7 +228,11 @@ class Trainer(ShardedCheckpoints):
             last = last_complete_checkpoint(self.args.output_dir)
             resume_from_checkpoint = str(last) if last else True
         self._checkpoint = resume_from_checkpoint
+        self._begin()
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _begin(self) -> None:
+        """Lets a subclass see the model before the loop loads the checkpoint."""
 
     def create_optimizer(self, model: nn.Module | None = None) -> Any:
         if self.optimizer is None:

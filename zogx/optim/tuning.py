@@ -83,8 +83,7 @@ def _without_layer_numbers(names: Iterable[str]) -> dict[str, str]:
     return {name: "".join(pieces)[1:-1] for name, pieces in parts.items()}
 
 
-def _kinds(model: nn.Module) -> list[_Kind]:
-    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+def kinds_of(trained: Mapping[str, Tensor]) -> list[_Kind]:
     names: dict[str, list[str]] = {}
     for name, kind in _without_layer_numbers(trained).items():
         names.setdefault(kind, []).append(name)
@@ -266,7 +265,7 @@ def calibrate(
     reshard(model.modules())
     inputs.checked_group({"params": list(model.parameters())})
 
-    kinds = _kinds(model)
+    kinds = kinds_of({name: p for name, p in model.named_parameters() if p.requires_grad})
     probe = _Probe(kinds, closure, seed)
     slopes = _slopes(probe, kinds)
     shares = _shares(kinds, slopes)

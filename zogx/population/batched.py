@@ -58,13 +58,19 @@ def in_one_batch(draw: Draw, members: range, rows: int, evaluator: Evaluator) ->
     batch_norm = _BatchNormByMember(reader)
     called: set[nn.Module] = set()
 
+    def watch_modules() -> None:
+        batch_norm.enter_once(modes, evaluator.buffers)
+        for layer in evaluator.buffers.large_layers or ():  # a WeakSet is slow to start iterating
+            if not layer.weight.requires_grad:
+                modes.enter_context(layer.register_forward_pre_hook(contiguous_input))
+
     def check_first_call(model: nn.Module, args: Args, kwargs: Keywords) -> None:
         if model in called:
             return
         with guards.signals_deferred():
             called.update(model.modules())  # so that the check's passes do not come back here
             evaluator.buffers.add(model)
-            batch_norm.enter_once(modes, evaluator.buffers)
+            watch_modules()
             trained = draw.trained_ids().intersection(map(id, model.parameters()))
             if len(members) > 1 and not trained <= evaluator.verified:
                 try:
@@ -86,7 +92,7 @@ def in_one_batch(draw: Draw, members: range, rows: int, evaluator: Evaluator) ->
                 interceptor.eagerly(reader, evaluator.warn_once),
                 modes,
             ):
-                batch_norm.enter_once(modes, evaluator.buffers)
+                watch_modules()
                 if not buffers.has_all(evaluator.verified, draw.groups):
                     modes.enter_context(torch_private.before_module_calls(check_first_call))
                 yield
@@ -102,6 +108,11 @@ def in_one_batch(draw: Draw, members: range, rows: int, evaluator: Evaluator) ->
         raise
     finally:
         reader.close()
+
+
+def contiguous_input(_: nn.Module, args: Args) -> Args:
+    """A pre-hook for a frozen layer, by whose matrix torch would multiply a slice row by row."""
+    return tuple(x.contiguous() if type(x) is Tensor else x for x in args)
 
 
 class _RowsReader(Rows):

@@ -97,6 +97,7 @@ class Buffers:
 
     def __init__(self) -> None:
         self.has_batch_norm = False
+        self.large_layers: weakref.WeakSet[nn.Linear] = weakref.WeakSet()
         self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # those with buffers
         self._param_ids: set[int] = set()  # of all those modules
@@ -113,6 +114,8 @@ class Buffers:
                 self._modules.add(module)
                 self._param_ids.update(map(id, module.parameters(recurse=False)))
                 self.has_batch_norm |= isinstance(module, _BATCH_NORMS)
+                if type(module) is nn.Linear and module.in_features * module.out_features > 1 << 14:
+                    self.large_layers.add(module)
                 if torch_private.persistent_buffers(module):
                     self._owners.add(module)
                     self._saved += _save([module])
