@@ -22,6 +22,7 @@ from bench import (
     members,
     physics,
     report,
+    rewards,
     rollout_interfaces,
     rollouts,
     small_models,
@@ -44,6 +45,7 @@ SUBJECTS = (
     small_models,
     language,
     llama,
+    rewards,
 )
 
 

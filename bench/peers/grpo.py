@@ -1,0 +1,39 @@
+"""TRL's GRPO, on all weights or with LoRA, in bf16 as `zogx finetune --bf16` is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+# Of 3e-6, 1e-5, 3e-5 and 1e-4, and of 1e-4, 3e-4, 1e-3 and 3e-3, on held-out rows of `copy`.
+RATES = {"GRPO": 3e-5, "GRPO, LoRA": 1e-3}
+PROMPTS, SAMPLES, STEPS = 8, 8, 20
+
+
+def train(
+    who: str,
+    model: Any,
+    rows: list[Any],
+    reward: Callable[..., Any],
+    out: str,
+    steps: int = STEPS,
+    **options: Any,
+) -> Any:
+    """Returns the trained model. `options` go to the GRPOConfig, and the rest are TRL's own."""
+    import datasets
+    import peft
+    import trl
+
+    options = {"learning_rate": RATES[who], "use_cpu": True, "report_to": "none", **options}
+    options |= {"per_device_train_batch_size": PROMPTS * SAMPLES, "num_generations": SAMPLES}
+    config = trl.GRPOConfig(out, max_steps=steps, save_strategy="no", disable_tqdm=True, **options)
+    adapters = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
+    trainer = trl.GRPOTrainer(
+        model,
+        reward_funcs=reward,
+        args=config,
+        train_dataset=datasets.Dataset.from_list(rows),
+        peft_config=adapters if "LoRA" in who else None,
+    )
+    trainer.train()
+    return trainer.model.eval()
