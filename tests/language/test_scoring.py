@@ -13,7 +13,7 @@ from tests.tiny import transformers
 
 pytest.importorskip("accelerate")
 from zogx.integrations.transformers import RewardTrainer
-from zogx.language import scoring
+from zogx.language import scoring, task
 from zogx.language.finetune import OnOneDevice
 from zogx.language.scoring import Lesson
 
@@ -119,6 +119,18 @@ def test_a_deep_model_in_bf16_runs_its_members_side_by_side(device, tmp_path, ca
     before = flat(model)
     trainer_of(model, args, zogx_args={"num_samples": 4, **sigma}).train()
     assert "one member at a time" not in capsys.readouterr().out and not flat(model).equal(before)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_scoring_takes_few_logits_at_a_time_also_after_a_resume(tmp_path, monkeypatch, kind):
+    monkeypatch.setitem(task._LOGITS_AT_ONCE, "cpu", 32 * 259)
+    args = arguments(tmp_path, bf16=True, save_strategy="steps", save_steps=1)
+    trainer_of(tiny.model(kind), args, max_new_tokens=8).train()
+    model, sizes = tiny.model(kind), []
+    model.lm_head.register_forward_hook(lambda *call: sizes.append(call[2].numel() // 259))
+    trainer_of(model, args, max_new_tokens=8).train(str(tmp_path / "checkpoint-1"))
+    assert max(sizes) == 32
 
 
 def test_one_member_at_a_time_takes_the_same_steps(tmp_path, monkeypatch):
@@ -261,9 +273,11 @@ if __name__ == "__main__":
     args = arguments(
         sys.argv[1], ddp_backend="gloo", per_device_train_batch_size=2, logging_steps=1
     )
+    model.model.layers[1].mlp.up_proj.weight.detach().add_(args.process_index)  # rank 0's count
     trainer = trainer_of(model, args, zogx_args={"num_samples": 5}, anchor=0.1)
     trainer.train()
-    assert trainer.evaluate(ROWS[:3])["eval_reward"] > 0
+    found = trainer.evaluate(ROWS[:3])
+    assert found["eval_reward"] == pytest.approx(found["eval_rewards/varied/mean"])
     result = {"weights": flat(model), "scored": len(scored)}
     torch.save(result, f"{sys.argv[1]}/{args.process_index}.pt")
     torch.distributed.barrier()

@@ -175,6 +175,10 @@ def _make_trainer(
         shared |= {"reward_weights": settings.reward_weights, "anchor": settings.anchor}
         trainer = _Rewarded(reward_funcs=reward, **shared)
         trainer.reward_names = settings.reward
+        if task.layout.is_of_release_0_3:  # its recorded rewards depend on the batches' rounding
+            trainer.generator.reuses_cache = False
+        else:
+            trainer.args.per_device_eval_batch_size *= SAMPLES
         trainer.state.max_steps = settings.steps  # for a reward that reads it before training
     else:
         scorer = Scorer(plain, task.choices, task.model.encoder.longest)
@@ -194,7 +198,7 @@ def _arguments(settings: Settings, out: Path, device: torch.device) -> OnOneDevi
         str(out),
         max_steps=settings.steps,
         per_device_train_batch_size=settings.batch,
-        per_device_eval_batch_size=settings.batch * (SAMPLES if settings.reward else 1),
+        per_device_eval_batch_size=settings.batch,
         gradient_accumulation_steps=settings.accumulate,
         seed=settings.seed,
         use_cpu=device.type == "cpu",

@@ -73,6 +73,8 @@ class Generator:
     the token that completes one of `stop_strings` or of the model's own.
     """
 
+    reuses_cache = True  # if not, it makes one call of `generate`, and rounds as that does
+
     def __init__(
         self,
         model: Any,
@@ -188,7 +190,8 @@ class Generator:
             size = sum(tensor.nbytes for tensor in held if tensor is not None)
             # Virtual tokens lengthen the cache, and Qwen's vision models keep a state by rows.
             has_state = any(hasattr(module, "rope_deltas") for module in self._model.modules())
-            if not keyword or has_state or output[keyword].get_seq_length() != 1:
+            is_longer = keyword and output[keyword].get_seq_length() != 1
+            if has_state or is_longer or not self.reuses_cache:
                 keyword, layers = None, []
             are_whole = [type(x) is DynamicLayer and x.get_seq_length() == 1 for x in layers]
             self._cache = _Cache(keyword, bool(layers) and all(are_whole), size)

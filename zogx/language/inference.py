@@ -28,6 +28,8 @@ from zogx.language.settings import BUILT_IN, Settings, check_reward, weights_of
 from zogx.language.tables import Table, UnusableRowError
 from zogx.language.task import Pretrained, Scorer
 
+_STILL_THINKING = "the completion ended in its thoughts; raise --max-new-tokens, or check --stop"
+
 
 def predict(options: argparse.Namespace) -> int:
     results = sys.stdout
@@ -46,7 +48,7 @@ def predict(options: argparse.Namespace) -> int:
             for number, prediction in zip(ready, answer(list(ready.values())) if ready else ()):
                 lines[number] = {"prediction": prediction}
                 if prediction is None:
-                    lines[number]["error"] = "the model was still thinking; raise --max-new-tokens"
+                    lines[number]["error"] = _STILL_THINKING
             failed += sum("error" in line for line in lines.values())
             for number in sorted(lines):
                 print(json.dumps(lines[number]), file=results)

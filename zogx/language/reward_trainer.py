@@ -11,7 +11,7 @@ import copy
 import functools
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -67,7 +67,8 @@ class RewardTrainer(Trainer):
         stop_strings: A completion ends with the token that completes one of these.
         chat_template_kwargs: Keywords for the chat template, such as ``enable_thinking``.
         anchor: After each step, the trained weights go this share of the way back to their start.
-            It keeps a copy of them in the host's memory.
+            It keeps a copy of them in the host's memory. That copy is of ``model`` as you pass
+            it, so to resume a run, pass the model that it began with.
         zogx_args: Keywords of :class:`zogx.optim.SGD`. ``num_samples`` is the number of pairs. With
             a ``sigma``, nothing is sampled: all trainable weights get noise, each member completes
             the prompts greedily, and its score is its mean reward. The rate is then
@@ -115,8 +116,6 @@ class RewardTrainer(Trainer):
         if not 0 <= (anchor := checks.real("anchor", anchor)) < 1:
             raise ValueError(f"anchor is {anchor}; give a share from 0 to below 1, such as 0.005")
         self._scores = "sigma" not in given and keywords.get("optimizers", [None])[0] is None
-        if self._scores and given.get("method", "antithetic") != "antithetic":
-            raise ValueError(f"method={given['method']!r} has no pairs to score; {_GIVE_A_SIGMA}")
         self._options = options = options_from(
             args,
             self._scores,
@@ -131,7 +130,7 @@ class RewardTrainer(Trainer):
         self._rewards = Rewards(reward_funcs, tokenizer, options.reward_weights)
         # Made now, since train() adds to the model's end tokens, which would change evaluations.
         longest = options.max_completion_length
-        self._generator = Generator(model, tokenizer, longest, stop_strings=stop_strings)
+        self.generator = Generator(model, tokenizer, longest, stop_strings=stop_strings)
         args = copy.copy(args or transformers.TrainingArguments("tmp_trainer"))
         args.remove_unused_columns = False
         collator = _Collator(tokenizer, options.chat_template_kwargs or {})
@@ -157,12 +156,16 @@ class RewardTrainer(Trainer):
             names = {name for group in groups for name in group["names"]}
             trained = {name: param for name, param in trained.items() if name in names}
         elif self._scores:
+            if (method := self._given.get("method", "antithetic")) != "antithetic":
+                raise ValueError(f"method={method!r} has no pairs to score; {_GIVE_A_SIGMA}")
             try:
                 trained = scoring.trained_matrices(self.model)
             except ValueError as error:
                 raise ValueError(f"{str(error).split('; ')[0]}; {_GIVE_A_SIGMA}") from None
         self._trained, self._sampled_step = trained, -1
-        self._anchor.hold(trained.values())
+        if self._anchor.is_unset():
+            self._start_alike()
+            self._anchor.hold(trained.values())
         if self._scores and "num_samples" not in self._given:
             prompts = self.args.per_device_train_batch_size * self.args.world_size
             pairs = max(scoring.PAIRS, prompts * self._options.num_generations)
@@ -177,7 +180,8 @@ class RewardTrainer(Trainer):
 
     @functools.cached_property
     def _scorer(self) -> Scorer:
-        return Scorer(getattr(self.model, "get_base_model", lambda: self.model)())
+        with self.accelerator.autocast():  # in which it will run
+            return Scorer(getattr(self.model, "get_base_model", lambda: self.model)())
 
     # A step.
 
@@ -234,8 +238,9 @@ class RewardTrainer(Trainer):
         members = range(rank * len(population) // ranks, (rank + 1) * len(population) // ranks)
         # No more sequences at once than were generated, so that scoring needs no more memory.
         longest = max((lesson.prompt + lesson.tokens for lesson in lessons), key=len)
-        most = min(self._generator.at_once([longest], self.args.device), len(rewards) // ranks)
+        most = min(self.generator.at_once([longest], self.args.device), len(rewards) // ranks)
         scorer = self._scorer  # made outside of the members' blocks
+        most = min(most, scorer.rows_at_once(max(len(lesson.tokens) for lesson in lessons)) or most)
         for some, block in self._blocks(population, members, most):
             with block(1):
                 scores += scoring.scores(scorer, [lessons[i // 2] for i in some]).tolist()
@@ -248,10 +253,10 @@ class RewardTrainer(Trainer):
             self._sampled_step = self.state.global_step
             self._sampler.manual_seed(step_seeds(seed, 0, self.args.process_index)[1])
         count, prompts = self._options.num_generations, batch.prompts
-        shape = len(prompts), count, self._generator.new_tokens
+        shape = len(prompts), count, self.generator.new_tokens
         sampling = Sampling(torch.rand(shape, generator=self._sampler), self._warpers)
         with self.accelerator.autocast():
-            samples = self._generator.all(prompts, self.args.device, sampling)
+            samples = self.generator.all(prompts, self.args.device, sampling)
         rewards = self._rewards_of([row for row in batch.rows for _ in range(count)], samples)
         parts = (slice(at, at + count) for at in range(0, len(samples), count))
         groups = [(samples[part], rewards[part].tolist()) for part in parts]
@@ -261,11 +266,11 @@ class RewardTrainer(Trainer):
     def _completed(self, population: Population, batch: _Batch) -> Tensor:
         """Returns each member's mean reward for its greedy completions."""
         device, columns = self.args.device, []
-        size = self._generator.at_once(batch.prompts, device)
+        size = self.generator.at_once(batch.prompts, device)
         for at in range(0, len(batch.rows), size):
             prompts, rows, parts = batch.prompts[at : at + size], batch.rows[at : at + size], []
             for some, block in self._blocks(population, population.local, size // len(rows)):
-                completions = self._generator.batch(prompts, device, len(some), block)
+                completions = self.generator.batch(prompts, device, len(some), block)
                 parts.append(self._rewards_of(rows * len(some), completions).view(len(some), -1))
             columns.append(torch.cat(parts))
         means = torch.cat(columns, 1).nanmean(1)
@@ -278,7 +283,7 @@ class RewardTrainer(Trainer):
         return means
 
     def _rewards_of(self, rows: list[Row], completions: list[list[int]]) -> Tensor:
-        for tokens, has_ended in zip(completions, self._generator.have_ended(completions)):
+        for tokens, has_ended in zip(completions, self.generator.have_ended(completions)):
             self._rewards.log("completions/mean_length", len(tokens))
             self._rewards.log("completions/clipped_ratio", not has_ended)
         return self._rewards(rows, completions, self.state)
@@ -304,8 +309,15 @@ class RewardTrainer(Trainer):
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         batch, device = inputs["batch"], self.args.device
         with in_eval_mode(model), self.accelerator.autocast():
-            completions = self._generator.all(batch.prompts, device)
-        rewards = self._rewards_of(batch.rows, completions)
+            completions = self.generator.all(batch.prompts, device)
+        # accelerate repeats rows to fill the ranks' last batches. Those get no reward, and no log.
+        rank = self.args.process_index
+        owners = self.accelerator.gather_for_metrics(
+            torch.full((len(completions),), rank, device=device)
+        )
+        rewards = torch.full((len(completions),), math.nan, dtype=torch.float64)
+        if count := int((owners == rank).sum()):
+            rewards[:count] = self._rewards_of(batch.rows[:count], completions[:count])
         self._evaluated.append(self.accelerator.gather_for_metrics(rewards.to(device)))
         return -rewards.nanmean().to(device, torch.float32), None, None
 
@@ -314,24 +326,19 @@ class RewardTrainer(Trainer):
         self._evaluated = []
         with self._rewards.apart():
             output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
-            metrics = self._metrics_of_ranks()
+            metrics = self._rewards.take_metrics(gather_object)
         reward = torch.cat(self._evaluated).nanmean().item()
         metrics |= {"loss": -reward, "reward": reward}
         output.metrics.update({f"{metric_key_prefix}_{k}": value for k, value in metrics.items()})
         return output
 
-    def _metrics_of_ranks(self) -> dict[str, float]:
-        """Returns the mean of each figure that any rank has logged since the last call."""
-        values: dict[str, list[float]] = {}
-        for name, value in gather_object(list(self._rewards.take_metrics().items())):
-            values.setdefault(name, []).append(value)
-        return {name: sum(some) / len(some) for name, some in values.items()}
-
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "train_loss" in logs:
-            logs["train_reward"] = 0.0 - logs["train_loss"]
-        if "loss" in logs:
-            logs |= {"reward": 0.0 - logs["loss"], **self._metrics_of_ranks()}
+        for prefix in [prefix for prefix in ("", "train_") if f"{prefix}loss" in logs]:
+            figures = {
+                "reward": 0.0 - logs[f"{prefix}loss"],
+                **self._rewards.take_metrics(gather_object),
+            }
+            logs |= {prefix + name: value for name, value in figures.items()}
         super().log(logs, *args, **kwargs)
 
 
@@ -342,10 +349,11 @@ class _Anchor(transformers.TrainerCallback):
         self._share = share
         self._starts: dict[Tensor, Tensor] = {}
 
-    def hold(self, params: Any) -> None:
-        """Copies the weights to the host, unless an earlier call has."""
-        if self._share and not self._starts:
-            self._starts = {param: param.detach().to("cpu", copy=True) for param in params}
+    def is_unset(self) -> bool:
+        return bool(self._share) and not self._starts
+
+    def hold(self, params: Iterable[Tensor]) -> None:
+        self._starts = {param: param.detach().to("cpu", copy=True) for param in params}
 
     @torch.no_grad()
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -146,7 +146,10 @@ class Rewards:
         finally:
             self._metrics = earlier
 
-    def take_metrics(self) -> dict[str, float]:
-        """Returns the mean of each figure that has been logged since the last call."""
+    def take_metrics(self, gather: Callable[[list[Any]], list[Any]] = list) -> dict[str, float]:
+        """Returns the mean of each figure since the last call. `gather` joins all ranks' lists."""
         metrics, self._metrics = self._metrics, collections.defaultdict(list)
-        return {name: statistics.fmean(values) for name, values in metrics.items() if values}
+        joined: dict[str, list[float]] = {}
+        for name, values in gather(list(metrics.items())):
+            joined.setdefault(name, []).extend(values)
+        return {name: statistics.fmean(values) for name, values in joined.items() if values}

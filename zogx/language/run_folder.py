@@ -325,7 +325,7 @@ class Progress:
         """Says what the run has gained, on rows that played no part in choosing the model."""
         if not self._task.test:
             return (
-                "too few rows are held out to test the model on others than those that chose it,"
+                "too few rows are unseen to test the model on others than those that chose it,"
                 " so its figures may flatter it; measure it on new rows with `zogx evaluate`"
             )
         before, after = (described(point["test"]) for point in (self.curve[0], self.best))

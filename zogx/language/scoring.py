@@ -139,6 +139,7 @@ def calibrated_groups(
     batch, share = scorer.collate(rows), _FIRST_SHARE
     with torch.no_grad():
         centre = scorer.tokens(batch)[0]
+    torch.clear_autocast_cache()  # which would look like a view of the weights
     for seed in range(_ROUNDS):
         groups = [{"params": kind.params, "sigma": share * kind.scale} for kind in kinds]
         options: Any = {"num_samples": _PROBES, "low_rank": 1, "memory": "inference", "seed": seed}

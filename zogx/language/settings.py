@@ -153,7 +153,7 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--lr", type=real, help="a constant rate: of the noise, unless --method is guided")
     add("--sigma", type=real, help="the size of the noise, with --lr; 0.001 by default")
-    add("--pairs", type=count, help="of members in a step with noise; 1, and 64 with --reward")
+    add("--pairs", type=count, help="of members in a step with noise; 1, and more with --reward")
     add("--report-to", metavar="NAME", help="tensorboard, wandb or another logger of transformers")
 
 

@@ -309,6 +309,10 @@ class Scorer:
             self.is_plain = torch.equal(logits.float(), self.head(hidden).float())
         self._chunk = max(_LOGITS_AT_ONCE[logits.device.type] // logits.shape[1], 1)
 
+    def rows_at_once(self, scored: int) -> int | None:
+        """Returns how many rows with so many scored tokens a batch may have, or None for any."""
+        return None if self.is_plain else max(self._chunk // scored, 1)
+
     def collate(self, rows: Sequence[Tensor]) -> dict[str, Tensor]:
         step = _LENGTH_STEP[self.model.device.type]
         rounded = -(-max(row.shape[1] for row in rows) // step) * step

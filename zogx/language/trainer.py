@@ -236,14 +236,18 @@ class Trainer(ShardedCheckpoints):
 
     def create_optimizer(self, model: nn.Module | None = None) -> Any:
         if self.optimizer is None:
-            reshard(self.model.modules())
-            if self._group is not None:
-                _share_first_ranks_weights(self.model, self.args.device)
+            self._start_alike()
             self.optimizer = self._guided_optimizer() or self._noise_optimizer()
         if isinstance(self.optimizer, zogx.optim.Optimizer):  # and not wrapped by an earlier call
             self._unwrapped = self.optimizer
         self.optimizer = self._stepper = _Stepper(self._unwrapped)
         return self.optimizer
+
+    def _start_alike(self) -> None:
+        """Gives all ranks the first one's weights."""
+        reshard(self.model.modules())
+        if self._group is not None:
+            _share_first_ranks_weights(self.model, self.args.device)
 
     @property
     def _group(self) -> Any:
