@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-# Of 3e-6, 1e-5, 3e-5 and 1e-4, and of 1e-4, 3e-4, 1e-3 and 3e-3, on held-out rows of `copy`.
-RATES = {"GRPO": 3e-5, "GRPO, LoRA": 1e-3}
+# Chosen on held-out rows of `copy`: of 1e-5, 3e-5, 3e-4 and 1e-3. LoRA had only one rate.
+# In bf16, the usual rates of 1e-5 and below are rounded away.
+RATES = {"GRPO": 3e-4, "GRPO, LoRA": 1e-3}
+TEMPERATURE = 0.7  # as in zogx
 PROMPTS, SAMPLES, STEPS = 8, 8, 20
 
 
@@ -25,6 +27,7 @@ def train(
     import trl
 
     options = {"learning_rate": RATES[who], "use_cpu": True, "report_to": "none", **options}
+    options["temperature"] = TEMPERATURE
     options |= {"per_device_train_batch_size": PROMPTS * SAMPLES, "num_generations": SAMPLES}
     config = trl.GRPOConfig(out, max_steps=steps, save_strategy="no", disable_tqdm=True, **options)
     adapters = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
