@@ -40,7 +40,7 @@ def _generate(model: Any, prompts: torch.Tensor, new_tokens: int, **options: Any
 
 
 def step(model_of: Setup, length: int, new_tokens: int, config: Config) -> Run:
-    """Each run is a call of `train` for one step. Only the first calibrates."""
+    """Each run calls `train` for one step, which adds its set-up. Only the first calibrates."""
     import transformers
 
     from zogx.integrations.transformers import RewardTrainer
