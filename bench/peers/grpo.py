@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from zogx.population.batched import contiguous_input
+
 # Chosen on held-out rows of `copy`: of 1e-5, 3e-5, 3e-4 and 1e-3. LoRA had only one rate.
 # In bf16, the usual rates of 1e-5 and below are rounded away.
 RATES = {"GRPO": 3e-4, "GRPO, LoRA": 1e-3}
@@ -30,6 +32,8 @@ def train(
     options["temperature"] = TEMPERATURE
     options |= {"per_device_train_batch_size": PROMPTS * SAMPLES, "num_generations": SAMPLES}
     config = trl.GRPOConfig(out, max_steps=steps, save_strategy="no", disable_tqdm=True, **options)
+    # Without this, torch multiplies by LoRA's frozen head row by row, and takes over 10 GB.
+    model.get_output_embeddings().register_forward_pre_hook(contiguous_input)
     adapters = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
     trainer = trl.GRPOTrainer(
         model,
