@@ -187,10 +187,11 @@ class Generator:
             keyword = next((k for k, v in output.items() if type(v) is DynamicCache), None)
             layers = output[keyword].layers if keyword else []
             held = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
-            size = sum(tensor.nbytes for tensor in held if tensor is not None)
+            tensors = [tensor for tensor in held if tensor is not None and tensor.numel()]
+            size = sum(tensor.nbytes for tensor in tensors)
             # Virtual tokens lengthen the cache, and Qwen's vision models keep a state by rows.
             has_state = any(hasattr(module, "rope_deltas") for module in self._model.modules())
-            is_longer = keyword and output[keyword].get_seq_length() != 1
+            is_longer = any(tensor.shape[-2] != 1 for tensor in tensors)
             if has_state or is_longer or not self.reuses_cache:
                 keyword, layers = None, []
             are_whole = [type(x) is DynamicLayer and x.get_seq_length() == 1 for x in layers]
