@@ -192,7 +192,7 @@ class Generator:
             # Virtual tokens lengthen the cache, and Qwen's vision models keep a state by rows.
             has_state = any(hasattr(module, "rope_deltas") for module in self._model.modules())
             is_longer = any(tensor.shape[-2] != 1 for tensor in tensors)
-            if has_state or is_longer or not self.reuses_cache:
+            if has_state or is_longer or not (tensors and self.reuses_cache):
                 keyword, layers = None, []
             are_whole = [type(x) is DynamicLayer and x.get_seq_length() == 1 for x in layers]
             self._cache = _Cache(keyword, bool(layers) and all(are_whole), size)
