@@ -129,10 +129,8 @@ def naming_lines_of(*files: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        paths, frames = (
-            {Path(f).resolve() for f in files},
-            traceback.extract_tb(error.__traceback__),
-        )
+        paths = {Path(file).resolve() for file in files}
+        frames = traceback.extract_tb(error.__traceback__)
         found = [frame for frame in frames if Path(frame.filename).resolve() in paths]
         if not (found or isinstance(error, SyntaxError)):
             raise

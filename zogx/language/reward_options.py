@@ -11,8 +11,8 @@ import transformers
 from zogx._utils import checks
 from zogx.language import scoring
 
-_SHARED = "reward_weights", "chat_template_kwargs", "num_generations"
-_SAMPLING = "temperature", "top_k", "top_p", "min_p"
+_ALWAYS = "max_completion_length", "reward_weights", "chat_template_kwargs"
+_SAMPLING = "num_generations", "temperature", "top_k", "top_p", "min_p"
 # GRPOConfig fills these in from its other fields.
 _DERIVED = "generation_batch_size", "steps_per_generation"
 
@@ -48,8 +48,7 @@ def options_from(args: Any, samples: bool, **keywords: Any) -> RewardOptions:
     """
     options: dict[str, Any] = {}
     if config := next((c for c in type(args).__mro__ if c.__name__ == "GRPOConfig"), None):
-        honoured = ["max_completion_length", *_SHARED[: 3 if samples else 2]]
-        honoured += _SAMPLING if samples else ()
+        honoured = _ALWAYS + _SAMPLING if samples else _ALWAYS
         if changed := [name for name in _changed_fields(args, config) if name not in honoured]:
             shown = ", ".join(f"{name}={getattr(args, name)!r}" for name in changed)
             raise ValueError(f"the GRPOConfig has {shown}, with no meaning here; leave that out")

@@ -29,16 +29,14 @@ from zogx.language.examples import functions_in
 from zogx.language.generation import Block, Generator, Sampling, left_padded
 from zogx.language.reward_options import options_from
 from zogx.language.rewards import Reward, Rewards
-from zogx.language.tables import UnusableRowError
+from zogx.language.tables import Row, UnusableRowError
 from zogx.language.task import Scorer
 from zogx.language.trainer import Groups, Trainer
+from zogx.optim.tuning import SHORTEST_RUN
 from zogx.population import Population
 
 _TIED_STEPS = 3  # it warns if this many first batches have nothing to learn from
-_SHORTEST_RUN = 100  # steps; a shorter run gets the same rate
 _GIVE_A_SIGMA = "give a sigma in zogx_args, and a learning_rate"
-
-Row = dict[str, Any]
 
 
 class RewardTrainer(Trainer):
@@ -172,7 +170,7 @@ class RewardTrainer(Trainer):
             self._noise_keywords["num_samples"] = pairs
 
     def _calibrate(self, batches: list[Any], items: Any) -> Groups:
-        steps = max(self.state.max_steps, _SHORTEST_RUN)
+        steps = max(self.state.max_steps, SHORTEST_RUN)
         pace = math.sqrt(self._noise_keywords["num_samples"] / steps)
         mean = functools.partial(self.accelerator.reduce, reduction="mean")
         prompts = batches[0]["batch"].prompts

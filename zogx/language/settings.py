@@ -190,8 +190,8 @@ def weights_of(options: argparse.Namespace, saved: Mapping[str, Any]) -> list[fl
     """Returns the rewards' weights. A run's own hold only for its own rewards, in their order."""
     weights, names = options.reward_weights, options.reward or saved.get("reward") or []
     if weights is None and (weights := saved.get("reward_weights")):
-        functions = ([name.rpartition(":")[2] for name in x] for x in (names, saved["reward"]))
-        if next(functions) != next(functions):
+        given = [name.rpartition(":")[2] for name in names]
+        if given != [name.rpartition(":")[2] for name in saved["reward"]]:
             raise UsageError(
                 f"this run weighed {saved['reward']} by {weights}; for other rewards, or another"
                 " order, give --reward-weights too"

@@ -47,7 +47,7 @@ _PROBES, _PAIRS = 3, 10  # evaluations for each kind, and mirrored pairs for all
 _LEEWAY = 1.5  # how much steeper than the median matrix a kind may be, as slopes are rough
 _BEND = 1.3  # at the end of the walk, the loss's even part over its odd part
 _SIGMAS_IN_A_WALK = 6
-_SHORTEST_RUN = 100  # steps; a shorter run gets the same rate, and so walks less far
+SHORTEST_RUN = 100  # steps; a shorter run gets the same rate, and so walks less far
 _FASTEST_PACE = 0.5  # in walks a step; beyond it gradient descent itself may be unstable
 
 
@@ -256,7 +256,7 @@ def calibrate(
         raise TypeError(
             f"closure is {checks.describe(closure)}; pass a function that gives the loss"
         )
-    steps = max(checks.integer("steps", steps, 1), _SHORTEST_RUN)
+    steps = max(checks.integer("steps", steps, 1), SHORTEST_RUN)
     pace = min(math.sqrt(checks.integer("num_samples", num_samples, 1, 24) / steps), _FASTEST_PACE)
     sees_level = method_named(method) == METHODS["naive"]
     if seed is None:
