@@ -12,8 +12,9 @@ from torch import Tensor
 
 from bench.peers.mezo import mezo
 from zogx.language.layers import blocks_of
+from zogx.language.losses import Scorer
 from zogx.language.settings import Settings
-from zogx.language.task import Scorer, Task
+from zogx.language.task import Task
 
 SIGMA, RANK = 1e-3, 8
 Prepare = Callable[[Any], None]

@@ -21,8 +21,9 @@ from bench.harness import resident
 from bench.peers import finetuning
 from zogx.cli import main as command
 from zogx.language import tables, task
+from zogx.language.losses import Scorer
 from zogx.language.settings import Settings
-from zogx.language.task import Pretrained, Scorer
+from zogx.language.task import Pretrained
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
 PYTHIA, BERT = "EleutherAI/pythia-70m", "distilbert/distilbert-base-uncased"

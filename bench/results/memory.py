@@ -21,8 +21,8 @@ from bench.results.language import GPT2, SMOL
 from zogx.cli import main as command
 from zogx.language import task
 from zogx.language.encoding import UNSCORED
+from zogx.language.losses import Scorer, with_fewer_targets
 from zogx.language.settings import Settings
-from zogx.language.task import Scorer, with_fewer_targets
 
 WORDS = "the a red old cat dog sees finds near under tree house river and then".split()  # noqa: SIM905
 # The model, the rows of a batch, and the tokens of a prompt and of its completion or label.

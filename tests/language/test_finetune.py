@@ -10,8 +10,9 @@ from tests import tiny
 from tests.helpers import assert_bits, torchrun
 from tests.language.common import finetune, metrics, write
 from tests.tiny import transformers
-from zogx.language import examples, run_folder, task
+from zogx.language import examples, run_folder
 from zogx.language.finetune import DivergedError, DivergenceCheck
+from zogx.language.losses import Scorer
 
 load = transformers.AutoModelForCausalLM.from_pretrained
 GIVEN = "--lr", 1e-3, "--sigma", 1e-2
@@ -33,12 +34,12 @@ def data(tmp_path):
 def passes(monkeypatch):
     """The dispatch modes that were on in each pass of training."""
 
-    def loss(self, *args, plain=task.Scorer.loss, **keywords):
+    def loss(self, *args, plain=Scorer.loss, **keywords):
         modes.append(_get_current_dispatch_mode_stack())
         return plain(self, *args, **keywords)
 
     modes = []
-    monkeypatch.setattr(task.Scorer, "loss", loss)
+    monkeypatch.setattr(Scorer, "loss", loss)
     return modes
 
 

@@ -10,8 +10,8 @@ from zogx.cli.runs import UsageError
 from zogx.language import encoding, examples, task
 from zogx.language.encoding import UNSCORED, Choices, Encoder, label_words
 from zogx.language.examples import Example, keys_of, parted, split, without
+from zogx.language.losses import _LENGTH_STEP, _LOGITS_AT_ONCE, Scorer, collate, with_fewer_targets
 from zogx.language.settings import Settings
-from zogx.language.task import collate, with_fewer_targets
 
 AS_CHAT, AS_PLAIN = "<s>user\nq</s>\n<s>assistant\n[a</s>]", "User: q\nAssistant:[ a</s>]"
 SHARE_GPT = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]
@@ -224,7 +224,7 @@ def test_chats_with_one_first_prompt_stay_on_one_side_unless_all_have_it():
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
 def test_the_loss_is_the_models_own_from_few_logits_at_a_time(kind, monkeypatch):
-    monkeypatch.setitem(task._LOGITS_AT_ONCE, "cpu", 3 * 259)
+    monkeypatch.setitem(_LOGITS_AT_ONCE, "cpu", 3 * 259)
     model, sizes = tiny.model(kind).eval(), []
     pairs = [Example("a long prompt " * 9, "yes"), Example("b", "a longer answer")]
     rows = Encoder(tiny.tokenizer(), 200).all(pairs, "data")[1]
@@ -236,7 +236,7 @@ def test_the_loss_is_the_models_own_from_few_logits_at_a_time(kind, monkeypatch)
             for ids, targets in (row.long() for row in rows)
         ]
     ).mean()
-    scorer = task.Scorer(model)
+    scorer = Scorer(model)
     model.lm_head.register_forward_hook(lambda _, __, out: sizes.append(out.numel() // 259))
     assert scorer.loss(collate(rows)).item() == pytest.approx(expected.item(), rel=1e-5)
     assert sum(sizes) == 21 and max(sizes) == (21 if kind == "gemma2" else 3)
@@ -252,17 +252,17 @@ def test_the_labels_probabilities_sum_to_one_and_one_of_them_is_chosen(kind):
     encoder = Encoder(tokenizer, 200, kind == "bert")
     encoder.choices = choices
     rows = [encoder.row(Example("it is", word)) for word in words]
-    scorer = task.Scorer(tiny.model(kind).eval(), choices)
+    scorer = Scorer(tiny.model(kind).eval(), choices)
     chances = [scorer.tokens(collate([row]))[0].sum().neg().exp().item() for row in rows]
     assert sum(chances) == pytest.approx(1, rel=1e-5)
     assert scorer.evaluate(rows, 3)["accuracy"] == 1 / 4
 
 
 def test_the_loss_for_a_guided_step_has_the_plain_ones_gradient(monkeypatch):
-    monkeypatch.setitem(task._LOGITS_AT_ONCE, "cpu", 3 * 259)
+    monkeypatch.setitem(_LOGITS_AT_ONCE, "cpu", 3 * 259)
     model, pairs = tiny.model().eval(), [Example("a", "yes"), Example("b", "a longer answer")]
     batch = collate(Encoder(tiny.tokenizer(), 200).all(pairs, "data")[1])
-    losses = [task.Scorer(model).loss(batch, for_guided) for for_guided in (True, False)]
+    losses = [Scorer(model).loss(batch, for_guided) for for_guided in (True, False)]
     torch.testing.assert_close(*(torch.autograd.grad(x, model.model.norm.weight) for x in losses))
 
 
@@ -276,7 +276,7 @@ def test_a_sample_of_a_batchs_targets_keeps_them_in_their_places():
 
 
 def test_on_a_gpu_lengths_are_rounded_up_to_a_multiple_within_the_models_limit(monkeypatch):
-    monkeypatch.setitem(task._LENGTH_STEP, "cpu", task._LENGTH_STEP["cuda"])
-    scorer = task.Scorer(tiny.model(), longest=200)
+    monkeypatch.setitem(_LENGTH_STEP, "cpu", _LENGTH_STEP["cuda"])
+    scorer = Scorer(tiny.model(), longest=200)
     batches = (scorer.collate([torch.ones(2, length)]) for length in (3, 64, 65, 195))
     assert [batch["input_ids"].shape[1] for batch in batches] == [64, 64, 128, 200]

@@ -10,7 +10,7 @@ import torch
 
 from tests import tiny
 from tests.language.common import assert_one_line, finetune, metrics, turns, write, zogx
-from zogx.language import examples, generation, task
+from zogx.language import examples, generation, reward_files, task
 from zogx.language.rewards import Rewards
 from zogx.language.settings import Settings
 
@@ -280,7 +280,7 @@ def one(text): return 1
 def pool(): return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 def f(completions): return list(pool().map(one, completions))
 """
-    (reward,) = task.load_rewards([f"{write(tmp_path / 'pooled_score.py', code)}:f"])
+    (reward,) = reward_files.load_rewards([f"{write(tmp_path / 'pooled_score.py', code)}:f"])
     with reward.__globals__["pool"]():
         assert reward(["a", "b"]) == [1, 1]
 

@@ -13,8 +13,9 @@ from tests.tiny import transformers
 
 pytest.importorskip("accelerate")
 from zogx.integrations.transformers import RewardTrainer
-from zogx.language import scoring, task
+from zogx.language import scoring
 from zogx.language.finetune import OnOneDevice
+from zogx.language.losses import _LOGITS_AT_ONCE
 from zogx.language.scoring import Lesson
 
 ROWS = [{"prompt": text} for text in ("a", "the cat", "so", "it was")]
@@ -124,7 +125,7 @@ def test_a_deep_model_in_bf16_runs_its_members_side_by_side(device, tmp_path, ca
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_scoring_takes_few_logits_at_a_time_also_after_a_resume(tmp_path, monkeypatch, kind):
-    monkeypatch.setitem(task._LOGITS_AT_ONCE, "cpu", 32 * 259)
+    monkeypatch.setitem(_LOGITS_AT_ONCE, "cpu", 32 * 259)
     args = arguments(tmp_path, bf16=True, save_strategy="steps", save_steps=1)
     trainer_of(tiny.model(kind), args, max_new_tokens=8).train()
     model, sizes = tiny.model(kind), []
@@ -155,6 +156,19 @@ def test_a_resumed_run_ends_as_a_whole_one(tmp_path, anchor):
     assert_bits(list(resumed.parameters()), list(whole.parameters()))
     with pytest.raises(ValueError, match="began with no sigma"):
         trainer_of(resumed, args, zogx_args={"sigma": 1}).train(str(tmp_path / "checkpoint-2"))
+
+
+@pytest.mark.parametrize("settings", [{}, {"sigma": 0.05}])
+def test_a_resumed_run_is_anchored_to_the_model_that_it_began_with_or_refused(tmp_path, settings):
+    args = arguments(tmp_path, max_steps=4, save_strategy="steps", save_steps=2)
+    more = {"rows": ROWS * 8, "anchor": 0.2, "zogx_args": {"num_samples": 4, **settings}}
+    trainer_of(trained := tiny.model(), args, **more).train()
+    before, checkpoint = flat(trained), str(tmp_path / "checkpoint-2")
+    with pytest.raises(ValueError, match="pass the model that it began with"):
+        trainer_of(trained, args, **more).train(checkpoint)
+    assert torch.equal(flat(trained), before)
+    trainer_of(resumed := tiny.model(), args, **more).train(checkpoint)
+    assert torch.equal(flat(resumed), before)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

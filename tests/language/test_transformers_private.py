@@ -9,7 +9,7 @@ from tests import tiny
 from tests.tiny import transformers
 
 pytest.importorskip("accelerate")
-from zogx.language import finetune
+from zogx.language import command_trainers, finetune
 from zogx.language.trainer import TRANSFORMERS_PRIVATE
 
 # What zogx passes to each method, or takes in its override, by position.
@@ -40,7 +40,7 @@ def test_a_model_still_names_its_blocks():
 
 def test_the_list_has_each_private_name_that_the_trainers_share_with_transformers(tmp_path):
     """This also finds a name of zogx's that a new transformers has come to use."""
-    classes = {*finetune._Supervised.__mro__, *finetune._Rewarded.__mro__}
+    classes = {*command_trainers.Supervised.__mro__, *command_trainers.Rewarded.__mro__}
     sources = [inspect.getsource(c) for c in classes if c.__module__.startswith("zogx.")]
     used = set(re.findall(r"(?:def |self\.|super\(\)\.)(_[a-z]\w*)", "".join(sources)))
     args = finetune.OnOneDevice(tmp_path, use_cpu=True, report_to="none")

@@ -12,8 +12,9 @@ from tests import tiny
 from tests.helpers import ROOT
 from tests.language.common import assert_one_line, finetune, metrics, turns, write, zogx
 from tests.tiny import transformers
-from zogx.language import examples, task
+from zogx.language import examples
 from zogx.language.inference import Writer
+from zogx.language.losses import mean_of
 
 WORDS = {"0": "ab", "1": "ac", "2": "b"}
 LABELLED = [{"Body": f"{i}{'xyz'[i % 3] * 3}", "y": i % 3} for i in range(90)]
@@ -242,7 +243,7 @@ def test_the_error_of_a_mean_over_tokens_is_its_spread_over_samples_of_rows():
     generator = torch.Generator().manual_seed(0)
     counts = torch.randint(1, 20, (400, 200), generator=generator).double()
     totals = counts * (counts / 10 + torch.randn(400, 200, generator=generator))
-    found = [task.mean_of("loss", *rows, True) for rows in zip(totals, counts)]
+    found = [mean_of("loss", *rows, True) for rows in zip(totals, counts)]
     means, errors = torch.tensor([list(figures.values()) for figures in found]).T
     assert errors.mean().item() == pytest.approx(means.std().item(), rel=4 / (2 * 400) ** 0.5)
 

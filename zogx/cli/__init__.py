@@ -23,7 +23,7 @@ from zogx import kernels
 from zogx.cli.runs import UsageError
 from zogx.control import command as control
 from zogx.kernels import accumulate, noise, perturb
-from zogx.language.settings import add_commands as add_language_commands
+from zogx.language import settings as language
 
 
 class _Parser(argparse.ArgumentParser):
@@ -42,7 +42,7 @@ def main(arguments: list[str] | None = None) -> int:
     control.add_to(
         commands.add_parser("control", help=control.__doc__, description=control.__doc__)
     )
-    add_language_commands(commands)
+    language.add_commands(commands)
     options = parser.parse_args(arguments)
     try:
         return options.run(options)

@@ -23,10 +23,12 @@ from zogx.language import run_folder, task
 from zogx.language.encoding import UNSCORED
 from zogx.language.examples import CHATS, Example, layout_of, task_of
 from zogx.language.generation import Generator
+from zogx.language.losses import Scorer
+from zogx.language.reward_files import load_rewards, reward_errors
 from zogx.language.rewards import Rewards
 from zogx.language.settings import BUILT_IN, Settings, check_reward, weights_of
 from zogx.language.tables import Table, UnusableRowError
-from zogx.language.task import Pretrained, Scorer
+from zogx.language.task import Pretrained
 
 _STILL_THINKING = "the completion ended in its thoughts; raise --max-new-tokens, or check --stop"
 
@@ -107,7 +109,7 @@ def _reward_metrics(
     tuned: Tuned, examples: list[Example], names: list[str], weights: list[float] | None
 ) -> dict[str, float]:
     encoder = tuned.encoder
-    score = Rewards(task.load_rewards(names), encoder.tokenizer, weights)
+    score = Rewards(load_rewards(names), encoder.tokenizer, weights)
     room = encoder.longest - tuned.new_tokens
     _, rows = task.reward_rows(examples, tuned.table, tuned.layout, encoder, room)
     writer = Writer(tuned, tuned.load_model())
@@ -115,7 +117,7 @@ def _reward_metrics(
 
     def scored(batch: list[Any]) -> list[float]:
         completions = writer.tokens([row["prompt_ids"] for row in batch])
-        with task.reward_errors(names):
+        with reward_errors(names):
             return score(batch, completions, state).tolist()
 
     rewards = [r for r in _in_batches(scored, rows, tuned.batch) if not math.isnan(r)]

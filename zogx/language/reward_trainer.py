@@ -27,11 +27,12 @@ from zogx.language import scoring, sharding
 from zogx.language.encoding import Text, chat_prompt
 from zogx.language.examples import functions_in
 from zogx.language.generation import Block, Generator, Sampling, left_padded
+from zogx.language.losses import Scorer
 from zogx.language.reward_options import options_from
 from zogx.language.rewards import Reward, Rewards
 from zogx.language.tables import Row, UnusableRowError
-from zogx.language.task import Scorer
 from zogx.language.trainer import Groups, Trainer
+from zogx.optim.log import fingerprint
 from zogx.optim.tuning import SHORTEST_RUN
 from zogx.population import Population
 
@@ -65,8 +66,8 @@ class RewardTrainer(Trainer):
         stop_strings: A completion ends with the token that completes one of these.
         chat_template_kwargs: Keywords for the chat template, such as ``enable_thinking``.
         anchor: After each step, the trained weights go this share of the way back to their start.
-            It keeps a copy of them in the host's memory. That copy is of ``model`` as you pass
-            it, so to resume a run, pass the model that it began with.
+            It keeps a copy of them in the host's memory. To resume such a run, pass the model
+            that it began with; any other is refused.
         zogx_args: Keywords of :class:`zogx.optim.SGD`. ``num_samples`` is the number of pairs. With
             a ``sigma``, nothing is sampled: all trainable weights get noise, each member completes
             the prompts greedily, and its score is its mean reward. The rate is then
@@ -164,6 +165,11 @@ class RewardTrainer(Trainer):
         if self._anchor.is_unset():
             self._start_alike()
             self._anchor.hold(trained.values())
+        if groups and self._anchor.fingerprint not in (None, groups[0].get("anchor")):
+            raise ValueError(
+                f"the run in {self._checkpoint} was not anchored to this model's weights; pass the"
+                " model that it began with, and an anchor only if it had one"
+            )
         if self._scores and "num_samples" not in self._given:
             prompts = self.args.per_device_train_batch_size * self.args.world_size
             pairs = max(scoring.PAIRS, prompts * self._options.num_generations)
@@ -346,12 +352,18 @@ class _Anchor(transformers.TrainerCallback):
     def __init__(self, share: float) -> None:
         self._share = share
         self._starts: dict[Tensor, Tensor] = {}
+        self.fingerprint: str | None = None  # of the starts
 
     def is_unset(self) -> bool:
         return bool(self._share) and not self._starts
 
     def hold(self, params: Iterable[Tensor]) -> None:
         self._starts = {param: param.detach().to("cpu", copy=True) for param in params}
+        self.fingerprint = fingerprint(self._starts.values())
+
+    def on_train_begin(self, *_: Any, optimizer: Any, **__: Any) -> None:
+        if self.fingerprint:  # checkpoints store the optimizer's groups
+            optimizer.param_groups[0]["anchor"] = self.fingerprint
 
     @torch.no_grad()
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from zogx.language.encoding import UNSCORED
 from zogx.language.generation import Prompts
 from zogx.language.layers import blocks_of
-from zogx.language.task import Scorer
+from zogx.language.losses import Scorer
 from zogx.optim import SGD
 from zogx.optim.tuning import kinds_of
 
