@@ -1,4 +1,4 @@
-"""Measures zogx against its peers. Prints a table, and writes JSON and a plot."""
+"""Measures zogx against its peers. Prints each case and a summary, and writes JSON and a plot."""
 
 from __future__ import annotations
 
@@ -62,6 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regular expression for the names")
     parser.add_argument("--quick", action="store_true", help="small sizes, few rounds, no targets")
+    parser.add_argument("--headlines", action="store_true", help="only the summary's cases")
     parser.add_argument("--check", action="store_true", help="the GPU check's cases, on any device")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--threads", type=int, default=2)
@@ -78,6 +79,8 @@ def main() -> None:
     cases = {case.name: case for subject in SUBJECTS for case in subject.cases(gpu)}
     if args.check:
         cases = {name: case for name, case in cases.items() if case.in_check}
+    if args.headlines:
+        cases = {name: case for name, case in cases.items() if name in report.HEADLINES}
     if args.weigh:
         print(harness.weigh(cases[args.weigh[0]].contenders[args.weigh[1]], config))
         return
@@ -104,7 +107,7 @@ def main() -> None:
         report.plot(results, title, args.out / "bench.png")
     except ImportError:
         print("there is no plot, since matplotlib is missing")
-    print(f"written to {args.out}")
+    print(f"written to {args.out}\n\n{report.summary(results)}")
     if failed := [r["name"] for r in results if harness.problem(r["contenders"][harness.OURS])]:
         sys.exit(f"zogx failed in: {'; '.join(failed)}")
 

@@ -15,8 +15,8 @@ from bench.peers import evolution
 
 CHUNK_BYTES = 16 << 20
 PEERS: dict[str, Callable[..., Run]] = {
-    "EvoTorch PGPE": evolution.evotorch_pgpe,
     "evosax Open_ES": partial(evolution.evosax, "Open_ES"),
+    "EvoTorch PGPE": evolution.evotorch_pgpe,
 }
 
 

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 from bench.harness import OURS, problem
 
-_PLOTTED = {  # the case and the peer of each bar
-    "A generation of the swing-up, against evosax": "whole generation, swing-up.* x 4: evosax",
-    "A generation, no objective, against evosax": "generation, 1M x 128 members: evosax",
-    "perturb, against torch's normal_ and add": r"perturb, normal, \w+ fp32: normal_",
-    "zero_order, against TorchOpt": "zero_order, 10M .*: TorchOpt",
-    "An Adam update, against torch's": "Adam.*: normal_, mul_",
-    "A step on distilgpt2, against MeZO": "distilgpt2 step, 4 x 32, inference: MeZO",
-    "With Rademacher noise, against bare passes": "distilgpt2 step, 4 x 32, inference, rademacher",
-    "8 members generating, against a plain batch": "members, low_rank=1, generate",
+HEADLINES = {  # a case's name, and what the summary calls it. Its first peer is the one shown.
+    "whole generation, swing-up, 5-32-1, 512 members x 4": "A generation on the swing-up",
+    "whole generation, drone, the defaults": "A generation on a drone, with the defaults",
+    "whole generation, drone, 6-256-256-2, 128 members x 1": "The same with a wide policy",
+    "gymnax, Pendulum-v1, 32-32, 512 members x 4, 200 steps, the defaults": "The same on gymnax",
+    "MuJoCo, quadruped, 512 members": "A generation on a MuJoCo model",
+    "vector environment, Hopper-v5 x 32": "A generation on Gymnasium's Hopper",
+    "generation, 1M x 128 members": "ask and tell for 1M weights",
+    "perturb, normal, 16M fp32": "Adding noise to 16M weights",
+    "zero_order, 10M x 16 samples": "zero_order on 10M elements",
+    "layer, shortest paths, Fenchel-Young loss": "A solver of shortest paths as a layer",
+    "small model, 4-8-2, a step, 8 pairs": "A step on a tiny MLP",
+    "distilgpt2 step, 4 x 32, inference": "A step with noise on distilgpt2",
+    "members, low_rank=1, generate() on 135M x 8": "Eight members generating text",
 }
 
 
@@ -51,6 +55,35 @@ def table(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def _main_rows(results: list[dict[str, Any]]) -> list[tuple[str, Any, str, Any]]:
+    """Returns each headline's label, zogx's entry, and its first peer's name and entry.
+
+    If no headline was run, it returns those of every case that has a peer.
+    """
+    by_name = {result["name"]: list(result["contenders"].items()) for result in results}
+    names = [name for name in HEADLINES if name in by_name] or list(by_name)
+    return [
+        (HEADLINES.get(name, name), by_name[name][0][1], *by_name[name][1])
+        for name in names
+        if len(by_name[name]) > 1
+    ]
+
+
+def summary(results: list[dict[str, Any]]) -> str:
+    """Returns one table of zogx against its peers, in Markdown."""
+
+    def timing(entry: dict[str, Any]) -> str:
+        return problem(entry).partition(":")[0] or _duration(entry["seconds"]["median"])
+
+    rows = [["Work", OURS, "Peer", "Its time", "Its time over zogx's"]]
+    for label, ours, peer, entry in _main_rows(results):
+        ratio = f"{entry['ratio']['median']:.3g}" if "ratio" in entry else ""
+        rows.append([label, timing(ours), peer, timing(entry), ratio])
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
 def save(results: list[dict[str, Any]], title: str, path: Path) -> None:
     """Atomically: a run that is killed leaves the cases that it finished."""
     partial = path.with_suffix(".partial")
@@ -61,19 +94,9 @@ def save(results: list[dict[str, Any]], title: str, path: Path) -> None:
 def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    ratios = {
-        f"{result['name']}: {name}": entry
-        for result in results
-        for name, entry in result["contenders"].items()
-        if "ratio" in entry
-    }
-    rows = [
-        (label, entry)
-        for label, pattern in reversed(_PLOTTED.items())
-        for name, entry in ratios.items()
-        if re.match(pattern, name)
-    ] or list(ratios.items())[7::-1]
-    figure = Figure(figsize=(8, 1.1 + 0.26 * len(rows)), layout="constrained")
+    rows = [(f"{label}: {peer}", entry) for label, _, peer, entry in _main_rows(results)]
+    rows = [row for row in reversed(rows) if "ratio" in row[1]][-len(HEADLINES) :]
+    figure = Figure(figsize=(9, 1.1 + 0.26 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for y, (_, entry) in enumerate(rows):
         ratio = entry["ratio"]

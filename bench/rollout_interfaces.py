@@ -16,7 +16,7 @@ from bench.rollouts import SWINGUP, learner, scaled_members
 from zogx.control import Rollouts, Simulator
 
 POPULATION, OWN_LOOP = "a population", "its own loop"
-DRONE = Job(simulators.drone, 6, (6, 64, 64, 2), starts=1, ticks=240)
+DRONE = Job(simulators.drone, 6, (6, 64, 64, 2), starts=1, steps=240)
 
 
 def _playing(job: Job, members: int, compile: bool, way: str) -> Setup:
@@ -36,7 +36,7 @@ def _playing(job: Job, members: int, compile: bool, way: str) -> Setup:
         simulator = Simulator(lambda count: start(torch.randn(job.draws, count)), step)
         torch.manual_seed(0)
         policy, optimizer = learner(job.widths, scaled_members(members, config), config.device)
-        options: dict[str, Any] = {"episodes": job.starts, "max_steps": job.ticks}
+        options: dict[str, Any] = {"episodes": job.starts, "max_steps": job.steps}
         rollouts = Rollouts(simulator, policy, shared_starts=True, compile=compile, **options)
         rollouts(given := optimizer.ask())
         if way == "matrix":  # in float64 on the host, as pyribs and pycma give it

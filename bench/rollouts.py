@@ -24,13 +24,13 @@ from bench.peers.rollouts import RATE, SIGMA, Job
 from zogx import kernels
 from zogx.control import Rollouts, Simulator
 
-SWINGUP = Job(simulators.swingup, 4, (5, 32, 1), starts=4, ticks=240)
+SWINGUP = Job(simulators.swingup, 4, (5, 32, 1), starts=4, steps=240)
 EVOSAX, JAX, BY_HAND, RELEASE = "evosax Open_ES", "plain JAX", "a loop by hand", "release 0.3"
 EAGER = "zogx, eager"
 
 
 def _drone(width: int, starts: int) -> Job:
-    return Job(simulators.drone, 6, (6, width, width, 2), starts, ticks=240)
+    return Job(simulators.drone, 6, (6, width, width, 2), starts, steps=240)
 
 
 def _optimizer(policy: nn.Module, members: int) -> Any:
@@ -56,7 +56,7 @@ def ours(job: Job, members: int, **changed: Any) -> Setup:
         start, step = job.simulator(torch)
         simulator = Simulator(lambda count: start(torch.randn(job.draws, count)), step)
         policy, optimizer = learner(job.widths, scaled_members(members, config), config.device)
-        options: dict[str, Any] = {"episodes": job.starts, "max_steps": job.ticks}
+        options: dict[str, Any] = {"episodes": job.starts, "max_steps": job.steps}
         options |= {"shared_starts": True, "normalize": False, "compile": True} | changed
         rollouts = Rollouts(simulator, policy, **options)
         return lambda: optimizer.tell(rollouts(optimizer.ask()))
@@ -214,7 +214,7 @@ def cases(gpu: bool) -> Iterator[Case]:
         yield Case(name, own, {"one thread": on_one_thread(own)}, {"one thread": 1.7}, threads=2)
 
     others = {
-        "ten times the ticks": ours(SWINGUP._replace(ticks=2400), 16384, normalize=True),
+        "ten times the steps": ours(SWINGUP._replace(steps=2400), 16384, normalize=True),
         "ten times the members": ours(SWINGUP, 163840, normalize=True),
     }
     name, first = "whole generation, memory, 16,384 members", ours(SWINGUP, 16384, normalize=True)

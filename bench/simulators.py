@@ -12,7 +12,7 @@ from typing import Any
 
 def swingup(xp: Any, end: float = math.inf) -> tuple[Any, Any]:
     """As zogx.control.swingup, whose track has its `end` at 2.4."""
-    cart, pole, half_length, gravity, force, track, tick = 1.0, 0.1, 0.5, 9.81, 15.0, 2.4, 0.025
+    cart, pole, half_length, gravity, force, track, dt = 1.0, 0.1, 0.5, 9.81, 15.0, 2.4, 0.025
 
     def observed(x: Any, speed: Any, angle: Any, spin: Any) -> Any:
         sin, cos = xp.sin(angle), xp.cos(angle)
@@ -28,9 +28,9 @@ def swingup(xp: Any, end: float = math.inf) -> tuple[Any, Any]:
         push = push / (cart + pole)
         inertia = half_length * (4 / 3 - pole * cos**2 / (cart + pole))
         turn = (gravity * sin - cos * push) / inertia
-        speed = speed + tick * (push - pole * half_length * turn * cos / (cart + pole))
-        spin = spin + tick * turn
-        x, angle = x + tick * speed, angle + tick * spin
+        speed = speed + dt * (push - pole * half_length * turn * cos / (cart + pole))
+        spin = spin + dt * turn
+        x, angle = x + dt * speed, angle + dt * spin
         state, observation = observed(x, speed, angle, spin)
         centred, calm = 1 - 0.5 * (x / track) ** 2, 0.5 + 0.5 / (1 + spin**2 / 8)
         return state, observation, (1 + state[5]) / 2 * centred * calm, xp.abs(x) >= end
@@ -43,7 +43,7 @@ def drone(xp: Any) -> tuple[Any, Any]:
 
     Its state is one matrix of six columns.
     """
-    tick, gravity, torque, drag = 0.02, 9.81, 20.0, 0.1
+    dt, gravity, torque, drag = 0.02, 9.81, 20.0, 0.1
 
     def start(draws: Any) -> Any:
         state = 0.5 * xp.stack(list(draws), 1)
@@ -53,10 +53,10 @@ def drone(xp: Any) -> tuple[Any, Any]:
         x, y, angle, dx, dy, spin = (state[:, i] for i in range(6))
         left, right = (1 + xp.clip(action[:, i], -1, 1) for i in range(2))
         thrust = gravity * (left + right) / 2
-        dx = dx + tick * (-thrust * xp.sin(angle) - drag * dx)
-        dy = dy + tick * (thrust * xp.cos(angle) - gravity - drag * dy)
-        spin = spin + tick * (torque * (right - left) - drag * spin)
-        x, y, angle = x + tick * dx, y + tick * dy, angle + tick * spin
+        dx = dx + dt * (-thrust * xp.sin(angle) - drag * dx)
+        dy = dy + dt * (thrust * xp.cos(angle) - gravity - drag * dy)
+        spin = spin + dt * (torque * (right - left) - drag * spin)
+        x, y, angle = x + dt * dx, y + dt * dy, angle + dt * spin
         state = xp.stack([x, y, angle, dx, dy, spin], 1)
         distance = x**2 + y**2
         return state, state, 1 / (1 + distance + 0.1 * spin**2), distance < 0

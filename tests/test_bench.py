@@ -12,7 +12,7 @@ import torch
 
 import zogx
 from bench import __main__ as command_line
-from bench import instructions, llama
+from bench import instructions, llama, report
 from bench.harness import Case, Config, Shared
 from bench.results import rows
 from tests.helpers import SIGMAS
@@ -56,6 +56,22 @@ def test_a_failing_peer_is_recorded_and_stops_nothing(run_cases, tmp_path):
     assert contenders["later"]["failed"] == "ZeroDivisionError: division by zero"
     assert set(contenders["later"]) == {"failed", "first"}
     assert "ratio" in contenders["sound"]
+
+
+def test_a_run_ends_with_one_table_of_the_headlines(run_cases, tmp_path, capsys):
+    (first, label), (second, _), *_ = report.HEADLINES.items()
+    cases = Case(second, idle, {"large": out_of_memory}), Case("other", idle, {"sound": idle})
+    run_cases(*cases, Case(first, idle, {"sound": idle, "second": idle}))
+    *_, blank, _, _, won, failed = capsys.readouterr().out.splitlines()
+    won, failed = ([cell.strip() for cell in row.split("|")[1:-1]] for row in (won, failed))
+    ratio = saved(tmp_path)[first]["sound"]["ratio"]["median"]
+    assert (blank, won[0], won[2], failed[2:]) == ("", label, "sound", ["large", "failed", ""])
+    assert float(won[4]) == pytest.approx(ratio, rel=0.005)
+
+
+def test_each_headline_is_a_case_with_a_peer():
+    cases = [case for subject in command_line.SUBJECTS for case in subject.cases(False)]
+    assert set(report.HEADLINES) <= {case.name for case in cases if case.peers}
 
 
 def test_a_failure_of_zogx_is_the_exit_status_after_all_cases(run_cases, tmp_path):

@@ -75,7 +75,7 @@ def test_the_weaker_side_sets_the_target_and_each_side_gets_its_quickest():
 @pytest.mark.parametrize("name", ppo.TASKS)
 def test_the_stored_settings_are_among_those_of_the_search(name):
     stored = json.loads(ppo.CHOSEN.read_text())[name]["settings"]
-    for who in ppo.CONTENDERS:
+    for who in ppo.TASKS[name].contenders:
         values = ppo_search.values_of(name, who)
         for settings in (stored[who], ppo_search.first_of(name, who)):
             assert settings.keys() == values.keys()
@@ -143,10 +143,20 @@ def test_choices_are_torchs_categorical_distributions(peer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("who", ppo.CONTENDERS)
+@pytest.mark.parametrize("who", ppo.TASKS["warehouse"].contenders)
 def test_each_side_learns_the_warehouse_with_its_stored_settings(who):
     task, chosen = ppo.TASKS["warehouse"], json.loads(ppo.CHOSEN.read_text())["warehouse"]
     training = ppo.CONTENDERS[who](task._replace(seconds=1e9), chosen["settings"][who])
     for _ in range(60):
+        policy = next(training)
+    assert ppo.scores(task, [policy()])[0] > (chosen["idle"] + chosen["target"]) / 2
+
+
+@pytest.mark.slow
+def test_evosax_learns_on_physics_that_carry_over_to_the_torch_swingup():
+    task, chosen = ppo.TASKS["swingup"], json.loads(ppo.CHOSEN.read_text())["swingup"]
+    torch.manual_seed(0)
+    training = ppo.evosax(task, chosen["settings"][ppo.EVOSAX])
+    for _ in range(200):
         policy = next(training)
     assert ppo.scores(task, [policy()])[0] > (chosen["idle"] + chosen["target"]) / 2

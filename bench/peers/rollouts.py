@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:  # so that a process that only runs JAX does not import torch
-    from bench.harness import Run
+import numpy as np
+
+from bench.harness import Run
 
 SIGMA, RATE = 0.1, 0.01
 
@@ -16,7 +18,9 @@ class Job(NamedTuple):
     draws: int  # normal numbers that a start takes
     widths: tuple[int, ...]
     starts: int
-    ticks: int
+    steps: int
+    activation: str = "tanh"
+    last_scale: float = 1.0  # multiplies the last layer's first weights
 
 
 def _returns_of(job: Job, seed: int = 0) -> tuple[Any, Callable[..., Any]]:
@@ -26,21 +30,23 @@ def _returns_of(job: Job, seed: int = 0) -> tuple[Any, Callable[..., Any]]:
 
     start, step = job.simulator(jnp)
     sizes = list(zip(job.widths, job.widths[1:]))
-    keys = jax.random.split(jax.random.key(seed + 1), len(sizes))
+    chooser = np.random.default_rng(seed)  # JAX would compile a draw for each shape
+    scales = [*[1.0] * (len(sizes) - 1), job.last_scale]
     first = [
-        (jax.random.normal(k, s) / (3 * s[0]) ** 0.5, jnp.zeros(s[1])) for k, s in zip(keys, sizes)
+        (np.float32(chooser.normal(0, scale / (3 * n) ** 0.5, (n, m))), np.zeros(m, np.float32))
+        for (n, m), scale in zip(sizes, scales)
     ]
 
     def of_member(layers: Any, draws: Any) -> Any:
-        def tick(carry: Any, _: None) -> Any:
+        def advance(carry: Any, _: None) -> Any:
             state, x, alive, total = carry
             for matrix, bias in layers[:-1]:
-                x = jnp.tanh(x @ matrix + bias)
+                x = getattr(jax.nn, job.activation)(x @ matrix + bias)
             state, x, reward, done = step(state, x @ layers[-1][0] + layers[-1][1])
             return (state, x, alive & ~done, total + jnp.where(alive, reward, 0)), None
 
         carry = *start(draws), jnp.ones(job.starts, bool), jnp.zeros(job.starts)
-        return jax.lax.scan(tick, carry, length=job.ticks)[0][3].mean()
+        return jax.lax.scan(advance, carry, length=job.steps)[0][3].mean()
 
     def returns(population: Any, key: Any) -> Any:
         draws = jax.random.normal(key, (job.draws, job.starts))
@@ -61,14 +67,14 @@ def repeated(generation: Callable[..., Any], state: Any) -> Run:
     return run
 
 
-def _open_es(job: Job, members: int, sigma: float, rate: float, seed: int) -> tuple[Any, Any, Any]:
+def _open_es(job: Job, members: int, sigma: float, rate: Any, seed: int) -> tuple[Any, Any, Any]:
     """Returns a generation, its first state, and what reads the weights from a state."""
     import jax
     import optax
     from evosax.algorithms import Open_ES
 
     first, returns = _returns_of(job, seed)
-    schedule = optax.constant_schedule(sigma)
+    schedule = optax.constant_schedule(np.float32(sigma))
     strategy = Open_ES(members, first, optimizer=optax.adam(rate), std_schedule=schedule)
     settings = strategy.default_params
 
@@ -78,25 +84,24 @@ def _open_es(job: Job, members: int, sigma: float, rate: float, seed: int) -> tu
         losses = -returns(population, playing)
         return strategy.tell(telling, population, losses, state, settings)[0], key
 
-    return generation, strategy.init(jax.random.key(seed), first, settings), strategy.get_mean
+    # Some of its numbers begin with weak types, for which a generation would be compiled twice.
+    state = jax.tree.map(np.asarray, strategy.init(jax.random.key(seed), first, settings))
+    return generation, state, strategy.get_mean
 
 
 def evosax(job: Job, members: int) -> Run:
     return repeated(*_open_es(job, members, SIGMA, RATE, 0)[:2])
 
 
-def evosax_trained(
-    job: Job, members: int, generations: int, sigma: float, rate: float, seed: int, episodes: int
-) -> float:
-    """Trains a policy, and returns its mean return in so many new episodes."""
+def evosax_training(job: Job, members: int, sigma: float, rate: Any, seed: int) -> Iterator[Any]:
+    """After each generation, yields a function that gives each layer's matrix and bias."""
     import jax
 
     generation, state, weights_of = _open_es(job, members, sigma, rate, seed)
     generation, key = jax.jit(generation), jax.random.key(seed)
-    for _ in range(generations):
-        state, key = generation(state, key)
-    alone = jax.tree.map(lambda weight: weight[None], weights_of(state))
-    return float(_returns_of(job._replace(starts=episodes))[1](alone, key)[0])
+    while True:
+        state, key = jax.block_until_ready(generation(state, key))
+        yield partial(weights_of, state)
 
 
 def plain_jax(job: Job, members: int) -> Run:

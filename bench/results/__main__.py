@@ -25,7 +25,6 @@ from bench.results import (
     rotated,
     rows,
     search,
-    swingup,
     tuning,
 )
 
@@ -39,7 +38,6 @@ SUBJECTS = {
         bbob,
         search,
         tuning,
-        swingup,
         hopper,
         ppo,
         language,
@@ -69,8 +67,8 @@ def main() -> None:
             print(" ", ", ".join(cells), flush=True)
             found.append(row)
             (args.out / f"results-{name}.json").write_text(json.dumps(found, indent=1))
-    if "bbob" in args.only:
-        curves.plot(args.out)
+        if name in curves.PLOTS:
+            curves.PLOTS[name](found).savefig(args.out / f"{name}.png", dpi=100)
 
 
 if __name__ == "__main__":

@@ -1,32 +1,51 @@
-"""Draws BBOB's share of the targets against evaluations: python -m bench.results.curves FOLDER"""
+"""Draws the manual's pictures from the rows that a subject gives."""
 
 from __future__ import annotations
 
-import json
-import sys
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from bench.results.bbob import CONTENDERS, DIMENSIONS, MARKS
+from bench.results import bbob, ppo
+
+Rows = list[dict[str, Any]]
+_TITLES = {"swingup": "Swing-up", "legged": "Legged robot, on MuJoCo"}
 
 
-def plot(folder: Path) -> None:
-    """Each line is the mean over the instances, for a contender that ran them all."""
+def shares_of_targets(rows: Rows) -> Any:
+    """Each line is the mean over BBOB's instances, for a contender that ran them all."""
     from matplotlib.figure import Figure
 
-    rows = json.loads((folder / "results-bbob.json").read_text())
     figure = Figure(figsize=(8, 2.8), layout="constrained")
-    for axes, n in zip(figure.subplots(1, len(DIMENSIONS), sharey=True), DIMENSIONS):
-        for number, who in enumerate(name for name in CONTENDERS if CONTENDERS[name][1] == 1):
+    complete = [who for who, contender in bbob.CONTENDERS.items() if contender[1] == 1]
+    for axes, n in zip(figure.subplots(1, len(bbob.DIMENSIONS), sharey=True), bbob.DIMENSIONS):
+        for number, who in enumerate(complete):
             if curves := [row["curve"] for row in rows if (row["n"], row["who"]) == (n, who)]:
                 shares = 100 * np.mean(curves, 0)
-                axes.semilogx(MARKS[: len(shares)], shares, f"C{number}", label=who)
+                axes.semilogx(bbob.MARKS[: len(shares)], shares, f"C{number}", label=who)
         axes.set(title=f"BBOB in {n} dimensions", xlabel="evaluations for each dimension")
     figure.axes[0].set(ylabel="targets reached, %")
     figure.axes[0].legend()
-    figure.savefig(folder / "curves.png", dpi=100)
+    return figure
 
 
-if __name__ == "__main__":
-    plot(Path(sys.argv[1]))
+def returns_against_seconds(rows: Rows) -> Any:
+    """Each line is one seed. It begins when the first update, with any compiling, has ended."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 2.8), layout="constrained")
+    targets = {row["task"]: row["target"] for row in rows}
+    for axes, task in zip(figure.subplots(1, len(targets), squeeze=False)[0], targets):
+        for number, who in enumerate(ppo.CONTENDERS):
+            curves = [row["curve"] for row in rows if (row["task"], row["who"]) == (task, who)]
+            for i, curve in enumerate(curves):
+                axes.plot(*zip(*curve), f"C{number}", linewidth=1, label=None if i else who)
+        axes.axhline(targets[task], color="grey", linestyle=":", label="target")
+        axes.set(title=_TITLES.get(task, task.capitalize()), xlabel="seconds on one core")
+        axes.set_xlim(0, ppo.TASKS[task].seconds * (1 if ppo.TASKS[task].is_mujoco else 0.5))
+    figure.axes[0].set(ylabel="held-out return")
+    figure.axes[0].legend()
+    return figure
+
+
+PLOTS = {"bbob": shares_of_targets, "ppo": returns_against_seconds}

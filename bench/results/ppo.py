@@ -1,4 +1,4 @@
-"""zogx beside PPO, on one thread: the CPU seconds to the same return, and the return at the end."""
+"""zogx beside PPO and evosax, on one core: the seconds to the same return, and the last return."""
 
 from __future__ import annotations
 
@@ -23,10 +23,14 @@ import torch
 from torch import nn
 
 import zogx
+from bench import simulators
+from bench.peers import rollouts as peers
 from examples import legged
 from zogx.control import Rollouts, Simulator, swingup
 
 CHOSEN = Path(__file__).with_name("ppo.json")  # bench.results.ppo_search writes it
+EVOSAX = "evosax"
+LAST_SCALE = 0.01  # multiplies the last layer's first weights, as in PPO
 Settings = dict[str, Any]
 Curve = list[tuple[float, float]]  # seconds, and the held-out return
 Training = Iterator[Callable[[], nn.Module]]  # after each update, a function that gives the policy
@@ -47,10 +51,16 @@ class Task(NamedTuple):
     is_mujoco: bool = False
     trials: int = 16  # the search's short runs, for each side
     finalists: int = 3  # how many of their settings get full runs
+    for_jax: peers.Job | None = None  # the same physics, for evosax
+
+    @property
+    def contenders(self) -> list[str]:
+        return [who for who in CONTENDERS if who != EVOSAX or self.for_jax]
 
 
+JAX_SWINGUP = peers.Job(functools.partial(simulators.swingup, end=2.4), 4, (), 0, steps=240)
 TASKS = {
-    "swingup": Task(swingup, 5, seconds=20),
+    "swingup": Task(swingup, 5, seconds=20, for_jax=JAX_SWINGUP),
     "quadrotor": Task(functools.partial(users, "quadrotor"), 12, seconds=20),
     "warehouse": Task(functools.partial(users, "inventory"), 22, 20, reward_size=30, options=5),
     "legged": Task(
@@ -66,15 +76,19 @@ TASKS = {
 }
 
 
-def ours(task: Task, settings: Settings) -> Training:
-    simulator = task.simulator()
-    widths: list[Any] = [task.observations, *settings["hidden"], simulator.actions]
+def new_policy(widths: list[Any], settings: Settings) -> nn.Sequential:
     activation = {"tanh": nn.Tanh, "relu": nn.ReLU}[settings["activation"]]
     layers = [x for pair in itertools.pairwise(widths) for x in (nn.Linear(*pair), activation())]
     policy = nn.Sequential(*layers[:-1])
-    with torch.no_grad():  # as for PPO
+    with torch.no_grad():
         for param in policy[-1].parameters():
-            param.mul_(0.01)
+            param.mul_(LAST_SCALE)
+    return policy
+
+
+def ours(task: Task, settings: Settings) -> Training:
+    simulator = task.simulator()
+    policy = new_policy([task.observations, *settings["hidden"], simulator.actions], settings)
     rollouts = Rollouts(
         simulator,
         policy,
@@ -108,7 +122,29 @@ def theirs(task: Task, settings: Settings) -> Training:
     yield from ppo.train(environments, task.options, task.reward_size, task.seconds, **settings)
 
 
-CONTENDERS = {"zogx": ours, "PPO": theirs}
+def evosax(task: Task, settings: Settings) -> Training:
+    """Open_ES has the settings that zogx has, with each whole generation in one `jax.jit`."""
+    assert task.for_jax
+    widths: Any = [task.observations, *settings["hidden"], task.simulator().actions]
+    job = task.for_jax._replace(widths=widths, starts=settings["episodes"])
+    job = job._replace(activation=settings["activation"], last_scale=LAST_SCALE)
+
+    def rate(generation: Any) -> Any:
+        return settings["lr"] / (1 + generation / settings["halve_at"])
+
+    def in_torch(weights: Callable[[], Any]) -> nn.Module:
+        policy = new_policy(widths, settings)
+        for layer, arrays in zip(policy[::2], weights()):
+            matrix, bias = map(torch.from_dlpack, arrays)
+            layer.load_state_dict({"weight": matrix.T, "bias": bias})
+        return policy
+
+    members, seed = 2 * settings["pairs"], torch.initial_seed()
+    for weights in peers.evosax_training(job, members, settings["sigma"], rate, seed):
+        yield functools.partial(in_torch, weights)
+
+
+CONTENDERS = {"zogx": ours, "PPO": theirs, EVOSAX: evosax}
 
 
 def cpu_seconds() -> float:
@@ -150,6 +186,9 @@ def scores(task: Task, policies: list[nn.Module]) -> list[float]:
 def _curve(name: str, who: str, settings: Settings, seed: int, seconds: float) -> Curve:
     warnings.filterwarnings("error", "compile=True is ignored")
     torch.set_num_threads(1)
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # JAX has no setting for its threads
+    if who == EVOSAX:  # this starts JAX's threads, which would not survive a fork
+        importlib.import_module("evosax.algorithms")
     gc.collect()  # a forked process would copy its parent's objects while the clock runs
     torch.manual_seed(seed)
     # A short run is the beginning of a full one, with the same schedule for PPO.
@@ -179,7 +218,7 @@ def run(seeds: list[int], scale: float) -> Iterator[dict[str, Any]]:
     chosen = json.loads(CHOSEN.read_text())
     for name in [name for name in TASKS if name in named] or TASKS:
         target, seconds = chosen[name]["target"], scale * TASKS[name].seconds
-        for seed, who in itertools.product(seeds, CONTENDERS):
+        for seed, who in itertools.product(seeds, TASKS[name].contenders):
             points = curve(name, who, chosen[name]["settings"][who], seed, seconds)
             yield {
                 "task": name,

@@ -1,4 +1,4 @@
-"""Chooses the settings of zogx and of PPO by the same search, and each task's target return.
+"""Chooses the settings of zogx, PPO and evosax by the same search, and each task's target return.
 
 It rewrites the named tasks in ppo.json: python -m bench.results.ppo_search [TASK ...]
 """
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from bench.results.ppo import CHOSEN, CONTENDERS, TASKS, Curve, Settings, curve, scores, seconds_to
+from bench.results.ppo import CHOSEN, EVOSAX, TASKS, Curve, Settings, curve, scores, seconds_to
 
 SHORT_SEED, FULL_SEEDS = 10, (11, 12)
 SHARE = 0.9  # of the way from doing nothing to the weaker side's best return
@@ -84,10 +84,12 @@ FIRST_BY_TASK: dict[tuple[str, str], Settings] = {
 
 
 def values_of(name: str, who: str) -> dict[str, list[Any]]:
+    who = "zogx" if who == EVOSAX else who
     return VALUES[who] | VALUES_BY_TASK.get((name, who), {})
 
 
 def first_of(name: str, who: str) -> Settings:
+    who = "zogx" if who == EVOSAX else who
     return FIRST[who] | FIRST_BY_TASK.get((name, who), {})
 
 
@@ -135,13 +137,13 @@ def decide(idle: float, runs: dict[str, list[tuple[Settings, list[Curve]]]]) -> 
     """Sets the target from the finalists' curves, and picks each side's quickest to reach it.
 
     A finalist's best return is the mean of its seeds' best. A run that misses the target counts
-    as twice its length.
+    as twice its length. evosax runs only one of the tasks, so it has no say in the target.
     """
     best = {
         who: max(statistics.mean(max(y for _, y in c) for c in curves) for _, curves in finals)
         for who, finals in runs.items()
     }
-    target = round(idle + SHARE * (min(best.values()) - idle), 1)
+    target = round(idle + SHARE * (min(y for who, y in best.items() if who != EVOSAX) - idle), 1)
 
     def seconds(final: tuple[Settings, list[Curve]]) -> float:
         return statistics.mean(seconds_to(target, c) or 2 * c[-1][0] for c in final[1])
@@ -157,8 +159,8 @@ def decide(idle: float, runs: dict[str, list[tuple[Settings, list[Curve]]]]) -> 
 
 def search(name: str) -> dict[str, Any]:
     task = TASKS[name]
-    runs: dict[str, list[tuple[Settings, list[Curve]]]] = {who: [] for who in CONTENDERS}
-    for who in CONTENDERS:
+    runs: dict[str, list[tuple[Settings, list[Curve]]]] = {who: [] for who in task.contenders}
+    for who in task.contenders:
         for settings in finalists(name, who):
             curves = [curve(name, who, settings, seed, task.seconds) for seed in FULL_SEEDS]
             runs[who].append((settings, curves))
