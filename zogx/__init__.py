@@ -23,7 +23,7 @@ from zogx.search import Search, minimize
 
 optim.Guided = _Guided  # type: ignore[misc]
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Samplable",

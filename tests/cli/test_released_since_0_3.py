@@ -1,4 +1,4 @@
-"""The run folders of release 0.3.0 open, and go on as they did. Never regenerate them."""
+"""The run folders of release 0.3.0 and later open, and go on as they did. Never regenerate them."""
 
 import json
 import shutil
@@ -9,15 +9,16 @@ import torch
 
 from tests.helpers import ROOT
 from tests.language.common import metrics, zogx
-from tests.released_0_3 import FOLDER
 
 
-@pytest.fixture
-def copy_of(tmp_path, monkeypatch):
+@pytest.fixture(params=["0.3.0", "0.4.0"])
+def copy_of(request, tmp_path, monkeypatch):
     """Copies a command's folders here, and returns what one of their runs went on to give."""
 
     def copy(command, name):
-        shutil.copytree(FOLDER / command, tmp_path, dirs_exist_ok=True)
+        shutil.copytree(
+            ROOT / "tests/fixtures" / request.param / command, tmp_path, dirs_exist_ok=True
+        )
         return json.loads((tmp_path / f"{name}-resumed.json").read_text())
 
     monkeypatch.chdir(tmp_path)
@@ -60,7 +61,7 @@ def test_a_stopped_guided_run_is_used_and_ends_as_a_whole_one(copy_of, tmp_path,
 
 
 def test_a_stopped_run_on_rewards_keeps_its_recipe_and_its_prompts(copy_of, tmp_path, capsys):
-    """Its members completed greedily, and read the column `context` as a part of the prompt."""
+    """In 0.3, members completed greedily, and read the column `context`. 0.4's has an anchor."""
     expected = copy_of("finetune", "rewarded")
     shutil.copytree(ROOT / "tests/fixtures/0.1.0/finetune", tmp_path, dirs_exist_ok=True)
     (tmp_path / "score.py").write_text(
