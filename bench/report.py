@@ -9,10 +9,11 @@ from typing import Any
 from bench.harness import OURS, problem
 
 HEADLINES = {  # a case's name, and what the summary calls it. Its first peer is the one shown.
-    "whole generation, swing-up, 5-32-1, 512 members x 4": "A generation on the swing-up",
+    "whole generation, swing-up, 5-32-1, 512 members x 4": "A generation on the swing-up, 4 starts",
+    "whole generation, swing-up, 5-32-1, 512 members x 1": "The same with 1 start",
     "whole generation, drone, the defaults": "A generation on a drone, with the defaults",
-    "whole generation, drone, 6-256-256-2, 128 members x 1": "The same with a wide policy",
-    "gymnax, Pendulum-v1, 32-32, 512 members x 4, 200 steps, the defaults": "The same on gymnax",
+    "whole generation, drone, 6-256-256-2, 128 members x 1": "A drone with a wide policy",
+    "gymnax, Reacher-misc, 64-64, 256 members x 2, 100 steps, the defaults": "gymnax's Reacher",
     "MuJoCo, quadruped, 512 members": "A generation on a MuJoCo model",
     "vector environment, Hopper-v5 x 32": "A generation on Gymnasium's Hopper",
     "generation, 1M x 128 members": "ask and tell for 1M weights",

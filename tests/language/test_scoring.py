@@ -166,6 +166,8 @@ def test_a_resumed_run_is_anchored_to_the_model_that_it_began_with_or_refused(tm
     before, checkpoint = flat(trained), str(tmp_path / "checkpoint-2")
     with pytest.raises(ValueError, match="pass the model that it began with"):
         trainer_of(trained, args, **more).train(checkpoint)
+    with pytest.raises(ValueError, match="an anchor only if it had one"):
+        trainer_of(tiny.model(), args, **more | {"anchor": 0}).train(checkpoint)
     assert torch.equal(flat(trained), before)
     trainer_of(resumed := tiny.model(), args, **more).train(checkpoint)
     assert torch.equal(flat(resumed), before)

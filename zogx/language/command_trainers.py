@@ -74,6 +74,12 @@ class Rewarded(_ReportsFullDisk, RewardTrainer):
     _tied: tuple[bool, ...] = ()  # for each prompt or pair in training since then
     _shown: Any = None  # the completions to show, while `measure` collects them
 
+    def _begin(self) -> None:
+        try:
+            super()._begin()
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+
     def has_only_tied(self) -> bool:
         return bool(self._tied_steps)
 

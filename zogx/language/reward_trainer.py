@@ -67,7 +67,7 @@ class RewardTrainer(Trainer):
         chat_template_kwargs: Keywords for the chat template, such as ``enable_thinking``.
         anchor: After each step, the trained weights go this share of the way back to their start.
             It keeps a copy of them in the host's memory. To resume such a run, pass the model
-            that it began with; any other is refused.
+            that it began with. It is refused if those weights differ.
         zogx_args: Keywords of :class:`zogx.optim.SGD`. ``num_samples`` is the number of pairs. With
             a ``sigma``, nothing is sampled: all trainable weights get noise, each member completes
             the prompts greedily, and its score is its mean reward. The rate is then
@@ -165,10 +165,11 @@ class RewardTrainer(Trainer):
         if self._anchor.is_unset():
             self._start_alike()
             self._anchor.hold(trained.values())
-        if groups and self._anchor.fingerprint not in (None, groups[0].get("anchor")):
+        own = self._anchor.fingerprint
+        if groups and groups[0].get("anchor", own) != own:
             raise ValueError(
-                f"the run in {self._checkpoint} was not anchored to this model's weights; pass the"
-                " model that it began with, and an anchor only if it had one"
+                f"the run in {self._checkpoint} had another anchor, or began from other weights;"
+                " pass the model that it began with, and an anchor only if it had one"
             )
         if self._scores and "num_samples" not in self._given:
             prompts = self.args.per_device_train_batch_size * self.args.world_size
@@ -362,8 +363,7 @@ class _Anchor(transformers.TrainerCallback):
         self.fingerprint = fingerprint(self._starts.values())
 
     def on_train_begin(self, *_: Any, optimizer: Any, **__: Any) -> None:
-        if self.fingerprint:  # checkpoints store the optimizer's groups
-            optimizer.param_groups[0]["anchor"] = self.fingerprint
+        optimizer.param_groups[0]["anchor"] = self.fingerprint  # checkpoints store the groups
 
     @torch.no_grad()
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
