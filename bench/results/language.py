@@ -133,7 +133,8 @@ def attempt(who: str, rate: float, settings: Settings, test: str, out: str) -> R
     """The seconds and the peak are those of loading and training, without the test."""
     with contextlib.redirect_stdout(io.StringIO()):
         start, job = time.process_time(), task.load_task(settings)
-        rows = task.load_task(replace(settings, eval_data=test)).held_out
+        tested = task.load_task(replace(settings, eval_data=test))
+        rows = tested.held_out + tested.test
         found: Row = {}
         if who == "zogx":
             load, found = ours(settings, out)

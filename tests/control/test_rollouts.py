@@ -1,6 +1,7 @@
 """Rollouts on simulators, against episodes that are played by hand."""
 
 import collections
+import dataclasses
 import io
 
 import numpy as np
@@ -437,3 +438,35 @@ def test_max_steps_can_be_assigned(compile):
     with pytest.raises(ValueError, match="episodes = 8 would have no effect"):
         rollouts.episodes = 8
     type("Mine", (Rollouts,), {})(simulator, perceptron()).episodes = 8
+
+
+def test_an_export_takes_and_gives_numpy_and_scores_as_its_rollouts_do():
+    rollouts = Rollouts(simulator := zogx.control.swingup(), policy := torch.nn.Linear(5, 1))
+    rollouts(zogx.optim.SGD(policy.parameters(), 0.1, sigma=0.1, maximize=True).ask())
+    export, observations = rollouts.export(), simulator.reset(3)[1]
+    for given in (observations, observations[0]):
+        action = export.act(given.double().numpy())
+        assert not isinstance(action, torch.Tensor)
+        torch.testing.assert_close(torch.from_numpy(action), export.act(given))
+    with pytest.raises(ValueError, match="is nan"):
+        export.act(torch.full((5,), torch.nan).numpy())
+    with pytest.raises(TypeError, match="give tensors or NumPy arrays"):
+        export.act([0.0] * 5)
+    again = Rollouts(simulator, export, normalize=False, max_steps=20)
+    rollouts.max_steps = 20
+    assert again.evaluate() == pytest.approx(rollouts.evaluate(), rel=1e-4)
+
+
+def test_a_dataclass_as_the_state_is_refused_with_a_remedy_that_works():
+    @dataclasses.dataclass
+    class Car:
+        x: torch.Tensor
+
+    def step(car, action):
+        return Car(car.x + 1), car.x, car.x[:, 0], car.x[:, 0] < 0
+
+    simulator = Simulator(lambda n: (Car(torch.ones(n, 1)), torch.ones(n, 1)), step, max_steps=3)
+    with pytest.raises(TypeError, match=r"call torch.export.register_dataclass\(Car\)$"):
+        Rollouts(simulator, torch.nn.Linear(1, 1)).evaluate()
+    torch.export.register_dataclass(Car)
+    assert Rollouts(simulator, torch.nn.Linear(1, 1)).evaluate() == 1 + 2 + 3

@@ -66,13 +66,13 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def act(self, observation: Any) -> Any:
-        """Returns the environment's action for one of its observations.
+        """Returns the environment's action for one of its observations, in NumPy for NumPy.
 
         It remembers a recurrent policy's state, so call `reset` before each episode. A
         reading that is not finite is an error, which leaves that state as it was.
         """
         codec = self._codec()
-        inputs = codec.encode(observation) if codec else observation
+        inputs = codec.encode(observation) if codec else pytree.tree_map(_tensor, observation)
         for path, x in pytree.tree_leaves_with_path(inputs):
             if isinstance(x, Tensor) and not x.isfinite().all():
                 place = (~x.isfinite()).nonzero()[0].tolist()
@@ -86,7 +86,11 @@ class Policy(nn.Module):
                 "the policy's output is NaN; check its weights and the readings' units"
             )
         self.state = state
-        return codec.decode(outputs, observation) if codec else outputs
+        if codec:
+            return codec.decode(outputs, observation)
+        if any(isinstance(x, Tensor) for x in pytree.tree_leaves(observation)):
+            return outputs
+        return pytree.tree_map_only(Tensor, lambda x: x.numpy(force=True), outputs)
 
     def _codec(self) -> Any:
         self.codec = self.codec or pickle.loads(self.pickled_codec)
@@ -171,6 +175,13 @@ class _Step(nn.Module):
         if self.codec:
             outputs = self.codec.to_actions(outputs, pytree.tree_leaves(inputs)[0].shape[0])
         return {"action": outputs} | ({} if state is None else {"next_state": state})
+
+
+def _tensor(x: Any) -> Tensor:
+    """Returns a part of a simulator's observation, which may be NumPy's, as a tensor."""
+    if not hasattr(x, "__array__"):
+        raise TypeError(f"the observation holds {x!r:.60}; give tensors or NumPy arrays")
+    return x if isinstance(x, Tensor) else torch.from_numpy(x.__array__().copy())
 
 
 def _varied_rows(batch: Any, count: int) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -246,6 +247,9 @@ def check_rows(
             where = f"{source} returned {checks.describe(leaf)} as {name}{path}"
             if shape is None:
                 advice = advice if name == "state" else ""
+                if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+                    call = f"torch.export.register_dataclass({type(leaf).__name__})"
+                    advice = f". To make a dataclass of tensors a pytree, call {call}"
                 raise TypeError(
                     f"{where}; the {name} must be a tensor, or a pytree of tensors{advice}"
                 )
