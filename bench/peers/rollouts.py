@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from bench.harness import Run
 
 SIGMA, RATE = 0.1, 0.01
+Layers = list[tuple[Any, Any]]  # each one's matrix of [inputs, outputs], and its bias
 
 
 class Job(NamedTuple):
@@ -20,39 +22,48 @@ class Job(NamedTuple):
     starts: int
     steps: int
     activation: str = "tanh"
-    last_scale: float = 1.0  # multiplies the last layer's first weights
 
 
-def _returns_of(job: Job, seed: int = 0) -> tuple[Any, Callable[..., Any]]:
-    """The first weights, and what gives a population's returns. All members share their starts."""
+def _first_weights(job: Job) -> Layers:
+    chooser = np.random.default_rng(0)
+    return [
+        (chooser.standard_normal((n, m), np.float32) / (3 * n) ** 0.5, np.zeros(m, np.float32))
+        for n, m in itertools.pairwise(job.widths)
+    ]
+
+
+def _play(job: Job, population: Any, key: Any, scaling: Any = None) -> tuple[Any, Any]:
+    """Returns the members' returns, and the sums of their observations' powers 0, 1 and 2.
+
+    All members share their starts. `scaling` is a mean and a deviation for the observations.
+    Without it, there are no sums either.
+    """
     import jax
     import jax.numpy as jnp
 
     start, step = job.simulator(jnp)
-    sizes = list(zip(job.widths, job.widths[1:]))
-    chooser = np.random.default_rng(seed)  # JAX would compile a draw for each shape
-    scales = [*[1.0] * (len(sizes) - 1), job.last_scale]
-    first = [
-        (np.float32(chooser.normal(0, scale / (3 * n) ** 0.5, (n, m))), np.zeros(m, np.float32))
-        for (n, m), scale in zip(sizes, scales)
-    ]
+    draws = jax.random.normal(key, (job.draws, job.starts))
 
-    def of_member(layers: Any, draws: Any) -> Any:
+    def of_member(layers: Layers) -> Any:
         def advance(carry: Any, _: None) -> Any:
-            state, x, alive, total = carry
+            state, x, alive, total, sums = carry
+            if scaling:
+                powers = alive[:, None], jnp.where(alive[:, None], x, 0)
+                sums = tuple(map(jnp.add, sums, (*powers, powers[1] ** 2)))
+                x = (x - scaling[0]) / scaling[1]
             for matrix, bias in layers[:-1]:
                 x = getattr(jax.nn, job.activation)(x @ matrix + bias)
             state, x, reward, done = step(state, x @ layers[-1][0] + layers[-1][1])
-            return (state, x, alive & ~done, total + jnp.where(alive, reward, 0)), None
+            return (state, x, alive & ~done, total + jnp.where(alive, reward, 0), sums), None
 
-        carry = *start(draws), jnp.ones(job.starts, bool), jnp.zeros(job.starts)
-        return jax.lax.scan(advance, carry, length=job.steps)[0][3].mean()
+        state, x = start(draws)
+        zeros = (jnp.zeros_like(x[:, :1]), jnp.zeros_like(x), jnp.zeros_like(x)) if scaling else ()
+        carry = state, x, jnp.ones(job.starts, bool), jnp.zeros(job.starts), zeros
+        *_, total, sums = jax.lax.scan(advance, carry, length=job.steps)[0]
+        return total.mean(), sums
 
-    def returns(population: Any, key: Any) -> Any:
-        draws = jax.random.normal(key, (job.draws, job.starts))
-        return jax.vmap(of_member, (0, None))(population, draws)
-
-    return first, returns
+    returns, sums = jax.vmap(of_member)(population)
+    return returns, [part.sum((0, 1)) for part in sums]
 
 
 def repeated(generation: Callable[..., Any], state: Any) -> Run:
@@ -67,41 +78,55 @@ def repeated(generation: Callable[..., Any], state: Any) -> Run:
     return run
 
 
-def _open_es(job: Job, members: int, sigma: float, rate: Any, seed: int) -> tuple[Any, Any, Any]:
-    """Returns a generation, its first state, and what reads the weights from a state."""
+def _scaling(sums: Any) -> Any:
+    if not sums:
+        return None
+    count, total, squares = sums
+    return total / count, (squares / count - (total / count) ** 2) ** 0.5
+
+
+def _open_es(
+    job: Job, first: Layers, members: int, sigma: float, rate: Any, normalize: bool
+) -> tuple[Any, Any, Any]:
+    """Returns a generation, its first state, and what reads the policy from a state."""
     import jax
     import optax
     from evosax.algorithms import Open_ES
 
-    first, returns = _returns_of(job, seed)
+    # If a weak type in the state changed, the generation would be compiled twice.
     schedule = optax.constant_schedule(np.float32(sigma))
     strategy = Open_ES(members, first, optimizer=optax.adam(rate), std_schedule=schedule)
     settings = strategy.default_params
+    state = jax.tree.map(np.asarray, strategy.init(jax.random.key(0), first, settings))
+    ones = np.ones(job.widths[0], np.float32)
+    sums = [ones[:1], 0 * ones, ones] if normalize else []
 
-    def generation(state: Any, key: Any) -> Any:
+    def generation(carry: Any, key: Any) -> Any:
+        state, sums = carry
         key, asking, playing, telling = jax.random.split(key, 4)
         population, state = strategy.ask(asking, state, settings)
-        losses = -returns(population, playing)
-        return strategy.tell(telling, population, losses, state, settings)[0], key
+        returns, more = _play(job, population, playing, _scaling(sums))
+        state = strategy.tell(telling, population, -returns, state, settings)[0]
+        return (state, [old + new for old, new in zip(sums, more)]), key
 
-    # Some of its numbers begin with weak types, for which a generation would be compiled twice.
-    state = jax.tree.map(np.asarray, strategy.init(jax.random.key(seed), first, settings))
-    return generation, state, strategy.get_mean
+    return generation, (state, sums), lambda at: (strategy.get_mean(at[0]), _scaling(at[1]))
 
 
 def evosax(job: Job, members: int) -> Run:
-    return repeated(*_open_es(job, members, SIGMA, RATE, 0)[:2])
+    return repeated(*_open_es(job, _first_weights(job), members, SIGMA, RATE, normalize=False)[:2])
 
 
-def evosax_training(job: Job, members: int, sigma: float, rate: Any, seed: int) -> Iterator[Any]:
-    """After each generation, yields a function that gives each layer's matrix and bias."""
+def evosax_training(
+    job: Job, first: Layers, members: int, sigma: float, rate: Any, seed: int
+) -> Iterator[Any]:
+    """After each generation, yields a function that gives the layers and their input's scaling."""
     import jax
 
-    generation, state, weights_of = _open_es(job, members, sigma, rate, seed)
+    generation, state, policy_of = _open_es(job, first, members, sigma, rate, normalize=True)
     generation, key = jax.jit(generation), jax.random.key(seed)
     while True:
         state, key = jax.block_until_ready(generation(state, key))
-        yield partial(weights_of, state)
+        yield partial(policy_of, state)
 
 
 def plain_jax(job: Job, members: int) -> Run:
@@ -110,15 +135,14 @@ def plain_jax(job: Job, members: int) -> Run:
     import jax.numpy as jnp
     from jax.flatten_util import ravel_pytree
 
-    first, returns = _returns_of(job)
-    centre, unravel = ravel_pytree(first)
+    centre, unravel = ravel_pytree(_first_weights(job))
 
     def generation(state: Any, key: Any) -> Any:
         centre, mean, square, count = state
         key, asking, playing = jax.random.split(key, 3)
         half = jax.random.normal(asking, (members // 2, len(centre)))
         noise = jnp.concatenate([half, -half])
-        found = returns(jax.vmap(unravel)(centre + SIGMA * noise), playing)
+        found = _play(job, jax.vmap(unravel)(centre + SIGMA * noise), playing)[0]
         gradient = (found.argsort().argsort() / (members - 1) - 0.5) @ noise / (members * SIGMA)
         mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
         change = mean / (1 - 0.9**count) / (jnp.sqrt(square / (1 - 0.999**count)) + 1e-8)

@@ -30,7 +30,6 @@ from zogx.control import Rollouts, Simulator, swingup
 
 CHOSEN = Path(__file__).with_name("ppo.json")  # bench.results.ppo_search writes it
 EVOSAX = "evosax"
-LAST_SCALE = 0.01  # multiplies the last layer's first weights, as in PPO
 Settings = dict[str, Any]
 Curve = list[tuple[float, float]]  # seconds, and the held-out return
 Training = Iterator[Callable[[], nn.Module]]  # after each update, a function that gives the policy
@@ -80,9 +79,9 @@ def new_policy(widths: list[Any], settings: Settings) -> nn.Sequential:
     activation = {"tanh": nn.Tanh, "relu": nn.ReLU}[settings["activation"]]
     layers = [x for pair in itertools.pairwise(widths) for x in (nn.Linear(*pair), activation())]
     policy = nn.Sequential(*layers[:-1])
-    with torch.no_grad():
+    with torch.no_grad():  # as for PPO
         for param in policy[-1].parameters():
-            param.mul_(LAST_SCALE)
+            param.mul_(0.01)
     return policy
 
 
@@ -123,25 +122,31 @@ def theirs(task: Task, settings: Settings) -> Training:
 
 
 def evosax(task: Task, settings: Settings) -> Training:
-    """Open_ES has the settings that zogx has, with each whole generation in one `jax.jit`."""
+    """Runs the algorithm of `ours`, from its first weights and with a normaliser, in `jax.jit`."""
     assert task.for_jax
     widths: Any = [task.observations, *settings["hidden"], task.simulator().actions]
-    job = task.for_jax._replace(widths=widths, starts=settings["episodes"])
-    job = job._replace(activation=settings["activation"], last_scale=LAST_SCALE)
+    policy = new_policy(widths, settings)
+    layers: Any = policy[::2]
+    first = [(x.weight.T.detach().numpy().copy(), x.bias.detach().numpy().copy()) for x in layers]
+    job = task.for_jax._replace(
+        widths=widths, starts=settings["episodes"], activation=settings["activation"]
+    )
 
     def rate(generation: Any) -> Any:
         return settings["lr"] / (1 + generation / settings["halve_at"])
 
-    def in_torch(weights: Callable[[], Any]) -> nn.Module:
-        policy = new_policy(widths, settings)
-        for layer, arrays in zip(policy[::2], weights()):
-            matrix, bias = map(torch.from_dlpack, arrays)
-            layer.load_state_dict({"weight": matrix.T, "bias": bias})
+    def in_torch(trained: Callable[[], Any]) -> nn.Module:
+        arrays, (mean, deviation) = trained()
+        (matrix, bias), *others = arrays  # the first layer takes in the scaling
+        arrays = [(matrix / deviation[:, None], bias - mean / deviation @ matrix), *others]
+        for layer, (matrix, bias) in zip(layers, arrays):
+            weights = {"weight": matrix.T, "bias": bias}
+            layer.load_state_dict({k: torch.from_dlpack(v) for k, v in weights.items()})
         return policy
 
     members, seed = 2 * settings["pairs"], torch.initial_seed()
-    for weights in peers.evosax_training(job, members, settings["sigma"], rate, seed):
-        yield functools.partial(in_torch, weights)
+    for trained in peers.evosax_training(job, first, members, settings["sigma"], rate, seed):
+        yield functools.partial(in_torch, trained)
 
 
 CONTENDERS = {"zogx": ours, "PPO": theirs, EVOSAX: evosax}
@@ -188,6 +193,7 @@ def _curve(name: str, who: str, settings: Settings, seed: int, seconds: float) -
     torch.set_num_threads(1)
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # JAX has no setting for its threads
     if who == EVOSAX:  # this starts JAX's threads, which would not survive a fork
+        os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
         importlib.import_module("evosax.algorithms")
     gc.collect()  # a forked process would copy its parent's objects while the clock runs
     torch.manual_seed(seed)
