@@ -9,7 +9,7 @@ import numpy as np
 from bench.results import bbob, ppo
 
 Rows = list[dict[str, Any]]
-_TITLES = {"swingup": "Swing-up", "legged": "Legged robot, on MuJoCo"}
+_TITLES = {"swingup": "Swing-up", "legged": "MuJoCo robot"}
 
 
 def shares_of_targets(rows: Rows) -> Any:
@@ -42,9 +42,10 @@ def returns_against_seconds(rows: Rows) -> Any:
                 axes.plot(*zip(*curve), f"C{number}", linewidth=1, label=None if i else who)
         axes.axhline(targets[task], color="grey", linestyle=":", label="target")
         axes.set(title=_TITLES.get(task, task.capitalize()), xlabel="seconds on one core")
-        axes.set_xlim(0, ppo.TASKS[task].seconds * (1 if ppo.TASKS[task].is_mujoco else 0.5))
+        axes.set_xlim(0, ppo.TASKS[task].seconds if ppo.TASKS[task].is_mujoco else 6)
+        axes.set_ylim(bottom=0)
     figure.axes[0].set(ylabel="held-out return")
-    figure.axes[0].legend()
+    figure.axes[0].legend(loc="lower right", fontsize=8)
     return figure
 
 
