@@ -97,7 +97,7 @@ def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
 
     rows = [(f"{label}: {peer}", entry) for label, _, peer, entry in _main_rows(results)]
     rows = [row for row in reversed(rows) if "ratio" in row[1]][-len(HEADLINES) :]
-    figure = Figure(figsize=(9, 1.1 + 0.26 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(9, 1.6 + 0.26 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for y, (_, entry) in enumerate(rows):
         ratio = entry["ratio"]

@@ -85,6 +85,8 @@ def pickles(folder):
     folder.mkdir()
     for name, (make, use) in released_0_4.PICKLED.items():
         use(value := make())
+        if name == "gymnasium":  # or the pickle would need this very version of Gymnasium
+            value[1].close()
         torch.save(value, file := io.BytesIO())
         saved = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
         torch.save({"value": saved, "result": use(value)}, folder / f"{name}.pt")
