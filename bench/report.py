@@ -56,7 +56,7 @@ def table(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _main_rows(results: list[dict[str, Any]]) -> list[tuple[str, Any, str, Any]]:
+def _main_rows(results: list[dict[str, Any]]) -> list[tuple[Any, ...]]:
     """Returns each headline's label, zogx's entry, and its first peer's name and entry.
 
     If no headline was run, it returns those of every case that has a peer.

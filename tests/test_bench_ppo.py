@@ -156,7 +156,7 @@ def test_each_side_learns_the_warehouse_with_its_stored_settings(who):
 def test_evosax_learns_on_physics_that_carry_over_to_the_torch_swingup():
     task, chosen = ppo.TASKS["swingup"], json.loads(ppo.CHOSEN.read_text())["swingup"]
     torch.manual_seed(0)
-    training = ppo.evosax(task, chosen["settings"][ppo.EVOSAX])
+    training = ppo.evosax(task, ppo_search.first_of("swingup", ppo.EVOSAX))
     for _ in range(200):
         policy = next(training)
     assert ppo.scores(task, [policy()])[0] > (chosen["idle"] + chosen["target"]) / 2
