@@ -107,7 +107,9 @@ def main() -> None:
         report.plot(results, title, args.out / "bench.png")
     except ImportError:
         print("there is no plot, since matplotlib is missing")
-    print(f"written to {args.out}\n\n{report.summary(results)}")
+    print(f"written to {args.out}")
+    if not args.check:  # the GPU check writes a summary of its own
+        print(f"\n{report.summary(results)}")
     if failed := [r["name"] for r in results if harness.problem(r["contenders"][harness.OURS])]:
         sys.exit(f"zogx failed in: {'; '.join(failed)}")
 
