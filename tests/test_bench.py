@@ -35,10 +35,10 @@ def failing_later(config):
 
 @pytest.fixture
 def run_cases(monkeypatch, tmp_path):
-    def run(*cases):
+    def run(*cases, flags=()):
         subject = types.SimpleNamespace(cases=lambda gpu: cases)
         monkeypatch.setattr(command_line, "SUBJECTS", [subject])
-        monkeypatch.setattr(sys, "argv", ["bench", "--quick", "--out", str(tmp_path)])
+        monkeypatch.setattr(sys, "argv", ["bench", "--quick", "--out", str(tmp_path), *flags])
         command_line.main()
 
     return run
@@ -67,6 +67,12 @@ def test_a_run_ends_with_one_table_of_the_headlines(run_cases, tmp_path, capsys)
     ratio = saved(tmp_path)[first]["sound"]["ratio"]["median"]
     assert (blank, won[0], won[2], failed[2:]) == ("", label, "sound", ["large", "failed", ""])
     assert float(won[4]) == pytest.approx(ratio, rel=0.005)
+
+
+def test_headlines_runs_no_other_case(run_cases, tmp_path):
+    name = next(iter(report.HEADLINES))
+    run_cases(*(Case(x, idle, {"sound": idle}) for x in ("other", name)), flags=["--headlines"])
+    assert list(saved(tmp_path)) == [name]
 
 
 def test_each_headline_is_a_case_with_a_peer():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.helpers import ROOT
-from tests.language.common import metrics, zogx
+from tests.language.common import assert_one_line, metrics, zogx
 
 
 @pytest.fixture(params=["0.3.0", "0.4.0"])
@@ -79,3 +79,21 @@ def test_a_stopped_run_on_rewards_keeps_its_recipe_and_its_prompts(copy_of, tmp_
     )
     found = weights["transformer.h.0.mlp.c_fc.weight"].flatten()
     np.testing.assert_allclose(found, expected["weights"], atol=1e-5)
+
+
+def test_an_anchored_run_whose_base_has_changed_is_refused_in_one_line(
+    tmp_path, monkeypatch, capsys
+):
+    files = pytest.importorskip("safetensors.torch")
+    for version in ("0.1.0", "0.4.0"):
+        shutil.copytree(
+            ROOT / "tests/fixtures" / version / "finetune", tmp_path, dirs_exist_ok=True
+        )
+    monkeypatch.chdir(tmp_path)
+    weights = files.load_file(path := "base/model.safetensors")
+    files.save_file({name: 2 * x for name, x in weights.items()}, path, {"format": "pt"})
+    (tmp_path / "score.py").write_text(
+        "def f(completion_ids): return [sum(ids) % 7 for ids in completion_ids]"
+    )
+    status = zogx("finetune", "--out", "rewarded", "--resume", "--reward", "score.py:f")
+    assert_one_line(status, capsys, "began from other weights")
